@@ -1,0 +1,1 @@
+"""Share a team's machines and GPUs fairly."""

@@ -1,0 +1,1 @@
+"""Event types, amounts, the codec and the Redis streams."""

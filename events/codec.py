@@ -1,0 +1,65 @@
+"""The bytes of a logged event, which are also a line of an export.
+
+A line is JSON that ends in `,"crc":"xxxxxxxx"}`: the CRC-32 of the bytes before that, continued from the
+previous line's. So a changed, missing or repeated line shows, and equal checksums mean equal histories.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from zlib import crc32
+
+import orjson
+
+from .errors import DamagedLog
+from .log import FORMAT, Event
+
+_SEAL = b',"crc":"%08x"}'
+_SEAL_BYTES = len(_SEAL % 0)
+
+
+class Position(NamedTuple):
+    """A point in one history: the last event's number and checksum."""
+
+    seq: int = 0
+    crc: int = 0
+
+
+def encode(events: Iterable[Event], after: Position) -> tuple[list[bytes], Position]:
+    """Seal numbered events, which have no `crc` yet."""
+    lines, crc = [], after.crc
+    for event in events:
+        body = orjson.dumps(event)[:-1]
+        crc = crc32(body, crc)
+        lines.append(body + _SEAL % crc)
+    return lines, Position(after.seq + len(lines), crc)
+
+
+def decode(lines: Iterable[bytes], after: Position) -> Iterator[Event]:
+    """Check and parse the lines that follow a position."""
+    seq, crc = after
+    for line in lines:
+        seq += 1
+        crc = crc32(line[:-_SEAL_BYTES], crc)
+        if not line.endswith(_SEAL % crc):
+            raise DamagedLog(_damage(line, seq))
+        event: Event = orjson.loads(line)
+        if event["type"] == "term.started" and event["format"] > FORMAT:
+            raise DamagedLog(f"The log has format {event['format']}, and this cohortq reads up to {FORMAT}. Upgrade it.")
+        yield event
+
+
+def position_of(event: Event) -> Position:
+    """The position just after a decoded event."""
+    return Position(event["seq"], int(event["crc"], 16))
+
+
+def _damage(line: bytes, expected: int) -> str:
+    try:
+        found = int(orjson.loads(line)["seq"])
+    except (ValueError, TypeError, KeyError):
+        return f"Event {expected} is damaged: it is not a logged event."
+    if found > expected:
+        return f"Event {expected} is missing: event {found} stands in its place."
+    if found < expected:
+        return f"Event {found} is repeated, where event {expected} should be."
+    return f"Event {expected} was changed: its checksum doesn't match."

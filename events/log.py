@@ -1,0 +1,361 @@
+"""The events of the log.
+
+A *fact* came from outside and was accepted. A *decision* follows from the facts before it, and names
+one as its `cause`. Amounts are integers (see `amounts`), and times are seconds since the epoch.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+from .amounts import Amounts
+from .arrays import Span
+from .quotas import ObjectKind, Quotas, Taint, Toleration
+
+FORMAT = 1
+
+Kind = Literal["command", "call", "actor", "rq", "group", "external"]
+Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+Outcome = Literal["succeeded", "failed", "cancelled"]
+Reason = Literal["quota", "nodes", "order", "group", "dependency", "held"]
+Wake = Literal["quota", "nodes", "admission", "order"]
+# Why a task ended other than by its own exit code:
+#   timeout, memory  it passed its limit     unstartable  its program or directory is missing
+#   lost             its process vanished    node_fault   the node can't start anything
+#   stopped          the node ended it, or never began it, on an order
+Ending = Literal["timeout", "memory", "unstartable", "lost", "node_fault", "stopped"]
+StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned"]
+
+# `pass` is the `seq` of the first event of the scheduling pass, whose events share one time and one commit.
+Envelope = TypedDict("Envelope", {"seq": int, "time": float, "pass": int, "cause": int, "crc": str}, total=False)
+
+
+class TermStarted(Envelope):
+    type: Literal["term.started"]
+    format: int
+    rules: int
+    scheduler: str
+
+
+class DeadlineReached(Envelope):
+    type: Literal["deadline.reached"]
+
+
+class EventRejected(Envelope):
+    type: Literal["event.rejected"]
+    reason: str
+
+
+class ClientLeft(Envelope):
+    type: Literal["client.left"]
+    client: str
+
+
+class QuotasApplied(Envelope, Quotas):
+    type: Literal["quotas.applied"]
+
+
+class QuotasDeleted(Envelope):
+    type: Literal["quotas.deleted"]
+    kind: ObjectKind
+    name: str
+
+
+class NodeJoined(Envelope):
+    type: Literal["node.joined"]
+    node: str
+    incarnation: str
+    address: str
+    capacity: Amounts
+    labels: dict[str, str]
+    taints: list[Taint]
+
+
+class NodeCapacityChanged(Envelope):
+    type: Literal["node.capacity_changed"]
+    node: str
+    capacity: Amounts  # Only the resources that change.
+    labels: NotRequired[dict[str, str]]
+    taints: NotRequired[list[Taint]]
+
+
+class NodeGpusOccupied(Envelope):
+    type: Literal["node.gpus_occupied"]
+    node: str
+    devices: list[int]  # All that processes of others use now.
+
+
+class NodeCordoned(Envelope):
+    type: Literal["node.cordoned"]
+    node: str
+    by: Literal["user", "node"]  # Each lifts only its own cordon.
+    reason: str
+    drain: bool
+
+
+class NodeUncordoned(Envelope):
+    type: Literal["node.uncordoned"]
+    node: str
+    by: Literal["user", "node"]
+
+
+class NodeLost(Envelope):
+    type: Literal["node.lost"]
+    node: str
+    reason: str
+
+
+class Affinity(TypedDict):
+    node: str
+    spill_on_busy: bool
+    spill_on_failure: bool
+    fail_on_busy: bool
+
+
+class Needs(TypedDict):
+    """What decides when and where a workload can run. Workloads with equal needs have one shape."""
+
+    kind: Kind
+    queue: str
+    priority: NotRequired[int | str]
+    bundles: list[Amounts]
+    strategy: NotRequired[Spread]
+    selector: NotRequired[dict[str, list[str]]]
+    tolerations: NotRequired[list[Toleration]]
+    affinity: NotRequired[Affinity]
+    time_s: NotRequired[float]
+    group: NotRequired[str]
+    bundle: NotRequired[int]
+
+
+class Program(TypedDict, total=False):
+    """What a node needs in order to run a workload. The scheduler only passes it on."""
+
+    command: list[str]
+    chdir: str
+    env: bool  # Whether `Keys.environment` holds one.
+    payload: str  # Names what a call, an actor or an RQ job runs.
+    context: str  # Names the interpreter, directory and environment that runs it.
+
+
+class WorkloadSubmitted(Envelope, Needs):
+    type: Literal["workload.submitted"]
+    workload: str  # Its id, which is this event's `seq`.
+    name: NotRequired[str]
+    user: NotRequired[str]
+    key: NotRequired[str]
+    program: NotRequired[Program]
+    array: NotRequired[list[Span]]  # Without it, there is one task, of index 0.
+    each: NotRequired[list[str]]  # By index, what takes the place of `{}`.
+    throttle: NotRequired[int]
+    retries: NotRequired[int]
+    restarts: NotRequired[int]
+    after: NotRequired[list[str]]
+    held: NotRequired[bool]
+    client: NotRequired[str]  # Is told how it fares, and takes it along when it leaves unless it is detached.
+    detached: NotRequired[bool]
+
+
+DEFAULT_RESTARTS = 3
+
+
+class WorkloadUpdated(Envelope):
+    type: Literal["workload.updated"]
+    workload: str
+    priority: NotRequired[int | str]
+    held: NotRequired[bool]
+
+
+class WorkloadCancelled(Envelope):
+    type: Literal["workload.cancelled"]
+    workload: str
+    indexes: NotRequired[list[int]]  # Only these tasks.
+    user: NotRequired[str]
+
+
+class WorkloadParked(Envelope):
+    """It can't start, and neither can any other of its shape. Logged only when one of these fields changes."""
+
+    type: Literal["workload.parked"]
+    workload: str
+    reason: Reason
+    wakes: list[Wake]
+    never: NotRequired[bool]  # It wouldn't fit even if nothing ran.
+    reserves: NotRequired[bool]  # It holds its Backfill queue's reservation.
+
+
+class CohortRequeued(Envelope):
+    """Parked workloads of a tree are tried again. `cohort` is the root, which may be a lone queue."""
+
+    type: Literal["cohort.requeued"]
+    cohort: str
+    workloads: int
+
+
+class Spot(TypedDict):
+    """Where one bundle goes."""
+
+    node: str
+    devices: NotRequired[list[int]]
+    bundle: NotRequired[int]  # For work in a group, the group's bundle that it draws on.
+
+
+class WorkloadAdmitted(Envelope):
+    """One task is granted quota and room. The grant's id is this event's `seq`."""
+
+    type: Literal["workload.admitted"]
+    workload: str
+    index: int
+    attempt: int
+    queue: str
+    flavors: dict[str, str]
+    spots: list[Spot]
+    borrows: NotRequired[bool]
+    held: NotRequired[bool]  # It waits for `grant.cleared`, as stopped work may still be in its place.
+
+
+class GrantCleared(Envelope):
+    type: Literal["grant.cleared"]
+    grant: int
+    workload: str
+
+
+class GrantStopped(Envelope):
+    """Its quota and room can be promised to others now, and used once its processes have exited."""
+
+    type: Literal["grant.stopped", "workload.preempted"]
+    grant: int
+    workload: str
+    reason: StopReason
+    by: NotRequired[str]  # The workload that preempted it,
+    rule: NotRequired[str]  # and by which rule.
+
+
+class GrantEnded(Envelope):
+    """It ends with no word from a node: it never started, has no process, or its node is gone."""
+
+    type: Literal["grant.ended"]
+    grant: int
+    workload: str
+
+
+class LeaseExtended(Envelope):
+    type: Literal["lease.extended"]
+    grant: int
+    tasks: dict[str, list[int]]  # Indexes, by workload.
+
+
+class LeaseReturned(Envelope):
+    type: Literal["lease.returned"]
+    grant: int
+    workload: str
+    indexes: list[int]  # Tasks that the node never began.
+
+
+class BundlesChanged(Envelope):
+    """A phase of the two-phase commit of a group or gang."""
+
+    type: Literal["bundle.prepared", "bundle.refused", "bundle.committed", "bundle.returned"]
+    grant: int
+    workload: str
+    bundles: list[int]
+    node: NotRequired[str]  # The node that prepared or refused.
+    port: NotRequired[int]  # Where a gang's ranks meet.
+    reason: NotRequired[str]
+
+
+class BundlesPlaced(Envelope):
+    """A group's lost bundles have new spots."""
+
+    type: Literal["bundle.placed"]
+    grant: int
+    workload: str
+    bundles: list[int]
+    spots: list[Spot]
+    held: NotRequired[bool]
+
+
+class TaskStarted(Envelope):
+    type: Literal["task.started"]
+    grant: int
+    workload: str
+    indexes: list[int]
+    node: NotRequired[str]
+    rank: NotRequired[int]
+
+
+class TaskFinished(Envelope):
+    """Attempts ended. They succeeded if `exit_code` is 0 and there is no `ending`."""
+
+    type: Literal["task.finished"]
+    grant: int
+    workload: str
+    indexes: list[int]
+    exit_code: int | None
+    node: NotRequired[str]
+    rank: NotRequired[int]
+    seconds: NotRequired[float]  # How long they ran, in all.
+    ending: NotRequired[Ending]
+    reason: NotRequired[str]
+
+
+class TaskRequeued(Envelope):
+    type: Literal["task.requeued"]
+    workload: str
+    indexes: list[int]
+    reason: str
+    attempted: bool
+    spends: NotRequired[Literal["retry", "restart"]]
+
+
+class TaskEnded(Envelope):
+    """Tasks have their outcome, where no `task.finished` with a plain success says so."""
+
+    type: Literal["task.ended"]
+    workload: str
+    indexes: list[int]
+    outcome: Outcome
+    exit_code: int | None
+    reason: str
+
+
+class WorkloadEnded(Envelope):
+    """Its one outcome. Any of its tasks that had none share it."""
+
+    type: Literal["workload.ended"]
+    workload: str
+    outcome: Outcome
+    exit_code: int | None
+    reason: NotRequired[str]
+
+
+Event = (
+    TermStarted
+    | DeadlineReached
+    | EventRejected
+    | ClientLeft
+    | QuotasApplied
+    | QuotasDeleted
+    | NodeJoined
+    | NodeCapacityChanged
+    | NodeGpusOccupied
+    | NodeCordoned
+    | NodeUncordoned
+    | NodeLost
+    | WorkloadSubmitted
+    | WorkloadUpdated
+    | WorkloadCancelled
+    | WorkloadParked
+    | CohortRequeued
+    | WorkloadAdmitted
+    | GrantCleared
+    | GrantStopped
+    | GrantEnded
+    | LeaseExtended
+    | LeaseReturned
+    | BundlesChanged
+    | BundlesPlaced
+    | TaskStarted
+    | TaskFinished
+    | TaskRequeued
+    | TaskEnded
+    | WorkloadEnded
+)

@@ -1,0 +1,94 @@
+"""What the scheduler tells a node, and what it answers a producer. Neither is in the log."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from .amounts import Amounts
+from .log import Kind, Program
+
+
+class Tasks(TypedDict):
+    """Tasks of one workload, to run in order."""
+
+    workload: str
+    indexes: list[int]
+    attempt: int
+    program: Program
+    each: NotRequired[list[str]]  # In step with `indexes`.
+    client: NotRequired[str]
+
+
+class Gang(TypedDict):
+    rank: int
+    size: int
+    address: str
+    port: int
+
+
+class Start(TypedDict):
+    """Run these tasks back to back in one slot. Each gets a `task.finished` or a `lease.returned` report."""
+
+    order: Literal["start"]
+    grant: int
+    kind: Kind
+    amounts: Amounts
+    devices: list[int]
+    time_s: float | None  # For each task.
+    grace_s: float
+    tasks: list[Tasks]
+    lease_s: NotRequired[float]  # After this long, return the tasks not yet begun, even while one runs.
+    gang: NotRequired[Gang]
+
+
+class Stop(TypedDict):
+    """End what runs, and report it as `stopped`. Return what hasn't begun. An unknown grant is ignored."""
+
+    order: Literal["stop"]
+    grant: int
+    workload: NotRequired[str]  # Only this workload's tasks,
+    indexes: NotRequired[list[int]]  # or only these of them.
+
+
+class Prepare(TypedDict):
+    """Set these bundles aside, and report `bundle.prepared` or `bundle.refused`."""
+
+    order: Literal["prepare"]
+    grant: int
+    bundles: list[int]
+    port: NotRequired[bool]  # Report a free port too.
+
+
+class Conclude(TypedDict):
+    """Keep prepared bundles, or give bundles up. A gang's commit is its `Start`, and its bundles end with its ranks."""
+
+    order: Literal["commit", "return"]
+    grant: int
+    bundles: list[int]
+
+
+class Standing(TypedDict):
+    """`welcome` answers a join, and `cordoned` a node's own cordon: no new work is placed on it after that.
+
+    `dismissed` ends an incarnation that was declared dead: it must kill what it runs, and join anew.
+    """
+
+    order: Literal["welcome", "cordoned", "dismissed"]
+
+
+Order = Start | Stop | Prepare | Conclude | Standing
+
+
+class Receipt(TypedDict, total=False):
+    """What became of one event of a message."""
+
+    error: str
+    workload: str
+    repeated: bool  # Its key was known, and `workload` is the earlier one.
+    notices: list[str]
+    changes: list[str]  # What quotas changed.
+
+
+class Reply(TypedDict):
+    type: Literal["reply"]
+    number: int  # The sender's count of the message.
+    seq: int  # The log's head, with the message in it.
+    receipts: list[Receipt]

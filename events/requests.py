@@ -1,0 +1,205 @@
+"""The events that producers publish, as they write them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from . import limits
+from .errors import Refused
+from .fields import (
+    Bundle,
+    Capacity,
+    Count,
+    Duration,
+    Int32,
+    Labels,
+    LabelValue,
+    Model,
+    Name,
+    Taints,
+    Text,
+    Tolerations,
+    any_case,
+)
+from .log import DEFAULT_RESTARTS, Spread
+
+
+def _listed(written: object) -> object:
+    return written if isinstance(written, list) else [written]
+
+
+def _arguments(written: object) -> object:
+    if isinstance(written, str):
+        raise Refused('it must be a list of arguments, as no shell reads it. For a shell, write ["sh", "-c", "…"]')
+    return written
+
+
+def _priority(written: object) -> object:
+    """A number, however it is written, or else the name of a priority class."""
+    if isinstance(written, str) and written.strip().lstrip("+-").isdecimal() and len(written) < 20:
+        written = int(written)
+    if isinstance(written, float) and written.is_integer():
+        written = int(written)
+    if isinstance(written, bool) or not isinstance(written, int | str):
+        raise Refused("it must be a whole number or the name of a priority class")
+    if isinstance(written, int) and abs(written) >= 1 << 31:
+        raise Refused("it must fit 32 bits")
+    return written
+
+
+Priority = Annotated[int | Name, BeforeValidator(_priority)]
+OneOrMore = BeforeValidator(_listed)
+
+
+class Request(Model):
+    key: Name | None = Field(None, description="An event with a key that was seen before is not accepted again.")
+    user: Name | None = None
+
+
+class AffinityModel(Model):
+    node: Name
+    soft: bool = Field(False, description="Sets both spill flags.")
+    spill_on_busy: bool = False
+    spill_on_failure: bool = False
+    fail_on_busy: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.soft:
+            self.spill_on_busy = self.spill_on_failure = True
+        if self.spill_on_busy and self.fail_on_busy:
+            raise Refused("work can't both spill and fail when its node is busy")
+        return self
+
+
+class Submit(Request):
+    """Run a command, reserve a group, or take quota for work that runs elsewhere."""
+
+    type: Literal["workload.submitted"] = "workload.submitted"
+    name: Name | None = None
+    queue: Name | None = None
+    priority: Priority = 0
+    held: bool = False
+    after: Annotated[list[Name], Field(max_length=limits.DEPENDENCIES), OneOrMore] | None = None
+
+    command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_arguments)] | None = None
+    chdir: Text | None = None
+    env: dict[Name, Text] | None = Field(None, description="The whole environment. It stays out of the log.")
+    array: str | None = Field(None, description="Indexes, such as 0-499%8.")
+    each: Annotated[list[Text], Field(min_length=1, max_length=limits.ARRAY_TASKS)] | None = None
+    throttle: Annotated[Count, Field(ge=1)] | None = None
+    time: Annotated[Duration, Field(gt=0)] | None = None
+    retries: Count = 0
+    restarts: Count = DEFAULT_RESTARTS
+
+    resources: Bundle | None = Field(None, description="One CPU if absent. An actor then asks for nothing.")
+    replicas: Annotated[int, Field(ge=1, le=limits.BUNDLES)] | None = None
+    bundles: Annotated[list[Bundle], Field(min_length=1, max_length=limits.BUNDLES)] | None = None
+    strategy: Annotated[Spread, any_case(Spread)] = "PACK"
+    selector: (
+        Annotated[
+            dict[Name, Annotated[list[LabelValue], Field(min_length=1), OneOrMore]],
+            Field(max_length=limits.CONSTRAINTS),
+        ]
+        | None
+    ) = None
+    tolerations: Tolerations | None = None
+    affinity: AffinityModel | None = None
+    group: Name | None = None
+    bundle: Count | None = None
+
+    reserve: bool = Field(False, description="A placement group: it holds its bundles and runs nothing.")
+    external: bool = Field(False, description="It takes quota only. Its producer reports `task.finished`.")
+    actor: bool = False
+    rq: bool = False
+    payload: Name | None = None
+    context: Name | None = None
+    client: Name | None = None
+    detached: bool = False
+
+
+class Cancel(Request):
+    """Cancel a workload, or some of its tasks. For a group, remove it."""
+
+    type: Literal["workload.cancelled"]
+    workload: Name
+    indexes: list[Count] | None = None
+    force: bool = Field(False, description="Needed when `user` is not the workload's.")
+
+
+class Update(Request):
+    """Hold, release or reprioritise a workload."""
+
+    type: Literal["workload.updated"]
+    workload: Name
+    priority: Priority | None = None
+    held: bool | None = None
+
+
+class FinishExternal(Request):
+    """Report the end of an external workload."""
+
+    type: Literal["task.finished"]
+    workload: Name
+    exit_code: Int32 = 0
+    index: Count | None = None
+
+
+class ApplyQuotas(Request):
+    """Create or replace quota objects, all or none."""
+
+    type: Literal["quotas.applied"]
+    manifests: list[dict[str, Any]] = Field([], description="Kueue manifests, or documents of the short form.")
+    queues: dict[str, Any] | None = Field(None, description="The short form.")
+    fair_sharing: bool | None = None
+
+
+class DeleteQuotas(Request):
+    type: Literal["quotas.deleted"]
+    kind: Name
+    name: Name
+
+
+class ChangeCapacity(Request):
+    """Set the resources that it names, on a known node."""
+
+    type: Literal["node.capacity_changed"]
+    node: Name
+    resources: Capacity
+    labels: Labels | None = None
+    taints: Taints | None = None
+
+
+class Cordon(Request):
+    """Place no new work on a node. With `drain`, also move what it runs."""
+
+    type: Literal["node.cordoned"]
+    node: Name
+    reason: Text = ""
+    drain: bool = False
+
+
+class Uncordon(Request):
+    type: Literal["node.uncordoned"]
+    node: Name
+
+
+class Leave(Request):
+    """End a client's calls, actors and groups, except the detached."""
+
+    type: Literal["client.left"]
+    client: Name
+
+
+REQUESTS: dict[str, type[Request]] = {
+    "workload.submitted": Submit,
+    "workload.cancelled": Cancel,
+    "workload.updated": Update,
+    "task.finished": FinishExternal,
+    "quotas.applied": ApplyQuotas,
+    "quotas.deleted": DeleteQuotas,
+    "node.capacity_changed": ChangeCapacity,
+    "node.cordoned": Cordon,
+    "node.uncordoned": Uncordon,
+    "client.left": Leave,
+}

@@ -1,0 +1,1 @@
+"""The processes: thin loops that read, call the core and write."""
