@@ -53,7 +53,9 @@ def parse_amount(resource: str, written: object) -> int:
 def _factor(resource: str, unit: str, written: object) -> int | None:
     if unit == "m":
         if is_size(resource):
-            raise Refused(f"{resource}: {written!r} is ambiguous, as m means a thousandth. For megabytes, write M or Mi.")
+            raise Refused(
+                f"{resource}: {written!r} is ambiguous, as m means a thousandth. For megabytes, write M or Mi."
+            )
         return 1
     scale = 1 if is_size(resource) else MILLI
     prefix = unit.lower().removesuffix("b") if is_size(resource) else unit.lower()

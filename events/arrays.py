@@ -16,7 +16,9 @@ def parse_array(written: str) -> tuple[list[Span], int | None]:
     listed, percent, throttle = written.replace(" ", "").partition("%")
     matches = [match for part in listed.split(",") if (match := _SPAN.fullmatch(part))]
     if len(matches) != listed.count(",") + 1 or (percent and not re.fullmatch(r"[1-9][0-9]{0,8}", throttle)):
-        raise Refused(f"{written[:80]!r} is not an array. Write such as 0-499, 1,3,5, 0-90:10, or 0-499%8 for 8 at once.")
+        raise Refused(
+            f"{written[:80]!r} is not an array. Write such as 0-499, 1,3,5, 0-90:10, or 0-499%8 for 8 at once."
+        )
     spans = sorted([int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)] for match in matches)
     for start, stop, _ in spans:
         if stop <= start:

@@ -44,7 +44,9 @@ def decode(lines: Iterable[bytes], after: Position) -> Iterator[Event]:
             raise DamagedLog(_damage(line, seq))
         event: Event = orjson.loads(line)
         if event["type"] == "term.started" and event["format"] > FORMAT:
-            raise DamagedLog(f"The log has format {event['format']}, and this cohortq reads up to {FORMAT}. Upgrade it.")
+            raise DamagedLog(
+                f"The log has format {event['format']}, and this cohortq reads up to {FORMAT}. Upgrade it."
+            )
         yield event
 
 

@@ -16,7 +16,7 @@ Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Reason = Literal["quota", "nodes", "order", "group", "dependency", "held"]
-Wake = Literal["quota", "nodes", "admission", "order"]
+Wake = Literal["quota", "admission", "nodes", "order", "group"]
 # Why a task ended other than by its own exit code:
 #   timeout, memory  it passed its limit     unstartable  its program or directory is missing
 #   lost             its process vanished    node_fault   the node can't start anything
@@ -25,7 +25,9 @@ Ending = Literal["timeout", "memory", "unstartable", "lost", "node_fault", "stop
 StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned"]
 
 # `pass` is the `seq` of the first event of the scheduling pass, whose events share one time and one commit.
-Envelope = TypedDict("Envelope", {"seq": int, "time": float, "pass": int, "cause": int, "crc": str}, total=False)
+Envelope = TypedDict(
+    "Envelope", {"seq": int, "time": float, "pass": int, "cause": int, "key": str, "crc": str}, total=False
+)
 
 
 class TermStarted(Envelope):
@@ -141,7 +143,6 @@ class WorkloadSubmitted(Envelope, Needs):
     workload: str  # Its id, which is this event's `seq`.
     name: NotRequired[str]
     user: NotRequired[str]
-    key: NotRequired[str]
     program: NotRequired[Program]
     array: NotRequired[list[Span]]  # Without it, there is one task, of index 0.
     each: NotRequired[list[str]]  # By index, what takes the place of `{}`.
@@ -188,6 +189,7 @@ class CohortRequeued(Envelope):
     type: Literal["cohort.requeued"]
     cohort: str
     workloads: int
+    pardons: NotRequired[bool]  # Work that was preempted since the last outside event can be a victim again.
 
 
 class Spot(TypedDict):

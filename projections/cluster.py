@@ -1,0 +1,165 @@
+"""The state that the log adds up to: all that a decision can depend on."""
+
+from collections import Counter, OrderedDict
+from typing import Any, NamedTuple
+
+import orjson
+
+from ..events.amounts import Amounts
+from ..events.log import Needs, Outcome, Wake
+from .line import Line
+from .nodes import Nodes
+from .quotas import QuotaBook
+from .workloads import Grant, Parking, Shape, Workload
+
+ENDED_KEPT = 100_000  # How many ended workloads can still be named in `after`, and how many spent keys are known.
+
+_NEEDS = tuple(Needs.__annotations__)
+
+
+class Ended(NamedTuple):
+    name: str | None
+    outcome: Outcome
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.seq = 0
+        self.now = 0.0
+        self.rules = 0  # The version that the current term decides by.
+        self.nodes = Nodes()
+        self.quotas = QuotaBook()
+        self.workloads: dict[str, Workload] = {}  # The unfinished.
+        self.shapes: dict[bytes, Shape] = {}
+        self.grants: dict[int, Grant] = {}
+        self.ended: OrderedDict[str, Ended] = OrderedDict()
+        self.names: dict[str, str] = {}  # The id of the latest workload with each name.
+        self.live_keys: dict[str, str] = {}
+        self.spent_keys: OrderedDict[str, str] = OrderedDict()
+        self.gpu_demand: Counter[str] = Counter()  # All that GPU work has asked for, which guides packing.
+
+        # Indexes, so that an event costs only what it touches.
+        self.clients: dict[str, dict[str, None]] = {}  # The workloads that end with each client.
+        self.parked: dict[Wake, dict[Shape, None]] = {"nodes": {}, "order": {}}
+        self.parked_in_group: dict[str, dict[Shape, None]] = {}
+        self.reservers: dict[Shape, None] = {}  # Oldest reservation first.
+        self.held: dict[int, Grant] = {}
+        self.leaving: dict[int, Grant] = {}  # Stopped, and not yet gone.
+        self.broken: dict[int, Grant] = {}  # Groups with lost bundles.
+        self.ending: Line[tuple[float, int], Grant] = Line()  # Grants that have a time limit.
+        self.deadlines: Line[tuple[float, int, str], Grant] = Line()
+
+    def next_deadline(self) -> float | None:
+        """When the scheduler must log `deadline.reached`."""
+        return self.deadlines.first_key()[0] if self.deadlines else None
+
+    def resolve(self, job: str) -> str | None:
+        """The id of the workload, unfinished or lately ended, that has this id or name."""
+        return job if job in self.workloads or job in self.ended else self.names.get(job)
+
+    def spend_key(self, key: str, workload: str = "") -> None:
+        self.spent_keys[key] = workload
+        if len(self.spent_keys) > ENDED_KEPT:
+            self.spent_keys.popitem(last=False)
+
+    def use_shape(self, event: Needs) -> Shape:
+        """The shape with these needs, with one more user."""
+        key = orjson.dumps(list(map(event.get, _NEEDS)))
+        shape = self.shapes.get(key)
+        if shape is None:
+            fields: Any = event
+            needs: Any = {name: fields[name] for name in _NEEDS if name in fields}
+            request: Amounts = {}
+            for bundle in event["bundles"]:
+                for resource, amount in bundle.items():
+                    request[resource] = request.get(resource, 0) + amount
+            shape = self.shapes[key] = Shape(key, needs, event["kind"], event["bundles"], request)
+            self._bind(shape)
+        shape.users += 1
+        return shape
+
+    def release_shape(self, shape: Shape) -> None:
+        shape.users -= 1
+        if not shape.users:
+            del self.shapes[shape.key]
+
+    def _bind(self, shape: Shape) -> None:
+        """Look up what a shape's names mean under the present quotas."""
+        book, priority, name = self.quotas, shape.needs.get("priority", 0), shape.needs["queue"]
+        shape.priority = priority if isinstance(priority, int) else book.priority_classes.get(priority, shape.priority)
+        stopped = name in book.local_queues and book.local_queues[name]["stop"] != "None"
+        shape.queue = None if stopped or "group" in shape.needs else book.queue_behind(name)
+
+    def line_up(self, workload: Workload, leave: bool = False) -> None:
+        """Put a workload in its shape's line if it has a task to start, and take it out if not."""
+        shape, turn = workload.shape, 0
+        if not leave and workload.startable:
+            balanced = shape.queue and shape.queue.spec["strategy"] == "BalancedFIFO"
+            turn = workload.enqueued if balanced else workload.submitted
+        if turn == workload.turn:
+            return
+        if workload.turn:
+            shape.waiting.drop(workload.turn)
+        if turn:
+            shape.waiting.put(turn, workload)
+        workload.turn = turn
+        self._rank(shape)
+
+    def _rank(self, shape: Shape) -> None:
+        rank = (-shape.priority, shape.waiting.first_key()) if shape.waiting.members else None
+        if rank == shape.rank:
+            return
+        if shape.queue:
+            if shape.rank:
+                shape.queue.line.drop(shape.rank)
+            if rank:
+                shape.queue.line.put(rank, shape)
+        shape.rank = rank
+        if rank is None and shape.parking:
+            self.park(shape, None)
+
+    def park(self, shape: Shape, parking: Parking | None) -> None:
+        """File a shape under the events that can wake it."""
+        before, queue = shape.parking, shape.queue
+        for wake in before.wakes if before else ():
+            waiters = self._waiters(shape, wake)
+            del waiters[shape]
+            if wake == "group" and not waiters:
+                del self.parked_in_group[shape.needs["group"]]
+        for wake in parking.wakes if parking else ():
+            self._waiters(shape, wake)[shape] = None
+        shape.parking = parking
+        if queue and parking and parking.reserves:
+            if queue.reserver is not shape:
+                if (displaced := queue.reserver) and displaced.parking:
+                    self.park(displaced, displaced.parking._replace(reserves=False))
+                queue.reserver, shape.reserved_seq = shape, self.seq
+                if shape.on_nodes:
+                    self.reservers[shape] = None
+        elif queue and queue.reserver is shape:
+            queue.reserver = None
+            self.reservers.pop(shape, None)
+
+    def _waiters(self, shape: Shape, wake: Wake) -> dict[Shape, None]:
+        if wake == "group":
+            return self.parked_in_group.setdefault(shape.needs["group"], {})
+        if shape.queue and wake in shape.queue.tree.parked:
+            return shape.queue.tree.parked[wake]
+        return self.parked[wake]
+
+    def rebind(self) -> None:
+        """Bring trees, lines and indexes up to date after quota objects changed."""
+        before = {shape: (shape.parking, shape.reserved_seq, shape.queue) for shape in self.shapes.values()}
+        for shape in before:
+            self.park(shape, None)
+            if shape.queue and shape.rank:
+                shape.queue.line.drop(shape.rank)
+            shape.rank = None
+        self.quotas.rebuild()
+        for shape in before:
+            self._bind(shape)
+            self._rank(shape)
+        for shape, (parking, reserved_seq, queue) in sorted(before.items(), key=lambda item: item[1][1]):
+            if parking and shape.queue is queue:
+                self.park(shape, parking)
+                shape.reserved_seq = reserved_seq

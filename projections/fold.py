@@ -1,0 +1,69 @@
+"""`apply`: the one way in which the state changes. It never decides."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..events import log
+from . import fold_grants, fold_nodes, fold_quotas, fold_workloads
+from .cluster import Cluster
+
+
+def _term_started(cluster: Cluster, event: log.TermStarted) -> None:
+    cluster.rules = event["rules"]
+
+
+def _only_recorded(cluster: Cluster, event: log.Event) -> None:
+    """The decisions that follow it make the changes."""
+
+
+FOLDS: dict[str, Callable[[Cluster, Any], None]] = {
+    "term.started": _term_started,
+    "deadline.reached": fold_grants.deadline_reached,
+    "event.rejected": _only_recorded,
+    "client.left": _only_recorded,
+    "quotas.applied": fold_quotas.applied,
+    "quotas.deleted": fold_quotas.deleted,
+    "node.joined": fold_nodes.joined,
+    "node.capacity_changed": fold_nodes.capacity_changed,
+    "node.gpus_occupied": fold_nodes.gpus_occupied,
+    "node.cordoned": fold_nodes.cordoned,
+    "node.uncordoned": fold_nodes.uncordoned,
+    "node.lost": fold_nodes.lost,
+    "workload.submitted": fold_workloads.submitted,
+    "workload.updated": fold_workloads.updated,
+    "workload.cancelled": _only_recorded,
+    "workload.parked": fold_workloads.parked,
+    "cohort.requeued": fold_workloads.cohort_requeued,
+    "workload.admitted": fold_grants.admitted,
+    "workload.preempted": fold_grants.stopped,
+    "workload.ended": fold_workloads.ended,
+    "grant.cleared": fold_grants.cleared,
+    "grant.stopped": fold_grants.stopped,
+    "grant.ended": fold_grants.ended,
+    "lease.extended": fold_grants.lease_extended,
+    "lease.returned": fold_grants.lease_returned,
+    "bundle.prepared": fold_grants.bundles_prepared,
+    "bundle.refused": _only_recorded,
+    "bundle.committed": fold_grants.bundles_committed,
+    "bundle.returned": fold_grants.bundles_returned,
+    "bundle.placed": fold_grants.bundles_placed,
+    "task.started": fold_grants.task_started,
+    "task.finished": fold_grants.task_finished,
+    "task.requeued": fold_workloads.task_requeued,
+    "task.ended": fold_workloads.task_ended,
+}
+
+
+def apply(cluster: Cluster, event: log.Event) -> None:
+    cluster.seq = event["seq"]
+    cluster.now = event["time"]
+    FOLDS[event["type"]](cluster, event)
+    if "key" in event and event["type"] != "workload.submitted":
+        cluster.spend_key(event["key"])
+
+
+def fold(events: Iterable[log.Event], cluster: Cluster | None = None) -> Cluster:
+    cluster = cluster or Cluster()
+    for event in events:
+        apply(cluster, event)
+    return cluster

@@ -1,0 +1,264 @@
+"""How events change grants, and with them the books of queues and nodes."""
+
+from ..events import log
+from ..events.amounts import Amounts
+from .cluster import Cluster
+from .fold_quotas import finish_deletion
+from .fold_workloads import put_waiting, settle, take_waiting
+from .nodes import Room, room_of
+from .workloads import Grant, Place, Workload
+
+PREPARE_TIMEOUT_S = 30.0
+
+
+def admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
+    workload = cluster.workloads[event["workload"]]
+    shape, flavors = workload.shape, event["flavors"]
+    places: list[Place | None] = [
+        _place(cluster, workload, spot, bundle) for spot, bundle in zip(event["spots"], shape.bundles, strict=False)
+    ]
+    queue = shape.queue
+    grant = Grant(event["seq"], workload.id, shape, queue, flavors, shape.charge(flavors), places, {}, cluster.now)
+    cluster.grants[grant.id] = grant
+    shape.users += 1
+    shape.running += 1
+    grant.occupy()
+    for place in filter(None, places):
+        place.node.grants[grant.id] = None
+    if queue:
+        queue.grants[grant.id] = grant
+        if queue.spec["min_run_s"]:
+            set_deadline(cluster, grant, "min_run", cluster.now + queue.spec["min_run_s"])
+    _hand_over(cluster, grant, workload, [event["index"]])
+    if shape.parking and shape.parking.reserves:
+        cluster.park(shape, shape.parking._replace(reserves=False))
+    _hold(cluster, grant, event.get("held", False))
+    _start_clock(cluster, grant)
+
+
+def _place(cluster: Cluster, workload: Workload, spot: log.Spot, bundle: Amounts) -> Place:
+    node, devices = cluster.nodes.by_name[spot["node"]], spot.get("devices", [])
+    room: Room = node
+    if "bundle" in spot:
+        group = cluster.workloads[workload.shape.needs["group"]].own_grant()
+        outer = group.places[spot["bundle"]] if group else None
+        assert outer and outer.inside
+        room = outer.inside
+    inside = room_of(bundle, devices) if workload.shape.kind == "group" else None
+    return Place(node, room, bundle, devices, spot.get("bundle"), "placed", inside)
+
+
+def _hand_over(cluster: Cluster, grant: Grant, workload: Workload, indexes: list[int]) -> None:
+    take_waiting(workload, indexes)
+    for index in indexes:
+        grant.tasks[workload.id, index] = "granted"
+    workload.granted += len(indexes)
+    workload.grants = workload.grants or {}
+    workload.grants[grant.id] = grant
+    cluster.line_up(workload)
+
+
+def _hold(cluster: Cluster, grant: Grant, held: bool) -> None:
+    grant.held = held
+    if held:
+        cluster.held[grant.id] = grant
+    else:
+        cluster.held.pop(grant.id, None)
+    if grant.shape.two_phase:
+        preparing = not held and grant.bundles_in("placed")
+        set_deadline(cluster, grant, "prepare", cluster.now + PREPARE_TIMEOUT_S if preparing else None)
+
+
+def _start_clock(cluster: Cluster, grant: Grant) -> None:
+    if time_s := grant.shape.needs.get("time_s"):
+        set_end(cluster, grant, cluster.now + time_s)
+
+
+def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
+    if grant.ends_at is not None:
+        cluster.ending.drop((grant.ends_at, grant.id))
+    grant.ends_at = ends_at
+    if ends_at is not None:
+        cluster.ending.put((ends_at, grant.id), grant)
+    if grant.shape.kind in ("external", "group"):  # No node watches their time.
+        set_deadline(cluster, grant, "limit", ends_at)
+
+
+def set_deadline(cluster: Cluster, grant: Grant, purpose: str, at: float | None) -> None:
+    if grant.deadlines and purpose in grant.deadlines:
+        cluster.deadlines.drop((grant.deadlines.pop(purpose), grant.id, purpose))
+    if at is not None:
+        grant.deadlines = {**(grant.deadlines or {}), purpose: at}
+        cluster.deadlines.put((at, grant.id, purpose), grant)
+
+
+def deadline_reached(cluster: Cluster, event: log.DeadlineReached) -> None:
+    while cluster.deadlines and cluster.deadlines.first_key()[0] <= cluster.now:
+        set_deadline(cluster, cluster.deadlines.first(), cluster.deadlines.first_key()[2], None)
+
+
+def cleared(cluster: Cluster, event: log.GrantCleared) -> None:
+    grant = cluster.grants[event["grant"]]
+    _hold(cluster, grant, False)
+    if grant.broken_at is None:
+        _start_clock(cluster, grant)
+
+
+def lease_extended(cluster: Cluster, event: log.LeaseExtended) -> None:
+    for identity, indexes in event["tasks"].items():
+        _hand_over(cluster, cluster.grants[event["grant"]], cluster.workloads[identity], indexes)
+
+
+def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
+    grant, identity = cluster.grants[event["grant"]], event["workload"]
+    tasks = grant.tasks
+    for index in event["indexes"]:
+        if tasks[identity, index] == "granted":
+            tasks[identity, index] = "started"
+    if grant.ends_at is not None:
+        _start_clock(cluster, grant)
+
+
+def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
+    grant = cluster.grants[event["grant"]]
+    succeeded = event["exit_code"] == 0 and "ending" not in event
+    if grant.ranks is not None:
+        grant.ranks.discard(event["rank"])
+        grant.failure = grant.failure or (None if succeeded else event)
+        if grant.ranks:
+            return
+        succeeded = grant.failure is None
+    if "seconds" in event:
+        shape, task_s = grant.shape, event["seconds"] / len(event["indexes"])
+        shape.task_s = task_s if shape.task_s is None else (shape.task_s + task_s) / 2
+    workload, counted = _let_go(cluster, grant, event["workload"], event["indexes"])
+    if workload and succeeded:
+        settle(workload, counted)
+
+
+def lease_returned(cluster: Cluster, event: log.LeaseReturned) -> None:
+    grant = cluster.grants[event["grant"]]
+    grant.shape.task_s = None  # Its tasks took longer than was thought.
+    workload, counted = _let_go(cluster, grant, event["workload"], event["indexes"])
+    if workload:
+        put_waiting(cluster, workload, counted)
+
+
+def _let_go(cluster: Cluster, grant: Grant, identity: str, indexes: list[int]) -> tuple[Workload | None, list[int]]:
+    """Take tasks out of a grant, and return those that have no outcome yet. A grant ends with its last task."""
+    tasks = grant.tasks
+    counted = [index for index in indexes if tasks.pop((identity, index)) != "void"]
+    if workload := cluster.workloads.get(identity):
+        workload.granted -= len(indexes)
+        if workload.grants and not any(task[0] == identity for task in tasks):
+            del workload.grants[grant.id]
+        if workload.throttle:
+            cluster.line_up(workload)
+    if not tasks:
+        _end(cluster, grant)
+    return workload, counted
+
+
+def stopped(cluster: Cluster, event: log.GrantStopped) -> None:
+    grant = cluster.grants[event["grant"]]
+    _release(cluster, grant)
+    grant.stopped = event["reason"]
+    cluster.leaving[grant.id] = grant
+    _count_as_leaving(grant, 1)
+    if event["type"] == "workload.preempted" and grant.queue:
+        grant.queue.tree.evicted.update(grant.tasks)
+
+
+def _count_as_leaving(grant: Grant, sign: int) -> None:
+    if grant.queue:
+        grant.queue.leaving += sign
+    for place in filter(None, grant.places):
+        place.node.vacating += sign
+        place.node.touch()
+
+
+def _release(cluster: Cluster, grant: Grant) -> None:
+    grant.occupy(-1)
+    grant.shape.running -= 1
+    if grant.queue:
+        del grant.queue.grants[grant.id]
+    cluster.held.pop(grant.id, None)
+    cluster.broken.pop(grant.id, None)
+    if grant.ends_at is not None:
+        set_end(cluster, grant, None)
+    for purpose in list(grant.deadlines or ()):
+        set_deadline(cluster, grant, purpose, None)
+
+
+def ended(cluster: Cluster, event: log.GrantEnded) -> None:
+    grant = cluster.grants[event["grant"]]
+    for identity, indexes in grant.indexes_by_workload().items():
+        _let_go(cluster, grant, identity, indexes)
+
+
+def _end(cluster: Cluster, grant: Grant) -> None:
+    if grant.stopped:
+        del cluster.leaving[grant.id]
+        _count_as_leaving(grant, -1)
+    else:
+        _release(cluster, grant)
+    for place in filter(None, grant.places):
+        place.node.grants.pop(grant.id, None)
+        _turn_out(cluster, place)
+    del cluster.grants[grant.id]
+    cluster.release_shape(grant.shape)
+    if grant.queue and grant.queue.deleted:
+        finish_deletion(cluster, grant.queue)
+
+
+def _turn_out(cluster: Cluster, bundle: Place) -> None:
+    """Work that is still exiting from a bundle that is given up now counts against the node."""
+    if bundle.inside and bundle.node.vacating:
+        for grant in filter(None, map(cluster.leaving.get, bundle.node.grants)):
+            for place in filter(None, grant.places):
+                if place.room is bundle.inside:
+                    place.room, place.in_bundle = place.node, None
+
+
+def bundles_prepared(cluster: Cluster, event: log.BundlesChanged) -> None:
+    grant = cluster.grants[event["grant"]]
+    grant.port = event.get("port", grant.port)
+    for place in filter(None, (grant.places[number] for number in event["bundles"])):
+        place.phase = "prepared"
+
+
+def bundles_committed(cluster: Cluster, event: log.BundlesChanged) -> None:
+    grant = cluster.grants[event["grant"]]
+    for place in filter(None, (grant.places[number] for number in event["bundles"])):
+        place.phase = "committed"
+    if grant.shape.kind != "group":
+        grant.ranks = set(event["bundles"])
+    set_deadline(cluster, grant, "prepare", None)
+
+
+def bundles_returned(cluster: Cluster, event: log.BundlesChanged) -> None:
+    """A stopped grant's bundles are out of the books already. A group that goes on has lost these."""
+    grant = cluster.grants[event["grant"]]
+    if grant.stopped:
+        return
+    for number in event["bundles"]:
+        if place := grant.places[number]:
+            grant.places[number] = None
+            place.room.take(place.bundle, place.devices, -1)
+            place.node.grants.pop(grant.id, None)
+            _turn_out(cluster, place)
+    for place in filter(None, grant.places):
+        place.node.grants[grant.id] = None
+    grant.broken_at = cluster.now
+    cluster.broken[grant.id] = grant
+    _hold(cluster, grant, False)
+
+
+def bundles_placed(cluster: Cluster, event: log.BundlesPlaced) -> None:
+    grant, workload = cluster.grants[event["grant"]], cluster.workloads[event["workload"]]
+    for number, spot in zip(event["bundles"], event["spots"], strict=True):
+        place = grant.places[number] = _place(cluster, workload, spot, grant.shape.bundles[number])
+        place.room.take(place.bundle, place.devices)
+        place.node.grants[grant.id] = None
+    del cluster.broken[grant.id]
+    _hold(cluster, grant, event.get("held", False))

@@ -1,0 +1,169 @@
+"""How events change workloads."""
+
+import orjson
+
+from ..events import log
+from ..events.amounts import GPU
+from .cluster import ENDED_KEPT, Cluster, Ended
+from .indexes import Indexes
+from .workloads import History, Parking, Workload
+
+_ONE_TASK = [range(1)]
+
+
+def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
+    get, identity, seq = event.get, event["workload"], event["seq"]
+    shape = cluster.use_shape(event)
+    todo = Indexes([range(*span) for span in reversed(event["array"])] if "array" in event else _ONE_TASK)
+    tasks = sum(map(len, todo))
+    workload = cluster.workloads[identity] = Workload(
+        identity,
+        shape,
+        get("name"),
+        get("user"),
+        get("key"),
+        get("client"),
+        get("detached", False),
+        bytes(memoryview(orjson.dumps(get("program", {})))),  # The copy sheds the spare buffer that orjson leaves.
+        get("each"),
+        get("throttle"),
+        get("retries", 0),
+        get("restarts", log.DEFAULT_RESTARTS),
+        get("held", False),
+        seq,
+        seq,
+        cluster.now,
+        todo,
+        tasks,
+        tasks,
+    )
+    shape.waiting_tasks += tasks
+    if GPU in shape.request:
+        cluster.gpu_demand.update(shape.request)
+    if workload.name:
+        cluster.names[workload.name] = identity
+    if workload.key:
+        cluster.live_keys[workload.key] = identity
+    if workload.client and not workload.detached:
+        cluster.clients.setdefault(workload.client, {})[identity] = None
+    if group := cluster.workloads.get(get("group", "")):
+        group.members = group.members or {}
+        group.members[identity] = None
+    for name in get("after", ()):
+        if dependency := cluster.workloads.get(name):
+            dependency.dependants = dependency.dependants or {}
+            dependency.dependants[identity] = None
+            workload.blockers += 1
+    cluster.line_up(workload)
+
+
+def updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
+    workload = cluster.workloads[event["workload"]]
+    cluster.line_up(workload, leave=True)
+    workload.held = event.get("held", workload.held)
+    if "priority" in event:
+        before, needs = workload.shape, workload.shape.needs.copy()
+        needs["priority"] = event["priority"]
+        workload.shape = cluster.use_shape(needs)
+        before.waiting_tasks -= workload.waiting_tasks
+        workload.shape.waiting_tasks += workload.waiting_tasks
+        for grant in (workload.grants or {}).values():
+            earlier, grant.shape = grant.shape, cluster.use_shape(needs)
+            earlier.running -= not grant.stopped
+            grant.shape.running += not grant.stopped
+            cluster.release_shape(earlier)
+        cluster.release_shape(before)
+    cluster.line_up(workload)
+
+
+def parked(cluster: Cluster, event: log.WorkloadParked) -> None:
+    parking = Parking(event["reason"], tuple(event["wakes"]), event.get("never", False), event.get("reserves", False))
+    cluster.park(cluster.workloads[event["workload"]].shape, parking)
+
+
+def cohort_requeued(cluster: Cluster, event: log.CohortRequeued) -> None:
+    if event.get("pardons"):
+        for members in (cluster.quotas.cohorts, cluster.quotas.queues):
+            if (root := members.get(event["cohort"])) and root.parent is None:
+                root.tree.evicted.clear()
+
+
+def take_waiting(workload: Workload, indexes: list[int]) -> None:
+    taken = workload.todo.take(indexes)
+    workload.waiting_tasks -= taken
+    workload.shape.waiting_tasks -= taken
+
+
+def put_waiting(cluster: Cluster, workload: Workload, indexes: list[int]) -> None:
+    workload.todo.put_in_front(indexes)
+    workload.waiting_tasks += len(indexes)
+    workload.shape.waiting_tasks += len(indexes)
+    cluster.line_up(workload)
+
+
+def settle(workload: Workload, indexes: list[int]) -> None:
+    workload.unfinished -= len(indexes)
+    if workload.history:
+        for index in indexes:
+            workload.history.pop(index, None)
+
+
+def task_requeued(cluster: Cluster, event: log.TaskRequeued) -> None:
+    workload, spends = cluster.workloads[event["workload"]], event.get("spends")
+    if event["attempted"]:
+        workload.history = workload.history or {}
+        for index in event["indexes"]:
+            past = workload.history.setdefault(index, History())
+            past.attempts += 1
+            past.retries += spends == "retry"
+            past.restarts += spends == "restart"
+    workload.enqueued, workload.since = event["seq"], cluster.now
+    put_waiting(cluster, workload, event["indexes"])
+
+
+def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
+    workload, indexes = cluster.workloads[event["workload"]], event["indexes"]
+    if event["outcome"] == "cancelled":
+        take_waiting(workload, indexes)
+    if event["outcome"] != "succeeded":
+        _void(workload, set(indexes))
+        if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
+            workload.failure = event["outcome"], event["exit_code"], event["reason"]
+    settle(workload, indexes)
+    cluster.line_up(workload)
+
+
+def _void(workload: Workload, indexes: set[int] | None) -> None:
+    for grant in (workload.grants or {}).values():
+        for task in grant.tasks:
+            if task[0] == workload.id and (indexes is None or task[1] in indexes):
+                grant.tasks[task] = "void"
+
+
+def ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
+    workload = cluster.workloads.pop(event["workload"])
+    identity, shape = workload.id, workload.shape
+    if workload.turn:
+        cluster.line_up(workload, leave=True)
+    shape.waiting_tasks -= workload.waiting_tasks
+    cluster.release_shape(shape)
+    if workload.grants:
+        _void(workload, None)
+    if workload.key:
+        cluster.spend_key(workload.key, cluster.live_keys.pop(workload.key))
+    if workload.client and not workload.detached:
+        del cluster.clients[workload.client][identity]
+        if not cluster.clients[workload.client]:
+            del cluster.clients[workload.client]
+    if (group := cluster.workloads.get(shape.needs.get("group", ""))) and group.members:
+        del group.members[identity]
+    if workload.dependants and event["outcome"] == "succeeded":
+        for dependant in filter(None, map(cluster.workloads.get, workload.dependants)):
+            dependant.blockers -= 1
+            dependant.since = cluster.now
+            cluster.line_up(dependant)
+    cluster.ended[identity] = Ended(workload.name, event["outcome"])
+    if len(cluster.ended) > ENDED_KEPT:
+        oldest, (name, _) = cluster.ended.popitem(last=False)
+        if name and cluster.names.get(name) == oldest:
+            del cluster.names[name]

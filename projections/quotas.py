@@ -1,0 +1,208 @@
+"""Trees of cohorts and queues, and the arithmetic of their quotas."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..events.log import Wake
+from ..events.quotas import (
+    DEFAULT_FLAVOR,
+    DEFAULT_QUEUE,
+    FlavorSpec,
+    LocalQueueSpec,
+    MemberSpec,
+    QueueSpec,
+    ResourceGroup,
+    plain_queue,
+)
+from .line import Line
+
+if TYPE_CHECKING:
+    from .workloads import Grant, Rank, Shape, Task
+
+Slot = tuple[str, str]  # A flavor and a resource: what one quota is of.
+Charge = dict[Slot, int]
+
+UNLIMITED = 1 << 100
+PLAIN_FLAVOR: FlavorSpec = {"labels": {}, "taints": [], "tolerations": []}
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Member:
+    """A queue or a cohort. All but a queue's `used` is worked out again whenever a quota object changes."""
+
+    name: str
+    weight: int = 1000
+    parent: Cohort | None = None
+    height: int = 0
+    tree: Tree = field(init=False)
+    quota: Charge = field(default_factory=dict)  # Its own, and all that its children lend.
+    kept: Charge = field(default_factory=dict)  # The part that it doesn't lend.
+    ceiling: Charge = field(default_factory=dict)  # Its quota and its borrowing limit, where it has one.
+    used: Charge = field(default_factory=dict)
+
+    def charge(self, charge: Charge, sign: int = 1) -> None:
+        for slot, amount in charge.items():
+            member: Member | None = self
+            change = sign * amount
+            while member is not None and change:
+                before = member.used.get(slot, 0)
+                member.used[slot] = before + change
+                if kept := member.kept.get(slot):
+                    change = max(0, before + change - kept) - max(0, before - kept)
+                member = member.parent
+
+    def free(self, slot: Slot) -> int:
+        used = self.used.get(slot, 0)
+        if self.parent is None:
+            return self.quota.get(slot, 0) - used
+        unlent = max(0, self.kept.get(slot, 0) - used)
+        return min(self.ceiling.get(slot, UNLIMITED) - used, unlent + self.parent.free(slot))
+
+    def most(self, slot: Slot) -> int:
+        """What would be free if nothing ran."""
+        if self.parent is None:
+            return self.quota.get(slot, 0)
+        return min(self.ceiling.get(slot, UNLIMITED), self.kept.get(slot, 0) + self.parent.most(slot))
+
+    def is_over(self, slot: Slot) -> bool:
+        return self.used.get(slot, 0) > self.quota.get(slot, 0)
+
+    def lender(self, slot: Slot, amount: int) -> Member:
+        """The first member on the way up that isn't over with this amount added, or else the root."""
+        member = self
+        while member.parent is not None:
+            used = member.used.get(slot, 0)
+            if used + amount <= member.quota.get(slot, 0):
+                break
+            amount -= max(0, member.kept.get(slot, 0) - used)
+            member = member.parent
+        return member
+
+    def lineage(self) -> Iterator[Member]:
+        """Itself, and each cohort above it."""
+        member: Member | None = self
+        while member is not None:
+            yield member
+            member = member.parent
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Cohort(Member):
+    children: list[Member] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Queue(Member):
+    spec: QueueSpec = field(default_factory=plain_queue)
+    deleted: bool = False  # It goes when its last grant ends.
+    inactive: str = ""  # Why it admits nothing.
+    group_of: dict[str, ResourceGroup] = field(default_factory=dict)  # By resource, for those that are limited.
+    line: Line[Rank, Shape] = field(default_factory=Line)  # Its waiting work, each shape at its first workload's rank.
+    reserver: Shape | None = None
+    grants: dict[int, Grant] = field(default_factory=dict)  # All but the stopped.
+    leaving: int = 0  # The stopped.
+
+    @property
+    def preempts(self) -> bool:
+        return self.spec["within_queue"] != "Never" or self.spec["reclaim"] != "Never"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Tree:
+    """Queues that can borrow from each other, or a lone queue."""
+
+    root: Member
+    queues: list[Queue] = field(default_factory=list)
+    strict_queues: list[Queue] = field(default_factory=list)
+    flavors_of: dict[str, list[str]] = field(default_factory=dict)  # By resource, all that any member lists.
+    parked: dict[Wake, dict[Shape, None]] = field(default_factory=lambda: {"quota": {}, "admission": {}})
+    evicted: set[Task] = field(default_factory=set)  # Preempted since the last outside event, so safe until the next.
+
+
+class QuotaBook:
+    """The quota objects as applied, and the trees that they make."""
+
+    def __init__(self) -> None:
+        self.flavors: dict[str, FlavorSpec] = {}
+        self.cohort_specs: dict[str, MemberSpec] = {}
+        self.local_queues: dict[str, LocalQueueSpec] = {}
+        self.priority_classes: dict[str, int] = {}
+        self.fair_sharing = False
+        self.declared: set[str] = set()  # The queues that were applied, and not deleted since.
+        self.queues: dict[str, Queue] = {}
+        self.cohorts: dict[str, Cohort] = {}
+        self.trees: list[Tree] = []
+        self.rebuild()
+
+    def flavor(self, name: str) -> FlavorSpec:
+        return self.flavors.get(name, PLAIN_FLAVOR)
+
+    def queue_behind(self, name: str) -> Queue | None:
+        """The queue that a workload's `queue` leads to. A LocalQueue's name comes first."""
+        local = self.local_queues.get(name)
+        return self.queues.get(local["queue"] if local else name)
+
+    def rebuild(self) -> None:
+        self.queues.setdefault(DEFAULT_QUEUE, Queue(DEFAULT_QUEUE))
+        self.queues = dict(sorted(self.queues.items()))
+        specs: dict[Member, MemberSpec] = {queue: queue.spec for queue in self.queues.values()}
+        named = {parent for spec in (*specs.values(), *self.cohort_specs.values()) if (parent := spec["parent"])}
+        self.cohorts = {name: Cohort(name) for name in sorted(named | self.cohort_specs.keys())}
+        for name, cohort in self.cohorts.items():
+            specs[cohort] = self.cohort_specs.get(name, {"parent": None, "quotas": [], "weight": 1000})
+        for member, spec in specs.items():
+            member.weight, member.parent = spec["weight"], self.cohorts.get(spec["parent"] or "")
+            if member.parent:
+                member.parent.children.append(member)
+        self.trees = [Tree(member) for member in specs if member.parent is None]
+        for tree in self.trees:
+            _sum_up(tree.root, tree, specs)
+            for queue in tree.queues:
+                self._prepare(queue)
+
+    def _prepare(self, queue: Queue) -> None:
+        spec = queue.spec
+        queue.group_of = {resource: group for group in spec["groups"] for resource in group["resources"]}
+        if spec["open"]:
+            borrowed: dict[tuple[str, ...], ResourceGroup] = {}
+            for resource, flavors in queue.tree.flavors_of.items():
+                if resource not in queue.group_of:
+                    usable = [name for name in flavors if name in self.flavors or name == DEFAULT_FLAVOR]
+                    group = borrowed.setdefault(tuple(usable), {"resources": [], "flavors": usable})
+                    group["resources"].append(resource)
+                    queue.group_of[resource] = group
+        missing = [name for group in spec["groups"] for name in group["flavors"] if name not in self.flavors]
+        if queue.deleted:
+            queue.inactive = "is being deleted"
+        elif spec["stop"] != "None":
+            queue.inactive = f"has the stop policy {spec['stop']}"
+        else:
+            queue.inactive = f"names the missing flavor {missing[0]}" if missing and not spec["open"] else ""
+        if spec["strategy"] == "StrictFIFO":
+            queue.tree.strict_queues.append(queue)
+
+
+def _sum_up(member: Member, tree: Tree, specs: dict[Member, MemberSpec]) -> None:
+    """Work out a member's quota and use from its children's."""
+    member.tree = tree
+    entries = {(entry["flavor"], entry["resource"]): entry for entry in specs[member]["quotas"]}
+    quota = Counter({slot: entry["nominal"] for slot, entry in entries.items()})
+    for flavor, resource in entries:
+        if flavor not in tree.flavors_of.setdefault(resource, []):
+            tree.flavors_of[resource].append(flavor)
+    if isinstance(member, Queue):
+        tree.queues.append(member)
+    elif isinstance(member, Cohort):
+        for child in member.children:
+            _sum_up(child, tree, specs)
+            member.height = max(member.height, child.height + 1)
+            quota.update({slot: amount - child.kept.get(slot, 0) for slot, amount in child.quota.items()})
+            for slot, amount in child.used.items():
+                member.used[slot] = member.used.get(slot, 0) + max(0, amount - child.kept.get(slot, 0))
+    member.quota = dict(quota)
+    member.kept = {slot: max(0, quota[slot] - entry["lend"]) for slot, entry in entries.items() if "lend" in entry}
+    member.ceiling = {slot: quota[slot] + entry["borrow"] for slot, entry in entries.items() if "borrow" in entry}

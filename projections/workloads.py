@@ -1,0 +1,183 @@
+"""Workloads, their shapes, and the grants under which their tasks run."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..events.amounts import MILLI, PODS, Amounts
+from ..events.log import Kind, Needs, Outcome, Reason, StopReason, TaskFinished, Wake
+from .indexes import Indexes
+from .line import Line
+from .nodes import Node, Room
+from .quotas import Charge, Queue
+
+Rank = tuple[int, int]  # Minus the priority, then the turn. Lower goes first.
+Task = tuple[str, int]  # A workload's id, and an index.
+
+
+class Parking(NamedTuple):
+    reason: Reason
+    wakes: tuple[Wake, ...] = ()
+    never: bool = False
+    reserves: bool = False
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Shape:
+    """Workloads with equal needs. They wait in one line, and a failed try of the first speaks for all."""
+
+    key: bytes
+    needs: Needs
+    kind: Kind
+    bundles: list[Amounts]
+    request: Amounts  # The sum of the bundles.
+    priority: int = 0
+    queue: Queue | None = None  # None in a group, and while the queue is missing or its LocalQueue is stopped.
+    users: int = 0  # Workloads and grants.
+    waiting: "Line[int, Workload]" = field(default_factory=Line)
+    waiting_tasks: int = 0
+    running: int = 0  # Grants, but for the stopped.
+    rank: Rank | None = None  # That of its first waiting workload.
+    parking: Parking | None = None
+    reserved_seq: int = 0  # When it got its queue's reservation.
+    task_s: float | None = None  # How long its tasks have been taking.
+
+    @property
+    def on_nodes(self) -> bool:
+        return self.kind != "external"
+
+    @property
+    def two_phase(self) -> bool:
+        """Groups and gangs prepare and commit. Other work starts with one order."""
+        return self.kind == "group" or (self.on_nodes and len(self.bundles) > 1)
+
+    def charge(self, flavors: dict[str, str]) -> Charge:
+        pods = len(self.bundles) * MILLI
+        return {(flavor, name): pods if name == PODS else self.request[name] for name, flavor in flavors.items()}
+
+
+@dataclass(slots=True)
+class History:
+    """What a task has used up. One that is on its first attempt has no history."""
+
+    attempts: int = 0
+    retries: int = 0
+    restarts: int = 0
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Workload:
+    id: str
+    shape: Shape
+    name: str | None
+    user: str | None
+    key: str | None
+    client: str | None
+    detached: bool
+    program: bytes  # As JSON, which is smaller, and nothing for the garbage collector to walk.
+    each: list[str] | None
+    throttle: int | None
+    retries: int
+    restarts: int
+    held: bool
+    submitted: int  # Its first turn in a queue: a `seq`.
+    enqueued: int  # Its turn in a BalancedFIFO queue.
+    since: float  # When it was last enqueued.
+    todo: Indexes
+    waiting_tasks: int
+    unfinished: int
+    granted: int = 0  # Tasks in grants.
+    turn: int = 0  # Its key in its shape's line, or 0 while it isn't in line.
+    blockers: int = 0  # Dependencies that haven't succeeded yet.
+    failure: tuple[Outcome, int | None, str] | None = None  # Of the first task that didn't succeed.
+    history: dict[int, History] | None = None
+    grants: "dict[int, Grant] | None" = None
+    dependants: dict[str, None] | None = None
+    members: dict[str, None] | None = None  # The work in a group.
+
+    @property
+    def label(self) -> str:
+        return self.name or f"job {self.id}"
+
+    @property
+    def startable(self) -> int:
+        """How many tasks could start now, given room."""
+        if self.held or self.blockers:
+            return 0
+        if self.throttle is None:
+            return self.waiting_tasks
+        return max(0, min(self.waiting_tasks, self.throttle - self.granted))
+
+    def past(self, index: int) -> History:
+        return (self.history and self.history.get(index)) or History()
+
+    def own_grant(self) -> "Grant | None":
+        """A group's grant, unless it waits or was stopped."""
+        return next((grant for grant in (self.grants or {}).values() if not grant.stopped), None)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Place:
+    """Where one bundle is."""
+
+    node: Node
+    room: Room  # What it draws on: the node, or a group's bundle there.
+    bundle: Amounts
+    devices: list[int]
+    in_bundle: int | None = None  # Which of the group's.
+    phase: Literal["placed", "prepared", "committed"] = "placed"
+    inside: Room | None = None  # In a group's bundle, what its work has left.
+
+
+TaskState = Literal["granted", "started", "void"]  # A void task has its outcome, but its node hasn't let go yet.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Grant:
+    """Quota and room, given by one admission. With more than one task, it is a lease."""
+
+    id: int
+    workload: str  # The one that was admitted.
+    shape: Shape
+    queue: Queue | None
+    flavors: dict[str, str]
+    charge: Charge
+    places: list[Place | None]  # None is a lost bundle.
+    tasks: dict[Task, TaskState]
+    admitted_at: float
+    held: bool = False
+    stopped: StopReason | None = None
+    ends_at: float | None = None  # By its time limit.
+    deadlines: dict[str, float] | None = None
+    ranks: set[int] | None = None  # A started gang's ranks that haven't exited,
+    failure: TaskFinished | None = None  # and the first that went wrong.
+    port: int = 0
+    broken_at: float | None = None  # When a group last lost a bundle.
+
+    @property
+    def launched(self) -> bool:
+        """Whether a node was ordered to start processes for it."""
+        if self.shape.two_phase:
+            return self.ranks is not None
+        return self.shape.on_nodes and not self.held
+
+    def occupy(self, sign: int = 1) -> None:
+        """Count it in the books of its queue and rooms, or with -1, take it out."""
+        if self.queue:
+            self.queue.charge(self.charge, sign)
+        for place in self.places:
+            if place:
+                place.room.take(place.bundle, place.devices, sign)
+
+    def indexes_by_workload(self, *states: TaskState) -> dict[str, list[int]]:
+        """Its tasks, or only those in the given states."""
+        indexes: dict[str, list[int]] = {}
+        for (workload, index), state in self.tasks.items():
+            if not states or state in states:
+                indexes.setdefault(workload, []).append(index)
+        return indexes
+
+    def bundles_in(self, *phases: str) -> list[int]:
+        return [number for number, place in enumerate(self.places) if place and place.phase in phases]
+
+    def lost_bundles(self) -> list[int]:
+        return [number for number, place in enumerate(self.places) if place is None]
