@@ -63,8 +63,8 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
         raise ValueError("no service")
     hosts = [urlsplit("//" + host) for host in parts.netloc.rpartition("@")[2].split(",")]
     options = options | {"username": unquote(parts.username or "") or None, "password": unquote(parts.password or "")}
-    sentinel: Any = redis.Sentinel(  # type: ignore[no-untyped-call]
-        [(host.hostname, host.port or 26379) for host in hosts],
+    sentinel: Any = redis.Sentinel(
+        [(host.hostname or "", host.port or 26379) for host in hosts],
         sentinel_kwargs=options | {"socket_timeout": 1, "socket_connect_timeout": 1},
     )
     server: redis.Redis = sentinel.master_for(service, db=int(database or 0), **options)

@@ -48,7 +48,8 @@ def format_duration(seconds: float) -> str:
     """The two largest units: `2h 5m`, `45s`, `0.3s`."""
     if seconds < 10:
         return f"{round(seconds, 2):g}s"
-    left, parts = round(seconds), []
+    left = round(seconds)
+    parts: list[str] = []
     for unit in "dhms":
         count, left = divmod(left, int(_UNITS_S[unit]))
         if count or parts:

@@ -77,7 +77,8 @@ class Sender:
 
     def _await_reply(self, block_s: float) -> Reply | None:
         mailbox = self.link.keys.mailbox(self.id)
-        for self._mail_cursor, fields in self.link.read({mailbox: self._mail_cursor}, 100, block_s).get(mailbox, ()):
+        for entry_id, fields in self.link.read({mailbox: self._mail_cursor}, 100, block_s).get(mailbox, ()):
+            self._mail_cursor = entry_id
             for mail in orjson.loads(fields[b"mail"]):
                 if mail["type"] == "reply" and mail["number"] == self.count:
                     reply: Reply = mail

@@ -12,24 +12,26 @@ _ONE_TASK = [range(1)]
 
 
 def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
-    get, identity, seq = event.get, event["workload"], event["seq"]
+    identity, seq = event["workload"], event["seq"]
     shape = cluster.use_shape(event)
     todo = Indexes([range(*span) for span in reversed(event["array"])] if "array" in event else _ONE_TASK)
     tasks = sum(map(len, todo))
     workload = cluster.workloads[identity] = Workload(
         identity,
         shape,
-        get("name"),
-        get("user"),
-        get("key"),
-        get("client"),
-        get("detached", False),
-        bytes(memoryview(orjson.dumps(get("program", {})))),  # The copy sheds the spare buffer that orjson leaves.
-        get("each"),
-        get("throttle"),
-        get("retries", 0),
-        get("restarts", log.DEFAULT_RESTARTS),
-        get("held", False),
+        event.get("name"),
+        event.get("user"),
+        event.get("key"),
+        event.get("client"),
+        event.get("detached", False),
+        bytes(
+            memoryview(orjson.dumps(event.get("program", {})))
+        ),  # The copy sheds the spare buffer that orjson leaves.
+        event.get("each"),
+        event.get("throttle"),
+        event.get("retries", 0),
+        event.get("restarts", log.DEFAULT_RESTARTS),
+        event.get("held", False),
         seq,
         seq,
         cluster.now,
@@ -46,10 +48,10 @@ def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         cluster.live_keys[workload.key] = identity
     if workload.client and not workload.detached:
         cluster.clients.setdefault(workload.client, {})[identity] = None
-    if group := cluster.workloads.get(get("group", "")):
+    if group := cluster.workloads.get(event.get("group", "")):
         group.members = group.members or {}
         group.members[identity] = None
-    for name in get("after", ()):
+    for name in event.get("after", ()):
         if dependency := cluster.workloads.get(name):
             dependency.dependants = dependency.dependants or {}
             dependency.dependants[identity] = None
