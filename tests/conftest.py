@@ -1,0 +1,79 @@
+"""Fixtures for all tests. What they return is in `harness.py`."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from cohortq.events.connection import Link
+from cohortq.events.keys import Keys
+from tests.harness import Cli, LiveCluster, Server
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _never_the_users_cluster(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("COHORTQ_")]:
+            patch.delenv(name)
+        patch.setenv("COHORTQ_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def fake_link():
+    """An empty cluster on fakeredis."""
+    import fakeredis
+
+    return Link(fakeredis.FakeRedis(server=fakeredis.FakeServer(), protocol=2), Keys())
+
+
+@pytest.fixture
+def make_server():
+    """Starts real servers. They aren't in `tmp_path`, which can be too long for a socket."""
+    with ExitStack() as stack:
+
+        def make(**options):
+            server = Server(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cohortq-"))), **options)
+            stack.callback(server.kill)
+            return server
+
+        yield make
+
+
+@pytest.fixture
+def server(make_server):
+    return make_server()
+
+
+@pytest.fixture
+def link(server):
+    """An empty cluster on a real server, with no workers."""
+    return server.link
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """`cohortq` with no COHORTQ_URL, so it uses a local cluster of this test's own."""
+    runner = Cli(tmp_path)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def make_cluster(tmp_path, request):
+    """Starts a whole cluster on `server`, or on `url`. `env` is for its workers and commands."""
+
+    def make(nodes=1, resources="cpu=2", *, url=None, env=None, **workers):
+        cluster = LiveCluster(tmp_path, url or request.getfixturevalue("server").url, env)
+        request.addfinalizer(cluster.close)
+        return cluster.start(nodes, resources, **workers)
+
+    return make
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    """A scheduler, a projector, and a node `n1` of 2 CPUs."""
+    return make_cluster()

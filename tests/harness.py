@@ -1,0 +1,203 @@
+"""Real servers, workers and commands for tests. Each lives in its test's folder, and ends with the test."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import redis
+
+from cohortq.events.codec import Position
+from cohortq.events.connection import connect
+from cohortq.events.streams import Sender, read_events
+from cohortq.workers.local.server import DURABLE, configuration, server_program
+
+ROOT = Path(__file__).parent.parent
+COHORTQ = [sys.executable, "-P", "-m", "cohortq"]
+PATIENCE_S = 60
+
+server_program = cache(server_program)
+
+
+def eventually(condition, timeout_s=PATIENCE_S):
+    """Wait until `condition()` is true, and return its value. Until the deadline, a Redis error counts as false."""
+    give_up_at, pause_s = time.monotonic() + timeout_s, 0.005
+    while time.monotonic() < give_up_at:
+        with suppress(redis.RedisError):
+            if value := condition():
+                return value
+        time.sleep(pause_s := min(0.2, pause_s * 1.5))
+    value = condition()
+    assert value, f"Still {value!r} after {timeout_s} s."
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_running(pid):
+    """A zombie has ended."""
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    """A real server on a Unix socket in `folder`. Options are those of redis.conf, with `_` for `-`."""
+
+    def __init__(self, folder, **options):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.socket = self.folder / "redis.sock"
+        self.url = f"unix://{self.socket}"
+        # With no fsync, what was acknowledged still survives the server's death, if not the machine's.
+        self.options = DURABLE | {"port": 0, "bind": "127.0.0.1", "unixsocket": self.socket, "appendfsync": "no"}
+        self.options |= {name.replace("_", "-"): value for name, value in options.items()}
+        self.link = connect(self.url + (f"?password={options['requirepass']}" if "requirepass" in options else ""))
+        self.start()
+
+    def start(self):
+        (self.folder / "redis.conf").write_text(configuration(self.options | {"logfile": "redis.log"}))
+        self.process = subprocess.Popen([server_program(), "redis.conf"], cwd=self.folder, stdin=subprocess.DEVNULL)
+        eventually(lambda: self.process.poll() is not None or self.link.redis.ping())
+        assert self.process.poll() is None, (self.folder / "redis.log").read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.link.redis.close()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+
+class Cli:
+    """Runs `cohortq` as a user would, in `folder`, with a COHORTQ_HOME of its own."""
+
+    def __init__(self, folder, url=None):
+        self.folder = Path(folder)
+        self.home = self.folder / "home"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("COHORTQ_")}
+        self.env |= {"COHORTQ_HOME": str(self.home)} | ({"COHORTQ_URL": url} if url else {})
+        self.started = []
+
+    def __call__(self, *args, check=True, env=None, **options):
+        """The completed process, with text output. Unless `check` is false, it must have exited 0."""
+        options = {"cwd": self.folder, "text": True, "timeout": PATIENCE_S, "input": ""} | options
+        done = subprocess.run([*COHORTQ, *map(str, args)], env=self.env | (env or {}), capture_output=True, **options)
+        assert not check or done.returncode == 0, f"cohortq {args} exited {done.returncode}:\n{done.stderr}"
+        return done
+
+    def json(self, *args, **options):
+        return json.loads(self(*args, "--json", **options).stdout)
+
+    def submit(self, *args, **options):
+        """The new job's id."""
+        return self("submit", *args, **options).stdout.strip()
+
+    def refusal(self, *args, **options):
+        """The message of a command that must exit 2, with no traceback."""
+        done = self(*args, check=False, **options)
+        assert done.returncode == 2 and "Traceback" not in done.stderr, f"Exit {done.returncode}:\n{done.stderr}"
+        return done.stderr
+
+    def start(self, *args, env=None, **options):
+        """A command in the background. Its output shows in a failed test's report, unless `options` redirect it."""
+        options = {"cwd": self.folder, "text": True, "stdin": subprocess.DEVNULL} | options
+        self.started.append(subprocess.Popen([*COHORTQ, *map(str, args)], env=self.env | (env or {}), **options))
+        return self.started[-1]
+
+    def close(self):
+        """Kill what was started here, with its descendants, and any local cluster that a command started."""
+        pids = [process.pid for process in self.started if process.poll() is None]
+        pids += [int(path.read_text()) for path in self.home.rglob("supervisor.pid")]
+        doomed = []
+        for pid in pids:
+            with suppress(psutil.NoSuchProcess):
+                doomed += [process := psutil.Process(pid), *process.children(recursive=True)]
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        for process in self.started:
+            with process:
+                pass
+        eventually(lambda: not any(is_running(process.pid) for process in doomed))
+
+
+class LiveCluster:
+    """Worker processes on a real server. `cli` runs commands against it, and `link` reaches its streams."""
+
+    def __init__(self, folder, url, env=None):
+        self.url = url
+        self.link = connect(url)
+        self.cli = Cli(folder, url)
+        self.cli.env |= env or {}
+        self.schedulers = []
+        self.projector = None
+        self.nodes = {}
+
+    def start(self, nodes=1, resources="cpu=2", schedulers=1, projector=True):
+        """Start workers, and wait until a scheduler leads and the nodes (n1, n2, …) have joined."""
+        for _ in range(schedulers):
+            self.start_scheduler()
+        if projector:
+            self.start_projector()
+        for number in range(1, nodes + 1):
+            self.start_node(f"n{number}", resources, wait=False)
+        if schedulers:
+            self.await_event("term.started")
+            for name in self.nodes:
+                self.await_event("node.joined", node=name)
+        return self
+
+    def start_scheduler(self, **options):
+        self.schedulers.append(self.cli.start("worker", "scheduler", **options))
+        return self.schedulers[-1]
+
+    def start_projector(self, *flags, **options):
+        self.projector = self.cli.start("worker", "projector", *flags, **options)
+        return self.projector
+
+    def start_node(self, name, resources="cpu=2", *flags, wait=True, **options):
+        joins = len(self.events("node.joined", node=name))
+        self.nodes[name] = self.cli.start("worker", "node", "--name", name, "--resources", resources, *flags, **options)
+        if wait:
+            eventually(lambda: len(self.events("node.joined", node=name)) > joins)
+        return self.nodes[name]
+
+    def publish(self, *events):
+        """Send events as a producer, and return their receipts."""
+        return Sender(self.link).ask(events, PATIENCE_S)["receipts"]
+
+    def submit(self, *command, **fields):
+        """Publish a command with no directory or environment, and return its id. Far quicker than `cli.submit`."""
+        [receipt] = self.publish({"type": "workload.submitted", **({"command": command} if command else {}), **fields})
+        assert "error" not in receipt, receipt["error"]
+        return receipt["workload"]
+
+    def events(self, type=None, **fields):
+        """The events in Redis's log that have this type and these fields."""
+        wanted = (fields | ({"type": type} if type else {})).items()
+        return [event for event in read_events(self.link, Position()) if wanted <= event.items()]
+
+    def await_event(self, type, **fields):
+        return eventually(lambda: self.events(type, **fields))[0]
+
+    def outcome(self, job):
+        """Wait for the job with this id to end."""
+        return self.await_event("workload.ended", workload=job)["outcome"]
+
+    def close(self):
+        self.cli.close()
+        self.link.redis.close()
