@@ -1,0 +1,18 @@
+"""What an operator can set on a node worker."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...events.amounts import Amounts
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeSettings:
+    folder: Path  # For job output and scratch folders. Nodes can share one.
+    name: str | None = None  # The host's name, if absent.
+    resources: Amounts = field(default_factory=dict)  # Each takes the place of what is detected.
+    labels: dict[str, str] = field(default_factory=dict)
+    taints: list[str] = field(default_factory=list)  # As kubectl writes them: `key=value:Effect`.
+    address: str | None = None  # Where a gang's other ranks reach it. If absent, the address that reaches Redis.
+    keep_output_s: float = 14 * 86_400
+    keep_output_bytes: int = 10 << 30
