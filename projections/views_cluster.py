@@ -1,0 +1,100 @@
+"""The records of nodes and queues."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from ..events.amounts import GPU, MILLI, all_in_units, in_units, is_size
+from .cluster import Cluster
+from .nodes import Node
+from .quotas import Queue, Slot
+from .views_records import Gpu, NodeRecord, QueueRecord, QuotaUse, State
+
+
+def node_record(cluster: Cluster, node: Node) -> NodeRecord:
+    return {
+        "name": node.name,
+        "state": "ready" if node.ready else "cordoned" if node.alive else "dead",
+        "reason": "; ".join(filter(None, node.cordons.values())) or None,
+        "incarnation": node.incarnation,
+        "address": node.address,
+        "capacity": all_in_units(node.capacity),
+        "free": {name: in_units(name, max(0, node.free[name])) for name in node.capacity},
+        "gpus": _gpus(cluster, node),
+        "running": len(node.grants),
+        "labels": node.labels,
+        "taints": node.taints,
+    }
+
+
+def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
+    holders: dict[int, dict[str, None]] = {device: {} for device in range(node.capacity.get(GPU, 0) // MILLI)}
+    for grant in map(cluster.grants.__getitem__, sorted(node.grants) if holders else ()):
+        for place in grant.places:
+            if place and place.node is node:
+                for device in holders.keys() & place.devices:
+                    holders[device][grant.workload] = None
+    return [
+        {
+            "device": device,
+            "free": in_units(GPU, max(0, node.devices[device])),
+            "occupied": device in node.occupied,
+            "jobs": list(jobs),
+        }
+        for device, jobs in holders.items()
+    ]
+
+
+def queue_record(queue: Queue, local_queues: list[str], counts: Mapping[tuple[str, State], int]) -> QueueRecord:
+    """`counts` is of workloads, by the queue that they name and their state."""
+    names = {queue.name, *local_queues}
+    slots = dict.fromkeys([*queue.quota, *sorted(slot for slot, used in queue.used.items() if used)])
+    return {
+        "name": queue.name,
+        "cohort": queue.parent.name if queue.parent else None,
+        "root": queue.tree.root.name if queue.parent else None,
+        "strategy": queue.spec["strategy"],
+        "weight": queue.weight / MILLI,
+        "inactive": queue.inactive or None,
+        "local_queues": local_queues,
+        "pending": sum(counts.get((name, "pending"), 0) for name in names),
+        "running": sum(counts.get((name, "running"), 0) for name in names),
+        "quotas": [_quota_use(queue, slot) for slot in slots],
+    }
+
+
+def _quota_use(queue: Queue, slot: Slot) -> QuotaUse:
+    flavor, resource = slot
+    nominal, used, kept = queue.quota.get(slot, 0), queue.used.get(slot, 0), queue.kept.get(slot, 0)
+    shares = queue.parent is not None
+    return {
+        "flavor": flavor,
+        "resource": resource,
+        "nominal": in_units(resource, nominal) if resource in queue.group_of else None,
+        "used": in_units(resource, used),
+        "borrowed": in_units(resource, max(0, used - nominal) * shares),
+        "lendable": in_units(resource, max(0, nominal - max(used, kept)) * shares),
+        "borrow_limit": in_units(resource, queue.ceiling[slot] - nominal) if slot in queue.ceiling else None,
+        "lend_limit": in_units(resource, nominal - kept) if slot in queue.kept else None,
+    }
+
+
+def with_loans(queues: Iterable[QueueRecord]) -> list[QueueRecord]:
+    """All queues by name, with what each has lent.
+
+    Quota is borrowed from a tree and not from a queue, so a loan is shared out by what each has to lend.
+    """
+    ordered = sorted(queues, key=lambda queue: queue["name"])
+    borrowed: Counter[tuple[str | None, str, str]] = Counter()
+    lendable = borrowed.copy()
+    for queue in ordered:
+        for use in queue["quotas"]:
+            pool = queue["root"], use["flavor"], use["resource"]
+            borrowed[pool] += round(use["borrowed"] * MILLI)
+            lendable[pool] += round(use["lendable"] * MILLI)
+
+    def with_loan(root: str | None, use: QuotaUse) -> QuotaUse:
+        pool = root, use["flavor"], use["resource"]
+        lent = use["lendable"] * min(1, borrowed[pool] / (lendable[pool] or 1))
+        return {**use, "lent": in_units(use["resource"], round(lent if is_size(use["resource"]) else lent * MILLI))}
+
+    return [{**queue, "quotas": [with_loan(queue["root"], use) for use in queue["quotas"]]} for queue in ordered]
