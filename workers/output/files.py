@@ -12,7 +12,6 @@ from urllib.parse import quote
 from ...events.connection import Link
 
 STREAMS = (".out", ".err")
-CHUNK_BYTES = 512 << 10  # Far below what Redis buffers for a subscriber before it hangs up.
 _BLOCK_BYTES = 4096  # The least that a file or folder takes on disk.
 
 
@@ -48,14 +47,6 @@ class OutputFiles:
             attempt = Attempt(workload, *map(int, file.partition(".")[0].split("-")))
             sizes[attempt] = sizes.get(attempt, 0) + status.st_size
         return sizes
-
-    def read(self, attempt: Attempt, stream: str, offset: int) -> bytes:
-        try:
-            with open(self.stem(attempt) + stream, "rb") as file:
-                file.seek(offset)
-                return file.read(CHUNK_BYTES)
-        except FileNotFoundError:
-            return b""
 
     def sweep(self, keep_s: float, keep_bytes: int, running: Container[str]) -> None:
         """Delete the files that are too old, and then the oldest until the rest fit. Running attempts keep theirs.
