@@ -1,12 +1,15 @@
 """Reading YAML, JSON and JSON Lines files as plain data that remembers its lines."""
 
+import gzip
 import json
 import math
 import re
 import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +18,9 @@ import orjson
 from .errors import Refused
 
 if TYPE_CHECKING:
-    from ruamel.yaml.nodes import Node
+    from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
+
+    Node = MappingNode | ScalarNode | SequenceNode
 
 FILE_BYTES = 64 << 20
 YAML_CHARACTERS = 8 << 20
@@ -24,6 +29,7 @@ ALIASED_SIZE = 16 << 20  # What aliases may add to a file, in characters.
 
 FieldPath = Sequence[str | int]
 
+_GZIP_MAGIC = b"\x1f\x8b"
 _GAP = re.compile(r"(?:\s+|(?:#|//)[^\n]*)*")
 _OPENS_AS_JSON = re.compile(r'[\[\s]*\{\s*"')
 _VALUE_SIZE = 16  # What a value counts for, besides its text.
@@ -81,19 +87,16 @@ def source_name(path: str | Path) -> str:
 
 
 def read_text(path: str | Path) -> str:
-    return as_text(read_bytes(path), source_name(path))
-
-
-def read_bytes(path: str | Path) -> bytes:
-    """At most one byte more than the limit, which `as_text` then refuses."""
+    """A file's text, unzipped if need be, with plain line ends."""
+    source = source_name(path)
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            return file.read(FILE_BYTES + 1)
-    except OSError as error:
-        raise Refused(f"{source_name(path)} can't be read: {error.strerror}.") from None
-
-
-def as_text(data: bytes, source: str) -> str:
+            data = file.read(FILE_BYTES + 1)
+        if data.startswith(_GZIP_MAGIC) and len(data) <= FILE_BYTES:
+            with gzip.open(BytesIO(data)) as unzipped:
+                data = unzipped.read(FILE_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Refused(f"{source} can't be read: {getattr(error, 'strerror', None) or error}.") from None
     if len(data) > FILE_BYTES:
         raise Refused(f"{source} is larger than the limit of {FILE_BYTES >> 20} MiB.")
     try:

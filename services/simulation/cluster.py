@@ -1,0 +1,143 @@
+"""A whole cluster in one object, driven as the live scheduler drives the core."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from heapq import heappop, heappush
+from math import inf
+from typing import Any
+
+from ...events.errors import Refused
+from ...events.log import Event
+from ...events.orders import Receipt
+from ...events.reports import NODE_SENDER
+from ...projections.cluster import Cluster
+from ...projections.workloads import Task, Workload
+from ..cycle import settle
+from ..intake import receive
+from ..passes import Pass
+from ..reactions import accept
+from .nodes import Run, VirtualNodes
+
+_PRODUCER = "producer-virtual"
+
+
+class VirtualCluster:
+    """Each method returns once nothing more changes at the present moment. Only `advance` moves the clock.
+
+    `run_of` is asked how each attempt will go as it starts, given the workload and the task's index. The core never
+    sees the answer. By default, work runs until `finish` or its time limit ends it.
+    """
+
+    def __init__(
+        self,
+        *,
+        now: float = 0.0,
+        run_of: Callable[[Workload, int], Run] = lambda workload, index: Run(),
+        keep_events: bool = False,
+    ) -> None:
+        self.cluster = Cluster()
+        self.now = now
+        self.events: list[Event] = []
+        self._keep_events = keep_events
+        self._run_of = run_of
+        self._nodes = VirtualNodes(self._run_of_task)
+        self._external_ends: list[tuple[float, int, Task, int]] = []  # A heap of time, grant, task and exit code.
+        self._joins = 0
+
+    def publish(self, *events: Mapping[str, Any]) -> list[Receipt]:
+        """Send producers' events, in one pass with whatever else is due now."""
+        return self.send(events, _PRODUCER)
+
+    def send(self, events: Sequence[Mapping[str, Any]], sender: str) -> list[Receipt]:
+        with self.one_pass() as step:
+            return receive(step, list(events), sender)
+
+    def join(self, node: str, resources: Mapping[str, object], **more: object) -> None:
+        """Add a node. `more` may have its `labels` and `taints`."""
+        joined = {"type": "node.joined", "node": node, "resources": resources, **more}
+        [receipt] = self.send([joined], self.new_incarnation())
+        if "error" in receipt:
+            raise Refused(receipt["error"])
+
+    def new_incarnation(self) -> str:
+        self._joins += 1
+        return f"{NODE_SENDER}{self._joins}"
+
+    def kill(self, node: str) -> None:
+        self._nodes.kill(self.cluster.nodes.by_name[node].incarnation)
+        with self.one_pass() as step:
+            accept(step, {"type": "node.lost", "node": node, "reason": "it was killed"})
+
+    def finish(self, job: str, exit_code: int = 0) -> None:
+        """Have the running tasks of a workload exit."""
+        workload = self.cluster.workloads[self.cluster.resolve(job) or job]
+        for grant in (workload.grants or {}).values():
+            if workload.shape.on_nodes:
+                self._nodes.finish(grant.id, workload.id, exit_code, self.now)
+            else:
+                for task in grant.tasks:
+                    heappush(self._external_ends, (self.now, grant.id, task, exit_code))
+        self.rest()
+
+    def advance(self, until: float = inf) -> None:
+        """Play all that is due before a time, or else until nothing is left.
+
+        What is due at that very time is left for the next call, so that it shares a pass with what arrives then.
+        """
+        while (due_at := self._next_due()) < until:
+            self.now = max(self.now, due_at)
+            self.rest()
+        if until < inf:
+            self.now = max(self.now, until)
+
+    def rest(self) -> None:
+        """Play all that is due now."""
+        while self._next_due() <= self.now:
+            self._close(self._open())
+
+    @contextmanager
+    def one_pass(self) -> Iterator[Pass]:
+        """A pass to `receive` events or `accept` facts in. It is settled on leaving."""
+        step = self._open()
+        yield step
+        self._close(step)
+        self.rest()
+
+    def _next_due(self) -> float:
+        deadline = self.cluster.next_deadline()
+        external_end = self._external_ends[0][0] if self._external_ends else inf
+        return min(self._nodes.next_report_at(), external_end, inf if deadline is None else deadline)
+
+    def _open(self) -> Pass:
+        """Ends come before deadlines, so work that takes exactly its time limit succeeds."""
+        step = Pass(self.cluster, self.now)
+        for incarnation, reports in self._nodes.take_reports(self.now).items():
+            receive(step, reports, incarnation)
+        while self._external_ends and self._external_ends[0][0] <= self.now:
+            _, grant, (workload, index), exit_code = heappop(self._external_ends)
+            if grant in self.cluster.grants:
+                finished = {"type": "task.finished", "workload": workload, "index": index, "exit_code": exit_code}
+                receive(step, [finished], _PRODUCER)
+        if (deadline := self.cluster.next_deadline()) is not None and deadline <= self.now:
+            accept(step, {"type": "deadline.reached"})
+        return step
+
+    def _close(self, step: Pass) -> None:
+        settle(step)
+        for incarnation, orders in step.orders.items():
+            for order in orders:
+                self._nodes.obey(incarnation, order, self.now)
+        for event in step.events:
+            if event["type"] == "task.started" and "node" not in event:
+                self._run_externally(event["grant"], (event["workload"], event["indexes"][0]))
+        if self._keep_events:
+            self.events += step.events
+
+    def _run_externally(self, grant: int, task: Task) -> None:
+        seconds, exit_code = self._run_of_task(*task)
+        if seconds < inf:
+            heappush(self._external_ends, (self.now + seconds, grant, task, exit_code))
+
+    def _run_of_task(self, identity: str, index: int) -> Run:
+        workload = self.cluster.workloads.get(identity)  # None if it was cancelled in the pass that started it.
+        return self._run_of(workload, index) if workload else Run()

@@ -1,0 +1,161 @@
+"""Playing a scenario's steps."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...events.errors import Refused, unknown
+from ...events.fields import BadField
+from ...events.manifests import to_quotas
+from ...events.manifests.sections import within
+from ...projections.workloads import Grant, Workload
+from .cluster import VirtualCluster
+from .scenarios import NodeChange, Scenario, State, Step
+
+STEP_S = 1.0
+
+
+class Played(NamedTuple):
+    number: int  # From 0.
+    step: Step
+    state: State | None  # None where nobody needs it.
+    differences: list[str]
+    notices: list[str]
+
+
+def play(scenario: Scenario, *, final: bool = False) -> Iterator[Played]:
+    """With `final`, a state is taken only after the last step, and where one is expected."""
+    stage = Stage(scenario.fair_sharing)
+    for number, step in enumerate(scenario.steps):
+        try:
+            notices = stage.take(step)
+        except Refused as error:
+            cause = error if isinstance(error, BadField) else BadField((), str(error))
+            raise within(("steps", number, step.action), cause) from None
+        state = stage.state() if step.expect or not final or number == len(scenario.steps) - 1 else None
+        differences = list(step.expect.differences(state)) if step.expect and state else []
+        yield Played(number, step, state, differences, notices)
+
+
+class Stage:
+    """A virtual cluster that takes a scenario's steps, and knows workloads by their names in it."""
+
+    def __init__(self, fair_sharing: bool = False) -> None:
+        self.virtual = VirtualCluster(keep_events=True)
+        self._ids: dict[str, str | None] = {}  # None for the refused.
+        self._failed: list[str] = []
+        self._names: dict[str, str] = {}
+        self._events_seen = 0
+        self._notices: list[str] = []
+        if fair_sharing:
+            self._publish({"type": "quotas.applied", "fair_sharing": True})
+
+    def take(self, step: Step) -> list[str]:
+        """Act, let the step's time pass, and return notices."""
+        self._notices = []
+        if step.apply is not None:
+            to_quotas(step.apply)  # Its refusal knows the field, and so the line.
+            self._publish({"type": "quotas.applied", "manifests": step.apply})
+        elif step.delete:
+            self._publish({"type": "quotas.deleted", "kind": step.delete.kind, "name": step.delete.name})
+        elif step.node:
+            self._set_node(step.node)
+        elif step.submit:
+            self._submit(step.submit)
+        elif step.finish:
+            self._finish(step.finish)
+        elif step.cancel and (workload := self._unfinished(step.cancel)):
+            self._cancel(workload)
+        elif step.kill:
+            self._kill(step.kill)
+        self.virtual.advance(self.virtual.now + (STEP_S if step.wait is None else step.wait))
+        self._note_failures()
+        return self._notices
+
+    def state(self) -> State:
+        state: State = {"running": [], "pending": [], "failed": list(self._failed), "flavors": {}, "nodes": {}}
+        for workload in self.virtual.cluster.workloads.values():
+            name, grant = self._names[workload.id], workload.own_grant()
+            state["running" if _holds_all(grant) else "pending"].append(name)
+            if grant and grant.flavors:
+                state["flavors"][name] = dict(grant.flavors)
+            if grant and grant.places:
+                state["nodes"][name] = [place.node.name if place else None for place in grant.places]
+        return state
+
+    def _publish(self, event: dict[str, Any]) -> None:
+        [receipt] = self.virtual.publish(event)
+        if "error" in receipt:
+            raise Refused(receipt["error"])
+        self._notices += receipt.get("notices", [])
+
+    def _set_node(self, change: NodeChange) -> None:
+        fields = change.model_dump(exclude={"name"}, exclude_none=True)
+        node = self.virtual.cluster.nodes.by_name.get(change.name)
+        if node and node.alive:
+            self._publish({"type": "node.capacity_changed", "node": change.name, **fields})
+        else:
+            self.virtual.join(change.name, **fields)
+
+    def _kill(self, name: str) -> None:
+        nodes = self.virtual.cluster.nodes.by_name
+        if name not in nodes:
+            raise unknown("node", name, nodes)
+        if nodes[name].alive:
+            self.virtual.kill(name)
+
+    def _submit(self, written: dict[str, Any]) -> None:
+        name = written["name"]
+        if name in self._ids:
+            raise BadField(("name",), f"{name} is taken, and a name is unique in a scenario.")
+        [receipt] = self.virtual.publish(_stand_ins(written) | written | {"type": "workload.submitted"})
+        self._ids[name] = receipt.get("workload")
+        if "error" in receipt:
+            self._fail(name, receipt["error"])
+        else:
+            self._names.setdefault(receipt["workload"], name)
+
+    def _finish(self, name: str) -> None:
+        if not (workload := self._unfinished(name)):
+            return
+        if workload.shape.kind == "group":
+            self._cancel(workload)
+        elif _holds_all(workload.own_grant()):
+            self.virtual.finish(workload.id)
+        else:
+            self._notices.append(f"{name} isn't running, so it is withdrawn.")
+            self._cancel(workload)
+
+    def _cancel(self, workload: Workload) -> None:
+        self._publish({"type": "workload.cancelled", "workload": workload.id, "force": True})
+
+    def _unfinished(self, name: str) -> Workload | None:
+        if name not in self._ids:
+            raise unknown("workload", name, self._ids)
+        workload = self.virtual.cluster.workloads.get(self._ids[name] or "")
+        if workload is None:
+            self._notices.append(f"{name} has ended already.")
+        return workload
+
+    def _note_failures(self) -> None:
+        for event in self.virtual.events[self._events_seen :]:
+            if event["type"] == "workload.ended" and event["outcome"] == "failed":
+                self._fail(self._names[event["workload"]], event.get("reason", "no reason was given"))
+        self._events_seen = len(self.virtual.events)
+
+    def _fail(self, name: str, reason: str) -> None:
+        self._failed.append(name)
+        self._notices.append(f"{name} failed: {reason}")
+
+
+def _stand_ins(written: dict[str, Any]) -> dict[str, Any]:
+    """What a scenario may leave out and a real submission may not."""
+    stand_ins: dict[str, Any] = {} if "bundles" in written else {"resources": {}}
+    if written.get("actor"):
+        return stand_ins | {"payload": "virtual", "context": "virtual"}
+    if written.get("reserve") or written.get("external"):
+        return stand_ins
+    return stand_ins | {"command": ["virtual", "{}"]}
+
+
+def _holds_all(grant: Grant | None) -> bool:
+    return grant is not None and not grant.held and not grant.lost_bundles()

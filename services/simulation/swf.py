@@ -1,0 +1,155 @@
+"""Traces in the Standard Workload Format, played on one pool of processors."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+from statistics import fmean
+from typing import Any, NamedTuple, TypedDict
+
+from ...events import limits
+from ...events.errors import Refused
+from ...events.quotas import QueueStrategy
+from ...projections.workloads import Workload
+from .cluster import VirtualCluster
+from .nodes import Run
+
+SLOWDOWN_BOUND_S = 10
+MOST_PROCESSORS = 1 << 32
+
+_QUEUE = "trace"
+_FIELDS = {1: "job number", 2: "submit time", 4: "run time", 8: "processors requested", 9: "time requested"}
+_WHOLE_FIELDS = (1, 8)
+_SIZE = re.compile(r";\s*MaxProcs\s*:\s*([0-9]{1,10})(?:\s|$)", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]{0,15})?")
+
+
+class Job(NamedTuple):
+    number: int
+    submit_s: float
+    run_s: float
+    processors: int
+    limit_s: float
+
+
+@dataclass(slots=True)
+class Trace:
+    processors: int
+    jobs: list[Job] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)  # By why.
+
+
+class Figures(TypedDict):
+    strategy: QueueStrategy
+    jobs: int
+    processors: int
+    mean_bounded_slowdown: float
+    mean_wait_s: float
+    worst_wait_s: float
+    utilisation: float  # From 0 to 1, between the first submission and the last end.
+    starts: dict[str, float]
+
+
+def looks_like_trace(text: str) -> bool:
+    return re.match(r"\s*(;|[0-9]+[ \t]+-?[0-9])", text) is not None
+
+
+def parse_trace(text: str, source: str) -> Trace:
+    size = _SIZE.search(text)
+    if size is None or not 0 < int(size[1]) <= MOST_PROCESSORS:
+        raise Refused(f"{source} doesn't say how large the machine is. Add a line such as `; MaxProcs: 128`.")
+    trace, numbers = Trace(int(size[1])), set()
+    for line, written in enumerate(text.split("\n"), 1):
+        if words := written.partition(";")[0].split():
+            job = _job(words, f"{source}, line {line}")
+            if why := _unplayable(job, trace.processors):
+                trace.left_out[why] += 1
+            elif job.number in numbers:
+                raise Refused(f"{source}, line {line}: job {job.number} is listed twice.")
+            else:
+                numbers.add(job.number)
+                trace.jobs.append(job)
+    if not trace.jobs:
+        raise Refused(" ".join([f"{source} has no job to play.", *left_out_notices(trace)]))
+    return trace
+
+
+def left_out_notices(trace: Trace) -> list[str]:
+    return [f"Jobs left out as they {why}: {count:,}." for why, count in trace.left_out.items()]
+
+
+def _job(words: list[str], where: str) -> Job:
+    if len(words) < max(_FIELDS):
+        raise Refused(f"{where}: a job needs at least {max(_FIELDS)} fields with spaces between, and has {len(words)}.")
+    values: list[Any] = []
+    for position, name in _FIELDS.items():
+        word = words[position - 1]
+        if not _NUMBER.fullmatch(word):
+            raise Refused(f"{where}: field {position} ({name}) is {word[:40]!r}, which is not a number.")
+        value = float(word)
+        if position in _WHOLE_FIELDS and not value.is_integer():
+            raise Refused(f"{where}: field {position} ({name}) is {word}, which is not whole.")
+        values.append(int(value) if value.is_integer() else value)
+    job = Job(*values)
+    if job.limit_s > limits.DURATION_S:
+        raise Refused(f"{where}: field 9 ({_FIELDS[9]}) is longer than the limit of 100 years.")
+    return job._replace(run_s=min(job.run_s, job.limit_s))
+
+
+def _unplayable(job: Job, processors: int) -> str | None:
+    if job.limit_s <= 0:
+        return "request no time"
+    if job.run_s <= 0:
+        return "have no run time"
+    if job.submit_s < 0:
+        return "have no submit time"
+    if job.processors <= 0:
+        return "request no processors"
+    return "request more processors than the machine has" if job.processors > processors else None
+
+
+def play_trace(trace: Trace, strategy: QueueStrategy) -> Figures:
+    jobs = {f"job-{job.number}": job for job in sorted(trace.jobs, key=lambda job: job.submit_s)}
+    starts: dict[Job, float] = {}
+
+    def run_of(workload: Workload, index: int) -> Run:
+        job = jobs[workload.label]
+        starts[job] = virtual.now
+        return Run(job.run_s)
+
+    virtual = VirtualCluster(run_of=run_of)
+    queue = {"quota": {"cpu": trace.processors}, "strategy": strategy}
+    virtual.publish({"type": "quotas.applied", "queues": {_QUEUE: queue}})
+    for submit_s, arrivals in groupby(jobs.items(), key=lambda item: item[1].submit_s):
+        virtual.advance(submit_s)
+        virtual.publish(*(_submission(name, job) for name, job in arrivals))
+    virtual.advance()
+    return _figures(trace, strategy, starts)
+
+
+def _submission(name: str, job: Job) -> dict[str, Any]:
+    return {
+        "type": "workload.submitted",
+        "name": name,
+        "queue": _QUEUE,
+        "external": True,
+        "resources": {"cpu": job.processors},
+        "time": job.limit_s,
+    }
+
+
+def _figures(trace: Trace, strategy: QueueStrategy, starts: dict[Job, float]) -> Figures:
+    waits = {job: starts[job] - job.submit_s for job in trace.jobs}
+    span_s = max(starts[job] + job.run_s for job in trace.jobs) - min(job.submit_s for job in trace.jobs)
+    slowdowns = ((wait + job.run_s) / max(job.run_s, SLOWDOWN_BOUND_S) for job, wait in waits.items())
+    busy_s = sum(job.run_s * job.processors for job in trace.jobs) / trace.processors
+    return {
+        "strategy": strategy,
+        "jobs": len(trace.jobs),
+        "processors": trace.processors,
+        "mean_bounded_slowdown": fmean(max(1, slowdown) for slowdown in slowdowns),
+        "mean_wait_s": fmean(waits.values()),
+        "worst_wait_s": max(waits.values()),
+        "utilisation": busy_s / max(span_s, busy_s),
+        "starts": {str(job.number): starts[job] for job in trace.jobs},
+    }
