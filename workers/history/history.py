@@ -5,20 +5,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import NamedTuple
 
-from ...events.codec import position_of
+from ...events.codec import Position, position_of
+from ...events.errors import DamagedLog
 from ...events.log import Event
 from ...projections.fold import apply
 from ...projections.snapshot import Snapshot
 from .when import LATEST, When
 
-Batch = tuple[list[bytes], list[Event]]  # Checked lines, and the events that they hold.
+
+class Batch(NamedTuple):
+    """Checked lines, and the events that they hold."""
+
+    lines: list[bytes]
+    events: list[Event]
 
 
 class History(ABC):
     @abstractmethod
-    def batches(self, after_seq: int) -> Iterator[Batch]:
-        """The log, from the event after this one to its present end."""
+    def batches(self, after: int | Position = 0) -> Iterator[Batch]:
+        """The log to its present end: all that follows a position, or as much as is kept of what follows a `seq`."""
 
     @abstractmethod
     def origin(self) -> Snapshot:
@@ -28,21 +35,36 @@ class History(ABC):
     def snapshot_before(self, when: When) -> Snapshot:
         """The latest stored state that is no later than this."""
 
-    def events(self, after_seq: int = 0) -> Iterator[Event]:
-        return chain.from_iterable(events for _, events in self.batches(after_seq))
+    def damage(self, seq: int, what: str) -> DamagedLog:
+        """The error for an event that is wrong, which says where to find it."""
+        return DamagedLog(what)
+
+    def events(self, after: int | Position = 0) -> Iterator[Event]:
+        return chain.from_iterable(batch.events for batch in self.batches(after))
+
+    def events_until(self, when: When, after: int | Position = 0) -> Iterator[Event]:
+        """A pass is one commit, so a sequence number stands for the end of its pass."""
+        for _, events in self.batches(after):
+            if events and not when.includes(events[-1]):
+                yield from filter(when.includes, events)
+                return
+            yield from events
 
     def state_at(self, when: When = LATEST) -> Snapshot:
-        """The cluster as it was. A pass is one commit, so a sequence number stands for the end of its pass."""
+        """The cluster as it was."""
         with collector_paused():
-            cluster, position = self.snapshot_before(when)
-            last_seq, last_time = when
-            folded = None
-            for event in self.events(position.seq):
-                if event["pass"] > last_seq or event["time"] > last_time:
-                    break
+            return self.advance(self.snapshot_before(when), when)
+
+    def advance(self, state: Snapshot, when: When) -> Snapshot:
+        """Fold what follows into a state, which changes."""
+        cluster, event = state.cluster, None
+        for event in self.events_until(when, state.position):
+            try:
                 apply(cluster, event)
-                folded = event
-        return Snapshot(cluster, position_of(folded) if folded else position)
+            except Exception as error:
+                what = f"Event {event['seq']} can't follow those before it: {error!r}."
+                raise self.damage(event["seq"], what) from error
+        return Snapshot(cluster, position_of(event)) if event else state
 
 
 @contextmanager

@@ -1,37 +1,172 @@
-"""The history of a running cluster."""
+"""The history of a running cluster: the archive, and then the log in Redis."""
 
-from collections.abc import Iterator
+import gzip
+import logging
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import orjson
 
 from ...events.codec import Position, decode, position_of
-from ...events.connection import Link
+from ...events.connection import LONGEST_BLOCK_S, OUTAGES, Link
+from ...events.errors import DamagedLog
 from ...events.log import Event
-from ...events.streams import read_lines
+from ...events.streams import log_head, read_lines
+from ...projections import snapshot
 from ...projections.cluster import Cluster
 from ...projections.snapshot import Snapshot
+from .archive import read_piece
+from .catalog import Catalog, Piece
 from .history import Batch, History
-from .when import When
+from .when import When, expired
+
+BATCH_EVENTS = 5000
+FOLLOWED_EVENTS_KEPT = 100_000  # How far a follower can step back, to the end of what survived a failover.
+
+logger = logging.getLogger(__name__)
+
+
+class HistoryCut(DamagedLog):
+    """A reader's position is no longer in the log: a failover lost it, or it has expired."""
 
 
 class LiveHistory(History):
     def __init__(self, link: Link) -> None:
         self.link = link
+        self.catalog = Catalog(link)
+        self._segment_lines = lru_cache(1)(partial(_segment_lines, link))
 
     def origin(self) -> Snapshot:
-        return Snapshot(Cluster(), Position())
+        return self.snapshot_before(When(seq=self.catalog.marks().origin_seq))
 
     def snapshot_before(self, when: When) -> Snapshot:
-        return self.origin()
+        """A damaged snapshot is passed over, as the log has the same to say."""
+        marks = self.catalog.marks()
+        if 0 < marks.snapshot_seq <= when.seq and marks.snapshot_time <= when.time:
+            state = _load(self.catalog.latest_snapshot)
+            if state and state.position.seq <= when.seq and state.cluster.now <= when.time:
+                return state
+        pieces = self.catalog.snapshots()
+        early_enough = [piece for piece in pieces if piece.seq <= when.seq and piece.time <= when.time]
+        for piece in reversed(early_enough):
+            if state := _load(partial(read_piece, self.link, piece)):
+                return state
+        if not marks.origin_seq:
+            return Snapshot(Cluster(), Position())
+        if early_enough:
+            raise DamagedLog("The log's start has expired, and no snapshot of that time can be read.")
+        raise expired(pieces[0].seq, pieces[0].time)
+
+    def batches(self, after: int | Position = 0) -> Iterator[Batch]:
+        position = after if isinstance(after, Position) else self._nearest(after)
+        while (batch := self.read_batch(position)).events:
+            yield batch
+            position = position_of(batch.events[-1])
+
+    def follow(self, after_seq: int = 0) -> Iterator[Batch]:
+        """The log for ever. It waits out outages, and after a cut goes on from the last event that survived."""
+        passed = deque([self._nearest(after_seq)], FOLLOWED_EVENTS_KEPT)
+        while True:
+            try:
+                batch = self._read_or_step_back(passed)
+            except OUTAGES:
+                time.sleep(0.2)
+                continue
+            if batch.events:
+                passed.extend(map(position_of, batch.events))
+                yield batch
+
+    def _read_or_step_back(self, passed: deque[Position]) -> Batch:
+        try:
+            return self.read_batch(passed[-1], LONGEST_BLOCK_S)
+        except HistoryCut as cut:
+            while len(passed) > 1 and not self.holds(passed[-1]):
+                passed.pop()
+            passed[-1] = self._nearest(passed[-1].seq)
+            logger.warning("%s Going on after event %d.", cut, passed[-1].seq)
+            return Batch([], [])
 
     def read(self, after: Position, block_s: float = 0) -> list[Event]:
-        return list(decode(read_lines(self.link, after.seq, block_s=block_s), after))
+        """The next whole passes, waiting up to `block_s` for the first. Raises `HistoryCut` if the position is gone."""
+        return self.read_batch(after, block_s).events
 
-    def batches(self, after_seq: int) -> Iterator[Batch]:
-        after = Position()
-        while lines := read_lines(self.link, after.seq):
-            events = list(decode(lines, after))
-            skip = max(0, after_seq - after.seq)
-            yield lines[skip:], events[skip:]
+    def read_batch(self, after: Position, block_s: float = 0) -> Batch:
+        try:
+            batch = self._from_redis(after, block_s)
+        except DamagedLog:
+            if after.seq < self.catalog.marks().archived.seq:
+                return self._from_archive(after)
+            self._require(after)
+            raise
+        if not batch.events:
+            self._require(after)
+        return batch
+
+    def _from_redis(self, after: Position, block_s: float) -> Batch:
+        lines: list[bytes] = []
+        events: list[Event] = []
+        while more := read_lines(self.link, after.seq, BATCH_EVENTS, 0 if lines else block_s):
+            lines += more
+            events += decode(more, after)
+            if len(more) < BATCH_EVENTS:
+                break
+            if (whole := events[-1]["pass"] - events[0]["seq"]) > 0:  # The last pass may go on.
+                return Batch(lines[:whole], events[:whole])
             after = position_of(events[-1])
+        return Batch(lines, events)
+
+    def _from_archive(self, after: Position) -> Batch:
+        self._require(after)
+        piece = self.catalog.segment_with(after.seq + 1)
+        if piece is None or len(lines := self._segment_lines(piece)) < piece.seq - after.seq:
+            raise DamagedLog(f"Event {after.seq + 1} is missing from the archive.")
+        lines = lines[after.seq - piece.seq :]
+        try:
+            return Batch(lines, list(decode(lines, after)))
+        except DamagedLog as error:
+            raise DamagedLog(f"{piece.file}: {error}") from None
+
+    def holds(self, position: Position) -> bool:
+        """Whether the log can be read on from here."""
+        return self._position_at(position.seq) == position
+
+    def _require(self, position: Position) -> None:
+        if not self.holds(position):
+            fate = "has expired" if position.seq < self.catalog.marks().origin_seq else "was lost by Redis"
+            raise HistoryCut(f"Event {position.seq or 1} {fate}.")
+
+    def _nearest(self, seq: int) -> Position:
+        return self._position_at(max(seq, self.catalog.marks().origin_seq)) or log_head(self.link)
+
+    def _position_at(self, seq: int) -> Position | None:
+        entries: Any = seq and self.link.redis.xrange(self.link.keys.log, f"{seq}-0", f"{seq}-0")
+        if entries:
+            return position_of(orjson.loads(entries[0][1][b"event"]))
+        if seq < self.catalog.marks().origin_seq:
+            return None
+        if not seq:
+            return Position()
+        piece = self.catalog.segment_with(seq)
+        return piece and position_of(orjson.loads(self._segment_lines(piece)[seq - piece.seq - 1]))
+
+
+def _segment_lines(link: Link, piece: Piece) -> list[bytes]:
+    try:
+        return gzip.decompress(read_piece(link, piece)).splitlines()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DamagedLog(f"The archive's file {piece.file} is damaged: {error}.") from None
+
+
+def _load(read: Callable[[], bytes]) -> Snapshot | None:
+    try:
+        return snapshot.load(read())
+    except DamagedLog as error:
+        logger.warning("%s Trying an earlier one.", error)
+        return None
 
 
 def latest_state(link: Link) -> Snapshot:

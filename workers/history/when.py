@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...events.durations import parse_duration
 from ...events.errors import Refused
+from ...events.log import Event
 
 
 class When(NamedTuple):
@@ -15,12 +16,16 @@ class When(NamedTuple):
     seq: float = inf
     time: float = inf
 
+    def includes(self, event: Event) -> bool:
+        """Whether the event's pass had begun by then."""
+        return event["pass"] <= self.seq and event["time"] <= self.time
+
 
 LATEST = When()
 
 
 def parse_when(written: str, now: float | None = None) -> When:
-    """Read `1234`, `03:10`, `2h ago`, `now` or ISO 8601. A time of day is the latest before `now`, in the local zone."""
+    """Read `1234`, `03:10`, `2h ago`, `now` or ISO 8601. A time of day is the latest one, in the local zone."""
     text = written.strip()
     present = datetime.now() if now is None else datetime.fromtimestamp(now)
     if re.fullmatch(r"[0-9]{1,18}", text):
@@ -35,7 +40,7 @@ def parse_when(written: str, now: float | None = None) -> When:
         return When(time=datetime.fromisoformat(text.upper()).timestamp())
     except (ValueError, OverflowError):
         raise Refused(
-            f"{written[:80]!r} is not a moment. Write a sequence number, or such as 03:10, '2h ago' or 2030-01-31T03:10."
+            f"{written[:80]!r} is not a moment. Write a sequence number, 03:10, '2h ago' or 2030-01-31T03:10."
         ) from None
 
 
@@ -48,3 +53,7 @@ def _latest(clock: time, present: datetime) -> float:
 def format_time(seconds: float) -> str:
     """In the local zone, and in a form that `parse_when` reads."""
     return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")
+
+
+def expired(seq: int, seconds: float) -> Refused:
+    return Refused(f"The log is kept only from event {seq}, at {format_time(seconds)}. What came before has expired.")

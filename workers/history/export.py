@@ -1,0 +1,155 @@
+"""A log in a file, as `cohortq events --json` prints it."""
+
+import gzip
+import io
+import sys
+import zlib
+from base64 import b64decode, b64encode
+from bisect import bisect_right
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from ...events.codec import Position, decode, position_of
+from ...events.errors import DamagedLog, Refused
+from ...events.log import Event
+from ...projections import snapshot
+from ...projections.cluster import Cluster
+from ...projections.snapshot import Snapshot
+from .history import Batch, History, collector_paused
+from .retention import Retention
+from .when import When, expired
+
+CHUNK_BYTES = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+_ORIGIN_START = b'{"type":"snapshot",'
+
+
+def origin_line(origin: Snapshot) -> bytes:
+    """The first line of the export of a log whose start has expired."""
+    data = b64encode(snapshot.dump(*origin)).decode()
+    return orjson.dumps({"type": "snapshot", "seq": origin.position.seq, "time": origin.cluster.now, "data": data})
+
+
+class _Bookmark(NamedTuple):
+    position: Position
+    offset: int  # Where the next line starts.
+
+
+class _Stored(NamedTuple):
+    seq: int
+    time: float
+    data: bytes
+
+
+class Export(History):
+    """It may be gzipped, and have a BOM, CRLF and blank lines. The path `-` is stdin."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.name = "stdin" if path == "-" else str(path)
+        self._path = Path(path)
+        self._piped: bytes | None = None  # A pipe can be read only once.
+        with self._reading():
+            if path == "-" or not self._path.is_file():
+                self._piped = sys.stdin.buffer.read() if path == "-" else self._path.read_bytes()
+        origin, offset = self._read_origin()
+        self._stored = [_Stored(origin.position.seq, origin.cluster.now, snapshot.dump(*origin))]
+        self._bookmarks = [_Bookmark(origin.position, offset)]
+
+    def _read_origin(self) -> tuple[Snapshot, int]:
+        with self._open() as file:
+            start = file.seek(len(BOM_UTF8) if file.read(len(BOM_UTF8)) == BOM_UTF8 else 0)
+            number, line = next(_numbered(file), (1, b""))
+            if not line.startswith(_ORIGIN_START):
+                return Snapshot(Cluster(), Position()), start
+            try:
+                return snapshot.load(b64decode(orjson.loads(line)["data"])), file.tell()
+            except (DamagedLog, ValueError, TypeError, KeyError):
+                raise DamagedLog(f"{self.name}, line {number}: The snapshot is damaged.") from None
+
+    def origin(self) -> Snapshot:
+        return snapshot.load(self._stored[0].data)
+
+    def snapshot_before(self, when: When) -> Snapshot:
+        for stored in reversed(self._stored):
+            if not stored.seq or (stored.seq <= when.seq and stored.time <= when.time):
+                return snapshot.load(stored.data)
+        raise expired(self._stored[0].seq, self._stored[0].time)
+
+    def index(self, retention: Retention | None = None) -> Snapshot:
+        """Fold it all once, and keep snapshots in memory so that `state_at` is quick. Returns the last state."""
+        spacing = (retention or Retention()).events_between_snapshots
+        with collector_paused():
+            state = snapshot.load(self._stored[-1].data)
+            while True:
+                due_seq = state.position.seq + spacing(len(state.cluster.workloads))
+                state = self.advance(state, When(seq=due_seq))
+                if state.position.seq < due_seq:
+                    return state
+                self._stored.append(_Stored(state.position.seq, state.cluster.now, snapshot.dump(*state)))
+
+    def batches(self, after: int | Position = 0) -> Iterator[Batch]:
+        after_seq = after.seq if isinstance(after, Position) else after
+        slot = bisect_right(self._bookmarks, after_seq, key=lambda bookmark: bookmark.position.seq)
+        position, offset = self._bookmarks[max(0, slot - 1)]
+        with self._open() as file:
+            file.seek(offset)
+            while chunk := file.readlines(CHUNK_BYTES):
+                lines = list(filter(None, map(bytes.strip, chunk)))
+                events, damage = _sound_events(lines, position)
+                if (skipped := max(0, after_seq - position.seq)) < len(events):
+                    yield Batch(lines[skipped : len(events)], events[skipped:])
+                if damage:
+                    raise self.damage(position.seq + len(events) + 1, damage)
+                position = position_of(events[-1]) if events else position
+                if position.seq > self._bookmarks[-1].position.seq:
+                    self._bookmarks.append(_Bookmark(position, file.tell()))
+
+    def damage(self, seq: int, what: str) -> DamagedLog:
+        origin_seq = self._stored[0].seq
+        with self._open() as file:
+            number, _ = next(islice(_numbered(file), seq - (origin_seq or 1), None), ("the last", b""))
+        return DamagedLog(f"{self.name}, line {number}: {what}")
+
+    @contextmanager
+    def _open(self) -> Iterator[io.BufferedIOBase]:
+        with self._reading(), self._path.open("rb") if self._piped is None else io.BytesIO(self._piped) as file:
+            compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+            file.seek(0)
+            yield io.BufferedReader(gzip.GzipFile(fileobj=file)) if compressed else file
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DamagedLog(f"{self.name} is damaged: {error}.") from None
+        except OSError as error:
+            raise Refused(f"{self.name} can't be read: {error.strerror}.") from None
+
+
+def _numbered(file: io.BufferedIOBase) -> Iterator[tuple[int, bytes]]:
+    """The lines that aren't blank."""
+    return ((number, text) for number, line in enumerate(file, 1) if (text := line.removeprefix(BOM_UTF8).strip()))
+
+
+def _sound_events(lines: list[bytes], after: Position) -> tuple[list[Event], str]:
+    """The events before the first damaged line, and what is wrong with that. Anyone can work out a checksum."""
+    events: list[Event] = []
+    try:
+        for seq, event in enumerate(decode(lines, after), after.seq + 1):
+            if event["seq"] != seq:
+                return events, f"Event {seq} is missing: event {event['seq']!r} stands in its place."
+            if not (0 < event["pass"] <= seq and 0 <= event["time"] < 1e11 and type(event["type"]) is str):
+                raise ValueError(seq)
+            events.append(event)
+    except DamagedLog as error:
+        return events, str(error)
+    except (ValueError, TypeError, KeyError):
+        return events, f"Event {after.seq + len(events) + 1} is damaged: it is not a logged event."
+    return events, ""

@@ -1,0 +1,67 @@
+"""How much of the log is kept, and where."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Self, TypeVar
+
+from ...events.amounts import parse_amount
+from ...events.durations import parse_duration
+from ...events.errors import Refused
+from .catalog import Piece
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    redis_events: int = 100_000
+    archive_s: float = 400 * 86_400
+    archive_bytes: int = 10 << 30
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        usual = cls()
+        return cls(
+            _setting("COHORTQ_LOG_EVENTS", _parse_count, usual.redis_events),
+            _setting("COHORTQ_ARCHIVE_TIME", parse_duration, usual.archive_s),
+            _setting("COHORTQ_ARCHIVE_SIZE", partial(parse_amount, "memory"), usual.archive_bytes),
+        )
+
+    @property
+    def segment_events(self) -> int:
+        """Small, so that Redis's memory hardly swings."""
+        return self.redis_events // 10
+
+    def events_between_snapshots(self, unfinished_workloads: int) -> int:
+        """A snapshot's cost grows with the state, so they are spaced further apart as it does."""
+        return max(self.redis_events // 2, 2 * unfinished_workloads)
+
+    def origin_seq(self, snapshots: list[Piece], segments: list[Piece], now: float) -> int:
+        """The snapshot before which all can go, or 0. Whatever is kept can be replayed from it."""
+        archived_seq = segments[-1].seq if segments else 0
+        starts = {piece for piece in snapshots if piece.seq <= archived_seq}
+        origin_seq = size_bytes = 0
+        for piece in sorted(snapshots + segments, key=lambda piece: piece.seq, reverse=True):
+            size_bytes += piece.size_bytes
+            if size_bytes > self.archive_bytes and origin_seq:
+                return origin_seq
+            if piece in starts:
+                origin_seq = piece.seq
+                if piece.time < now - self.archive_s:
+                    return origin_seq
+        return origin_seq if size_bytes > self.archive_bytes else 0
+
+
+def _parse_count(written: str) -> int:
+    if not written.strip().isdecimal() or int(written) < 10:
+        raise Refused(f"{written[:80]!r} is not a whole number of 10 or more.")
+    return int(written)
+
+
+def _setting(name: str, parse: Callable[[str], T], usual: T) -> T:
+    try:
+        return parse(written) if (written := os.environ.get(name)) else usual
+    except Refused as error:
+        raise Refused(f"{name}: {str(error).removeprefix('memory: ')}") from None
