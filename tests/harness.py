@@ -121,7 +121,10 @@ class Cli:
     def close(self):
         """Kill what was started here, with its descendants, and any local cluster that a command started."""
         pids = [process.pid for process in self.started if process.poll() is None]
-        pids += [int(path.read_text()) for path in self.home.rglob("supervisor.pid")]
+        for path in self.home.rglob("supervisor.pid"):
+            with suppress(psutil.NoSuchProcess, FileNotFoundError):  # A killed supervisor's number can be reused.
+                if psutil.Process(pid := int(path.read_text())).create_time() < path.stat().st_mtime + 2:
+                    pids.append(pid)
         doomed = []
         for pid in pids:
             with suppress(psutil.NoSuchProcess):

@@ -12,9 +12,10 @@ from typing import Any, Self
 
 import redis
 
-from ..events.connection import SOCKET_TIMEOUT_S, Link
+from ..events.connection import Link
 
 HEARTBEAT_S = 1.0
+_PATIENCE_S = 3.0  # A silent connection is replaced well before its node would be declared dead.
 
 
 class Presence:
@@ -48,7 +49,7 @@ class Presence:
         subscription: Any
         with closing(self._link.redis.pubsub()) as subscription:  # type: ignore[no-untyped-call]
             subscription.subscribe(self._channel)
-            while subscription.get_message(timeout=SOCKET_TIMEOUT_S):
+            while subscription.get_message(timeout=_PATIENCE_S):
                 self._tried.set()
                 if sender := self.sender:
                     self._link.redis.publish(self._link.keys.heartbeats, sender)
@@ -63,8 +64,12 @@ def worker_name(role: str) -> str:
 
 
 def is_present(link: Link, name: str) -> bool:
+    return count_present(link, name) > 0
+
+
+def count_present(link: Link, name: str) -> int:
     subscribers: Any = link.redis.pubsub_numsub(link.keys.presence(name))
-    return bool(subscribers[0][1])
+    return int(subscribers[0][1])
 
 
 def present(link: Link, prefix: str) -> list[str]:

@@ -17,11 +17,11 @@ def open_cluster(url: str | None = None, *, start: bool = False) -> Link:
         return connect(url, cluster_name())
     home = Home.of_user()
     if start:
-        with home.starting_or_stopping():
+        with home.starting_or_stopping() as lock:
             home.mark_used()
-            if not home.is_supervised():
+            if not home.address():
                 print("Starting the local cluster. It stops after a minute with no work or client.", file=sys.stderr)
-                start_detached(home, Settings(), transient=True)
+                start_detached(home, Settings(), lock, transient=True)
     if url := home.address():
         return connect(url, home.cluster)
     raise Unreachable("The local cluster is down. Start it with `cohortq up --detach`, or set COHORTQ_URL.")

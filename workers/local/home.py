@@ -26,11 +26,11 @@ def data_folder() -> Path:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """Wait for a file's lock. It is held until this process, and any that inherits the descriptor, lets go or dies."""
+def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
+    """A file's lock is held until this process, and any that inherits the descriptor, lets go or dies."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield descriptor
     finally:
         os.close(descriptor)
@@ -53,6 +53,7 @@ class Home:
         self.server_lock = folder / "server.lock"  # Outlives a killed supervisor for as long as its server does.
         self.pid_file = folder / "supervisor.pid"
         self.log_file = folder / "supervisor.log"
+        self.server_log_file = folder / "server.log"
         self.settings_file = folder / "settings.json"
         self.url_file = folder / "url"
         self.password_file = folder / "password"
@@ -64,18 +65,18 @@ class Home:
         return cls(data_folder(), cluster_name())
 
     @contextmanager
-    def starting_or_stopping(self) -> Iterator[None]:
-        """Only one process at a time starts or stops the cluster."""
+    def starting_or_stopping(self, *, wait: bool = True) -> Iterator[int]:
+        """Only one process at a time starts or stops the cluster. Yields the lock's descriptor."""
         try:
             for folder in (self.root, self.folder.parent, self.folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.chmod(0o700)
         except OSError as error:
             raise Refused(f"The local cluster can't use {self.root}: {error.strerror}. Set COHORTQ_HOME.") from None
-        with locked(self.folder / "start.lock"):
-            yield
+        with locked(self.folder / "start.lock", wait=wait) as lock:
+            yield lock
 
-    def is_supervised(self) -> bool:
+    def _is_supervised(self) -> bool:
         try:
             with self.supervisor_lock.open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -88,9 +89,9 @@ class Home:
         return False
 
     def address(self) -> str | None:
-        """The server's URL, with its password if it has one, or None if the cluster is down."""
+        """The server's URL, with its password if it has one, or None unless the cluster is up."""
         try:
-            return self.url_file.read_text() if self.is_supervised() else None
+            return self.url_file.read_text() if self._is_supervised() else None
         except FileNotFoundError:
             return None
 

@@ -20,16 +20,22 @@ READY = "ready"  # What a detached supervisor prints once it is up. Anything els
 class Settings:
     node: bool = True
     resources: str | None = None
-    host: str | None = None
+    host: str | None = None  # Where it listens for other machines.
     port: int = 0
+    address: str | None = None  # At which they reach this one.
 
     @classmethod
     def stored_in(cls, home: Home) -> Self:
         return cls(**orjson.loads(home.settings_file.read_bytes()))
 
+    def node_flags(self) -> list[str]:
+        given = {"resources": self.resources, "address": self.address}
+        return [f"--{flag}={value}" for flag, value in given.items() if value]
+
 
 def prepare(home: Home, settings: Settings, *, transient: bool = False) -> None:
-    """Leave in the folder all that a supervisor needs."""
+    """Wait out a supervisor that is stopping, and leave in the folder all that the next one needs."""
+    _await_end(home)
     home.url_file.unlink(missing_ok=True)
     write_private(home.settings_file, orjson.dumps(asdict(settings)).decode())
     if transient:
@@ -38,10 +44,13 @@ def prepare(home: Home, settings: Settings, *, transient: bool = False) -> None:
         home.transient_mark.unlink(missing_ok=True)
 
 
-def start_detached(home: Home, settings: Settings, *, transient: bool = False) -> None:
-    """Return once the cluster takes work. It keeps none of the caller's files, terminal or directory."""
+def start_detached(home: Home, settings: Settings, lock: int, *, transient: bool = False) -> None:
+    """Return once the cluster takes work. It keeps none of the caller's files, terminal or directory.
+
+    The supervisor shares the caller's `lock` until it is up, so a caller that is interrupted lets in no second one.
+    """
     prepare(home, settings, transient=transient)
-    command = [sys.executable, "-P", "-m", __package__, str(home.root), home.cluster, server_program()]
+    command = [sys.executable, "-P", "-m", __package__, str(home.root), home.cluster, server_program(), str(lock)]
     home.log_file.touch(0o600)
     with home.log_file.open("a") as log:
         outcome = subprocess.run(
@@ -52,13 +61,17 @@ def start_detached(home: Home, settings: Settings, *, transient: bool = False) -
             stderr=log,
             text=True,
             start_new_session=True,
+            pass_fds=[lock],
         ).stdout
     if outcome != READY:
         raise Refused(outcome or f"The local cluster didn't start. See {home.log_file}.")
 
 
 def stop(home: Home) -> None:
-    """Return once the supervisor and its server have ended."""
     os.kill(int(home.pid_file.read_text()), signal.SIGTERM)
+    _await_end(home)
+
+
+def _await_end(home: Home) -> None:
     with locked(home.supervisor_lock), locked(home.server_lock):
         pass

@@ -1,0 +1,114 @@
+"""`cohortq worker`: one process of a cluster, in the foreground."""
+
+import signal
+import sys
+from collections.abc import Iterable
+
+import click
+
+from ..events.amounts import GPU, MILLI, Amounts, parse_amount, parse_amounts
+from ..events.connection import Link
+from ..events.durations import parse_duration
+from ..events.errors import Refused
+from ..workers.local import data_folder, open_cluster
+from ..workers.notices import log_to_stderr
+from . import given_url, url_option
+
+
+@click.group("worker")
+@url_option
+def worker() -> None:
+    """Run one process of a cluster, in the foreground.
+
+    Example: cohortq worker node --label zone=a
+    """
+    log_to_stderr()
+
+
+@worker.command("scheduler")
+@url_option
+def scheduler() -> None:
+    """Decide what runs where. One leads, and any others stand by.
+
+    Example: cohortq worker scheduler
+    """
+    from ..workers.scheduler.process import run_scheduler
+
+    run_scheduler(_link_until_signalled())
+
+
+@worker.command("projector")
+@click.option("--rebuild", is_flag=True, help="Drop the views first, and build them again from the log.")
+@url_option
+def projector(rebuild: bool) -> None:
+    """Keep the views, snapshots and archive.
+
+    Example: cohortq worker projector --rebuild
+    """
+    from ..workers.projector import run_projector
+
+    run_projector(_link_until_signalled(), rebuild=rebuild)
+
+
+@worker.command("node")
+@click.option("--name", help="Default: the host's name.")
+@click.option("--resources", metavar="K=V,…", multiple=True, help="In place of what is detected, as in cpu=8,gpu=2.")
+@click.option("--label", "labels", metavar="K=V", multiple=True, help="For jobs' selectors and for flavors.")
+@click.option("--taint", "taints", metavar="K[=V][:EFFECT]", multiple=True, help="Run only work that tolerates it.")
+@click.option("--address", help="Where a gang's other ranks reach this machine. Default: the one that reaches Redis.")
+@click.option("--keep-output", metavar="DURATION", help="For how long jobs' output is kept. Default: 14d.")
+@click.option("--keep-output-size", metavar="SIZE", help="How much output is kept. Default: 10Gi.")
+@url_option
+def node(
+    name: str | None,
+    resources: tuple[str, ...],
+    labels: tuple[str, ...],
+    taints: tuple[str, ...],
+    address: str | None,
+    keep_output: str | None,
+    keep_output_size: str | None,
+) -> None:
+    """Run jobs on this machine. The first Ctrl-C or SIGTERM drains it, and the second stops it.
+
+    Example: cohortq worker node --name n1 --resources cpu=8,gpu=2
+    """
+    from ..workers.node import NodeSettings, run_node
+
+    usual = NodeSettings(folder=data_folder())
+    settings = NodeSettings(
+        folder=usual.folder,
+        name=name,
+        resources=parse_resources(resources),
+        labels=_pairs("--label", labels),
+        taints=list(taints),
+        address=address,
+        keep_output_s=parse_duration(keep_output) if keep_output else usual.keep_output_s,
+        keep_output_bytes=parse_amount("memory", keep_output_size) if keep_output_size else usual.keep_output_bytes,
+    )
+    run_node(open_cluster(given_url()), settings)
+
+
+def parse_resources(written: Iterable[str]) -> Amounts:
+    amounts = parse_amounts(_pairs("--resources", written))
+    if amounts.get(GPU, 0) % MILLI:
+        raise Refused("--resources: a node has a whole number of GPUs.")
+    return amounts
+
+
+def _pairs(flag: str, lists: Iterable[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for pair in filter(str.strip, ",".join(lists).split(",")):
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not (key and equals):
+            raise Refused(f"{flag}: {pair!r} must be NAME=VALUE.")
+        if key in pairs:
+            raise Refused(f"{flag}: {key} is given twice.")
+        pairs[key] = value
+    return pairs
+
+
+def _link_until_signalled() -> Link:
+    """For a worker that has nothing to finish: it can end at any point."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    return open_cluster(given_url())

@@ -1,0 +1,1 @@
+"""The scheduler process: the one writer of the log."""

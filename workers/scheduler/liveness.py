@@ -1,0 +1,122 @@
+"""The leader's own pulse, and its ear for the heartbeats of nodes and clients."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any, Self
+
+import redis
+
+from ...events.connection import SOCKET_TIMEOUT_S, Link
+from ...events.durations import format_duration, parse_duration
+from ...events.errors import Refused
+from ...events.reports import NODE_SENDER
+from ...projections.cluster import Cluster
+from ..presence import HEARTBEAT_S, is_present
+from .election import LEASE_S, Term
+
+NODE_TIMEOUT_S = 10.0
+CLIENT_TIMEOUT_S = 4.0
+_ROUND_S = LEASE_S / 4
+
+
+def node_timeout_s() -> float:
+    try:
+        timeout_s = parse_duration(os.environ.get("COHORTQ_NODE_TIMEOUT") or NODE_TIMEOUT_S)
+    except Refused as error:
+        raise Refused(f"COHORTQ_NODE_TIMEOUT: {error}") from None
+    if timeout_s < 2 * HEARTBEAT_S:
+        raise Refused(f"COHORTQ_NODE_TIMEOUT must be at least {2 * HEARTBEAT_S:g} s, which is two heartbeats.")
+    return timeout_s
+
+
+class Silences:
+    """For how long each sender has not been heard. Only time spent listening counts.
+
+    So a new leader, one that was paused and one whose Redis was away all give everyone a full timeout to be heard.
+    """
+
+    def __init__(self) -> None:
+        self._heard_at: dict[str, float] = {}
+        self._now = 0.0
+
+    def hear(self, senders: Iterable[str], now: float) -> None:
+        """These are all the senders that were heard since the last call."""
+        if now - self._now > LEASE_S:
+            self._heard_at.clear()
+        self._now = now
+        self._heard_at.update(dict.fromkeys(senders, now))
+
+    def longer_than(self, timeout_s: float, senders: Iterable[str]) -> list[str]:
+        return [each for each in senders if self._now - self._heard_at.setdefault(each, self._now) > timeout_s]
+
+    def forget_all_but(self, *known: Iterable[str]) -> set[str]:
+        """Returns those forgotten."""
+        strangers = set(self._heard_at).difference(*known)
+        for sender in strangers:
+            del self._heard_at[sender]
+        return strangers
+
+
+class Watch:
+    """While entered, a thread renews the lease and listens, however long a pass takes."""
+
+    def __init__(self, term: Term, node_timeout_s: float) -> None:
+        self._term = term
+        self._link: Link = term.link
+        self._node_timeout_s = node_timeout_s
+        self._silences = Silences()
+        self._lock = threading.Lock()
+        self._failure: Exception | None = None
+        self._leaving = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._listen, name="cohortq-watch", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leaving.set()
+
+    def sweep(self, cluster: Cluster) -> tuple[list[dict[str, str]], list[str]]:
+        """The facts about who has gone, and the incarnations that still beat though the state has them dead."""
+        if self._failure:
+            raise self._failure
+        nodes = cluster.nodes.by_incarnation
+        with self._lock:
+            strangers = self._silences.forget_all_but(nodes, cluster.clients)
+            silent_nodes = self._silences.longer_than(self._node_timeout_s, nodes)
+            silent_clients = self._silences.longer_than(CLIENT_TIMEOUT_S, cluster.clients)
+        reason = f"it was silent for {format_duration(self._node_timeout_s)}"
+        facts = [{"type": "node.lost", "node": nodes[each].name, "reason": reason} for each in silent_nodes]
+        # A client whose own code hogs the interpreter sends no heartbeat, but stays present.
+        facts += [
+            {"type": "client.left", "client": each} for each in silent_clients if not is_present(self._link, each)
+        ]
+        return facts, [each for each in strangers if each.startswith(NODE_SENDER)]
+
+    def _listen(self) -> None:
+        subscription: Any
+        try:
+            with closing(self._link.redis.pubsub()) as subscription:
+                subscription.subscribe(self._link.keys.heartbeats)
+                while not self._leaving.wait(_ROUND_S):
+                    self._term.renew()
+                    asked_at = time.monotonic()
+                    senders = list(_heartbeats_so_far(subscription))
+                    with self._lock:
+                        self._silences.hear(senders, asked_at)
+        except Exception as error:
+            self._failure = error
+
+
+def _heartbeats_so_far(subscription: Any) -> Iterator[str]:
+    """The answer to a ping comes after all that was published before it, so a backlog never looks like silence."""
+    subscription.ping()
+    while message := subscription.get_message(timeout=SOCKET_TIMEOUT_S):
+        if message["type"] == "pong":
+            return
+        if message["type"] == "message":
+            yield message["data"].decode(errors="replace")
+    raise redis.TimeoutError("The connection for heartbeats went silent.")
