@@ -46,13 +46,14 @@ class WorkloadRecord(TypedDict):
     reason: str | None  # Why it ended as it did, or last went back to waiting.
     attempts: int  # The most that any of its tasks has had.
     nodes: list[str]  # Those of its latest attempt. For an array, all that ran a task.
+    ran_on: list[str]  # Every node that started any attempt, sorted.
     submitted_at: float
     started_at: float | None
     ended_at: float | None
     ended_seq: int | None
     submission: WorkloadSubmitted  # As logged, but for `each`, which can be large: see `Views.submission`.
     open_runs: dict[str, Run]
-    ended_runs: list[Run]  # Only the latest. Any of `nodes` may have run the earlier tasks of an array.
+    ended_runs: list[Run]  # Only the latest. Any of `ran_on` may have run the earlier tasks of an array.
     tasks: NotRequired[dict[str, int]]  # An array's `total`, and how many are in each state.
     failed_indexes: NotRequired[list[Span]]
     shape: NotRequired[str]  # While it stands in line, the key of its shape's `Wait`.
@@ -119,7 +120,7 @@ def indexes_text(spans: list[Span]) -> str:
     )
 
 
-_INTERNAL = frozenset(("submission", "open_runs", "ended_runs", "ended_seq", "shape"))
+_INTERNAL = frozenset(("submission", "open_runs", "ended_runs", "ended_seq", "ran_on", "shape"))
 
 
 def described(record: WorkloadRecord) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from ..events.log import WorkloadSubmitted
 from ..events.streams import PATIENCE_S, log_head, unreachable
 from ..projections.views_cluster import with_loans
 from ..projections.views_records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, State, WorkloadRecord
+from .presence import present
 
 T = TypeVar("T")
 
-PROJECTOR = "projector"  # The name of its presence.
 _START_UP_S = 3.0  # How long a reader waits for a projector that isn't there.
 _RECORDS_IN_READ = 5000
 
@@ -77,7 +77,7 @@ class Views:
 
     def _check_projector(self, behind: int, still_s: float) -> None:
         lag = f"the views are {behind:,} events behind the log"
-        if not self._redis.pubsub_numsub(self.link.keys.presence(PROJECTOR))[0][1]:
+        if not present(self.link, "projector:"):
             raise Unreachable(f"No projector runs, and {lag}. Start one with `cohortq worker projector`.")
         if still_s > PATIENCE_S:
             raise Unreachable(f"The projector hasn't moved for {still_s:.0f} s, and {lag}. See `cohortq status`.")
@@ -85,7 +85,7 @@ class Views:
     def find(self, job: str) -> WorkloadRecord | None:
         """The workload with this id, or else the latest with this name."""
         stored, named = self._redis.pipeline().hget(self.keys.workloads, job).hget(self.keys.names, job).execute()
-        found = self._parsed([stored]) if stored else self.records([named.decode()] if named else [])
+        found = self._parsed([stored]) if stored else self.records([orjson.loads(named)] if named else [])
         return found[0] if found else None
 
     def workload(self, job: str) -> WorkloadRecord:
@@ -153,6 +153,9 @@ class Views:
 
     def queues(self) -> list[QueueRecord]:
         return with_loans(map(orjson.loads, self._redis.hvals(self.keys.queues)))
+
+    def totals(self) -> dict[str, int]:
+        return {key.decode(): int(value) for key, value in self._redis.hgetall(self.keys.totals).items()}
 
     def watch(self, read: Callable[[], T], timeout_s: float | None = None) -> Iterator[T]:
         """What `read` returns now, and again whenever that changes, until the time is up. It rides out outages."""

@@ -1,0 +1,239 @@
+"""The views: records of workloads, nodes and queues, kept beside the fold.
+
+An event only marks what it touches. Records are made when they are asked for, so many events cost one write.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..events.log import Event, Kind
+from . import views_totals
+from .cluster import Cluster
+from .fold import apply
+from .views_cluster import node_record, queue_record, with_loans
+from .views_records import NodeRecord, QueueRecord, State, Wait, WorkloadRecord
+from .views_workloads import NOTES, new_record, recovered_record, refresh, shape_id
+from .workloads import Shape
+
+# How many finished records are kept. Calls count apart, or a minute of them would push out a month of jobs.
+JOBS_KEPT = 100_000
+CALLS_KEPT = 20_000
+_CALLS: tuple[Kind, ...] = ("call", "rq")
+
+Summary = Callable[[Cluster, Shape], str]
+
+
+class Filing(NamedTuple):
+    """What it takes to forget a finished record: what it is looked up by, and what is kept beside it."""
+
+    id: str
+    name: str | None
+    queue: str
+    user: str | None
+    state: State
+    has_environment: bool
+    payload: str | None  # Only of detached work, as a client deletes its own.
+
+
+@dataclass(slots=True)
+class Changes:
+    """What a store must write in order to catch up. A value of None is to be deleted."""
+
+    workloads: list[tuple[WorkloadRecord, State | None]] = field(default_factory=list)  # With the state as stored.
+    forgotten: list[Filing] = field(default_factory=list)
+    each: dict[str, list[str] | None] = field(default_factory=dict)
+    names: dict[str, str | None] = field(default_factory=dict)
+    waits: dict[str, Wait | None] = field(default_factory=dict)
+    nodes: dict[str, NodeRecord | None] = field(default_factory=dict)
+    queues: dict[str, QueueRecord | None] = field(default_factory=dict)
+    totals: Counter[str] = field(default_factory=Counter)  # To add.
+
+
+class Projection:
+    """Folds events into a cluster, and keeps its views.
+
+    A store either holds the views and is fed by `take_changes`, or there is none, and `workloads` has them all.
+    """
+
+    def __init__(self, cluster: Cluster | None = None, stored: Iterable[WorkloadRecord] | None = None) -> None:
+        """`stored` is what a store holds at the cluster's position. Without it, records are made from the cluster."""
+        self.cluster = cluster or Cluster()
+        self.records: dict[str, WorkloadRecord] = {}
+        self.names: dict[str, str] = {}
+        self._finished: dict[bool, deque[Filing]] = {False: deque(), True: deque()}  # By being a call.
+        self._counts: Counter[tuple[str, State]] = Counter()
+        self._changes = Changes()
+        self._touched: dict[str, State | None] = {}  # The state as stored, by id.
+        self._touched_shapes: set[bytes] = set()
+        self._touched_nodes: set[str] = set()
+        self._touched_queues: set[str] = set()
+        self._stored_nodes = set(self.cluster.nodes.by_name)
+        self._stored_queues = set(self.cluster.quotas.queues)
+        self._local_queues: dict[str, list[str]] = {}
+        self._reshaped = True  # Whether quotas or nodes changed, which can change why any shape waits.
+        if stored is None:
+            self._touched_nodes.update(self._stored_nodes)
+            for workload in self.cluster.workloads.values():
+                self._add(recovered_record(workload), workload.each)
+        else:
+            self._restore(stored)
+
+    def _restore(self, stored: Iterable[WorkloadRecord]) -> None:
+        finished = []
+        for record in stored:
+            if (name := record["name"]) and int(record["id"]) > int(self.names.get(name, 0)):
+                self.names[name] = record["id"]
+            if record["ended_seq"]:
+                finished.append((record["ended_seq"], record["kind"] in _CALLS, _filing(record)))
+            else:
+                self.records[record["id"]] = record
+                self._counts[record["queue"], record["state"]] += 1
+        for _, is_call, filing in sorted(finished):
+            self._finished[is_call].append(filing)
+
+    def apply(self, event: Event) -> None:
+        cluster, kind = self.cluster, event["type"]
+        fields: Any = event
+        workload = cluster.workloads.get(fields.get("workload"))
+        views_totals.count(self._changes.totals, event, workload)
+        touched = [workload.id] if workload else []
+        if grant := cluster.grants.get(fields.get("grant")):
+            self._touched_nodes.update(place.node.name for place in grant.places if place)
+            if grant.queue:
+                self._touched_queues.add(grant.queue.name)
+            if kind in ("grant.ended", "grant.cleared"):
+                touched = [identity for identity in grant.indexes_by_workload() if identity in cluster.workloads]
+            elif kind == "lease.extended":
+                touched = fields["tasks"]
+        for identity in touched:
+            record = self._touch(identity)
+            if note := NOTES.get(kind):
+                if kind == "workload.ended":
+                    self._counts[record["queue"], record["state"]] -= 1
+                note(record, cluster, event)
+        if kind == "workload.submitted":
+            self._add(new_record(fields), fields.get("each"))
+        elif kind == "workload.ended" and workload:
+            for dependant in (workload.dependants or {}).keys() & cluster.workloads.keys():
+                self._touch(dependant)
+            self._finish(self.records[workload.id])
+        elif "spots" in fields:
+            self._touched_nodes.update(spot["node"] for spot in fields["spots"])
+        elif kind.startswith(("node.", "quotas.")):
+            self._reshaped = True
+            self._touched_nodes.update([fields["node"]] if "node" in fields else ())
+        apply(cluster, event)
+
+    def _touch(self, identity: str) -> WorkloadRecord:
+        record = self.records[identity]
+        self._touched.setdefault(identity, record["state"])
+        self._touched_shapes.add(self.cluster.workloads[identity].shape.key)
+        return record
+
+    def _add(self, record: WorkloadRecord, each: list[str] | None) -> None:
+        identity = record["id"]
+        self.records[identity], self._touched[identity] = record, None
+        self._counts[record["queue"], record["state"]] += 1
+        if name := record["name"]:
+            self.names[name] = self._changes.names[name] = identity
+        if each:
+            self._changes.each[identity] = each
+
+    def _finish(self, record: WorkloadRecord) -> None:
+        is_call = record["kind"] in _CALLS
+        finished = self._finished[is_call]
+        finished.append(_filing(record))
+        while len(finished) > (CALLS_KEPT if is_call else JOBS_KEPT):
+            self._forget(finished.popleft())
+
+    def _forget(self, filing: Filing) -> None:
+        changes = self._changes
+        self.records.pop(filing.id, None)
+        changes.each.pop(filing.id, None)
+        stored_state = self._touched.pop(filing.id, None)
+        changes.forgotten.append(filing._replace(state=stored_state) if stored_state else filing)
+        if filing.name and self.names.get(filing.name) == filing.id:
+            del self.names[filing.name]
+            changes.names[filing.name] = None
+
+    def _refresh(self) -> None:
+        for identity in self._touched:
+            record = self.records[identity]
+            if workload := self.cluster.workloads.get(identity):
+                self._counts[record["queue"], record["state"]] -= 1
+                refresh(record, self.cluster)
+                self._counts[record["queue"], record["state"]] += 1
+                self._touched_shapes.add(workload.shape.key)
+
+    def take_changes(self, summary: Summary) -> Changes:
+        """What has changed since the last call. Finished records are the store's to keep from here on."""
+        self._refresh()
+        cluster, changes, self._changes = self.cluster, self._changes, Changes()
+        book, nodes = cluster.quotas, cluster.nodes.by_name
+        changes.workloads = [(self.records[identity], stored) for identity, stored in self._touched.items()]
+        for record, _ in changes.workloads:
+            if record["ended_seq"]:
+                del self.records[record["id"]]
+        for name in {record["queue"] for record, _ in changes.workloads}:
+            self._touched_queues.update(queue.name for queue in [book.queue_behind(name)] if queue)
+        if self._reshaped or len(book.queues) != len(self._stored_queues):
+            self._touch_all()
+        changes.waits = {
+            shape_id(key): _wait(cluster, cluster.shapes.get(key), summary) for key in self._touched_shapes
+        }
+        for name in self._touched_nodes:
+            changes.nodes[name] = node_record(cluster, nodes[name]) if name in nodes else None
+        for name in self._touched_queues:
+            changes.queues[name] = self._queue(name) if name in book.queues else None
+        for touched in (self._touched, self._touched_shapes, self._touched_nodes, self._touched_queues):
+            touched.clear()
+        return changes
+
+    def _touch_all(self) -> None:
+        nodes, queues = self.cluster.nodes.by_name.keys(), self.cluster.quotas.queues.keys()
+        self._touched_shapes.update(self.cluster.shapes)
+        self._touched_nodes.update(self._stored_nodes - nodes)
+        self._touched_queues.update(self._stored_queues, queues)
+        self._stored_nodes, self._stored_queues, self._reshaped = set(nodes), set(queues), False
+        self._local_queues = self._local_queues_by_queue()
+
+    def _local_queues_by_queue(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name, local in sorted(self.cluster.quotas.local_queues.items()):
+            names.setdefault(local["queue"], []).append(name)
+        return names
+
+    def _queue(self, name: str) -> QueueRecord:
+        return queue_record(self.cluster.quotas.queues[name], self._local_queues.get(name, []), self._counts)
+
+    def workloads(self, summary: Summary) -> list[WorkloadRecord]:
+        """All records, oldest first, each with why it waits."""
+        self._refresh()
+        waits = {shape_id(key): _wait(self.cluster, shape, summary) for key, shape in self.cluster.shapes.items()}
+        return [
+            {**record, "waits": wait} if (wait := waits.get(record.get("shape", ""))) else record
+            for record in self.records.values()
+        ]
+
+    def nodes(self) -> list[NodeRecord]:
+        return [node_record(self.cluster, node) for _, node in sorted(self.cluster.nodes.by_name.items())]
+
+    def queues(self) -> list[QueueRecord]:
+        self._refresh()
+        self._local_queues = self._local_queues_by_queue()
+        return with_loans(map(self._queue, self.cluster.quotas.queues))
+
+
+def _filing(record: WorkloadRecord) -> Filing:
+    submission = record["submission"]
+    program = submission.get("program", {})
+    beside = program.get("env", False), program.get("payload") if submission.get("detached") else None
+    return Filing(record["id"], record["name"], record["queue"], record["user"], record["state"], *beside)
+
+
+def _wait(cluster: Cluster, shape: Shape | None, summary: Summary) -> Wait | None:
+    if shape is None or not shape.waiting:
+        return None
+    return {"reason": shape.parking.reason if shape.parking else None, "text": summary(cluster, shape)}
