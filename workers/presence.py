@@ -64,12 +64,8 @@ def worker_name(role: str) -> str:
 
 
 def is_present(link: Link, name: str) -> bool:
-    return count_present(link, name) > 0
-
-
-def count_present(link: Link, name: str) -> int:
     subscribers: Any = link.redis.pubsub_numsub(link.keys.presence(name))
-    return int(subscribers[0][1])
+    return bool(subscribers[0][1])
 
 
 def present(link: Link, prefix: str) -> list[str]:

@@ -12,6 +12,7 @@ from ..events.durations import parse_duration
 from ..events.errors import Refused
 from ..workers.local import data_folder, open_cluster
 from ..workers.notices import log_to_stderr
+from ..workers.presence import Presence, worker_name
 from . import given_url, url_option
 
 
@@ -47,7 +48,9 @@ def projector(rebuild: bool) -> None:
     """
     from ..workers.projector import run_projector
 
-    run_projector(_link_until_signalled(), rebuild=rebuild)
+    link = _link_until_signalled()
+    with Presence(link, worker_name("projector")):
+        run_projector(link, rebuild=rebuild)
 
 
 @worker.command("node")

@@ -10,7 +10,7 @@ import redis
 
 from ...events.codec import Position, position_of
 from ...events.connection import OUTAGES, Link
-from ...events.errors import Refused
+from ...events.errors import Refused, Unreachable
 from ...events.streams import unreachable
 from ...projections.cluster import Cluster
 from ...projections.fold import fold
@@ -45,7 +45,7 @@ def run_scheduler(link: Link) -> NoReturn:
                     term.resign()
                     term = Term(link, name)
                     _serve_term(term, timeout_s)
-                except (Deposed, HistoryCut, redis.RedisError) as error:
+                except (Deposed, HistoryCut, Unreachable, redis.RedisError) as error:
                     if last_trouble != (last_trouble := str(error).rstrip(".")):
                         logger.warning("Starting again from the log: %s.", last_trouble)
                     time.sleep(_RETRY_S)
