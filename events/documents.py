@@ -32,6 +32,7 @@ FieldPath = Sequence[str | int]
 _GZIP_MAGIC = b"\x1f\x8b"
 _GAP = re.compile(r"(?:\s+|(?:#|//)[^\n]*)*")
 _OPENS_AS_JSON = re.compile(r'[\[\s]*\{\s*"')
+_JSON_LINE = re.compile(r'^\{ *".*\} *$', re.MULTILINE)
 _VALUE_SIZE = 16  # What a value counts for, besides its text.
 
 
@@ -69,12 +70,11 @@ def read_each(path: str | Path) -> list[Document | Refused]:
     text, source = read_text(path), source_name(path)
     try:
         return list(parse_documents(text, source))
-    except Refused as error:
-        lines = text.split("\n")
-        if not any(_OPENS_AS_JSON.match(line) and line.rstrip().endswith("}") for line in lines if line[:1] == "{"):
-            raise error from None
+    except Refused:
+        if not _JSON_LINE.search(text):
+            raise
     found: list[Document | Refused] = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             found += _json_documents(line, source, number)
         except Refused as error:
@@ -160,12 +160,8 @@ def _yaml_documents(text: str, source: str) -> Iterator[Document]:
         for node in _compose(text):
             yield Document(builder.build(node), source, node.start_mark.line + 1, node)
     except MarkedYAMLError as error:
-        line, problem = (error.problem_mark or error.context_mark).line + 1, error.problem or error.context
-        if "'\\t'" in problem:
-            problem = "it is indented with a tab, and only spaces may indent"
-        elif "max_depth" in problem:
-            problem = f"it is nested deeper than the limit of {NESTING}"
-        raise Refused(f"{source}, line {line}: this is not YAML: {problem}.") from None
+        line = (error.problem_mark or error.context_mark).line + 1
+        raise _not_yaml(text, source, line, error.problem or error.context) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Refused(f"{source}, line {line}: YAML can't hold the character U+{error.character:04X}.") from None
@@ -173,6 +169,20 @@ def _yaml_documents(text: str, source: str) -> Iterator[Document]:
         raise
     except (AssertionError, ValueError, OverflowError) as error:  # An unknown %YAML version, or a bad escape.
         raise Refused(f"{source}: this is not YAML: {error}.") from None
+
+
+def _not_yaml(text: str, source: str, line: int, problem: str) -> Refused:
+    """The parser's complaint, in the user's words where a usual slip is behind it."""
+    if "max_depth" in problem:
+        return Refused(f"{source}, line {line}: it is nested deeper than the limit of {NESTING}.")
+    if "'\\t'" in problem:
+        problem = "it has a tab, where only spaces are allowed"
+    elif "'`'" in problem:
+        problem = "it has a backtick. Remove a Markdown fence, and put other text in quotes"
+    elif "\N{NO-BREAK SPACE}" in (before := "\n".join(text.split("\n", line)[:line])):
+        line = before.count("\n", 0, before.rindex("\N{NO-BREAK SPACE}")) + 1
+        problem += ". The line has a no-break space, as text from a web page can, so type its spaces again"
+    return Refused(f"{source}, line {line}: this is not YAML: {problem}.")
 
 
 def _compose(text: str) -> Iterator["Node"]:

@@ -1,6 +1,7 @@
 """Kueue's manifests and the short form, as the quota objects that the log holds."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -62,6 +63,7 @@ class _Reading:
         self.quotas: dict[str, Any] = {}
         self.notices: Notices = {}
         self._namespaces: dict[str, str] = {}  # Of each LocalQueue.
+        self._cohorts: dict[str, str] = {}  # As first written, whatever their letter case.
 
     def add(self, document: Any) -> None:
         if isinstance(document, list):
@@ -92,6 +94,7 @@ class _Reading:
 
     def _add_short_form(self, short_form: ShortForm) -> None:
         for name, queue in short_form.queues.items():
+            self._check_spelling(queue.cohort, "queues", name, "cohort")
             self._define("queues", name, queue.logged())
         if short_form.fair_sharing is not None:
             self.quotas["fair_sharing"] = short_form.fair_sharing
@@ -100,6 +103,8 @@ class _Reading:
         kind, metadata, spec = manifest.BECOMES, manifest.metadata, manifest.logged()
         if kind != "queues" and metadata.annotations.model_fields_set:
             raise BadField(("metadata", "annotations"), "only a ClusterQueue takes cohortq's annotations.")
+        if kind in ("queues", "cohorts"):
+            self._check_spelling(spec["parent"], "spec")
         if kind == "local_queues":
             namespace = metadata.namespace or "default"
             first = self._namespaces.setdefault(metadata.name, namespace)
@@ -110,6 +115,14 @@ class _Reading:
                     "cohortq has no namespaces, so rename one.",
                 )
         self._define(kind, metadata.name, spec)
+
+    def _check_spelling(self, cohort: str | None, *path: str) -> None:
+        """Naming a cohort makes it, so a slip would silently part queues that are meant to share."""
+        if cohort is None:
+            return
+        first = self._cohorts.setdefault(unicodedata.normalize("NFKC", cohort).casefold().strip(" .,;"), cohort)
+        if first != cohort:
+            raise BadField(path, f"{cohort!r} and {first!r} would be two cohorts. Spell them alike, or further apart.")
 
     def _define(self, kind: ObjectKind, name: str, spec: object) -> None:
         objects = self.quotas.setdefault(kind, {})

@@ -1,8 +1,8 @@
 """The short form: queues with one flavor, in a line each."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from ..amounts import MILLI, Amounts, format_amount, parse_amounts
 from ..errors import Refused
@@ -54,6 +54,15 @@ class ShortQueue(Timing):
     reclaim: bool = False
     preempt: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _say_what_is_empty(cls, written: object, info: ValidationInfo) -> object:
+        if isinstance(written, dict) and info.context is not None:
+            empty = (key for key in cls.model_fields if key in written and written[key] is None)
+            notices = (f"A queue's {key} is left empty, which counts as not set." for key in empty)
+            info.context.update(dict.fromkeys(notices))
+        return {} if written is None else written
+
     @model_validator(mode="after")
     def _limits_make_sense(self) -> Self:
         if self.cohort is None and (self.borrow or self.lend):
@@ -86,12 +95,8 @@ class ShortQueue(Timing):
         return quota
 
 
-def _plain_if_empty(written: Any) -> Any:
-    return {} if written is None else written
-
-
 class ShortForm(Section):
     IGNORED: ClassVar = {"jobs": "applying quotas submits nothing. Use `cohortq submit FILE`"}
 
-    queues: dict[Name, Annotated[ShortQueue, BeforeValidator(_plain_if_empty)]] = Field(default_factory=dict)
+    queues: dict[Name, ShortQueue] = Field(default_factory=dict)
     fair_sharing: bool | None = None
