@@ -13,7 +13,8 @@ from ..events.streams import log_head
 from ..projections.views import Projection
 from ..services.explain import summary
 from .history import HistoryCut, Keeper, LiveHistory, When
-from .views import Views
+from .presence import Presence
+from .views import PROJECTOR, Views
 from .views_store import Deposed, Diverged, ViewStore
 
 EVENTS_IN_WRITE = 20_000
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 def run_projector(link: Link, rebuild: bool = False) -> None:
     """Run for ever. The latest projector to start writes the views, and the others stand by."""
     standing_by = False
-    with Keeper(link) as keeper:
+    with Presence(link, PROJECTOR), Keeper(link) as keeper:
         while True:
             try:
                 if standing_by:

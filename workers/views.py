@@ -16,10 +16,11 @@ from ..events.log import WorkloadSubmitted
 from ..events.streams import PATIENCE_S, log_head, unreachable
 from ..projections.views_cluster import with_loans
 from ..projections.views_records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, State, WorkloadRecord
-from .presence import present
+from .presence import is_present
 
 T = TypeVar("T")
 
+PROJECTOR = "projector"  # The name of its presence.
 _START_UP_S = 3.0  # How long a reader waits for a projector that isn't there.
 _RECORDS_IN_READ = 5000
 
@@ -77,7 +78,7 @@ class Views:
 
     def _check_projector(self, behind: int, still_s: float) -> None:
         lag = f"the views are {behind:,} events behind the log"
-        if not present(self.link, "projector:"):
+        if not is_present(self.link, PROJECTOR):
             raise Unreachable(f"No projector runs, and {lag}. Start one with `cohortq worker projector`.")
         if still_s > PATIENCE_S:
             raise Unreachable(f"The projector hasn't moved for {still_s:.0f} s, and {lag}. See `cohortq status`.")
@@ -119,6 +120,18 @@ class Views:
                     record["waits"] = wait
         return records
 
+    def ids(
+        self, states: Sequence[State], queues: Sequence[str] = (), user: str | None = None, limit: int | None = None
+    ) -> tuple[list[str], int]:
+        """The ids of up to `limit` workloads that match, newest first, and how many match in all."""
+        transaction = self._redis.pipeline()
+        for state, queue in product(dict.fromkeys(states), dict.fromkeys(queues) or [None]):
+            index = self.keys.index(state, queue, user)
+            transaction.zcard(index).zrevrange(index, 0, (limit or 0) - 1)
+        replies = transaction.execute()
+        newest = islice(merge(*replies[1::2], key=int, reverse=True), limit)
+        return [identity.decode() for identity in newest], sum(replies[::2])
+
     def workloads(
         self,
         states: Sequence[State] = UNFINISHED,
@@ -128,13 +141,8 @@ class Views:
         limit: int | None = None,
     ) -> tuple[list[WorkloadRecord], int]:
         """The newest `limit` workloads that match, oldest first, and how many match in all."""
-        transaction = self._redis.pipeline()
-        for state, queue in product(dict.fromkeys(states), dict.fromkeys(queues) or [None]):
-            index = self.keys.index(state, queue, user)
-            transaction.zcard(index).zrevrange(index, 0, (limit or 0) - 1)
-        replies = transaction.execute()
-        newest = [each.decode() for each in islice(merge(*replies[1::2], key=int, reverse=True), limit)]
-        return self.records(newest[::-1]), sum(replies[::2])
+        ids, total = self.ids(states, queues, user, limit)
+        return self.records(ids[::-1]), total
 
     def counts(self) -> dict[State, int]:
         """How many workloads are kept in each state."""
