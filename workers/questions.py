@@ -123,14 +123,16 @@ class Asker:
             raise NoAnswer(f"The files are kept by {name}, which can't read them: {answer.fields['error']}")
         return answer
 
-    def ask_once(self, name: str, question: Question) -> Answer | None:
+    def ask_once(self, name: str, question: Question, besides: int = 0) -> Answer | None:
+        """`besides` counts the listeners that are known not to answer."""
         if not self._answers:
             self._answers = self._link.redis.pubsub()  # type: ignore[no-untyped-call]
             self._answers.subscribe(self._channel)
             self._answers.get_message(timeout=ANSWER_S)  # Once this confirms it, no answer can be missed.
         self._asked += 1
         message = orjson.dumps(question | {"number": self._asked, "reply": self._channel})
-        if not self._link.redis.publish(self._link.keys("questions", name), message):
+        listeners: Any = self._link.redis.publish(self._link.keys("questions", name), message)
+        if listeners <= besides:
             return None
         give_up_at = time.monotonic() + ANSWER_S
         while (left_s := give_up_at - time.monotonic()) > 0:

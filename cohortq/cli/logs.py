@@ -1,0 +1,108 @@
+"""`cohortq logs`: what a job wrote."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import click
+
+from ..events.errors import Refused
+from ..projections.views_records import FINISHED, WorkloadRecord
+from ..workers.local import open_cluster
+from ..workers.output.reader import Attempt, NodeAway, OutputReader, Write
+from ..workers.views import Views
+from . import given_url, url_option
+from .terminal import notice
+
+LOOK_AGAIN_S = 0.2
+NODE_PATIENCE_S = 2.0  # For a node that is just starting, or connecting again.
+
+
+@click.command("logs")
+@click.argument("job")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@click.option("--index", type=click.IntRange(min=0), metavar="N", help="Only this task of an array.")
+@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt. The first is 1.")
+@click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Only this rank of a gang.")
+@url_option
+def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: int | None) -> None:
+    """Print a job's stdout to stdout and its stderr to stderr, for each task, attempt and rank in turn.
+
+    Example: cohortq logs -f train
+    """
+    link = open_cluster(given_url())
+    views = Views(link)
+    record = views.workload(job)
+    _check_choice(record, index, None if follow and record["state"] not in FINISHED else attempt, rank)
+    if record["state"] == "pending" and not record["ran_on"]:
+        notice(f"Job {job} hasn't started yet.")
+    with OutputReader(link, NODE_PATIENCE_S) as reader:
+        printer = _Printer(reader, index, attempt, rank)
+        printer.print_news(record)
+        while follow and record["state"] not in FINISHED:
+            record = _await_news(views, record)
+            printer.print_news(record)
+    for node, problem in printer.away.items():
+        if node in record["nodes"]:
+            raise NodeAway(problem)
+        notice(f"An earlier attempt's output is missing. {problem}")
+
+
+def _check_choice(record: WorkloadRecord, index: int | None, attempt: int | None, rank: int | None) -> None:
+    submission, job = record["submission"], record["name"] or record["id"]
+    if index is not None and not any(index in range(*span) for span in submission.get("array", [[0, 1, 1]])):
+        raise Refused(f"--index: job {job} has no task {index}.")
+    if attempt is not None and attempt > record["attempts"]:
+        raise Refused(f"--attempt: job {job} has had {record['attempts']}, so there is no attempt {attempt}.")
+    if rank is not None and rank >= len(submission["bundles"]):
+        raise Refused(f"--rank: the last rank of job {job} is {len(submission['bundles']) - 1}.")
+
+
+def _await_news(views: Views, record: WorkloadRecord) -> WorkloadRecord:
+    """A job that runs can write at any time, and one that waits only once its record has changed."""
+    for newer in views.follow(record["id"], LOOK_AGAIN_S if record["state"] == "running" else None):
+        if (newer["state"], newer["attempts"]) != (record["state"], record["attempts"]):
+            return newer
+        record = newer
+    return record
+
+
+@dataclass
+class _Printer:
+    reader: OutputReader
+    index: int | None
+    attempt: int | None
+    rank: int | None
+    away: dict[str, str] = field(default_factory=dict)  # Why each node gave nothing when it was last asked.
+    last: Attempt | None = None
+
+    def print_news(self, record: WorkloadRecord) -> None:
+        for attempt, node in sorted(self._unread(record)):
+            chosen = zip((self.index, self.attempt, self.rank), attempt[1:], strict=True)
+            if all(wanted in (None, actual) for wanted, actual in chosen):
+                if attempt != self.last and (heading := _heading(record, attempt)):
+                    notice(f"==> {heading}, on {node} <==")
+                self.last = attempt
+                self.reader.copy(node, attempt, _writer(sys.stdout.buffer), _writer(sys.stderr.buffer))
+
+    def _unread(self, record: WorkloadRecord) -> Iterator[tuple[Attempt, str]]:
+        """A node that is away doesn't hide what the others have."""
+        for node in record["ran_on"]:
+            try:
+                yield from ((attempt, node) for attempt in self.reader.unread(node, record["id"]))
+                self.away.pop(node, None)
+            except NodeAway as error:
+                self.away[node] = str(error)
+
+
+def _heading(record: WorkloadRecord, attempt: Attempt) -> str:
+    """Whatever tells this attempt from the job's others."""
+    parts = [f"index {attempt.task}"] if "array" in record["submission"] else []
+    parts += [f"attempt {attempt.number}"] if record["attempts"] > 1 else []
+    parts += [f"rank {attempt.rank}"] if len(record["submission"]["bundles"]) > 1 else []
+    return ", ".join(parts)
+
+
+def _writer(stream: BinaryIO) -> Write:
+    return lambda chunk: (stream.write(chunk), stream.flush())

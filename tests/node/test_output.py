@@ -1,0 +1,96 @@
+"""Keeping output, and reading it from elsewhere."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+from cohortq.workers.files import FileServer, fetch
+from cohortq.workers.output.files import Attempt, OutputFiles
+from cohortq.workers.output.reader import NodeAway, OutputReader, stream_output
+from cohortq.workers.output.server import answer_about_output
+from cohortq.workers.questions import CHUNK_BYTES, Answerer
+
+
+@pytest.fixture
+def files(tmp_path):
+    return OutputFiles(tmp_path, "history", "../n1")
+
+
+def write(files, attempt, data, stream=".out", age_s=0):
+    path = Path(files.stem(attempt) + stream)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
+    os.utime(path, (time.time() - age_s,) * 2)
+
+
+def serving(link, files, running=()):
+    return Answerer(link, "node n1", lambda question: answer_about_output(question, files, lambda: running))
+
+
+def test_binary_output_arrives_whole_through_a_restart_of_redis_and_is_never_stored_there(server, files):
+    data, out, err = random.Random(0).randbytes(5 * CHUNK_BYTES), [], []
+    write(files, Attempt("7"), data)
+    write(files, Attempt("7"), b"\xff\n\0", ".err")
+
+    def take(chunk):
+        out.append(chunk)
+        if len(out) == 2:
+            server.restart()
+
+    with serving(server.link, files):
+        stream_output(server.link, "n1", Attempt("7"), take, err.append)
+    assert (b"".join(out), err) == (data, [b"\xff\n\0"])
+    assert server.link.redis.dbsize() == 0
+
+
+def test_a_follower_gets_an_attempts_last_words(link, files):
+    running, heard = {Attempt("7")}, []
+    write(files, Attempt("7"), b"first")
+
+    def take(chunk):
+        heard.append(chunk)
+        if running:
+            write(files, running.pop(), b"last")
+
+    with serving(link, files, running):
+        stream_output(link, "n1", Attempt("7"), take, take)
+    assert heard == [b"first", b"last"]
+
+
+def test_a_node_that_is_away_is_named(link):
+    with OutputReader(link, patience_s=0) as reader, pytest.raises(NodeAway, match="node n1"):
+        reader.unread("n1", "7")
+
+
+def test_a_malformed_question_harms_no_other(link, files):
+    write(files, Attempt("7", 3, 2, 1), b"hi")
+    with serving(link, files), OutputReader(link) as reader:
+        for question in b"", b"[]", b'{"reply":"r","number":1,"workload":".."}':
+            link.redis.publish(link.keys("questions", "node n1"), question)
+        assert reader.unread("n1", "7") == [Attempt("7", 3, 2, 1)]
+
+
+def test_output_goes_by_age_and_then_oldest_first_by_size_but_not_while_it_is_written(files):
+    for task, age_s in enumerate([500, 400, 30, 20, 10]):
+        write(files, Attempt("7", task), bytes(100_000), age_s=age_s)
+    running = {files.stem(Attempt("7", 0))}
+    files.sweep(100, 10**9, running)
+    assert sorted(attempt.task for attempt in files.sizes("7")) == [0, 2, 3, 4]
+    files.sweep(100, 250_000, running)
+    assert sorted(attempt.task for attempt in files.sizes("7")) == [0, 4]
+    files.sweep(0, 0, ())
+    assert list(files.root.iterdir()) == []
+
+
+def test_a_file_server_serves_its_own_folder_only(link, tmp_path):
+    (tmp_path / "served").mkdir()
+    (tmp_path / "served/a").write_bytes(b"x" * CHUNK_BYTES + b"y")
+    (tmp_path / "b").touch()
+    with FileServer(link, "keeper", tmp_path / "served"):
+        assert b"".join(fetch(link, "keeper", "a", offset=1)) == b"x" * (CHUNK_BYTES - 1) + b"y"
+        with pytest.raises(FileNotFoundError):
+            list(fetch(link, "keeper", "../b"))

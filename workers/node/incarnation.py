@@ -1,0 +1,235 @@
+"""One life of a node: it feeds the state machine, and carries out what that says."""
+
+import asyncio
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ...events.connection import Link
+from ...events.errors import Refused
+from ...events.log import Ending, Kind
+from ...events.orders import Order
+from ..output.files import Attempt, OutputFiles
+from ..presence import Presence
+from . import instructions as do
+from .environment import slot_environment, task_environment
+from .guards import Guards
+from .hardware import Gpus, free_port
+from .machine import Machine
+from .runners import Exit, Process, RedisCommand, Runner, Task, make_runner
+from .uplink import Uplink
+
+GATHER_S = 0.02  # How long a report waits for others, unless a slot waits for the answer.
+LAST_REPORTS_S = 2.0  # How long a worker that leaves waits for Redis.
+_PORTS_REMEMBERED = 1000
+
+log = logging.getLogger("cohortq.node")
+
+
+class Slot:
+    """A `runners.Slot`."""
+
+    def __init__(self, life: "Incarnation", work: do.Work, tasks: list[Task]) -> None:
+        self.order, self.tasks = work.order, tasks
+        self.process: Process | None = None
+        self._life, self._work = life, work
+        self._defaults, self._fixed = slot_environment(work.order, life.name, life.gpus.ids(work.order["devices"]))
+
+    def started(self, task: Task) -> None:
+        self._life.tell(Machine.task_started, self._work, task)
+
+    def finished(
+        self, task: Task, code: int | None, seconds: float, ending: Ending | None = None, reason: str | None = None
+    ) -> None:
+        self._life.writes_wait = True
+        self._life.tell(Machine.task_finished, self._work, task, code, seconds, ending, reason)
+
+    def returned(self, tasks: Sequence[Task]) -> None:
+        self._life.tell(Machine.tasks_returned, self._work, tasks)
+
+    def environment(self, task: Task, submitted: Mapping[str, str] | None) -> dict[str, str]:
+        return {**self._defaults, **(submitted or {}), **self._fixed, **task_environment(task)}
+
+    def output(self, task: Task) -> str:
+        return self._life.files.stem(attempt_of(self._work, task))
+
+
+def attempt_of(work: do.Work, task: Task) -> Attempt:
+    return Attempt(task.workload, task.number, task.attempt, work.rank or 0)
+
+
+class Incarnation:
+    """A `runners.Host`, and the `Listener` of its uplink. Its end is `ended`, which says whether to join again."""
+
+    def __init__(
+        self,
+        name: str,
+        link: Link,
+        machine: Machine,
+        guards: Guards,
+        gpus: Gpus,
+        files: OutputFiles,
+        presence: Presence,
+    ) -> None:
+        self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, files
+        self.loop = asyncio.get_running_loop()
+        self.spawn = guards.spawn
+        self.slots: dict[do.Work, Slot] = {}
+        self.ended: asyncio.Future[bool] = self.loop.create_future()
+        self.writes_wait = False  # They belong to a task that finished, and go when its report does.
+        self._presence = presence
+        self._uplink = Uplink(link, self)
+        self._runners: dict[Kind, Runner] = {}
+        self._alarms: dict[tuple[do.Purpose, do.Work | None], asyncio.TimerHandle] = {}
+        self._ports: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
+        self._writes: list[RedisCommand] = []
+        self._flush_timer: asyncio.TimerHandle | None = None
+        self._acting_soon = False
+        self._rejoin = False
+
+    def open(self) -> None:
+        self._uplink.open()
+        self._act_soon()
+
+    def close(self) -> None:
+        self._presence.sender = None
+        self._uplink.close()
+        for alarm in self._alarms.values():
+            alarm.cancel()
+        for runner in self._runners.values():
+            runner.close()
+
+    def tell(self, event: Callable[..., None], *details: object) -> None:
+        """Put an event to the machine. What follows is done later, so that no runner is called from inside itself."""
+        event(self.machine, *details)
+        self._act_soon()
+
+    def tell_from_thread(self, event: Callable[..., None], *details: object) -> None:
+        self._from_thread(self.tell, event, *details)
+
+    def fetch(self, commands: Sequence[RedisCommand], on_replies: Callable[[list[Any]], None]) -> None:
+        self._uplink.fetch(commands, partial(self._from_thread, on_replies))
+
+    def write(self, *commands: RedisCommand) -> None:
+        self._writes += commands
+        self.writes_wait = False
+        self._act_soon()
+
+    def ordered(self, orders: list[Order]) -> None:
+        self._from_thread(self._take_orders, orders)
+
+    def join_refused(self, reason: str) -> None:
+        self._from_thread(self._end, Refused(f"The scheduler refused node {self.name}: {reason}"))
+
+    def history_lost(self) -> None:
+        self.tell_from_thread(Machine.dismissed, "Redis lost writes that it had acknowledged.")
+
+    def all_written(self) -> None:
+        self._from_thread(self._end)
+
+    def abandon(self) -> None:
+        """End now, whatever is unsaid."""
+        self._rejoin = False
+        self._end()
+
+    def _abandon_unless_owing(self) -> None:
+        if self._uplink.owes_outcomes:
+            log.warning("Waiting for Redis to take the outcomes of jobs. Interrupt again to have them run anew.")
+        else:
+            self.abandon()
+
+    def _end(self, error: Exception | None = None) -> None:
+        if self.ended.done():
+            return
+        if error:
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(self._rejoin)
+
+    def _from_thread(self, callback: Callable[..., None], *details: object) -> None:
+        if not self.ended.done():
+            self.loop.call_soon_threadsafe(callback, *details)
+
+    def _take_orders(self, orders: list[Order]) -> None:
+        for order in orders:
+            self.machine.ordered(order)
+        self._act()
+
+    def _act_soon(self) -> None:
+        if not self._acting_soon:
+            self._acting_soon = True
+            self.loop.call_soon(self._act)
+
+    def _act(self) -> None:
+        self._acting_soon = False
+        instructions, outbox = self.machine.instructions, self.machine.outbox
+        while instructions and not self.ended.done():
+            try:
+                self._carry_out(instructions.popleft())
+            except Exception:
+                log.exception("An instruction failed. Other jobs go on.")
+        if outbox.urgent or (self._writes and not self.writes_wait):
+            self._flush()
+        elif (outbox or self._writes) and not self._flush_timer:
+            self._flush_timer = self.loop.call_later(GATHER_S, self._flush)
+
+    def _flush(self) -> None:
+        if self._flush_timer:
+            self._flush_timer.cancel()
+        writes, self._writes, self._flush_timer = self._writes, [], None
+        self._uplink.send(writes, self.machine.outbox.take())
+
+    def _carry_out(self, instruction: do.Instruction) -> None:
+        match instruction:
+            case do.Run(work, tasks):
+                self._run(work, tasks)
+            case do.Recall(work) if work.tasks:
+                self._runners[work.order["kind"]].recall(self.slots[work])
+            case do.Signal(work, grace_s) if work.tasks and (process := self.slots[work].process):
+                process.stop(grace_s)
+            case do.Release(work):
+                del self.slots[work]
+                self._cancel_alarm("lease", work)
+                self._cancel_alarm("limit", work)
+            case do.Alarm(purpose, after_s, about, _):
+                self._cancel_alarm(purpose, about)
+                ring = partial(self.tell, Machine.alarm_rang, instruction)
+                self._alarms[purpose, about] = self.loop.call_later(after_s, ring)
+            case do.Probe():
+                self.spawn([sys.executable, "-V"], {}, None, self._probe_exited, output=f"{self.files.root}/probe")
+            case do.FindPort(order):
+                if port := free_port(avoid=self._ports):  # A gang may not have bound its port yet.
+                    self._ports.append(port)
+                self.machine.port_found(order, port)
+            case do.Beat():
+                self._presence.sender = self._uplink.incarnation
+                log.info("Node %s has joined.", self.name)
+            case do.Say(text):
+                log.warning("%s", text)
+            case do.End(rejoin):
+                self._rejoin = rejoin
+                self._flush()
+                self._uplink.finish()
+                if not rejoin:
+                    self.loop.call_later(LAST_REPORTS_S, self._abandon_unless_owing)
+
+    def _run(self, work: do.Work, tasks: list[Task]) -> None:
+        slot = self.slots[work] = Slot(self, work, tasks)
+        try:
+            if (kind := work.order["kind"]) not in self._runners:
+                self._runners[kind] = make_runner(kind, self)
+            self._runners[kind].run(slot)
+        except Exception as error:
+            for task in tasks:
+                slot.finished(task, None, 0, "lost", f"Node {self.name} failed to run it: {error!r:.500}")
+            raise
+
+    def _cancel_alarm(self, purpose: do.Purpose, work: do.Work | None) -> None:
+        if alarm := self._alarms.pop((purpose, work), None):
+            alarm.cancel()
+
+    def _probe_exited(self, end: Exit) -> None:
+        self.tell(Machine.probed, end.reason)
