@@ -1,1 +1,19 @@
 """Share a team's machines and GPUs fairly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["Actor", "ActorDied", "Client", "CohortqError", "Group", "Refused", "TaskFailed", "Unreachable", "project"]
+
+if TYPE_CHECKING:
+    from .client import Actor, ActorDied, Client, CohortqError, Group, Refused, TaskFailed, Unreachable
+    from .workers.history.projection import project
+else:
+    # Every command and every warm process imports this package, and most have no use for Redis.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(".workers.history.projection" if name == "project" else ".client", __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -1,0 +1,97 @@
+"""Handles to actors."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from copy import copy
+from functools import partial
+from itertools import count
+from typing import Any
+
+from ..events.errors import suggestion
+from ..workers.calls import pickles
+from ..workers.calls.storage import Command
+from ..workers.calls.wire import Call, Fate, pack
+from .outcomes import ActorDied, caused, raised, set_returned
+from .session import Session
+from .submissions import Submission, told
+
+_numbers = count(1)  # Of calls to any actor. 0 is a constructor's.
+
+
+class ActorState(Submission):
+    construction: list[Call]
+    _failure: bytes | None = None  # What its constructor last raised.
+    _error: BaseException
+
+    def seal(self, writes: dict[str, Command]) -> dict[str, Any]:
+        construction, self.construction = self.construction, []
+        return {**(super().seal(writes) or {}), **self.store(construction, writes), "actor": True}
+
+    def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        arguments = pickles.dumps_arguments(args, kwargs, method)
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # An actor's calls can't be taken back.
+        number, outbox = next(_numbers), self.session.outbox
+        call = pack((self.session.id, number, (pickled_name, arguments)))
+        with outbox.lock:
+            outbox.make_room(len(call))
+            self.session.require_open()
+            self.futures[number] = future
+            if not self.has_ended:
+                outbox.call_actor(self.key, call, partial(self._fail, number))
+                return future
+        self._fail(number, self._error)
+        return future
+
+    def on_result(self, number: int, fate: Fate, body: bytes) -> None:
+        if number == 0:
+            self._failure = body
+        elif fate != "returned":
+            self._fail(number, raised(body) if fate == "raised" else ActorDied(body.decode()))
+        elif future := self.futures.pop(number, None):
+            set_returned(future, body)
+
+    def on_end(self, outcome: str, reason: str | None) -> None:
+        cause = raised(self._failure) if self._failure else None
+        self.end(caused(ActorDied(f"{self.label('actor')} {told(outcome, reason)} {cause or ''}".strip()), cause))
+
+    def end(self, error: BaseException) -> None:
+        self._error = error
+        super().end(error)
+        for number in list(self.futures):
+            self._fail(number, error)
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        if future := self.futures.pop(number, None):
+            # Each future raises its own copy, as a traceback grows each time that one exception is raised.
+            future.set_exception(
+                caused(copy(error), error.__cause__) if self.has_ended and error is self._error else error
+            )
+
+
+class Actor:
+    """Calling a method returns a future. A handle can be pickled, and used by other clients and by calls.
+
+    It has no public attributes of its own, so that they hide no method: see `Client.kill`.
+    """
+
+    def __init__(self, state: ActorState, kind: type | None = None) -> None:
+        self._state, self._kind = state, kind
+
+    def __getattr__(self, name: str) -> Callable[..., Future[Any]]:
+        if name.startswith("_"):
+            raise AttributeError(f"An actor's handle offers only public methods, and not {name!r}.")
+        if self._kind and not hasattr(self._kind, name) and not hasattr(self._kind, "__getattr__"):
+            raise AttributeError(f"{self._kind.__name__} has no method {name!r}.{suggestion(name, dir(self._kind))}")
+        method = self.__dict__[name] = partial(self._state.call, name, pickles.dumps(name, "A method's name"))
+        return method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._state.session.address, self._state.await_id(), self._state.key)
+
+    def __repr__(self) -> str:
+        return f"<cohortq.Actor {self._state.fields.get('name') or self._state.id or '(being submitted)'}>"
+
+
+def _unpickled(address: tuple[str, str], identity: str, payload: str) -> Actor:
+    return Actor(Session.reaching(address).attach(ActorState, identity, payload))

@@ -1,0 +1,38 @@
+"""The interpreter, directory, `sys.path` and environment that this process's calls run with."""
+
+import os
+import sys
+from hashlib import blake2b
+from typing import NamedTuple
+
+from ..events.errors import Refused
+from ..workers.calls.wire import Context, pack
+from ..workers.submitter import portable_environment
+
+
+class PackedContext(NamedTuple):
+    name: str
+    body: bytes
+
+
+class Contexts:
+    def __init__(self, client: str) -> None:
+        self.names: set[str] = set()
+        self._client = client
+        self._latest: tuple[object, PackedContext] | None = None
+
+    def current(self) -> PackedContext:
+        """As it is at this moment, since a notebook changes all of these between one call and the next."""
+        try:
+            directory = os.getcwd()
+        except FileNotFoundError:
+            raise Refused("Calls run in the client's directory, and that has been deleted.") from None
+        variables = os.environ._data  # type: ignore[attr-defined]  # Comparing `os.environ` would decode all of it.
+        if (latest := self._latest) and latest[0] == (directory, sys.path, variables):
+            return latest[1]
+        seen = directory, sys.path.copy(), variables.copy()
+        context = Context(sys.executable, directory, list(map(str, seen[1])), portable_environment())
+        name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
+        self.names.add(name)
+        self._latest = latest = seen, PackedContext(name, pack(tuple(context)))
+        return latest[1]

@@ -1,0 +1,105 @@
+"""Handles to placement groups."""
+
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from copy import copy
+from typing import Any, Self
+
+import redis
+
+from ..events.errors import CohortqError
+from ..events.log import Event
+from ..workers.views import Views
+from .outcomes import TaskFailed
+from .session import Session
+from .submissions import Standing, Submission, told
+
+
+class GroupState(Submission):
+    has_keys = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.decided = threading.Event()  # It is whole, or never will be.
+        self.error: BaseException | None = None
+        self._committed: set[int] = set()
+
+    def on_event(self, event: Event) -> None:
+        if event["type"] == "bundle.committed":
+            self._committed.update(event["bundles"])
+        elif event["type"] == "bundle.returned":
+            self._committed.difference_update(event["bundles"])
+        self._note(whole=len(self._committed) == len(self.fields["bundles"]))
+        super().on_event(event)
+
+    def on_standing(self, standing: Standing) -> None:
+        self._note(whole=standing.is_whole)
+        super().on_standing(standing)
+
+    def _note(self, *, whole: bool) -> None:
+        if whole:
+            self.decided.set()
+        elif not self.error:
+            self.decided.clear()
+
+    def on_end(self, outcome: str, reason: str | None) -> None:
+        how = "was removed." if outcome == "cancelled" else told(outcome, reason)
+        self.end(TaskFailed(f"{self.label('group')} {how}"))
+
+    def end(self, error: BaseException) -> None:
+        self.error = error
+        super().end(error)
+        self.decided.set()
+
+
+class Group:
+    """Bundles of resources, held for the work that names it in `options(group=…)`. `with` removes it afterwards."""
+
+    def __init__(self, state: GroupState) -> None:
+        self._state = state
+
+    @property
+    def id(self) -> str:
+        return self._state.await_id()
+
+    def ready(self, timeout: float | None = None) -> bool:
+        """Wait until every bundle is placed, or raise TimeoutError with the reason why one isn't."""
+        if not self._state.decided.wait(timeout):
+            raise TimeoutError(f"{self._state.label('group')} isn't ready after {timeout:g} s. {self._why()}")
+        if self._state.error:
+            raise copy(self._state.error)
+        return True
+
+    def _why(self) -> str:
+        with suppress(TimeoutError):
+            self._state.receipt.result(1)
+        if not self._state.id:
+            return "No scheduler has accepted it. See `cohortq status`."
+        try:
+            waits = Views(self._state.session.link).workload(self._state.id).get("waits")
+        except (CohortqError, redis.RedisError) as error:
+            return f"The reason can't be read: {error}"
+        return waits["text"] if waits else f"Its bundles are being placed. See `cohortq why {self._state.id}`."
+
+    def remove(self) -> Future[None]:
+        """Give its bundles back, and fail the work in them. It returns at once, with a future for when that is done."""
+        self._state.error = self._state.error or TaskFailed(f"{self._state.label('group')} was removed.")
+        self._state.decided.set()
+        return self._state.session.remove(self._state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._state.session.address, self.id)
+
+    def __repr__(self) -> str:
+        return f"<cohortq.Group {self._state.fields.get('name') or self._state.id or '(being submitted)'}>"
+
+
+def _unpickled(address: tuple[str, str], identity: str) -> Group:
+    return Group(Session.reaching(address).attach(GroupState, identity))

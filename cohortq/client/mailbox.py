@@ -1,0 +1,142 @@
+"""Reading what nodes and the scheduler send to a client, from one thread, and keeping its keys in Redis in order."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import orjson
+import redis
+
+from ..events.connection import LONGEST_BLOCK_S, Link
+from ..events.errors import Refused
+from ..events.orders import Reply
+from ..workers.calls.storage import KEPT_S, calls_key, context_key, payload_key
+from ..workers.calls.wire import pack, unpack
+from ..workers.views import Views
+from .outbox import RETRY_S, logger
+from .submissions import Standing, Submission
+
+ENTRIES_IN_READ = 256
+TIDY_S = 0.25  # Deleting what is no longer needed takes a write, so it is done for many calls at once.
+RENEW_S = KEPT_S / 6
+
+
+class Mailbox:
+    def __init__(self, link: Link, client: str, on_reply: Callable[[Reply], None]) -> None:
+        self.by_key: dict[str, Submission] = {}
+        self.by_id: dict[str, Submission] = {}
+        self.unneeded: list[str] = []  # Keys to delete.
+        self._link, self._on_reply = link, on_reply
+        self._stream = link.keys.mailbox(client)
+        self._cursor = self._trimmed = b"0"
+        self._tidied_at = self._renewed_at = time.monotonic()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="cohortq-mailbox", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(redis.RedisError):
+            self._link.redis.xadd(self._stream, {"closed": ""})  # Wakes the thread.
+            self._thread.join(1)
+        with suppress(redis.RedisError):
+            self._link.redis.unlink(self._stream, *self.unneeded)
+
+    def _serve(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._read()
+                self._tidy()
+                self._renew()
+            except redis.RedisError:
+                self._closed.wait(RETRY_S)
+            except Exception:
+                if not self._closed.is_set():  # Closing takes the connection from under a read.
+                    logger.exception("A message to the client couldn't be handled.")
+
+    def _read(self) -> None:
+        block_s = TIDY_S if self.unneeded or self._trimmed != self._cursor else LONGEST_BLOCK_S
+        for entry, fields in self._link.read({self._stream: self._cursor}, ENTRIES_IN_READ, block_s).get(
+            self._stream, ()
+        ):
+            self._cursor = entry
+            if b"results" in fields:
+                for key, number, fate, body in unpack(fields[b"results"]):
+                    if submission := self.by_key.get(key):
+                        submission.on_result(number, fate, body)
+            elif b"mail" in fields:
+                self._take_mail(orjson.loads(fields[b"mail"]))
+            elif b"standing" in fields:
+                standing = Standing(*unpack(fields[b"standing"]))
+                if submission := self.by_id.get(standing.workload):
+                    submission.on_standing(standing)
+
+    def _take_mail(self, mail: list[Any]) -> None:
+        """Replies come first, as they say which ids are whose."""
+        for letter in mail:
+            if letter["type"] == "reply":
+                self._on_reply(letter)
+        for letter in mail:
+            if submission := self.by_id.get(letter.get("workload")):
+                submission.on_event(letter)
+
+    def _tidy(self) -> None:
+        if time.monotonic() - self._tidied_at < TIDY_S or not (self.unneeded or self._trimmed != self._cursor):
+            return
+        unneeded = self.unneeded.copy()
+        pipeline: Any = self._link.redis.pipeline(transaction=False)  # A full Redis refuses any transaction.
+        pipeline.xtrim(self._stream, minid=self._cursor, approximate=False).xdel(self._stream, self._cursor)
+        if unneeded:
+            pipeline.unlink(*unneeded)
+        pipeline.execute()
+        del self.unneeded[: len(unneeded)]
+        self._trimmed, self._tidied_at = self._cursor, time.monotonic()
+
+    def _renew(self) -> None:
+        if time.monotonic() - self._renewed_at < RENEW_S:
+            return
+        keys, needed = self._link.keys, set()
+        for submission in list(self.by_key.values()):
+            if submission.has_keys:
+                needed.add(calls_key(keys, submission.key))
+            if submission.context and not submission.detached:
+                needed |= {payload_key(keys, submission.key), context_key(keys, submission.context.name)}
+        pipeline = self._link.redis.pipeline(transaction=False)
+        for key in needed:
+            pipeline.expire(key, KEPT_S)
+        pipeline.execute()
+        self._renewed_at = time.monotonic()
+
+    def follow(self, identity: str, payload: str | None) -> None:
+        """The scheduler tells only a workload's own client how it fares, so any other watches the views."""
+        threading.Thread(target=self._follow, args=[identity, payload], name="cohortq-follow", daemon=True).start()
+
+    def _follow(self, identity: str, payload: str | None) -> None:
+        """The news goes by way of the mailbox, to arrive after the results that were sent before it."""
+        told = None
+        while identity in self.by_id:
+            try:
+                for standing in _standings(self._link, identity, payload):
+                    if standing != told and identity in self.by_id:
+                        self._link.redis.xadd(self._stream, {"standing": pack(tuple(standing))})
+                        self._link.redis.expire(self._stream, KEPT_S)
+                        told = standing
+            except Exception:  # Redis or the projector is away, or the client has closed its connections.
+                pass
+            self._closed.wait(RETRY_S)
+        if self._closed.is_set():
+            self._link.redis.close()
+
+
+def _standings(link: Link, identity: str, payload: str | None) -> Iterator[Standing]:
+    try:
+        for record in Views(link).follow(identity, LONGEST_BLOCK_S):
+            submission = record["submission"]
+            if submission.get("program", {}).get("payload") != payload:
+                raise Refused("Its handle is from another cluster.")
+            is_whole = len(record["open_runs"]) == len(submission["bundles"])
+            yield Standing(identity, record["state"], record["reason"], is_whole)
+    except Refused as error:
+        yield Standing(identity, "failed", str(error))

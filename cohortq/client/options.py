@@ -1,0 +1,86 @@
+"""What `Client.options` takes, and the fields of a submission that follow."""
+
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import orjson
+
+from ..events.errors import Refused, suggestion
+
+if TYPE_CHECKING:
+    from .groups import Group
+
+Resources = Mapping[str, int | float | str]
+
+_AFFINITY = ("node", "soft", "spill_on_busy", "spill_on_failure", "fail_on_busy")
+
+
+class Options(TypedDict, total=False):
+    name: str | None
+    detached: bool
+    queue: str | None
+    priority: int | str
+    resources: Resources | None
+    time: float | str | timedelta | None
+    retries: int
+    restarts: int
+    after: str | Sequence[str] | None
+    selector: Mapping[str, str | Sequence[str]] | None
+    tolerations: Sequence[str | Mapping[str, str]] | None
+    node: str | None
+    soft: bool
+    spill_on_busy: bool
+    spill_on_failure: bool
+    fail_on_busy: bool
+    group: "Group | str | None"
+    bundle: int | None
+
+
+def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
+    """The checked fields, as JSON. Calls for which that is equal can share a workload."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise Refused(f"There is no option {name!r}.{suggestion(name, Options.__annotations__, cutoff=0.6)}")
+    fields = {name: value for name, value in options.items() if value is not None} | more
+    if affinity := {name: fields.pop(name) for name in _AFFINITY if name in fields and fields[name] is not False}:
+        if "node" not in affinity:
+            raise Refused(f"{next(iter(affinity))} is about a preferred node. Name one with node=.")
+        fields["affinity"] = affinity
+    fields = {name: value for name, value in fields.items() if name not in _AFFINITY}
+    if "bundle" in fields and "group" not in fields:
+        raise Refused("bundle is a part of a group. Name one with group=.")
+    if fields.get("detached") and "name" not in fields:
+        raise Refused("Detached work needs a name, by which it can be found and ended. Give one with name=.")
+    try:
+        written = orjson.dumps(fields, default=_plain)
+    except orjson.JSONEncodeError as error:
+        raise Refused(f"The options must be numbers, text, lists and dicts: {error}.") from None
+    if fields:
+        _validate(written)
+    if "queue" not in fields and "group" not in fields and (queue := os.environ.get("COHORTQ_QUEUE")):
+        return submission_fields({**options, "queue": queue}, **more)
+    return written
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    raise TypeError
+
+
+@lru_cache(256)
+def _validate(written: bytes) -> None:
+    """By the scheduler's own model, so that a mistake is raised on the line that makes it."""
+    from pydantic import ValidationError
+
+    from ..events.fields import first_problem
+    from ..events.requests import Submit
+
+    try:
+        Submit.model_validate(orjson.loads(written))
+    except ValidationError as error:
+        raise first_problem(error, Submit) from None

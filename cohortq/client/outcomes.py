@@ -1,0 +1,45 @@
+"""Turning what nodes send into the results and exceptions of futures."""
+
+import pickle
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from ..events.errors import CohortqError
+from ..workers.calls import pickles
+from ..workers.calls.wire import Failure, unpack
+
+
+class TaskFailed(CohortqError, RuntimeError):
+    """Work ended with no exception of its own that can be raised here: it was lost, timed out or couldn't start."""
+
+
+class ActorDied(TaskFailed):
+    """The actor is gone, or its process ended during the call."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that was raised on a node."""
+
+
+def set_returned(future: Future[Any], pickled: bytes) -> None:
+    try:
+        result = pickles.loads(pickled, "The result", "by the client")
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+
+
+def raised(packed: bytes) -> BaseException:
+    summary, traceback, pickled = Failure(*unpack(packed))
+    error: BaseException = TaskFailed(summary)
+    with suppress(BaseException):
+        if pickled and isinstance(original := pickle.loads(pickled), BaseException):
+            error = original
+    return caused(error, RemoteTraceback(traceback))
+
+
+def caused(error: BaseException, cause: BaseException | None) -> BaseException:
+    BaseException.__setattr__(error, "__cause__", cause)  # Even if its class is a frozen dataclass.
+    return error

@@ -1,0 +1,38 @@
+"""Requests that start no work of this client's."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from ..events.errors import Refused, Unreachable
+from ..events.orders import Receipt
+from ..events.streams import PATIENCE_S
+from ..workers.calls.storage import Command
+
+
+class Plain:
+    """One event, sent as it is."""
+
+    def __init__(self, event: dict[str, Any]) -> None:
+        self.event = event
+        self.adds_work = event.get("type") not in ("workload.cancelled", "client.left")
+        self.receipt: Future[Receipt] = Future()
+
+    def seal(self, writes: dict[str, Command]) -> dict[str, Any]:
+        return self.event
+
+    def on_receipt(self, receipt: Receipt) -> None:
+        self.receipt.set_result(receipt)
+
+
+def awaited(receipt: Future[Receipt]) -> Receipt:
+    """Wait until the scheduler has accepted an event, and raise if it didn't."""
+    try:
+        answer = receipt.result(PATIENCE_S)
+    except TimeoutError:
+        raise Unreachable(
+            f"No scheduler answered within {PATIENCE_S:g} s. The request takes effect when one does. "
+            "See `cohortq status`."
+        ) from None
+    if "error" in answer:
+        raise Refused(answer["error"])
+    return answer

@@ -1,0 +1,187 @@
+"""One client's standing with a cluster, from when it connects until it leaves."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from itertools import count
+from typing import Any, ClassVar, TypeVar
+
+import redis
+
+from ..events.connection import Link, connect, redacted
+from ..events.errors import Refused
+from ..events.orders import Receipt
+from ..events.streams import unreachable
+from ..workers.calls.storage import context_key, keys_of
+from ..workers.presence import Presence
+from ..workers.submitter import user_name
+from .contexts import Contexts
+from .mailbox import Mailbox
+from .outbox import Outbox, logger
+from .outcomes import TaskFailed
+from .requests import Plain
+from .submissions import Submission
+
+S = TypeVar("S", bound=Submission)
+
+FAREWELL_S = 3.0  # With no answer by then, the scheduler ends a client's work as it does a killed one's.
+
+
+class Session:
+    _open: ClassVar[dict["Session", None]] = {}
+
+    def __init__(self, link: Link) -> None:
+        try:
+            link.redis.ping()
+        except redis.RedisError as error:
+            raise unreachable(link, error) from None
+        self.link = link
+        self.address = redacted(link.url), link.keys.cluster
+        self.outbox = Outbox(link)
+        self.id = self.outbox.sender.id
+        self.signature = {"user": user_name(), "client": self.id}
+        self.contexts = Contexts(self.id)
+        self.accepting = True
+        self.mailbox = Mailbox(link, self.id, self.outbox.on_reply)
+        self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
+        self._counter = count()
+        self._warn_once = lru_cache(100)(partial(logger.warning, "%s"))
+        self._pid = os.getpid()
+        self._closing = threading.RLock()
+        self._has_left = False
+        self._presence = ExitStack()
+        self._presence.enter_context(Presence(link, self.id, self.id))
+        self._open[self] = None
+        atexit.register(self.close)
+
+    @classmethod
+    def reaching(cls, address: tuple[str, str]) -> "Session":
+        """For a handle that was unpickled: this process's latest session with its cluster, or else a new one."""
+        for session in reversed(list(cls._open)):
+            if session.address == address and session.accepting and session._pid == os.getpid():
+                return session
+        url, cluster = address
+        if "***" in url and not (url := os.environ.get("COHORTQ_URL", "")):
+            raise Refused(f"A handle carries no password. Open a Client for {address[0]} before you unpickle one.")
+        return cls(connect(url, cluster))
+
+    def new_key(self) -> str:
+        return f"{self.id}-{next(self._counter)}"
+
+    def require_open(self) -> None:
+        if not self.accepting:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self._pid != os.getpid():
+            raise RuntimeError("A Client can't be used after a fork. Make a new one in this process.")
+
+    def submit(self, submission: Submission) -> None:
+        """Work in a group is sent once the group has its id."""
+        with self.outbox.lock:
+            self.require_open()
+            self.mailbox.by_key[submission.key] = submission
+            if (group := submission.group) is None or group.id:
+                self.outbox.post(submission)
+                return
+
+        def follow_group(receipt: Future[Receipt]) -> None:
+            if error := receipt.result().get("error"):
+                submission.on_receipt({"error": f"Its group was refused: {error}"})
+            else:
+                self.post(submission)
+
+        group.receipt.add_done_callback(follow_group)
+
+    def post(self, request: Submission | Plain) -> None:
+        with self.outbox.lock:
+            self.outbox.post(request)
+
+    def cancel(self, batch: Submission, index: int) -> None:
+        """The cancellations of a batch's calls share one event."""
+
+        def send(_: object) -> None:
+            with self.outbox.lock:
+                if batch.id and not batch.has_ended:
+                    if not (request := self.outbox.unsent(batch)):
+                        self.outbox.post(request := Plain({**self._cancellation(batch), "indexes": []}), batch)
+                    request.event["indexes"].append(index)
+
+        batch.receipt.add_done_callback(send)
+
+    def remove(self, submission: Submission) -> Future[None]:
+        removed: Future[None] = Future()
+        removed.set_running_or_notify_cancel()
+
+        def answered(receipt: Future[Receipt]) -> None:
+            if (error := receipt.result().get("error")) and not submission.has_ended:
+                removed.set_exception(Refused(error))
+            else:
+                removed.set_result(None)
+
+        def send(_: object) -> None:
+            if submission.has_ended:
+                removed.set_result(None)
+            else:
+                self.post(request := Plain(self._cancellation(submission)))
+                request.receipt.add_done_callback(answered)
+
+        submission.receipt.add_done_callback(send)
+        return removed
+
+    def _cancellation(self, submission: Submission) -> dict[str, Any]:
+        return {"type": "workload.cancelled", "workload": submission.id, "user": self.signature["user"]}
+
+    def attach(self, kind: Callable[["Session"], S], identity: str, payload: str | None = None) -> S:
+        """Our record of a workload, which another client may have submitted."""
+        with self.outbox.lock:
+            self.require_open()
+            known: Any = self.mailbox.by_id.get(identity)
+            if known is None:
+                known = kind(self)
+                known.key, known.fields["detached"] = payload or known.key, True  # It isn't ours to end or delete.
+                self.mailbox.by_key[known.key] = known
+                known.on_receipt({"workload": identity})
+                self.mailbox.follow(identity, payload)
+            submission: S = known
+            return submission
+
+    def note_accepted(self, submission: Submission, receipt: Receipt) -> None:
+        self.mailbox.by_id[receipt["workload"]] = submission
+        for notice in receipt.get("notices", ()):
+            self._warn_once(notice)
+
+    def forget(self, submission: Submission) -> None:
+        self.mailbox.by_id.pop(submission.id or "", None)
+        outlives_us = submission.detached and self._has_left
+        if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not outlives_us:
+            self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
+
+    def submissions(self) -> list[Submission]:
+        return list(self.mailbox.by_key.values())
+
+    def close(self) -> None:
+        """Leave now, which ends all of our work but the detached."""
+        if self._pid != os.getpid():
+            return
+        with self._closing:
+            if self not in self._open:
+                return
+            del self._open[self]
+            atexit.unregister(self.close)
+            with self.outbox.lock:
+                self.accepting = False
+                self.outbox.post(farewell := Plain({"type": "client.left", "client": self.id}))
+            wait([farewell.receipt], FAREWELL_S)
+            self._has_left = True
+            self.outbox.close()
+            for submission in self.submissions():
+                submission.end(TaskFailed("The client was shut down."))
+            keys = self.link.keys
+            self.mailbox.unneeded += [context_key(keys, name) for name in self.contexts.names]
+            self.mailbox.unneeded += [keys.sent(self.id), self.outbox.counter_key]
+            self.mailbox.close()
+            self._presence.close()
+            self.link.redis.close()

@@ -1,0 +1,117 @@
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+from cohortq import Client, Refused, Unreachable
+from tests.harness import eventually
+
+HOLDER = """
+    import sys, time
+    from cohortq import Client
+
+    class Idle:
+        def ping(self):
+            return "pong"
+
+    client = Client()
+    group, actor, call = client.group([{"cpu": 1}]), client.actor(Idle), client.submit(time.sleep, 600)
+    assert actor.ping().result() == "pong"
+    print(group.id, actor._state.id, call.job, flush=True)
+    sys.stdin.read()
+"""
+
+
+def start_script(cluster, folder, text):
+    (folder / "script.py").write_text(textwrap.dedent(text))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "script.py"], cwd=folder, env=cluster.cli.env, text=True, **pipes)
+
+
+def test_a_scripts_functions_and_classes_run_as_they_were_when_submitted(shared_cluster, tmp_path):
+    script = """
+        from dataclasses import dataclass
+        from cohortq import Client
+
+        @dataclass
+        class Point:
+            x: int
+
+        def scaled(x):
+            return x * factor
+
+        with Client() as client:
+            calls = []
+            for factor in 1, 2, 3:
+                calls.append(client.submit(scaled, 10))
+            point = client.submit(Point, 4)
+        print([call.result() for call in calls], point.result() == Point(4))
+    """
+    assert start_script(shared_cluster, tmp_path, script).communicate(timeout=60) == ("[10, 20, 30] True\n", "")
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_work_ends_with_a_client_that_never_closed(shared_cluster, tmp_path, killed):
+    script = start_script(shared_cluster, tmp_path, HOLDER)
+    jobs = script.stdout.readline().split()
+    if killed:
+        script.kill()
+    assert script.communicate(timeout=60) == ("", "")
+    assert [shared_cluster.outcome(job) for job in jobs] == ["cancelled"] * 3
+
+
+def test_shutdown_can_cancel_calls_and_then_takes_no_more(client):
+    calls = [client.submit(time.sleep, 600) for _ in range(10)]
+    client.shutdown(cancel_futures=True)
+    assert all(call.cancelled() for call in calls)
+    with pytest.raises(RuntimeError, match="shutdown"):
+        client.submit(abs, 1)
+
+
+def test_shutting_down_a_view_waits_for_its_own_calls_only(client):
+    other = client.submit(time.sleep, 600)
+    with client.options(priority=1) as view:
+        call = view.submit(abs, -1)
+    assert call.result(0) == 1 and not other.done()
+    assert client.submit(abs, -2).result(60) == 2
+
+
+def test_payloads_and_results_leave_redis_once_read(client, shared_cluster):
+    server, ours = shared_cluster.link.redis, f"*{client._session.id}*"
+    assert list(client.map(abs, range(100))) == list(range(100))
+    mailbox = shared_cluster.link.keys.mailbox(client._session.id)
+    eventually(lambda: not server.keys("*payload" + ours) and not server.xlen(mailbox))
+    assert all(server.ttl(key) > 0 for key in server.keys(ours))
+    client.shutdown()
+    assert not server.keys(ours)
+
+
+def test_calls_and_actors_ride_out_a_restart_of_redis(server, cluster, connect):
+    client = connect(cluster)
+    seen = client.actor(list)
+    seen.append(-1).result(60)
+    calls = [client.submit(abs, -n) for n in range(500)]
+    appends = [seen.append(n) for n in range(500)]
+    server.kill()
+    calls += [client.submit(abs, -n) for n in range(500, 600)]
+    appends += [seen.append(n) for n in range(500, 600)]
+    server.start()
+    assert [call.result(60) for call in calls] == list(range(600))
+    assert seen.copy().result(60) == list(range(-1, 600))
+    assert not any(call.exception(60) for call in appends)
+
+
+def test_a_full_redis_refuses_calls_and_takes_them_again_once_it_has_room(server, cluster, connect):
+    client = connect(cluster)
+    server.link.redis.config_set("maxmemory", 1)
+    with pytest.raises(Refused, match="out of memory"):
+        client.submit(abs, 1).result(60)
+    server.link.redis.config_set("maxmemory", 0)
+    assert client.submit(abs, 1).result(60) == 1
+
+
+def test_a_server_out_of_reach_is_reported_at_once(tmp_path):
+    with pytest.raises(Unreachable, match="out of reach"):
+        Client(f"unix://{tmp_path}/none")

@@ -1,0 +1,45 @@
+"""Giving each call in a warm process its own output, with no file made for a call that prints nothing.
+
+The process writes to a spare pair of files. They are linked in as a call's output once it has printed, or has run for
+long enough that someone may be following it, and the next call then gets a new pair.
+"""
+
+import os
+import sys
+from contextlib import suppress
+
+SUFFIXES = {1: ".out", 2: ".err"}
+
+
+def reveal(spare: str, output: str) -> None:
+    for suffix in SUFFIXES.values():
+        with suppress(OSError):  # It may be linked already, and a full disk mustn't fail a call.
+            os.makedirs(os.path.dirname(output), 0o700, exist_ok=True)
+            os.link(spare + suffix, output + suffix)
+
+
+def discard(spare: str) -> None:
+    for suffix in SUFFIXES.values():
+        with suppress(OSError):
+            os.unlink(spare + suffix)
+
+
+def hand_over(spare: str, output: str) -> None:
+    """In the process itself, after a call."""
+    with suppress(OSError, ValueError, AttributeError):  # A call may have closed or replaced either stream.
+        sys.stdout.flush()
+        sys.stderr.flush()
+    with suppress(OSError):
+        if any(status.st_size or status.st_nlink != 1 for status in map(os.fstat, SUFFIXES)):
+            reveal(spare, output)
+            discard(spare)
+            write_to(spare)
+
+
+def write_to(spare: str) -> None:
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(spare), 0o700, exist_ok=True)
+        for descriptor, suffix in SUFFIXES.items():
+            fresh = os.open(spare + suffix, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            os.dup2(fresh, descriptor)
+            os.close(fresh)
