@@ -43,6 +43,8 @@ def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: i
         while follow and record["state"] not in FINISHED:
             record = _await_news(views, record)
             printer.print_news(record)
+    if record["state"] == "failed" and record["reason"] and not (printer.last or printer.away):
+        notice(f"Job {job} failed with no output. {record['reason']}")
     for node, problem in printer.away.items():
         if node in record["nodes"]:
             raise NodeAway(problem)
@@ -79,8 +81,7 @@ class _Printer:
 
     def print_news(self, record: WorkloadRecord) -> None:
         for attempt, node in sorted(self._unread(record)):
-            chosen = zip((self.index, self.attempt, self.rank), attempt[1:], strict=True)
-            if all(wanted in (None, actual) for wanted, actual in chosen):
+            if self.attempt in (None, attempt.number) and self.rank in (None, attempt.rank):
                 if attempt != self.last and (heading := _heading(record, attempt)):
                     notice(f"==> {heading}, on {node} <==")
                 self.last = attempt
@@ -90,7 +91,7 @@ class _Printer:
         """A node that is away doesn't hide what the others have."""
         for node in record["ran_on"]:
             try:
-                yield from ((attempt, node) for attempt in self.reader.unread(node, record["id"]))
+                yield from ((attempt, node) for attempt in self.reader.unread(node, record["id"], self.index))
                 self.away.pop(node, None)
             except NodeAway as error:
                 self.away[node] = str(error)

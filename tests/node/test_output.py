@@ -61,6 +61,24 @@ def test_a_follower_gets_an_attempts_last_words(link, files):
     assert heard == [b"first", b"last"]
 
 
+def test_a_tail_is_the_end_of_each_stream(link, files):
+    write(files, Attempt("7"), b"0123456789")
+    write(files, Attempt("7"), b"ab", ".err")
+    with serving(link, files), OutputReader(link) as reader:
+        assert reader.tail("n1", Attempt("7"), 3) == (b"789", b"ab")
+
+
+def test_a_large_array_is_listed_in_pages(link, files, monkeypatch):
+    monkeypatch.setattr("cohortq.workers.output.reader.TASKS_IN_ANSWER", 2)
+    attempts = [Attempt("7", task, number) for task in (1, 2, 10, 11, 30) for number in (1, 2)]
+    for attempt in attempts:
+        write(files, attempt, b"hi")
+    with serving(link, files), OutputReader(link) as reader:
+        assert sorted(reader.unread("n1", "7")) == attempts
+        assert sorted(reader.unread("n1", "7", only_task=10)) == attempts[4:6]
+        assert reader.unread("n1", "7", only_task=3) == []
+
+
 def test_a_node_that_is_away_is_named(link):
     with OutputReader(link, patience_s=0) as reader, pytest.raises(NodeAway, match="node n1"):
         reader.unread("n1", "7")
@@ -69,19 +87,19 @@ def test_a_node_that_is_away_is_named(link):
 def test_a_malformed_question_harms_no_other(link, files):
     write(files, Attempt("7", 3, 2, 1), b"hi")
     with serving(link, files), OutputReader(link) as reader:
-        for question in b"", b"[]", b'{"reply":"r","number":1,"workload":".."}':
+        for question in b"", b"[]", b'{"reply":"r","number":1,"workload":"..","first_task":0,"most_tasks":1}':
             link.redis.publish(link.keys("questions", "node n1"), question)
         assert reader.unread("n1", "7") == [Attempt("7", 3, 2, 1)]
 
 
 def test_output_goes_by_age_and_then_oldest_first_by_size_but_not_while_it_is_written(files):
-    for task, age_s in enumerate([500, 400, 30, 20, 10]):
+    for task, age_s in enumerate([5000, 4000, 300, 200, 100]):
         write(files, Attempt("7", task), bytes(100_000), age_s=age_s)
     running = {files.stem(Attempt("7", 0))}
-    files.sweep(100, 10**9, running)
-    assert sorted(attempt.task for attempt in files.sizes("7")) == [0, 2, 3, 4]
-    files.sweep(100, 250_000, running)
-    assert sorted(attempt.task for attempt in files.sizes("7")) == [0, 4]
+    files.sweep(1000, 10**9, running)
+    assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 2, 3, 4]
+    files.sweep(1000, 250_000, running)
+    assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 4]
     files.sweep(0, 0, ())
     assert list(files.root.iterdir()) == []
 

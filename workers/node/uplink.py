@@ -130,6 +130,8 @@ class Uplink:
         if not (self._away or self._closed.is_set()):
             log.warning("Redis is away, and jobs go on meanwhile: %s", error)
         self._away = True
+        if isinstance(error, redis.TimeoutError):  # The idle connections may be as silent, at a timeout each.
+            self._link.redis.connection_pool.disconnect(inuse_connections=False)
         self._closed.wait(RETRY_S)
 
     def _read_orders(self) -> None:

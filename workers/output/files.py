@@ -2,8 +2,11 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from heapq import nsmallest
+from os.path import splitext
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, NamedTuple
@@ -40,36 +43,54 @@ class OutputFiles:
     def stem(self, attempt: Attempt) -> str:
         return f"{self.root}/{int(attempt.workload)}/{attempt.task:d}-{attempt.number:d}-{attempt.rank:d}"
 
-    def sizes(self, workload: str) -> dict[Attempt, int]:
-        """The bytes that each attempt has written, if it has a file."""
-        sizes: dict[Attempt, int] = {}
-        for file, status in _files(self.root / str(int(workload))):
-            attempt = Attempt(workload, *map(int, file.partition(".")[0].split("-")))
-            sizes[attempt] = sizes.get(attempt, 0) + status.st_size
+    def sizes(self, workload: str, first_task: int, most_tasks: int) -> dict[Attempt, int]:
+        """The bytes that each attempt has written, for the lowest tasks that have files."""
+        by_task: dict[int, list[str]] = {}
+        for file in _entries(folder := f"{self.root}/{int(workload)}"):
+            if (task := int(file.name.partition("-")[0])) >= first_task:
+                by_task.setdefault(task, []).append(file.name)
+        sizes: Counter[Attempt] = Counter()
+        for task in nsmallest(most_tasks, by_task):
+            for name in by_task[task]:
+                with suppress(FileNotFoundError):
+                    attempt = Attempt(workload, *map(int, name.partition(".")[0].split("-")))
+                    sizes[attempt] += os.path.getsize(f"{folder}/{name}")
         return sizes
 
     def sweep(self, keep_s: float, keep_bytes: int, running: Container[str]) -> None:
-        """Delete the files that are too old, and then the oldest until the rest fit. Running attempts keep theirs.
+        """Delete what is too old, and then the oldest minutes until the rest fits. Running attempts keep theirs.
 
-        This node's files from other histories count too, as nothing else would ever delete them.
+        It takes two passes, as there can be too many files to sort in memory.
         """
-        files = []
-        for folder in self.root.parent.parent.glob(f"*/{self.root.name}/*"):
-            files += [(status.st_mtime, status.st_size, f"{folder}/{name}") for name, status in _files(folder)]
-        left_bytes, oldest = sum(size + _BLOCK_BYTES for _, size, _ in files), time.time() - keep_s
-        for written_at, size, path in sorted(files):
-            if written_at >= oldest and left_bytes <= keep_bytes:
+        bytes_by_minute: Counter[float] = Counter()
+        for _, written_at, size in self._all_files():
+            bytes_by_minute[written_at // 60] += size
+        last_minute, excess_bytes = -1.0, bytes_by_minute.total() - keep_bytes
+        for minute, size in sorted(bytes_by_minute.items()):
+            last_minute = minute
+            if size >= excess_bytes:
                 break
-            if path.rpartition(".")[0] not in running:
-                left_bytes -= size + _BLOCK_BYTES
+            excess_bytes -= size
+        expired_at = time.time() - keep_s
+        for path, written_at, size in self._all_files():
+            if surplus := written_at // 60 == last_minute and excess_bytes > 0:
+                excess_bytes -= size
+            if (surplus or written_at // 60 < last_minute or written_at < expired_at) and splitext(path)[
+                0
+            ] not in running:
                 with suppress(OSError):
                     os.unlink(path)
                     os.rmdir(os.path.dirname(path))  # Fails unless that was its last file.
 
+    def _all_files(self) -> Iterator[tuple[str, float, int]]:
+        """This node's files from other histories too, as nothing else would ever delete them."""
+        for history in _entries(self.root.parent.parent):
+            for workload in _entries(f"{history.path}/{self.root.name}"):
+                for file in _entries(workload.path):
+                    with suppress(FileNotFoundError):
+                        yield file.path, file.stat().st_mtime, file.stat().st_size + _BLOCK_BYTES
 
-def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+
+def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.endswith(STREAMS):
-                with suppress(FileNotFoundError):
-                    yield entry.name, entry.stat()
+        yield from (entry for entry in entries if entry.name.endswith(STREAMS) or entry.is_dir())

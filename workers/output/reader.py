@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Self
 
 from ...events.connection import Link
-from ..questions import PATIENCE_S, Asker
+from ..questions import CHUNK_BYTES, PATIENCE_S, Asker
 from ..questions import NoAnswer as NodeAway
 from .files import Attempt
 
 __all__ = ["Attempt", "NodeAway", "OutputReader", "Write", "stream_output"]
+
+TASKS_IN_ANSWER = 20_000
 
 Write = Callable[[bytes], object]
 
@@ -26,25 +28,39 @@ class OutputReader:
     def __exit__(self, *_: object) -> None:
         self._asker.close()
 
-    def unread(self, node: str, workload: str) -> list[Attempt]:
+    def unread(self, node: str, workload: str, only_task: int | None = None) -> list[Attempt]:
         """The attempts on a node that have output which `copy` hasn't passed on yet."""
-        answer = self._asker.ask(f"node {node}", {"workload": workload})
-        sizes = {Attempt(workload, task, number, rank): size for task, number, rank, size in answer.fields["sizes"]}
-        return [attempt for attempt, size in sizes.items() if size > sum(self._offsets.get(attempt, ()))]
+        sizes: dict[Attempt, int] = {}
+        first, most = (0, TASKS_IN_ANSWER) if only_task is None else (only_task, 1)
+        while True:
+            answer = self._asker.ask(f"node {node}", {"workload": workload, "first_task": first, "most_tasks": most})
+            page = {Attempt(workload, *numbers): size for *numbers, size in answer.fields["sizes"]}
+            sizes |= page
+            if len(page) < most or only_task is not None:
+                break
+            first = max(page).task + 1
+        news = (attempt for attempt, size in sizes.items() if size > sum(self._offsets.get(attempt, ())))
+        return [attempt for attempt in news if only_task in (None, attempt.task)]
 
     def copy(self, node: str, attempt: Attempt, stdout: Write, stderr: Write, *, follow: bool = False) -> None:
         """Pass on what the attempt has written since the last call. With `follow`, go on until it has ended."""
         more = True
         while more:
             at_out, at_err = self._offsets.get(attempt, (0, 0))
-            question = {"attempt": list(attempt), "offsets": [at_out, at_err], "follow": follow}
-            fields, chunks, _ = self._asker.ask(f"node {node}", question)
-            out, err = chunks[: fields["stdout_bytes"]], chunks[fields["stdout_bytes"] :]
+            out, err, more = self._read(node, attempt, [at_out, at_err], follow)
             self._offsets[attempt] = at_out + len(out), at_err + len(err)
             for write, chunk in (stdout, out), (stderr, err):
                 if chunk:
                     write(chunk)
-            more = fields["more"]
+
+    def tail(self, node: str, attempt: Attempt, size_bytes: int) -> tuple[bytes, bytes]:
+        """The end of the attempt's stdout and of its stderr, up to a chunk of each."""
+        return self._read(node, attempt, [-min(size_bytes, CHUNK_BYTES)] * 2, follow=False)[:2]
+
+    def _read(self, node: str, attempt: Attempt, offsets: list[int], follow: bool) -> tuple[bytes, bytes, bool]:
+        question = {"attempt": list(attempt), "offsets": offsets, "follow": follow}
+        fields, chunks, _ = self._asker.ask(f"node {node}", question)
+        return chunks[: fields["stdout_bytes"]], chunks[fields["stdout_bytes"] :], fields["more"]
 
 
 def stream_output(link: Link, node: str, attempt: Attempt, stdout: Write, stderr: Write) -> None:

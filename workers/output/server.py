@@ -10,7 +10,8 @@ from .files import STREAMS, Attempt, OutputFiles
 def answer_about_output(question: Question, files: OutputFiles, running: Callable[[], Container[Attempt]]) -> Answer:
     """A workload's attempts and their sizes, or the next chunk of one attempt's stdout and then of its stderr."""
     if "workload" in question:
-        return Answer({"sizes": [[*attempt[1:], size] for attempt, size in files.sizes(question["workload"]).items()]})
+        sizes = files.sizes(question["workload"], question["first_task"], question["most_tasks"])
+        return Answer({"sizes": [[*attempt[1:], size] for attempt, size in sizes.items()]})
     attempt = Attempt(*question["attempt"])
     goes_on = question["follow"] and attempt in running()  # Before the read, so that its last words aren't missed.
     out, err = (
