@@ -98,7 +98,7 @@ def test_output_goes_by_age_and_then_oldest_first_by_size_but_not_while_it_is_wr
     running = {files.stem(Attempt("7", 0))}
     files.sweep(1000, 10**9, running)
     assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 2, 3, 4]
-    files.sweep(1000, 250_000, running)
+    files.sweep(1000, 150_000, running)
     assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 4]
     files.sweep(0, 0, ())
     assert list(files.root.iterdir()) == []

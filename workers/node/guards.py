@@ -21,9 +21,11 @@ class Child:
 
     def __init__(self, on_exit: Callable[[Exit], None]) -> None:
         self.on_exit = on_exit
+        self.stopping = False
         self.guard: _Guard | None = None  # Only while it lives.
 
     def stop(self, grace_s: float) -> None:
+        self.stopping = True
         if self.guard:
             self.guard.send(float(grace_s))
 

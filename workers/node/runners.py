@@ -47,6 +47,8 @@ class Exit(NamedTuple):
 class Process(Protocol):
     """A child under a guard, which ends its whole tree when it exits, is stopped, or the node worker dies."""
 
+    stopping: bool
+
     def stop(self, grace_s: float) -> None:
         """SIGTERM, and SIGKILL after the grace. Its `on_exit` follows. It does nothing once the process has ended."""
 

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from heapq import nsmallest
-from os.path import splitext
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, NamedTuple
@@ -63,7 +62,7 @@ class OutputFiles:
         It takes two passes, as there can be too many files to sort in memory.
         """
         bytes_by_minute: Counter[float] = Counter()
-        for _, written_at, size in self._all_files():
+        for _, written_at, size in self._finished_files(running):
             bytes_by_minute[written_at // 60] += size
         last_minute, excess_bytes = -1.0, bytes_by_minute.total() - keep_bytes
         for minute, size in sorted(bytes_by_minute.items()):
@@ -72,23 +71,22 @@ class OutputFiles:
                 break
             excess_bytes -= size
         expired_at = time.time() - keep_s
-        for path, written_at, size in self._all_files():
+        for path, written_at, size in self._finished_files(running):
             if surplus := written_at // 60 == last_minute and excess_bytes > 0:
                 excess_bytes -= size
-            if (surplus or written_at // 60 < last_minute or written_at < expired_at) and splitext(path)[
-                0
-            ] not in running:
+            if surplus or written_at // 60 < last_minute or written_at < expired_at:
                 with suppress(OSError):
                     os.unlink(path)
                     os.rmdir(os.path.dirname(path))  # Fails unless that was its last file.
 
-    def _all_files(self) -> Iterator[tuple[str, float, int]]:
+    def _finished_files(self, running: Container[str]) -> Iterator[tuple[str, float, int]]:
         """This node's files from other histories too, as nothing else would ever delete them."""
         for history in _entries(self.root.parent.parent):
             for workload in _entries(f"{history.path}/{self.root.name}"):
                 for file in _entries(workload.path):
                     with suppress(FileNotFoundError):
-                        yield file.path, file.stat().st_mtime, file.stat().st_size + _BLOCK_BYTES
+                        if os.path.splitext(file.path)[0] not in running:
+                            yield file.path, file.stat().st_mtime, file.stat().st_size + _BLOCK_BYTES
 
 
 def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
