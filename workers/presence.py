@@ -64,8 +64,12 @@ def worker_name(role: str) -> str:
 
 
 def is_present(link: Link, name: str) -> bool:
+    return count_present(link, name) > 0
+
+
+def count_present(link: Link, name: str) -> int:
     subscribers: Any = link.redis.pubsub_numsub(link.keys.presence(name))
-    return bool(subscribers[0][1])
+    return int(subscribers[0][1])
 
 
 def present(link: Link, prefix: str) -> list[str]:

@@ -11,11 +11,11 @@ from ..events.connection import OUTAGES, Link, redacted
 from ..events.errors import Unreachable
 from ..events.streams import log_head, unreachable
 from ..workers.local import open_cluster
-from ..workers.presence import present
+from ..workers.presence import count_present, present
 from ..workers.scheduler.commit import load_of
 from ..workers.scheduler.durability import Durability, durability_of
 from ..workers.scheduler.election import leader_of
-from ..workers.views import Views
+from ..workers.views import PROJECTOR, Views
 from . import given_url, json_option, url_option
 from .tables import fields
 from .terminal import say_json
@@ -29,7 +29,7 @@ class Status:
     url: str
     leader: str | None
     standbys: list[str]
-    projectors: list[str]
+    projectors: int
     nodes: dict[str, int]  # How many, by state.
     unfinished: int
     seq: int
@@ -68,7 +68,7 @@ def _look(link: Link) -> Status:
             url=redacted(link.url),
             leader=holder if holder in schedulers else None,  # A killed leader's lease outlives it.
             standbys=[name for name in schedulers if name != holder],
-            projectors=present(link, "projector:"),
+            projectors=count_present(link, PROJECTOR),
             nodes=dict(Counter(node["state"] for node in views.nodes())),
             unfinished=load_of(link).workloads,
             seq=head,
@@ -86,7 +86,7 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
     yield "Cluster", f"{found.cluster}, at {found.url}"
     yield "Leader", found.leader or "none"
     yield "Standbys", ", ".join(found.standbys) or "none"
-    yield "Projectors", ", ".join(found.projectors) or "none"
+    yield "Projectors", found.projectors
     yield "Nodes", ", ".join(f"{count:,} {state}" for state, count in found.nodes.items()) or "none"
     yield "Jobs", f"{found.unfinished:,} unfinished"
     yield "Log", f"{found.seq:,} events"

@@ -3,16 +3,18 @@
 import signal
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 import click
+import redis
 
 from ..events.amounts import GPU, MILLI, Amounts, parse_amount, parse_amounts
-from ..events.connection import Link
+from ..events.connection import OUTAGES, Link
 from ..events.durations import parse_duration
 from ..events.errors import Refused
+from ..events.streams import unreachable
 from ..workers.local import data_folder, open_cluster
 from ..workers.notices import log_to_stderr
-from ..workers.presence import Presence, worker_name
 from . import given_url, url_option
 
 
@@ -48,9 +50,7 @@ def projector(rebuild: bool) -> None:
     """
     from ..workers.projector import run_projector
 
-    link = _link_until_signalled()
-    with Presence(link, worker_name("projector")):
-        run_projector(link, rebuild=rebuild)
+    run_projector(_link_until_signalled(), rebuild=rebuild)
 
 
 @worker.command("node")
@@ -111,7 +111,13 @@ def _pairs(flag: str, lists: Iterable[str]) -> dict[str, str]:
 
 
 def _link_until_signalled() -> Link:
-    """For a worker that has nothing to finish: it can end at any point."""
+    """For a worker that has nothing to finish: it can end at any point. It waits out only later outages."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
-    return open_cluster(given_url())
+    link = open_cluster(given_url())
+    try:
+        with suppress(redis.BusyLoadingError):
+            link.redis.ping()
+    except OUTAGES as error:
+        raise unreachable(link, error) from None
+    return link

@@ -155,6 +155,6 @@ def test_a_scheduler_refuses_a_server_that_can_evict(make_server, tmp_path):
 
 
 def test_a_server_out_of_reach_is_named_without_its_password(cli, tmp_path):
-    for command in (["worker", "scheduler"], ["status"]):
+    for command in (["worker", "scheduler"], ["worker", "projector"], ["status"]):
         message = cli.refusal(*command, "--url", f"unix://:hunter2@{tmp_path}/none")
         assert "out of reach" in message and "hunter2" not in message

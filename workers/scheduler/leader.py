@@ -11,7 +11,7 @@ from ...events.log import FORMAT
 from ...events.orders import Receipt, Reply
 from ...projections.cluster import Cluster
 from ...services.cycle import settle
-from ...services.intake import receive
+from ...services.intake import receive, reject
 from ...services.passes import RULES, Pass
 from ...services.reactions import accept
 from ..history import latest_state
@@ -139,5 +139,4 @@ class Leader:
 def _take_in(step: Pass, message: Message) -> list[Receipt]:
     if message.fault is None:
         return receive(step, message.events, message.sender)
-    accept(step, {"type": "event.rejected", "reason": message.fault})
-    return [Receipt(error=message.fault)] * max(1, len(message.events))
+    return [reject(step, message.fault)] * max(1, len(message.events))

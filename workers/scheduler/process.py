@@ -9,9 +9,8 @@ from typing import NoReturn
 import redis
 
 from ...events.codec import Position, position_of
-from ...events.connection import OUTAGES, Link
+from ...events.connection import Link
 from ...events.errors import Refused, Unreachable
-from ...events.streams import unreachable
 from ...projections.cluster import Cluster
 from ...projections.fold import fold
 from ..history import HistoryCut, LiveHistory, latest_state
@@ -29,13 +28,8 @@ _YOUNG_OBJECTS = 50_000  # A pass makes many that die with it, and collecting so
 
 
 def run_scheduler(link: Link) -> NoReturn:
-    """Redis must be there at the start. After that, any outage is waited out."""
+    """Any outage is waited out. Only an unfit server or a damaged log ends it."""
     timeout_s, name = node_timeout_s(), worker_name("scheduler")
-    try:
-        with suppress(redis.BusyLoadingError):
-            link.redis.ping()
-    except OUTAGES as error:
-        raise unreachable(link, error) from None
     gc.set_threshold(_YOUNG_OBJECTS)
     term, last_trouble = Term(link, name), ""
     with Presence(link, name):
