@@ -45,9 +45,9 @@ class Archive:
         for folder in (self.folder.parent, self.folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         if not self._holder_file.exists():
-            _write_durably(self._holder_file, self.holder.encode())
+            write_durably(self._holder_file, self.holder.encode())
         name = f"{log_id}-{last.seq:012}-{last.crc:08x}{suffix}"
-        _write_durably(self.folder / name, data)
+        write_durably(self.folder / name, data)
         return Piece(name, self._holder_file.read_text(), len(data), last.seq, time)
 
     def remove_before(self, log_id: str, seq: int) -> None:
@@ -57,7 +57,7 @@ class Archive:
                 path.unlink(missing_ok=True)
 
 
-def _write_durably(path: Path, data: bytes) -> None:
+def write_durably(path: Path, data: bytes) -> None:
     descriptor, draft = tempfile.mkstemp(".draft", path.name, path.parent)
     try:
         with open(descriptor, "wb") as file:

@@ -23,7 +23,7 @@ from ...projections.cluster import Cluster
 from ...projections.snapshot import Snapshot
 from .history import Batch, History, collector_paused
 from .retention import Retention
-from .when import When, expired
+from .when import Expired, When
 
 CHUNK_BYTES = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -72,14 +72,14 @@ class Export(History):
             except (DamagedLog, ValueError, TypeError, KeyError):
                 raise DamagedLog(f"{self.name}, line {number}: The snapshot is damaged.") from None
 
-    def origin(self) -> Snapshot:
-        return snapshot.load(self._stored[0].data)
+    def origin_seq(self) -> int:
+        return self._stored[0].seq
 
     def snapshot_before(self, when: When) -> Snapshot:
         for stored in reversed(self._stored):
             if not stored.seq or (stored.seq <= when.seq and stored.time <= when.time):
                 return snapshot.load(stored.data)
-        raise expired(self._stored[0].seq, self._stored[0].time)
+        raise Expired(self._stored[0].seq, self._stored[0].time)
 
     def index(self, retention: Retention | None = None) -> Snapshot:
         """Fold it all once, and keep snapshots in memory so that `state_at` is quick. Returns the last state."""
@@ -111,9 +111,8 @@ class Export(History):
                     self._bookmarks.append(_Bookmark(position, file.tell()))
 
     def damage(self, seq: int, what: str) -> DamagedLog:
-        origin_seq = self._stored[0].seq
         with self._open() as file:
-            number, _ = next(islice(_numbered(file), seq - (origin_seq or 1), None), ("the last", b""))
+            number, _ = next(islice(_numbered(file), seq - (self.origin_seq() or 1), None), ("the last", b""))
         return DamagedLog(f"{self.name}, line {number}: {what}")
 
     @contextmanager

@@ -2,9 +2,10 @@
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ...events.codec import Position, position_of
@@ -28,16 +29,24 @@ class History(ABC):
         """The log to its present end: all that follows a position, or as much as is kept of what follows a `seq`."""
 
     @abstractmethod
-    def origin(self) -> Snapshot:
-        """The earliest state that is kept: an empty cluster, unless the log's start has expired."""
+    def origin_seq(self) -> int:
+        """The last event that has expired, or 0."""
 
     @abstractmethod
     def snapshot_before(self, when: When) -> Snapshot:
         """The latest stored state that is no later than this."""
 
+    def origin(self) -> Snapshot:
+        """The earliest state that is kept: an empty cluster, unless the log's start has expired."""
+        return self.snapshot_before(When(seq=self.origin_seq()))
+
     def damage(self, seq: int, what: str) -> DamagedLog:
         """The error for an event that is wrong, which says where to find it."""
         return DamagedLog(what)
+
+    def misfit(self, event: Event, error: Exception) -> DamagedLog:
+        """The error for an event that has a right checksum, and yet can't be folded."""
+        return self.damage(event["seq"], f"Event {event['seq']} can't follow those before it: {error!r}.")
 
     def events(self, after: int | Position = 0) -> Iterator[Event]:
         return chain.from_iterable(batch.events for batch in self.batches(after))
@@ -55,15 +64,36 @@ class History(ABC):
         with collector_paused():
             return self.advance(self.snapshot_before(when), when)
 
+    def lead_up(self, when: When, count: int) -> tuple[Snapshot, list[Event]]:
+        """The last `count` events up to a moment, or all that are kept if they are fewer, and the state before them."""
+        with collector_paused():
+            state, recent = self._lead_up(self.snapshot_before(when), when, count)
+            first_seq = max(self.origin_seq(), state.position.seq + len(recent) - count)
+            if first_seq < state.position.seq:
+                return self._lead_up(self.snapshot_before(When(seq=first_seq)), when, count)
+            return state, recent
+
+    def _lead_up(self, start: Snapshot, when: When, count: int) -> tuple[Snapshot, list[Event]]:
+        events = self.events_until(when, start.position)
+        recent = deque(islice(events, count))
+
+        def pushed_out(event: Event) -> Event:
+            recent.append(event)
+            return recent.popleft()
+
+        return self._fold(start, map(pushed_out, events)), list(recent)
+
     def advance(self, state: Snapshot, when: When) -> Snapshot:
         """Fold what follows into a state, which changes."""
+        return self._fold(state, self.events_until(when, state.position))
+
+    def _fold(self, state: Snapshot, events: Iterable[Event]) -> Snapshot:
         cluster, event = state.cluster, None
-        for event in self.events_until(when, state.position):
+        for event in events:
             try:
                 apply(cluster, event)
             except Exception as error:
-                what = f"Event {event['seq']} can't follow those before it: {error!r}."
-                raise self.damage(event["seq"], what) from error
+                raise self.misfit(event, error) from error
         return Snapshot(cluster, position_of(event)) if event else state
 
 

@@ -22,7 +22,7 @@ from ...projections.snapshot import Snapshot
 from .archive import read_piece
 from .catalog import Catalog, Piece
 from .history import Batch, History
-from .when import When, expired
+from .when import Expired, When
 
 BATCH_EVENTS = 5000
 FOLLOWED_EVENTS_KEPT = 100_000  # How far a follower can step back, to the end of what survived a failover.
@@ -40,8 +40,8 @@ class LiveHistory(History):
         self.catalog = Catalog(link)
         self._segment_lines = lru_cache(1)(partial(_segment_lines, link))
 
-    def origin(self) -> Snapshot:
-        return self.snapshot_before(When(seq=self.catalog.marks().origin_seq))
+    def origin_seq(self) -> int:
+        return self.catalog.marks().origin_seq
 
     def snapshot_before(self, when: When) -> Snapshot:
         """A damaged snapshot is passed over, as the log has the same to say."""
@@ -59,17 +59,17 @@ class LiveHistory(History):
             return Snapshot(Cluster(), Position())
         if early_enough:
             raise DamagedLog("The log's start has expired, and no snapshot of that time can be read.")
-        raise expired(pieces[0].seq, pieces[0].time)
+        raise Expired(pieces[0].seq, pieces[0].time)
 
     def batches(self, after: int | Position = 0) -> Iterator[Batch]:
-        position = after if isinstance(after, Position) else self._nearest(after)
+        position = after if isinstance(after, Position) else self.nearest(after)
         while (batch := self.read_batch(position)).events:
             yield batch
             position = position_of(batch.events[-1])
 
     def follow(self, after_seq: int = 0) -> Iterator[Batch]:
         """The log for ever. It waits out outages, and after a cut goes on from the last event that survived."""
-        passed = deque([self._nearest(after_seq)], FOLLOWED_EVENTS_KEPT)
+        passed = deque([self.nearest(after_seq)], FOLLOWED_EVENTS_KEPT)
         while True:
             try:
                 batch = self._read_or_step_back(passed)
@@ -86,7 +86,7 @@ class LiveHistory(History):
         except HistoryCut as cut:
             while len(passed) > 1 and not self.holds(passed[-1]):
                 passed.pop()
-            passed[-1] = self._nearest(passed[-1].seq)
+            passed[-1] = self.nearest(passed[-1].seq)
             logger.warning("%s Going on after event %d.", cut, passed[-1].seq)
             return Batch([], [])
 
@@ -136,17 +136,18 @@ class LiveHistory(History):
 
     def _require(self, position: Position) -> None:
         if not self.holds(position):
-            fate = "has expired" if position.seq < self.catalog.marks().origin_seq else "was lost by Redis"
+            fate = "has expired" if position.seq < self.origin_seq() else "was lost by Redis"
             raise HistoryCut(f"Event {position.seq or 1} {fate}.")
 
-    def _nearest(self, seq: int) -> Position:
-        return self._position_at(max(seq, self.catalog.marks().origin_seq)) or log_head(self.link)
+    def nearest(self, seq: int) -> Position:
+        """The position at this event, or else at the nearer end of what is kept."""
+        return self._position_at(max(seq, self.origin_seq())) or log_head(self.link)
 
     def _position_at(self, seq: int) -> Position | None:
         entries: Any = seq and self.link.redis.xrange(self.link.keys.log, f"{seq}-0", f"{seq}-0")
         if entries:
             return position_of(orjson.loads(entries[0][1][b"event"]))
-        if seq < self.catalog.marks().origin_seq:
+        if seq < self.origin_seq():
             return None
         if not seq:
             return Position()

@@ -20,6 +20,14 @@ class When(NamedTuple):
         """Whether the event's pass had begun by then."""
         return event["pass"] <= self.seq and event["time"] <= self.time
 
+    def is_after(self, event: Event) -> bool:
+        """Or at it. Unlike `includes`, this can split a pass."""
+        return event["seq"] <= self.seq and event["time"] <= self.time
+
+    def is_before(self, event: Event) -> bool:
+        """Or at it."""
+        return event["seq"] >= self.seq or event["time"] >= self.time
+
 
 LATEST = When()
 
@@ -55,5 +63,6 @@ def format_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")
 
 
-def expired(seq: int, seconds: float) -> Refused:
-    return Refused(f"The log is kept only from event {seq}, at {format_time(seconds)}. What came before has expired.")
+class Expired(Refused):
+    def __init__(self, seq: int, seconds: float) -> None:
+        super().__init__(f"The log is kept only from event {seq}, at {format_time(seconds)}. The rest has expired.")

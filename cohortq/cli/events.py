@@ -1,0 +1,119 @@
+"""`cohortq events`: the log, for people or as an export."""
+
+import sys
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from itertools import compress
+
+import click
+
+from ..events.errors import Refused, unknown
+from ..projections.fold import FOLDS
+from ..projections.narration import Narrator
+from ..projections.selection import Selection
+from ..projections.snapshot import Snapshot
+from ..workers.history import LATEST, Export, History, LiveHistory, When, parse_when
+from ..workers.history.export import origin_line
+from ..workers.history.history import Batch
+from ..workers.history.when import Expired, format_time
+from ..workers.local import open_cluster
+from . import given_url, json_option, url_option
+from .terminal import say
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Go on printing events as they happen.")
+@click.option("--job", metavar="JOB", help="Only those about this job.")
+@click.option("--node", metavar="NODE", help="Only those about this node, and the work placed on it.")
+@click.option("--queue", metavar="QUEUE", help="Only those about this queue, and its work.")
+@click.option("--type", "types", metavar="TYPE", multiple=True, help="Only this type, or such as 'task.*'. Repeatable.")
+@click.option("--since", metavar="WHEN", help="From this sequence number or time.")
+@click.option("--until", metavar="WHEN", help="Up to this sequence number or time.")
+@json_option
+@url_option
+def events(
+    file: str | None,
+    follow: bool,
+    job: str | None,
+    node: str | None,
+    queue: str | None,
+    types: tuple[str, ...],
+    since: str | None,
+    until: str | None,
+    as_json: bool,
+) -> None:
+    """Print the log of the cluster, or of an export. With --json and no filter, the output is an export.
+
+    Example: cohortq events --job train --since '2h ago'
+    """
+    first, last = parse_when(since) if since else None, parse_when(until) if until else LATEST
+    kinds = _types_matching(types)
+    if follow and (file or until):
+        raise Refused("--follow reads a running cluster for ever, so it takes no FILE or --until.")
+    history = open_history(file)
+    workload = _find_job(history, job) if job else None
+    start = _start(history, When(seq=int(workload)) if workload else first)
+    selection, narrator = Selection(start.cluster, workload, node, queue), Narrator(start.cluster)
+    if as_json and start.position.seq and not (job or node or queue or types or since):
+        _print_lines([origin_line(start)])
+    for lines, batch in _batches(history, start, follow):
+        wanted = [selection.includes(event) and event["type"] in kinds and last.is_after(event) for event in batch]
+        if first:
+            wanted = [chosen and first.is_before(event) for chosen, event in zip(wanted, batch, strict=True)]
+        if as_json:
+            _print_lines(list(compress(lines, wanted)))
+        elif told := [
+            f"{event['seq']:>7}  {format_time(event['time'])}  {text}"
+            for event, text in compress(zip(batch, map(narrator.tell, batch), strict=True), wanted)
+        ]:
+            say("\n".join(told))
+        if not last.is_after(batch[-1]):
+            return
+
+
+def open_history(file: str | None) -> History:
+    return Export(file) if file else LiveHistory(open_cluster(given_url()))
+
+
+def _types_matching(written: tuple[str, ...]) -> set[str]:
+    kinds: set[str] = set()
+    for pattern in (part.strip().lower() for each in written for part in each.split(",")):
+        matching = {kind for kind in FOLDS if fnmatchcase(kind, pattern) or kind.startswith(f"{pattern}.")}
+        if not matching:
+            raise unknown("event type", pattern, FOLDS)
+        kinds |= matching
+    return kinds or set(FOLDS)
+
+
+def _find_job(history: History, job: str) -> str:
+    """An id needs no state, as it is the `seq` of the submission. So it is found however long ago that was."""
+    if job.isascii() and job.isdecimal() and len(job) < 19:
+        event = next(history.events(max(0, int(job) - 1)), None)
+        if event and event["type"] == "workload.submitted" and event["workload"] == job:
+            return job
+    cluster = history.state_at().cluster
+    if identity := cluster.resolve(job):
+        return identity
+    raise unknown("job", job, cluster.names)
+
+
+def _start(history: History, first: When | None) -> Snapshot:
+    """A state from before the first event that is wanted, which knows the jobs that were unfinished then."""
+    try:
+        return history.snapshot_before(When(first.seq - 1, first.time - 1)) if first else history.origin()
+    except Expired:
+        return history.origin()
+
+
+def _batches(history: History, start: Snapshot, follow: bool) -> Iterator[Batch]:
+    if follow and isinstance(history, LiveHistory):
+        return history.follow(start.position.seq)
+    return history.batches(start.position)
+
+
+def _print_lines(lines: list[bytes]) -> None:
+    if lines and sys.stdout.isatty():
+        say(b"\n".join(lines).decode())
+    elif lines:
+        click.echo(b"\n".join(lines))

@@ -1,0 +1,43 @@
+"""The recorded arrivals and run times, played again under other quotas, strategies or nodes."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+from typing import TypedDict
+
+from ...events.log import Event
+from ...projections.cluster import Cluster
+from ...projections.fold import apply
+from .changes import Changes, changes_in
+from .recording import Recording
+from .rerun import Rerun
+from .tally import Result, Tally
+
+__all__ = ["Changes", "Comparison", "changes_in", "what_if"]
+
+
+class Comparison(TypedDict):
+    happened: Result
+    what_if: Result
+    same_order: bool  # Of admissions.
+    notes: list[str]  # How the jobs were treated whose run times the log doesn't hold.
+
+
+def what_if(cluster: Cluster, events: Iterable[Event], changes: Changes) -> Comparison:
+    """Compare the events that follow a state, which changes, with their rerun."""
+    recording, happened = Recording(cluster), Tally()
+    for _, group in groupby(events, itemgetter("pass")):
+        logged = list(group)
+        for event in logged:
+            recording.note(event)
+            apply(cluster, event)
+        happened.count(logged, cluster)
+    recording.close()
+    happened.close(cluster)
+    rerun = Rerun(recording, changes).play()
+    return {
+        "happened": happened.result(),
+        "what_if": rerun.result(),
+        "same_order": happened.admissions == rerun.admissions,
+        "notes": recording.notes(),
+    }
