@@ -7,9 +7,9 @@ from math import inf
 from typing import Any
 
 from ...events.errors import Refused
+from ...events.keys import NODE_SENDER
 from ...events.log import Event
 from ...events.orders import Receipt
-from ...events.reports import NODE_SENDER
 from ...projections.cluster import Cluster
 from ...projections.workloads import Task, Workload
 from ..cycle import settle
@@ -84,7 +84,7 @@ class VirtualCluster:
 
         What is due at that very time is left for the next call, so that it shares a pass with what arrives then.
         """
-        while (due_at := self._next_due()) < until:
+        while (due_at := self.next_due()) < until:
             self.now = max(self.now, due_at)
             self.rest()
         if until < inf:
@@ -92,7 +92,7 @@ class VirtualCluster:
 
     def rest(self) -> None:
         """Play all that is due now."""
-        while self._next_due() <= self.now:
+        while self.next_due() <= self.now:
             self._close(self._open())
 
     @contextmanager
@@ -103,7 +103,7 @@ class VirtualCluster:
         self._close(step)
         self.rest()
 
-    def _next_due(self) -> float:
+    def next_due(self) -> float:
         deadline = self.cluster.next_deadline()
         external_end = self._external_ends[0][0] if self._external_ends else inf
         return min(self._nodes.next_report_at(), external_end, inf if deadline is None else deadline)
