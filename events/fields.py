@@ -57,19 +57,21 @@ def _capacity(written: object) -> Amounts:
     return amounts
 
 
-def _label_value(written: object) -> object:
+def _bool_as_word(written: object) -> object:
     return str(written).lower() if isinstance(written, bool) else written
 
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH), AfterValidator(_without_nul)]
-Text = Annotated[str, Field(max_length=limits.TEXT_LENGTH), AfterValidator(_without_nul)]
-LabelValue = Annotated[str, Field(max_length=limits.NAME_LENGTH), BeforeValidator(_label_value)]
+Text = Annotated[
+    str, Field(max_length=limits.TEXT_LENGTH), AfterValidator(_without_nul), BeforeValidator(_bool_as_word)
+]
+LabelValue = Annotated[str, Field(max_length=limits.NAME_LENGTH), BeforeValidator(_bool_as_word)]
 Labels = Annotated[dict[Name, LabelValue], Field(max_length=limits.CONSTRAINTS)]
 Count = Annotated[int, Field(ge=0, le=1 << 53)]
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Bundle = Annotated[Amounts, BeforeValidator(_bundle)]
-Capacity = Annotated[Amounts, BeforeValidator(_capacity)]
+Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
+Bundle = Annotated[Amounts, BeforeValidator(_bundle, dict[str, float | str])]
+Capacity = Annotated[Amounts, BeforeValidator(_capacity, dict[str, float | str])]
 
 _Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute", ""]
 _Operator = Literal["Equal", "Exists"]
@@ -111,9 +113,12 @@ def _toleration(written: object) -> object:
     return fields
 
 
-Taints = Annotated[list[Annotated[TaintModel, BeforeValidator(_spelt_out)]], Field(max_length=limits.CONSTRAINTS)]
+Taints = Annotated[
+    list[Annotated[TaintModel, BeforeValidator(_spelt_out, TaintModel | str)]], Field(max_length=limits.CONSTRAINTS)
+]
 Tolerations = Annotated[
-    list[Annotated[TolerationModel, BeforeValidator(_toleration)]], Field(max_length=limits.CONSTRAINTS)
+    list[Annotated[TolerationModel, BeforeValidator(_toleration, TolerationModel | str)]],
+    Field(max_length=limits.CONSTRAINTS),
 ]
 
 

@@ -4,6 +4,8 @@ import re
 
 from .errors import Refused
 
+NODE_SENDER = "node-"  # Starts the sender id, or incarnation, of every node.
+
 
 class Keys:
     def __init__(self, cluster: str = "default") -> None:

@@ -309,7 +309,7 @@ class TaskRequeued(Envelope):
 
 
 class TaskEnded(Envelope):
-    """Tasks have their outcome, where no `task.finished` with a plain success says so."""
+    """Tasks failed for good, or were cancelled. A success needs no event but its `task.finished`."""
 
     type: Literal["task.ended"]
     workload: str

@@ -6,9 +6,8 @@ from pydantic import Field
 
 from . import limits
 from .fields import Capacity, Count, Int32, Labels, Model, Name, Taints, Text
+from .keys import NODE_SENDER as NODE_SENDER
 from .log import Ending
-
-NODE_SENDER = "node-"  # Starts every incarnation.
 
 
 class Report(Model):

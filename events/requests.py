@@ -48,7 +48,7 @@ def _priority(written: object) -> object:
 
 
 Priority = Annotated[int | Name, BeforeValidator(_priority)]
-OneOrMore = BeforeValidator(_listed)
+OneOrMore = BeforeValidator(_listed, list[str] | str)
 
 
 class Request(Model):

@@ -42,6 +42,7 @@ class Cluster:
         self.clients: dict[str, dict[str, None]] = {}  # The workloads that end with each client.
         self.parked: dict[Wake, dict[Shape, None]] = {"nodes": {}, "order": {}}
         self.parked_in_group: dict[str, dict[Shape, None]] = {}
+        self.preferring: dict[str, dict[Shape, None]] = {}  # The shapes with an affinity, by node.
         self.reservers: dict[Shape, None] = {}  # Oldest reservation first.
         self.held: dict[int, Grant] = {}
         self.leaving: dict[int, Grant] = {}  # Stopped, and not yet gone.
@@ -75,6 +76,8 @@ class Cluster:
                     request[resource] = request.get(resource, 0) + amount
             shape = self.shapes[key] = Shape(key, needs, event["kind"], event["bundles"], request)
             self._bind(shape)
+            if "affinity" in event:
+                self.preferring.setdefault(event["affinity"]["node"], {})[shape] = None
         shape.users += 1
         return shape
 
@@ -82,6 +85,10 @@ class Cluster:
         shape.users -= 1
         if not shape.users:
             del self.shapes[shape.key]
+            if affinity := shape.needs.get("affinity"):
+                del self.preferring[affinity["node"]][shape]
+                if not self.preferring[affinity["node"]]:
+                    del self.preferring[affinity["node"]]
 
     def _bind(self, shape: Shape) -> None:
         """Look up what a shape's names mean under the present quotas."""

@@ -124,7 +124,9 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
     succeeded = event["exit_code"] == 0 and "ending" not in event
     if grant.ranks is not None:
         grant.ranks.discard(event["rank"])
-        grant.failure = grant.failure or (None if succeeded else event)
+        # Ranks crash when a peer's node dies, before that death is known. The loss is the cause.
+        if not succeeded and (grant.failure is None or event.get("ending") == "lost"):
+            grant.failure = event
         if grant.ranks:
             return
         succeeded = grant.failure is None

@@ -125,12 +125,11 @@ def task_requeued(cluster: Cluster, event: log.TaskRequeued) -> None:
 
 def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
     workload, indexes = cluster.workloads[event["workload"]], event["indexes"]
+    take_waiting(workload, indexes)
     if event["outcome"] == "cancelled":
-        take_waiting(workload, indexes)
-    if event["outcome"] != "succeeded":
         _void(workload, set(indexes))
-        if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
-            workload.failure = event["outcome"], event["exit_code"], event["reason"]
+    if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
+        workload.failure = event["outcome"], event["exit_code"], event["reason"]
     settle(workload, indexes)
     cluster.line_up(workload)
 

@@ -79,6 +79,10 @@ class Node(Room):
         self.weightless += sign * (not bundle)
         self.touch()
 
+    def could_hold(self, bundle: Amounts) -> bool:
+        """Whether the bundle would fit if nothing ran here."""
+        return all(self.capacity.get(resource, 0) >= amount for resource, amount in bundle.items())
+
     def touch(self) -> None:
         """Have the index look at this node again."""
         self._changed[self.number] = self
@@ -108,7 +112,7 @@ class Nodes:
         self.by_name: dict[str, Node] = {}  # In the order of their numbers.
         self.by_incarnation: dict[str, Node] = {}  # The living.
         self.by_number: dict[int, Node] = {}
-        self.version = 0  # Changes whenever what the empty nodes could hold does.
+        self.could_hold: dict[bytes, bool] = {}  # A cache for placement, true until any node is reshaped.
         self._changed: dict[int, Node] = {}
         self._filed: dict[int, Vacancy] = {}
         self._alike: dict[Vacancy, list[int]] = {}
@@ -146,7 +150,7 @@ class Nodes:
                 self._changed.pop(node.number, None)
 
     def reshaped(self, node: Node) -> None:
-        self.version += 1
+        self.could_hold.clear()
         node.touch()
 
     def alike_with_some_of(self, bundle: Amounts) -> Iterable[list[int]]:

@@ -62,6 +62,12 @@ class Member:
         unlent = max(0, self.kept.get(slot, 0) - used)
         return min(self.ceiling.get(slot, UNLIMITED) - used, unlent + self.parent.free(slot))
 
+    def fits(self, charge: Charge) -> bool:
+        return all(amount <= self.free(slot) for slot, amount in charge.items())
+
+    def fits_own_quota(self, charge: Charge) -> bool:
+        return all(self.used.get(slot, 0) + amount <= self.quota.get(slot, 0) for slot, amount in charge.items())
+
     def most(self, slot: Slot) -> int:
         """What would be free if nothing ran."""
         if self.parent is None:
@@ -105,6 +111,10 @@ class Queue(Member):
     reserver: Shape | None = None
     grants: dict[int, Grant] = field(default_factory=dict)  # All but the stopped.
     leaving: int = 0  # The stopped.
+
+    def limited(self, charge: Charge) -> Charge:
+        """The part of a charge that some quota limits."""
+        return {slot: amount for slot, amount in charge.items() if slot[1] in self.group_of}
 
     @property
     def preempts(self) -> bool:

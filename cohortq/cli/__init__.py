@@ -42,6 +42,7 @@ COMMANDS = {
         ("cordon", "cordon", "Place no new work on a node"),
         ("drain", "cordon", "Cordon a node and move its work"),
         ("uncordon", "cordon", "Put a node back in service"),
+        ("handback", "rq", "Hand waiting RQ jobs back to plain RQ"),
         ("completion", "completion", "Print the script for shell completion"),
     ],
 }

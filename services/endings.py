@@ -1,0 +1,247 @@
+"""How grants, tasks and workloads end, and what follows."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Literal
+
+from ..events import log
+from ..events.durations import format_duration
+from ..projections.cluster import Cluster
+from ..projections.workloads import Grant, Workload
+from .launch import by_node
+from .passes import Pass
+
+Budget = Literal["retry", "restart", "nothing"]
+
+# What another attempt spends, by how the last one ended.
+_SPENDS: dict[log.Ending | None, Budget] = {
+    None: "retry",
+    "timeout": "retry",
+    "memory": "retry",
+    "unstartable": "retry",
+    "lost": "restart",
+    "stopped": "restart",  # By its node, which is going. An eviction is told by the grant.
+    "node_fault": "nothing",
+}
+_EVICTIONS: dict[log.StopReason | None, str] = {
+    "preempted": "It was preempted.",
+    "drained": "Its node or queue was drained.",
+    "returned": "Its group gave up its bundle.",
+}
+
+
+def stop(step: Pass, grant: Grant, reason: log.StopReason, by: Workload | None = None, rule: str = "") -> None:
+    """Take a grant out of the books, and have its processes ended. `by` is the workload that preempts it."""
+    if grant.stopped:
+        return
+    for member in list(work_in(step.cluster, grant)):
+        stop(step, member, "returned")
+    step.triggers.released(grant, step.cause)
+    event: log.GrantStopped = {"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason}
+    if by:
+        step.record({**event, "type": "workload.preempted", "by": by.id, "rule": rule})
+    elif grant.launched:
+        step.record(event)
+    if grant.launched:
+        for node in by_node(grant, list(range(len(grant.places)))):
+            step.order(node, {"order": "stop", "grant": grant.id})
+    else:
+        abandon(step, grant, _EVICTIONS.get(reason, "It was stopped."))
+
+
+def work_in(cluster: Cluster, group: Grant, bundles: list[int] | None = None) -> Iterator[Grant]:
+    """The grants that run in a group, or in some of its bundles."""
+    workload = cluster.workloads.get(group.workload)
+    members = (cluster.workloads[member] for member in (workload and workload.members) or ())
+    for grant in {grant: None for member in members for grant in (member.grants or {}).values()}:
+        if not grant.stopped and (bundles is None or any(p and p.in_bundle in bundles for p in grant.places)):
+            yield grant
+
+
+def abandon(step: Pass, grant: Grant, reason: str) -> None:
+    """End a grant that has no process. Its tasks wait again."""
+    if not grant.stopped:
+        step.triggers.released(grant, step.cause)
+    if grant.shape.two_phase:
+        return_bundles(step, grant, grant.bundles_in("placed", "prepared", "committed"), reason)
+    ran, unstarted = grant.indexes_by_workload("started"), grant.indexes_by_workload("granted")
+    step.record({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
+    for identity, indexes in unstarted.items():
+        requeue_tasks(step, step.cluster.workloads[identity], indexes, reason, attempted=False)
+    for identity, indexes in ran.items():
+        _evicted(step, step.cluster.workloads[identity], indexes, reason)
+
+
+def return_bundles(step: Pass, grant: Grant, bundles: list[int], reason: str) -> None:
+    if not bundles:
+        return
+    for node, numbers in by_node(grant, bundles).items():
+        step.triggers.room_freed.setdefault(node, step.cause)
+        step.order(node, {"order": "return", "grant": grant.id, "bundles": numbers})
+    step.record(
+        {"type": "bundle.returned", "grant": grant.id, "workload": grant.workload, "bundles": bundles, "reason": reason}
+    )
+
+
+def finish(step: Pass, event: log.TaskFinished) -> None:
+    """Log the end of attempts, and decide what becomes of their tasks."""
+    cluster = step.cluster
+    grant, workload = cluster.grants[event["grant"]], cluster.workloads.get(event["workload"])
+    indexes = [index for index in event["indexes"] if grant.tasks[event["workload"], index] != "void"]
+    step.record(event)
+    after_letting_go(step, grant, workload)
+    if grant.ranks:
+        if grant.failure:
+            stop(step, grant, "failed")
+        return
+    if workload is None or not indexes:
+        return
+    last = grant.failure or event
+    if last["exit_code"] == 0 and "ending" not in last:
+        end_if_done(step, workload)
+    elif grant.stopped in _EVICTIONS and (last.get("ending") == "stopped" or grant.shape.two_phase):
+        _evicted(step, workload, indexes, _EVICTIONS[grant.stopped])
+    else:
+        _try_again(step, workload, indexes, last)
+
+
+def after_letting_go(step: Pass, grant: Grant, workload: Workload | None) -> None:
+    """Wake what is helped by tasks having left a grant."""
+    if not grant.tasks and not grant.stopped:
+        step.triggers.released(grant, step.cause)
+        step.triggers.from_outside(grant.queue, step.cause)
+    if workload and workload.throttle:
+        step.agenda.wake(workload.shape, step.cause)
+
+
+def _try_again(step: Pass, workload: Workload, indexes: list[int], last: log.TaskFinished) -> None:
+    budget, reason = _SPENDS[last.get("ending")], _describe(workload, last)
+    if budget == "nothing":
+        requeue_tasks(step, workload, indexes, reason, attempted=workload.shape.two_phase)
+        return
+    again: list[int] = []
+    spent: list[int] = []
+    for index in indexes:
+        past = workload.past(index)
+        left = workload.retries - past.retries if budget == "retry" else workload.restarts - past.restarts
+        (again if left > 0 else spent).append(index)
+    if again:
+        requeue_tasks(step, workload, again, reason, attempted=True, spends=budget)
+    if spent:
+        reason += " It has no restart left." if budget == "restart" else ""
+        end_tasks(step, workload, spent, "failed", last["exit_code"], reason)
+
+
+def _describe(workload: Workload, last: log.TaskFinished) -> str:
+    where = f" on {last['node']}" if "node" in last else ""
+    if reason := last.get("reason"):
+        return reason if reason.endswith((".", "?")) else f"{reason}."
+    match last.get("ending"):
+        case None:
+            return f"It exited with code {last['exit_code']}{where}."
+        case "timeout":
+            return f"It passed its time limit of {format_duration(workload.shape.needs.get('time_s', 0))}."
+        case "memory":
+            return "It passed its memory limit."
+        case "unstartable" | "node_fault":
+            return f"It couldn't be started{where}."
+        case "lost" | "stopped":
+            return f"Its process was lost{where}."
+
+
+def _evicted(step: Pass, workload: Workload, indexes: list[int], reason: str) -> None:
+    if workload.restarts:
+        requeue_tasks(step, workload, indexes, reason, attempted=True)
+    else:
+        end_tasks(step, workload, indexes, "failed", None, f"{reason} With restarts at 0, it never starts twice.")
+
+
+def requeue_tasks(
+    step: Pass, workload: Workload, indexes: list[int], reason: str, attempted: bool, spends: Budget = "nothing"
+) -> None:
+    event: log.TaskRequeued = {
+        "type": "task.requeued",
+        "workload": workload.id,
+        "indexes": indexes,
+        "reason": reason,
+        "attempted": attempted,
+    }
+    if spends != "nothing":
+        event["spends"] = spends
+    step.triggers.leaving_line(workload, step.cause)
+    step.record(event)
+    step.agenda.wake(workload.shape, step.cause)
+
+
+def end_tasks(
+    step: Pass, workload: Workload, indexes: list[int], outcome: log.Outcome, exit_code: int | None, reason: str
+) -> None:
+    step.triggers.leaving_line(workload, step.cause)
+    step.record(
+        {
+            "type": "task.ended",
+            "workload": workload.id,
+            "indexes": indexes,
+            "outcome": outcome,
+            "exit_code": exit_code,
+            "reason": reason,
+        }
+    )
+    if outcome == "cancelled":
+        _stop_void_tasks(step, workload, indexes)
+    end_if_done(step, workload)
+
+
+def end_if_done(step: Pass, workload: Workload) -> None:
+    if not workload.unfinished:
+        end_workload(step, workload, *(workload.failure or ("succeeded", 0, "")))
+
+
+def end_workload(step: Pass, workload: Workload, outcome: log.Outcome, exit_code: int | None, reason: str) -> None:
+    """A group takes its work along, and a workload that didn't succeed its dependants."""
+    workloads = step.cluster.workloads
+    ending = deque([(workload, outcome, exit_code, reason)])
+    while ending:
+        workload, outcome, exit_code, reason = ending.popleft()
+        if workload.id not in workloads:
+            continue
+        for member in list(workload.members or ()):
+            if member in workloads:
+                end_workload(step, workloads[member], "failed", None, f"Its group {workload.label} was removed.")
+        if workload.id in workloads:
+            _end_one(step, workload, outcome, exit_code, reason)
+        for dependant in filter(None, map(workloads.get, workload.dependants or ())):
+            if outcome == "succeeded":
+                step.agenda.wake(dependant.shape, step.cause)
+            else:
+                ending.append((dependant, "failed", None, dependency_failure(workload.label, outcome)))
+
+
+def dependency_failure(label: str, outcome: log.Outcome) -> str:
+    return f"It was to run after {label}, which {'failed' if outcome == 'failed' else 'was cancelled'}."
+
+
+def _end_one(step: Pass, workload: Workload, outcome: log.Outcome, exit_code: int | None, reason: str) -> None:
+    event: log.WorkloadEnded = {
+        "type": "workload.ended",
+        "workload": workload.id,
+        "outcome": outcome,
+        "exit_code": exit_code,
+    }
+    if reason:
+        event["reason"] = reason
+    step.triggers.leaving_line(workload, step.cause)
+    step.record(event)
+    _stop_void_tasks(step, workload, None)
+
+
+def _stop_void_tasks(step: Pass, workload: Workload, indexes: list[int] | None) -> None:
+    """A lease goes on with the tasks of others."""
+    for grant in list((workload.grants or {}).values()):
+        if all(state == "void" for state in grant.tasks.values()):
+            stop(step, grant, "cancelled")
+        elif not grant.stopped:
+            void = grant.indexes_by_workload("void").get(workload.id, [])
+            if void := void if indexes is None else sorted(set(void).intersection(indexes)):
+                for node in by_node(grant, [0]):
+                    step.order(node, {"order": "stop", "grant": grant.id, "workload": workload.id, "indexes": void})

@@ -1,0 +1,53 @@
+"""One scheduling pass: the events that it logs, and what it sends."""
+
+from typing import Any
+
+from ..events.log import Event
+from ..events.orders import Order, Start
+from ..projections.cluster import Cluster
+from ..projections.fold import apply
+from ..projections.nodes import Node
+from ..projections.workloads import Grant, Shape
+from .agenda import Agenda
+from .triggers import Triggers
+
+RULES = 1  # Raise it with any change that could decide the same facts differently.
+
+_MAILED = frozenset({"task.ended", "task.requeued", "workload.ended", "bundle.committed", "bundle.returned"})
+
+
+class Pass:
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster = cluster
+        self.now = now
+        self.events: list[Event] = []
+        self.orders: dict[str, list[Order]] = {}  # By incarnation.
+        self.mail: dict[str, list[Event]] = {}  # By client.
+        self.environments: dict[str, dict[str, str]] = {}  # By workload.
+
+        self.cause = 0  # The fact that the next decision follows from.
+        self.triggers = Triggers()
+        self.agenda = Agenda(now)
+        self.starts: dict[Grant, Start] = {}  # The orders that a lease can still be added to.
+        self.warnings: dict[Shape, str | None] = {}
+        self._first_seq = cluster.seq + 1
+
+    def record(self, event: Event) -> Any:
+        """Log an event and fold it. It is a decision if a fact is being followed up, and else that fact."""
+        cluster = self.cluster
+        logged: Any = {"seq": cluster.seq + 1, "time": self.now, **event, "pass": self._first_seq}
+        if self.cause:
+            logged["cause"] = self.cause
+        else:
+            self.cause = logged["seq"]
+        if logged["type"] in _MAILED:
+            workload = cluster.workloads.get(logged["workload"])
+            if workload and workload.client:
+                self.mail.setdefault(workload.client, []).append(logged)
+        apply(cluster, logged)
+        self.events.append(logged)
+        return logged
+
+    def order(self, node: Node, order: Order) -> None:
+        if node.alive:
+            self.orders.setdefault(node.incarnation, []).append(order)

@@ -1,0 +1,45 @@
+"""What a pass has changed that may help parked work. Each is kept with the fact that caused it."""
+
+from ..projections.nodes import Node
+from ..projections.quotas import Queue
+from ..projections.workloads import Grant, Workload
+
+
+class Triggers:
+    """Trees are named by a queue of theirs, since a change of quotas builds them anew."""
+
+    def __init__(self) -> None:
+        self.quota_freed: dict[Queue, int] = {}
+        self.quotas_changed: dict[Queue, int] = {}
+        self.room_freed: dict[Node, int] = {}
+        self.node_changed: dict[Node, int] = {}
+        self.bundle_freed: dict[str, int] = {}  # By group.
+        self.order_changed: dict[Queue, int] = {}
+        self.admitted: dict[Queue, int] = {}
+        self.outside: dict[Queue, int] = {}
+
+    def __bool__(self) -> bool:
+        """Whether there is any but of admissions, which are acted on last."""
+        return any(causes for causes in vars(self).values() if causes is not self.admitted)
+
+    def released(self, grant: Grant, cause: int) -> None:
+        """Call it while the grant still has its places."""
+        if grant.queue:
+            self.quota_freed.setdefault(grant.queue, cause)
+        for place in filter(None, grant.places):
+            if place.in_bundle is None:
+                self.room_freed.setdefault(place.node, cause)
+            else:
+                self.bundle_freed.setdefault(grant.shape.needs["group"], cause)
+
+    def leaving_line(self, workload: Workload, cause: int) -> None:
+        """Call it while the workload is still in line, where it may hold others back."""
+        shape, queue = workload.shape, workload.shape.queue
+        if queue and workload.turn and shape.waiting.first() is workload:
+            strict_head = queue.spec["strategy"] == "StrictFIFO" and queue.line.first() is shape
+            if strict_head or queue.reserver is shape:
+                self.order_changed.setdefault(queue, cause)
+
+    def from_outside(self, queue: Queue | None, cause: int) -> None:
+        if queue and queue.tree.evicted:
+            self.outside.setdefault(queue, cause)
