@@ -18,7 +18,8 @@ def start_watchdog() -> subprocess.Popen[bytes]:
 
     The group also keeps a terminal's Ctrl-C from the children, so that they can be stopped in order.
     """
-    return subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
+    command = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
 
 
 class Child:

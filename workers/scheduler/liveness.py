@@ -12,7 +12,7 @@ import redis
 from ...events.connection import SOCKET_TIMEOUT_S, Link
 from ...events.durations import format_duration, parse_duration
 from ...events.errors import Refused
-from ...events.reports import NODE_SENDER
+from ...events.keys import NODE_SENDER
 from ...projections.cluster import Cluster
 from ..presence import HEARTBEAT_S, is_present
 from .election import LEASE_S, Term
