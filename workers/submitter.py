@@ -8,7 +8,7 @@ from ..events.connection import redacted
 
 _LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR")
 # When the submitter is itself a job, these describe that job and not the new one.
-_OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_NODE", "COHORTQ_INDEX", "COHORTQ_ATTEMPT", "COHORTQ_RANK")
+_OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "OMP_NUM_THREADS")
 
 
 def user_name() -> str:
@@ -20,10 +20,11 @@ def user_name() -> str:
 
 def portable_environment() -> dict[str, str]:
     """This process's variables, less those that only hold here, that JSON can't hold, or that open the cluster."""
+    left_behind = _LOCAL + _OF_A_JOB if "COHORTQ_JOB" in os.environ else _LOCAL
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in _LOCAL + _OF_A_JOB
+        if name not in left_behind
         and not name.startswith("SSH_")
         and not (name == "COHORTQ_URL" and value != redacted(value))
         and 0 < len(name) <= limits.NAME_LENGTH

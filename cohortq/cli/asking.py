@@ -1,0 +1,41 @@
+"""Sending requests to the scheduler in the user's name, and passing on what it answers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..events.connection import Link
+from ..events.errors import Refused
+from ..events.orders import Receipt
+from ..events.streams import Sender
+from ..workers.submitter import user_name
+from .terminal import notice
+
+Request = dict[str, Any]
+
+_REQUESTS_IN_MESSAGE = 500  # Few enough that the scheduler's pass stays short.
+
+
+def signed(requests: Sequence[Request]) -> list[Request]:
+    signature = {"user": user_name()}
+    return [signature | request for request in requests]
+
+
+def ask(link: Link, requests: Sequence[Request]) -> Iterator[Receipt]:
+    """Each request's receipt, once it is durably accepted or refused."""
+    sender = Sender(link)
+    for start in range(0, len(requests), _REQUESTS_IN_MESSAGE):
+        yield from sender.ask(signed(requests[start : start + _REQUESTS_IN_MESSAGE]))["receipts"]
+
+
+def demand(link: Link, requests: Sequence[Request]) -> list[Receipt]:
+    """Ask, print the notices, and raise if any request was refused."""
+    receipts = list(ask(link, requests))
+    print_notices(receipts)
+    if errors := [receipt["error"] for receipt in receipts if "error" in receipt]:
+        raise Refused("\n".join(errors))
+    return receipts
+
+
+def print_notices(receipts: Sequence[Receipt]) -> None:
+    for text in dict.fromkeys(text for receipt in receipts for text in receipt.get("notices", ())):
+        notice(text)

@@ -1,0 +1,92 @@
+"""Waiting for jobs, and changing them."""
+
+from collections import deque
+
+import click
+
+from ..events.durations import format_duration, parse_duration
+from ..projections.views_records import FINISHED
+from ..workers.local import open_cluster
+from ..workers.views import Views
+from . import given_url, url_option
+from .asking import Request, demand
+from .following import fate, follow_all
+from .job_flags import blaming
+from .terminal import notice
+
+_TIMED_OUT = 124  # As timeout(1) exits.
+
+_jobs_argument = click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+
+
+@click.command()
+@_jobs_argument
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit 124. The jobs go on.")
+@url_option
+def wait(jobs: tuple[str, ...], timeout: str | None) -> None:
+    """Wait for jobs to end. Exits 0 if all succeeded, and 1 if any didn't.
+
+    Example: cohortq wait train evaluate --timeout 2h
+    """
+    with blaming("timeout"):
+        timeout_s = None if timeout is None else parse_duration(timeout)
+    views = Views(open_cluster(given_url()))
+    ids = [views.workload(job)["id"] for job in jobs]
+    [records] = deque(follow_all(views, ids, timeout_s), maxlen=1)
+    unsuccessful = [record for record in records if record["state"] != "succeeded"]
+    for record in unsuccessful:
+        notice(fate(record))
+    if timeout_s is not None and any(record["state"] not in FINISHED for record in records):
+        notice(f"Timed out after {format_duration(timeout_s)}.")
+        raise SystemExit(_TIMED_OUT)
+    raise SystemExit(1 if unsuccessful else 0)
+
+
+@click.command()
+@_jobs_argument
+@click.option("--force", is_flag=True, help="Cancel other users' jobs too.")
+@url_option
+def cancel(jobs: tuple[str, ...], force: bool) -> None:
+    """Cancel jobs. One that runs gets SIGTERM, and SIGKILL after its queue's grace period.
+
+    Example: cohortq cancel train 42
+    """
+    _change(jobs, {"type": "workload.cancelled", "force": force})
+
+
+@click.command()
+@_jobs_argument
+@url_option
+def hold(jobs: tuple[str, ...]) -> None:
+    """Keep jobs from starting until they are released. Tasks that already run go on.
+
+    Example: cohortq hold sweep
+    """
+    _change(jobs, {"type": "workload.updated", "held": True})
+
+
+@click.command()
+@_jobs_argument
+@url_option
+def release(jobs: tuple[str, ...]) -> None:
+    """Let held jobs start.
+
+    Example: cohortq release sweep
+    """
+    _change(jobs, {"type": "workload.updated", "held": False})
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # So that -5 is a priority and not a flag.
+@click.argument("job")
+@click.argument("value", metavar="PRIORITY")
+@url_option
+def priority(job: str, value: str) -> None:
+    """Give JOB another PRIORITY: a number or a priority class. Higher goes first.
+
+    Example: cohortq priority train 10
+    """
+    _change((job,), {"type": "workload.updated", "priority": value})
+
+
+def _change(jobs: tuple[str, ...], request: Request) -> None:
+    demand(open_cluster(given_url()), [request | {"workload": job} for job in dict.fromkeys(jobs)])

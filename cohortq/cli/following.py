@@ -1,0 +1,54 @@
+"""Following many jobs at once, and saying how they fare."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from ..projections.views_records import FINISHED, WorkloadRecord
+from ..workers.views import Views
+
+_PAUSE_S = 0.05
+
+
+def follow_all(views: Views, ids: Sequence[str], timeout_s: float | None = None) -> Iterator[list[WorkloadRecord]]:
+    """The jobs' records whenever they change, until all have ended or the time is up."""
+    latest: dict[str, WorkloadRecord] = {}
+    unfinished, read_s = list(ids), 0.0
+
+    def read() -> list[WorkloadRecord]:
+        nonlocal read_s
+        began = time.monotonic()
+        records = views.records(unfinished)
+        read_s = time.monotonic() - began
+        return records
+
+    views.catch_up()
+    for records in views.watch(read, timeout_s):
+        latest |= {record["id"]: record for record in records}
+        found = {record["id"] for record in records}
+        # A record is missing while the views are rebuilt, and for good if a failover lost its job.
+        latest |= {identity: views.workload(identity) for identity in unfinished if identity not in found}
+        yield list(latest.values())
+        unfinished = [identity for identity in unfinished if latest[identity]["state"] not in FINISHED]
+        if not unfinished:
+            return
+        time.sleep(_PAUSE_S + 10 * read_s)  # Watching must not take the machine from the work that it watches.
+
+
+def label(record: WorkloadRecord) -> str:
+    return f"{record['name']} (job {record['id']})" if record["name"] else f"Job {record['id']}"
+
+
+def fate(record: WorkloadRecord) -> str:
+    """One line on how a job ended, or what it does now."""
+    state = record["state"]
+    if state == "pending" and "waits" in record:
+        return f"{label(record)} waits: {record['waits']['text']}"
+    if state not in FINISHED:
+        return f"{label(record)} is still {state}."
+    ended = f"{label(record)} {'was cancelled' if state == 'cancelled' else state}"
+    return f"{ended}: {record['reason'].rstrip('.')}." if record["reason"] and state != "succeeded" else f"{ended}."
+
+
+def exit_code(record: WorkloadRecord) -> int:
+    """Never 0 for a job that didn't succeed, even if its process exited 0 when told to stop."""
+    return 0 if record["state"] == "succeeded" else record["exit_code"] or 1

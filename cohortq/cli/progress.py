@@ -1,0 +1,119 @@
+"""Progress and a summary, for arrays and files of jobs."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..events.connection import Link
+from ..events.durations import format_duration
+from ..projections.views_records import FINISHED, WorkloadRecord, indexes_text
+from ..workers.output.reader import Attempt, NodeAway, OutputReader
+from ..workers.views import Views
+from .following import fate, follow_all
+from .terminal import notice, say
+
+_PLAIN_EVERY_S = 5.0
+_FAILURES_SHOWN = 10
+_TAIL_BYTES = 2000
+_TAIL_LINES = 5
+
+Show = Callable[[int, int, str], None]  # How many are done, of how many, and the same in words.
+
+
+def show_progress(link: Link, ids: Sequence[str]) -> list[WorkloadRecord]:
+    """Follow jobs to their end, and return their records."""
+    began, told = time.monotonic(), None
+    with _bar() if sys.stderr.isatty() else _plain_lines() as show:
+        for records in follow_all(Views(link), ids):
+            tasks = _count_tasks(records)
+            show(_done(tasks), tasks["total"], _progress(tasks, time.monotonic() - began))
+            stuck = next((record for record in records if "waits" in record and not tasks["running"]), None)
+            if stuck and (reason := stuck["waits"]["reason"]) and reason != told:
+                notice(fate(stuck))
+                told = reason
+    _summarise(link, records, time.monotonic() - began)
+    return records
+
+
+def _count_tasks(records: Sequence[WorkloadRecord]) -> Counter[str]:
+    tasks: Counter[str] = Counter()
+    for record in records:
+        tasks.update(record.get("tasks") or {"total": 1, record["state"]: 1})
+    return tasks
+
+
+def _done(tasks: Counter[str]) -> int:
+    return sum(tasks[state] for state in FINISHED)
+
+
+def _progress(tasks: Counter[str], elapsed_s: float) -> str:
+    done, total = _done(tasks), tasks["total"]
+    parts = [f"{done:,}/{total:,} done", *_counted(tasks, "running", "failed")]
+    if done:
+        rate = done / elapsed_s
+        parts.append(f"{rate:,.1f}/s" if rate >= 0.1 else f"{rate * 3600:.3g}/h")
+        parts.append(f"{format_duration(round((total - done) / rate))} left")
+    return ", ".join(parts)
+
+
+def _counted(tasks: Counter[str], *states: str) -> list[str]:
+    return [f"{tasks[state]:,} {state}" for state in states if tasks[state]]
+
+
+@contextmanager
+def _bar() -> Iterator[Show]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    with Progress(BarColumn(24), "{task.description}", console=Console(stderr=True), refresh_per_second=4) as bar:
+        task = bar.add_task("")
+        yield lambda done, total, text: bar.update(task, completed=done, total=total, description=text)
+
+
+@contextmanager
+def _plain_lines() -> Iterator[Show]:
+    due_at = 0.0
+
+    def show(done: int, total: int, text: str) -> None:
+        nonlocal due_at
+        if done == total or time.monotonic() >= due_at:
+            notice(text)
+            due_at = time.monotonic() + _PLAIN_EVERY_S
+
+    yield show
+
+
+def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float) -> None:
+    tasks = _count_tasks(records)
+    total = f"{tasks['total']:,} task{'s' * (tasks['total'] != 1)}"
+    say(f"{total} in {format_duration(elapsed_s)}: {', '.join(_counted(tasks, *FINISHED))}.")
+    unsuccessful = [record for record in records if record["state"] != "succeeded"]
+    for record in unsuccessful[:_FAILURES_SHOWN]:
+        say(fate(record))
+        for line in _last_words(link, record):
+            say(f"  | {line}")
+        if record.get("failed_indexes"):
+            indexes = indexes_text(record["failed_indexes"])
+            say(f"  Failed tasks: {indexes:.200}{'…' * (len(indexes) > 200)}")
+            say(f"  To run only these again: cohortq rerun --failed {record['id']}")
+    if len(unsuccessful) > _FAILURES_SHOWN:
+        say(f"For the other {len(unsuccessful) - _FAILURES_SHOWN:,}, see `cohortq list --all`.")
+    notice(f"For the output: cohortq logs {records[0]['id'] if len(records) == 1 else 'JOB'}")
+
+
+def _last_words(link: Link, record: WorkloadRecord) -> list[str]:
+    """The end of the stderr of the latest attempt that failed."""
+    run = next((run for run in reversed(record["ended_runs"]) if run.get("exit_code")), None)
+    if run is None or run["node"] is None:
+        return []
+    tail = bytearray()
+
+    def keep(chunk: bytes) -> None:
+        tail[:] = (tail + chunk)[-_TAIL_BYTES:]
+
+    attempt = Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
+    with suppress(NodeAway), OutputReader(link, patience_s=0) as reader:
+        reader.copy(run["node"], attempt, lambda _: None, keep)
+    return tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]

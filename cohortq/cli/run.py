@@ -1,0 +1,165 @@
+"""Running a job as if it were a command of this machine."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import click
+
+from ..events.connection import Link
+from ..projections.views_records import Run, WorkloadRecord, runs_of
+from ..workers.local import open_cluster
+from ..workers.output.reader import Attempt, NodeAway, OutputReader
+from ..workers.views import Views
+from . import given_url, url_option
+from .asking import ask
+from .following import exit_code, fate, label
+from .job_flags import job_options
+from .progress import show_progress
+from .submission import JobCommand, read_submission
+from .terminal import notice
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@click.command(cls=JobCommand)
+@job_options
+@url_option
+def run(command: list[str], file: str | None, **flags: Any) -> None:
+    """Submit a job and follow it. Its stdout, stderr and exit code become ours, and Ctrl-C cancels it.
+
+    An array, or a FILE of jobs, gets a progress bar and a summary.
+
+    Example: cohortq run --gpus 1 --time 2h -- python train.py
+    """
+    submission = read_submission(command, file, flags)
+    link = open_cluster(given_url(), start=True)
+    ids: list[str] = []
+    relay = _Relay(link)
+    try:
+        with _signals_put_off():
+            ids = submission.send(link)
+        if submission.from_file or submission.jobs[0].keys() & {"array", "each"}:
+            records = show_progress(link, ids)
+        else:
+            records = [relay.follow(ids[0])]
+    except _Stopped as stopped:
+        _on_stop_signals(signal.SIG_DFL)
+        _cancel(link, ids)
+        relay.finish()
+        raise SystemExit(128 + stopped.number) from None
+    raise SystemExit(128 + signal.SIGPIPE if relay.unwanted else next(filter(None, map(exit_code, records)), 0))
+
+
+class _Stopped(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _stop(number: int, _: object = None) -> None:
+    raise _Stopped(number)
+
+
+def _on_stop_signals(handler: Any) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """A job can't be cancelled until its id is known, so a first Ctrl-C waits for that. A second one doesn't."""
+    received = []
+
+    def put_off(number: int, _: object) -> None:
+        received.append(number)
+        _on_stop_signals(signal.SIG_DFL)
+
+    _on_stop_signals(put_off)
+    yield
+    _on_stop_signals(_stop)
+    if received:
+        _stop(received[0])
+
+
+def _cancel(link: Link, ids: Sequence[str]) -> None:
+    # Last first, so that none fails for a dependency that was cancelled before it.
+    requests = [{"type": "workload.cancelled", "workload": identity} for identity in reversed(ids)]
+    if any(["error" not in receipt for receipt in ask(link, requests)]):  # noqa: C419 (all must be sent)
+        notice(f"Cancelled job {ids[0]}." if len(ids) == 1 else "Cancelled the jobs that had not ended.")
+
+
+class _Relay:
+    """Passes on the output of one job's attempts, in turn, with a thread for each rank."""
+
+    def __init__(self, link: Link) -> None:
+        self.unwanted = False  # Whoever read our output has gone, as `head` does.
+        self._link = link
+        self._threads: dict[Attempt, threading.Thread] = {}
+        self._open: set[Attempt] = set()
+
+    def follow(self, identity: str) -> WorkloadRecord:
+        attempts, told = 1, None
+        for record in Views(self._link).follow(identity):
+            self._open = {_attempt(record, run) for run in record["open_runs"].values()}
+            for run in runs_of(record):
+                if run["attempt"] > attempts:
+                    self._join()
+                    attempts, told = run["attempt"], None
+                    why = f" The last one ended: {record['reason'].rstrip('.')}." if record["reason"] else ""
+                    notice(f"{label(record)} starts attempt {attempts}, on {run['node']}.{why}")
+                if (attempt := _attempt(record, run)) not in self._threads:
+                    self._threads[attempt] = threading.Thread(
+                        target=self._copy, args=(run["node"], attempt), daemon=True
+                    )
+                    self._threads[attempt].start()
+            if record["state"] == "pending" and "waits" in record and record["waits"]["reason"] not in (None, told):
+                notice(fate(record))
+                told = record["waits"]["reason"]
+        self.finish()
+        if record["state"] != "succeeded" and not _exited_by_itself(record) and not self.unwanted:
+            notice(f"cohortq: {fate(record)}")
+        return record
+
+    def finish(self) -> None:
+        """Wait for the last output of a job that has ended."""
+        self._open = set()
+        self._join()
+
+    def _join(self) -> None:
+        for thread in self._threads.values():
+            thread.join()
+
+    def _copy(self, node: str, attempt: Attempt) -> None:
+        stdout, stderr = (partial(_write, stream.fileno()) for stream in (sys.stdout, sys.stderr))
+        with OutputReader(self._link) as reader:
+            while True:
+                try:
+                    return reader.copy(node, attempt, stdout, stderr, follow=True)
+                except NodeAway:
+                    if attempt not in self._open:
+                        return notice(f"cohortq: {node} doesn't answer, so some of the output may be missing.")
+                except BrokenPipeError:
+                    self.unwanted = True
+                    list(ask(self._link, [{"type": "workload.cancelled", "workload": attempt.workload}]))
+                    return None
+
+
+def _write(descriptor: int, chunk: bytes) -> None:
+    """Unbuffered, so that output shows as it comes."""
+    while chunk:
+        chunk = chunk[os.write(descriptor, chunk) :]
+
+
+def _attempt(record: WorkloadRecord, run: Run) -> Attempt:
+    return Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
+
+
+def _exited_by_itself(record: WorkloadRecord) -> bool:
+    """Then its exit code says all, as a local command's does."""
+    runs = record["ended_runs"]
+    return record["state"] == "failed" and bool(runs) and "ending" not in runs[-1] and "rank" not in runs[-1]

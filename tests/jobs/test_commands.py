@@ -1,0 +1,144 @@
+"""The commands, on a real cluster."""
+
+import json
+import shutil
+import signal
+import subprocess
+from subprocess import PIPE
+
+import pytest
+
+from tests.harness import PATIENCE_S, eventually, is_running
+
+
+def sh(script):
+    return "--", "sh", "-c", script
+
+
+def test_run_passes_on_output_and_exit_codes_and_explains_other_endings(cluster):
+    def run(*args):
+        done = cluster.cli("run", *args, check=False, text=False, input=b"")
+        return done.returncode, done.stdout, done.stderr
+
+    assert run(*sh(r"printf 'a\377\000'; echo b >&2; exit 7")) == (7, b"a\xff\x00", b"b\n")
+    assert run(*sh("kill -9 $$")) == (137, b"", b"")
+    code, _, told = run("--", "no-such-program")
+    assert code == 127 and b"no-such-program" in told
+    code, _, told = run("--time", "0.2", *sh("trap 'exit 0' TERM; sleep 60 & wait"))
+    assert code != 0 and b"time limit" in told
+    code, said, told = run("--retries", "2", *sh("echo $COHORTQ_ATTEMPT; test $COHORTQ_ATTEMPT = 3"))
+    assert (code, said) == (0, b"1\n2\n3\n") and b"starts attempt 3" in told
+
+
+def test_run_says_why_it_waits_and_follows_a_drained_job_to_another_node(make_cluster):
+    cluster = make_cluster(nodes=2)
+    cluster.cli("cordon", "n2")
+    script = sh("echo $COHORTQ_NODE; test $COHORTQ_NODE = n2 || sleep 60")
+    run = cluster.cli.start("run", "--name", "moved", "--hold", *script, stdout=PIPE, stderr=PIPE)
+    assert "held" in run.stderr.readline()
+
+    cluster.cli("release", "moved")
+    assert run.stdout.readline() == "n1\n"
+    cluster.cli("drain", "n1")
+    cluster.cli("uncordon", "n2")
+
+    assert (run.communicate(timeout=PATIENCE_S)[0], run.returncode) == ("n2\n", 0)
+
+
+def test_ctrl_c_cancels_the_job_and_so_does_a_closed_pipe(cluster):
+    run = cluster.cli.start("run", *sh("echo $$; exec sleep 60"), stdout=PIPE)
+    pid = int(run.stdout.readline())
+    run.send_signal(signal.SIGINT)
+    assert run.wait(PATIENCE_S) == 130 and not is_running(pid)
+
+    run = cluster.cli.start("run", *sh("while echo y; do sleep 0.01; done"), stdout=PIPE)
+    run.stdout.close()
+    assert run.wait(PATIENCE_S) == 141
+    assert [ended["outcome"] for ended in cluster.events("workload.ended")] == ["cancelled", "cancelled"]
+
+
+def test_an_array_gets_a_summary_and_only_its_failed_tasks_run_again(cluster):
+    (cluster.cli.folder / "words").write_text("ok\nbad\nok\nworse\n")
+    script = sh('test $0 = ok -o -e mended || { echo "no $0" >&2; exit 3; }; echo $COHORTQ_INDEX $0 $HUE >> done')
+    flags = "--name", "words", "--each", "words", "--tolerate", "spot", "--cpus", "0.5", "--env", "HUE=red"
+
+    done = cluster.cli("run", *flags, *script, "{}", check=False)
+
+    assert done.returncode == 3 and "4/4 done" in done.stderr and "\x1b" not in done.stderr
+    assert "2 succeeded, 2 failed" in done.stdout and "| no " in done.stdout and "Failed tasks: 1,3" in done.stdout
+    (cluster.cli.folder / "mended").touch()
+    cluster.cli("wait", cluster.cli("rerun", "--failed", "words").stdout.strip())
+    lines = sorted((cluster.cli.folder / "done").read_text().splitlines())
+    assert lines == ["0 ok red", "1 bad red", "2 ok red", "3 worse red"]
+    first, again = cluster.events("workload.submitted")
+    assert (first["bundles"], first["tolerations"]) == (again["bundles"], again["tolerations"])
+    assert "no failed task" in cluster.cli.refusal("rerun", "--failed", "words")
+
+
+def test_a_file_with_one_bad_job_applies_and_submits_nothing(cluster):
+    file = cluster.cli.folder / "jobs.yaml"
+    file.write_text("""\
+queues: {lab: {quota: {cpu: 1}}}
+jobs:
+  - {name: second, queue: lab, command: [cat, made], after: [first]}
+  - {name: first, queue: lba, command: [touch, made]}
+""")
+    refusal = cluster.cli.refusal("submit", "jobs.yaml")
+    assert "jobs.yaml, line 4: jobs[1]" in refusal and "Did you mean 'lab'" in refusal
+    file.write_text(file.read_text().replace("lba", "lab"))
+    assert "n1" in cluster.cli("submit", "--dry-run", "jobs.yaml").stdout
+    assert cluster.events("workload.submitted") == cluster.events("quotas.applied") == []
+
+    assert "2 succeeded" in cluster.cli("run", "jobs.yaml").stdout
+
+
+def test_submit_prints_only_the_id_and_warns_at_once_of_a_job_that_no_node_could_hold(cluster):
+    done = cluster.cli("submit", "--cpus", "64", "--", "true")
+
+    assert done.stdout == f"{cluster.await_event('workload.submitted')['workload']}\n"
+    assert "64 cpu" in done.stderr
+    assert "--strategy: " in cluster.cli.refusal("submit", "--nodes", "2", "--strategy", "tight", "--", "true")
+    assert cluster.cli("wait", done.stdout.strip(), "--timeout", "0.1", check=False).returncode == 124
+
+
+def test_waiting_jobs_can_be_held_reordered_and_cancelled(make_cluster):
+    cluster = make_cluster(nodes=0)
+    jobs = {name: cluster.submit("true", name=name, user="someone else") for name in ("a", "b", "c", "d")}
+    cluster.cli("priority", "a", "-5")
+    cluster.cli("hold", "c")
+    assert "--force" in cluster.cli.refusal("cancel", "d")
+    cluster.cli("cancel", "--force", "d")
+
+    cluster.start_node("n1", "cpu=1")
+
+    cluster.cli("wait", "a", "b")
+    assert [started["workload"] for started in cluster.events("task.started")] == [jobs["b"], jobs["a"]]
+    done = cluster.cli("wait", "a", "d", check=False)
+    assert done.returncode == 1 and "was cancelled" in done.stderr
+    assert "no job" in cluster.cli.refusal("wait", "nobody")
+
+
+def test_publish_reports_each_refusal_by_its_line_and_accepts_the_rest(cluster):
+    good = json.dumps({"type": "workload.submitted", "command": ["true"], "key": "k"})
+    lines = [good, "{broken", '{"type": "workload.admitted"}', "", "7", good]
+
+    done = cluster.cli("publish", "-", input="\r\n".join(lines), check=False)
+
+    assert done.returncode == 2
+    assert [f"stdin, line {number}" in done.stderr for number in range(1, 7)] == [False, True, True, False, True, False]
+    job, again = done.stdout.split()
+    assert job == again and cluster.outcome(job) == "succeeded"
+
+
+@pytest.mark.skipif(not shutil.which("redis-cli"), reason="redis-cli is not installed")
+def test_a_job_published_with_redis_cli_runs_once_for_its_key_whatever_else_is_published(server, cluster):
+    event = '{"type":"workload.submitted","name":"a","command":["echo","hi"],"resources":{"cpu":1},"key":"k1"}'
+    for text in (event, event, "not json"):
+        xadd = ["redis-cli", "-s", server.socket, "XADD", "cohortq:{default}:inbox", "*", "event", text]
+        subprocess.run(xadd, check=True, capture_output=True)
+
+    eventually(lambda: cluster.events("event.rejected"))
+
+    cluster.cli("wait", "a")
+    assert cluster.cli("logs", "a").stdout == "hi\n"
+    assert len(cluster.events("task.started")) == 1
