@@ -72,6 +72,7 @@ class Projection:
         self._stored_nodes = set(self.cluster.nodes.by_name)
         self._stored_queues = set(self.cluster.quotas.queues)
         self._local_queues: dict[str, list[str]] = {}
+        self._refreshed_seq: int | None = None
         self._reshaped = True  # Whether quotas or nodes changed, which can change why any shape waits.
         if stored is None:
             self._touched_nodes.update(self._stored_nodes)
@@ -159,6 +160,9 @@ class Projection:
             changes.names[filing.name] = None
 
     def _refresh(self) -> None:
+        if self._refreshed_seq == self.cluster.seq:
+            return
+        self._refreshed_seq = self.cluster.seq
         for identity in self._touched:
             record = self.records[identity]
             if workload := self.cluster.workloads.get(identity):
@@ -224,6 +228,9 @@ class Projection:
         self._refresh()
         self._local_queues = self._local_queues_by_queue()
         return with_loans(map(self._queue, self.cluster.quotas.queues))
+
+    def totals(self) -> dict[str, int]:
+        return dict(self._changes.totals)
 
 
 def _filing(record: WorkloadRecord) -> Filing:

@@ -92,6 +92,7 @@ def _open_runs(
 ) -> None:
     place = grant.places[rank or 0] if grant.places else None
     node = place.node.name if place else None
+    indexes = [index for index in indexes if grant.tasks.get((workload.id, index)) != "void"]
     for index in indexes:
         attempt = workload.past(index).attempts + 1
         run: Run = {"index": index, "attempt": attempt, "grant": grant.id, "node": node, "started_at": now}
@@ -235,12 +236,12 @@ def shape_id(key: bytes) -> str:
 
 def _own_wait(record: WorkloadRecord, workload: Workload, cluster: Cluster) -> Wait:
     if workload.held and workload.waiting_tasks:
-        return {"reason": "held", "text": "held until `cohortq release`"}
+        return {"reason": "held", "text": "It is held until it is released."}
     if workload.blockers:
         awaited = filter(None, map(cluster.workloads.get, record["submission"].get("after", ())))
         first = next((each.label for each in awaited), None)
         others = f" and {workload.blockers - 1:,} more" if workload.blockers > 1 else ""
-        return {"reason": "dependency", "text": f"waits for {first}{others}" if first else "waits for other jobs"}
+        return {"reason": "dependency", "text": f"Waits for {first}{others}." if first else "Waits for other jobs."}
     if any(grant.held for grant in (workload.grants or {}).values()):
-        return {"reason": "nodes", "text": "starts once the stopped work in its place has exited"}
-    return {"reason": None, "text": "about to start"}
+        return {"reason": "nodes", "text": "Starts once the stopped work in its place has exited."}
+    return {"reason": None, "text": "About to start."}

@@ -69,7 +69,7 @@ class Projector:
     def _resumed(self) -> tuple[Projection, Position] | None:
         """The stored views and the state beside them, unless they come from a history that is gone."""
         stored = self._store.position
-        if stored is None or stored.seq < self._history.origin().position.seq:
+        if stored is None or stored.seq < self._history.origin_seq():
             return None
         cluster, position = self._history.state_at(When(seq=stored.seq))
         return (Projection(cluster, self._store.records()), position) if position == stored else None

@@ -43,12 +43,17 @@ def _elapsed(record: WorkloadRecord, now: float) -> str:
 def _detail(record: WorkloadRecord) -> str:
     parts = [_tasks(record)] if record["attempts"] else []
     if record["state"] == "pending":
-        parts.append(record["waits"]["text"] if "waits" in record else None)
+        parts.append(_wait(record))
     elif record["state"] == "running":
         parts.append(f"on {_some(record['nodes'])}" if record["nodes"] else None)
     elif record["state"] != "succeeded" and "tasks" not in record:
         parts.append(record["reason"] or (f"exit code {record['exit_code']}" if record["exit_code"] else None))
     return "; ".join(filter(None, parts))
+
+
+def _wait(record: WorkloadRecord) -> str | None:
+    wait = record.get("waits")
+    return ": ".join(filter(None, (wait["reason"], wait["text"]))) if wait else None
 
 
 def _some(names: Sequence[str]) -> str:
@@ -74,7 +79,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "name": record["name"],
             "kind": None if record["kind"] == "command" else record["kind"],
             "state": record["state"],
-            "waits": record["waits"]["text"] if "waits" in record else None,
+            "waits": _wait(record),
             "reason": record["reason"],
             "exit code": record["exit_code"],
             "tasks": _tasks(record),

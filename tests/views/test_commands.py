@@ -1,0 +1,99 @@
+"""`list`, `show`, `nodes`, `queues` and `completion`, against a real projector."""
+
+import subprocess
+
+import pytest
+
+from cohortq.workers.presence import count_present
+from cohortq.workers.views import PROJECTOR, Views
+from tests.harness import eventually
+from tests.views.stage import Stage
+
+
+@pytest.fixture
+def viewed(make_cluster):
+    """Only a projector. The log comes from a stage."""
+    return make_cluster(nodes=0, schedulers=0)
+
+
+@pytest.fixture
+def stage(viewed):
+    stage = Stage()
+    stage.join("n1", {"cpu": 2, "gpu": 2})
+    stage.send([{"type": "node.gpus_occupied", "devices": [1]}], stage.cluster.nodes.by_name["n1"].incarnation)
+    stage.tell("quotas.applied", queues={name: {"cohort": "lab", "quota": {"cpu": 1}} for name in ("ml", "web")})
+    stage.finish(stage.submit("done", queue="web", user="bo"))
+    stage.submit("train", queue="ml", user="ana", resources={"cpu": 2}, command=["python", "a b.py"])
+    stage.submit("serve", queue="web", user="bo")
+    stage.write_to(viewed.link)
+    eventually(lambda: Views(viewed.link).position() == stage.written.seq)
+    return stage
+
+
+def test_a_job_is_listed_as_soon_as_it_is_submitted(cluster):
+    job = cluster.submit("true", held=True)
+    [listed] = cluster.cli.json("list")
+    assert listed["id"] == job and listed == cluster.cli.json("show", job)
+    assert {"id", "name", "user", "queue", "state", "exit_code", "attempts", "nodes"} <= listed.keys()
+
+
+def test_list_shows_unfinished_jobs_and_can_be_narrowed(viewed, stage):
+    def names(*flags):
+        return [job["name"] for job in viewed.cli.json("list", *flags)]
+
+    assert names() == ["train", "serve"]
+    assert names("--all", "--user", "bo") == ["done", "serve"]
+    assert names("--queue", "web", "--state", "SUCCEEDED") == ["done"]
+    assert "Did you mean 'web'?" in viewed.cli.refusal("list", "--queue", "wbe")
+
+
+def test_the_table_is_bounded_and_json_is_complete(viewed, stage):
+    stage.publish(*[{"type": "workload.submitted", "queue": "ml", "command": ["true"]}] * 150)
+    stage.write_to(viewed.link)
+    shown = viewed.cli("list")
+    assert len(shown.stdout.splitlines()) == 101 and "52 more" in shown.stderr
+    assert "quota" in shown.stdout.splitlines()[-1]
+    assert len(viewed.cli.json("list")) == 152
+
+
+def test_show_nodes_and_queues_say_it_in_words(viewed, stage):
+    assert "python 'a b.py'" in viewed.cli("show", "train").stdout
+    assert "GPU 1 occupied by other processes" in viewed.cli("nodes").stdout
+    rows = [line.split() for line in viewed.cli("queues").stdout.splitlines()]
+    assert rows[-2:] == [
+        ["ml", "lab", "Backfill", "0", "1", "cpu", "1", "2", "1", "0"],
+        ["web", "lab", "Backfill", "1", "0", "cpu", "1", "0", "0", "1"],
+    ]
+
+
+def test_watch_prints_again_when_something_changes(viewed, stage):
+    watching = viewed.cli.start("list", "--watch", "--json", stdout=subprocess.PIPE)
+    assert "train" in watching.stdout.readline()
+    stage.finish("train")
+    stage.write_to(viewed.link)
+    assert any("train" not in line for line in watching.stdout)
+
+
+def test_a_rebuild_beside_a_running_projector_gives_the_same_views_and_the_first_takes_over_again(viewed, stage):
+    before, owner = viewed.cli.json("list", "--all"), viewed.link.keys("views-owner")
+    first_owner, rebuilding = viewed.link.redis.get(owner), viewed.start_projector("--rebuild")
+    eventually(lambda: viewed.link.redis.get(owner) != first_owner)
+    eventually(lambda: viewed.cli.json("list", "--all") == before)
+    rebuilding.kill()
+    eventually(lambda: count_present(viewed.link, PROJECTOR) == 1)
+    stage.finish("train")
+    stage.write_to(viewed.link)
+    assert viewed.cli.json("show", "train")["state"] == "succeeded"
+
+
+def test_the_projector_rides_out_a_restart_of_redis(viewed, stage, server):
+    server.restart()
+    stage.finish("train")
+    stage.write_to(server.link)
+    assert Views(server.link).wait("train", 60)["state"] == "succeeded"
+
+
+def test_the_completion_script_completes_commands(cli):
+    assert "_COHORTQ_COMPLETE" in cli("completion", "bash").stdout
+    asked = {"_COHORTQ_COMPLETE": "bash_complete", "COMP_WORDS": "cohortq que", "COMP_CWORD": "1"}
+    assert cli(env=asked).stdout.split() == ["plain,queues"]

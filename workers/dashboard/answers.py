@@ -1,0 +1,144 @@
+"""The questions that the page asks. Each takes a query, in which `at` is a WHEN, and gives JSON."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from ...events.errors import Refused, unknown
+from ...events.streams import log_head
+from ...projections.views_records import FINISHED, UNFINISHED, WorkloadRecord, described, runs_of
+from ...services.explain import Explanation, explain
+from ..history import LATEST, When, parse_when
+from ..output.reader import Attempt, OutputReader
+from ..views import Views
+from .scene import Scene
+from .source import Source
+from .story import Story
+
+JOBS_SHOWN = 200
+QUEUES_SHOWN = 30
+NODES_SHOWN = 200
+OUTPUT_BYTES = 64 << 10
+HOLD_S = 2.0  # How long a page's wait for news is held.
+_RECORDS_IN_SEARCH_STEP = 2000
+
+Query = dict[str, str]
+
+
+class Answers:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._story = lru_cache(16)(lambda identity, submitted_at, when: Story(source.history, identity))
+
+    def by_name(self) -> dict[str, Callable[[Query], object]]:
+        answers = self.moment, self.news, self.queues, self.usage, self.nodes, self.timeline, self.jobs, self.job
+        return {answer.__name__: answer for answer in (*answers, self.why, self.events, self.output)}
+
+    def moment(self, query: Query) -> dict[str, Any]:
+        """Where the slider stands, and what it spans."""
+        source, when = self._source, _when(query)
+        first_seq, last_seq = source.span()
+        with source.views(when) as views:
+            seq, now = (views.at.seq, views.cluster.now) if isinstance(views, Scene) else (last_seq, time.time())
+            shown = {"seq": seq, "time": now, "counts": views.counts()}
+        return {"name": source.name, "live": bool(source.link), "first": first_seq, "last": last_seq, **shown}
+
+    def news(self, query: Query) -> int:
+        """The log's last `seq`, once it isn't `seq` or a while has passed."""
+        if not (link := self._source.link):
+            return self._source.span()[1]
+        heads = Views(link).watch(lambda: log_head(link).seq, HOLD_S)
+        return next((seq for seq in heads if str(seq) != query.get("seq")), None) or log_head(link).seq
+
+    def queues(self, query: Query) -> dict[str, Any]:
+        """The busiest of those that match. The built-in queue is left out while it is unused beside others."""
+        with self._source.views(_when(query)) as views:
+            queues = views.queues()
+        queues = [each for each in queues if each["quotas"] or each["pending"] or each["running"]] or queues
+        found = [each for each in queues if _matches(query, each["name"], each["cohort"])]
+        busiest = sorted(found, key=lambda each: -each["pending"] - each["running"])[:QUEUES_SHOWN]
+        return {"queues": sorted(busiest, key=lambda each: (each["cohort"] or "", each["name"])), "total": len(found)}
+
+    def usage(self, query: Query) -> dict[str, Any]:
+        names = {queue["name"] for queue in self.queues(query)["queues"]}
+        with self._source.scene(_when(query)) as scene:
+            return scene.usage.series(names)
+
+    def nodes(self, query: Query) -> dict[str, Any]:
+        with self._source.views(_when(query)) as views:
+            nodes = views.nodes()
+        found = [each for each in nodes if _matches(query, each["name"], each["state"], *each["labels"].values())]
+        return {"nodes": found[:NODES_SHOWN], "total": len(found)}
+
+    def timeline(self, query: Query) -> dict[str, Any]:
+        with self._source.scene(_when(query)) as scene:
+            bars = scene.timeline.bars()
+        return {"bars": [bar for bar in bars if _matches(query, bar["node"], bar["queue"], bar["label"])]}
+
+    def jobs(self, query: Query) -> dict[str, Any]:
+        """The newest that match. A search stops at a page, so it has no `total`."""
+        states = [state for state in (*UNFINISHED, *FINISHED) if query.get("state", "") in ("", state)]
+        searching = bool(query.get("search", "").strip())
+        with self._source.views(_when(query)) as views:
+            ids, total = views.ids(states, limit=None if searching else JOBS_SHOWN)
+            found = list(islice(_search(views, ids, query), JOBS_SHOWN))
+        jobs: list[object] = [described(record) | {"runs": [], "bundles": []} for record in found]
+        return {"jobs": jobs, "total": None if searching else total, "page": JOBS_SHOWN}
+
+    def job(self, query: Query) -> dict[str, Any]:
+        return described(self._record(query))
+
+    def why(self, query: Query) -> Explanation | None:
+        """None once the job has ended."""
+        record = self._record(query)
+        if record["state"] in FINISHED:
+            return None
+        with self._source.scene(_when(query)) as scene:
+            return explain(scene.cluster, record["id"]) if record["id"] in scene.cluster.workloads else None
+
+    def events(self, query: Query) -> dict[str, Any]:
+        record, when = self._record(query), _when(query)
+        story = self._story(record["id"], record["submitted_at"], when)
+        return story.until(When(seq=record["ended_seq"]) if record["ended_seq"] else when)
+
+    def output(self, query: Query) -> dict[str, str]:
+        """The end of what one run has written. `run` is its index, attempt and rank, joined by dashes."""
+        if not (link := self._source.link):
+            raise Refused("An export holds no output.")
+        record = self._record(query)
+        for run in runs_of(record):
+            attempt = Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
+            if run["node"] and query.get("run") == "-".join(map(str, attempt[1:])):
+                with OutputReader(link, HOLD_S) as reader:
+                    out, err = reader.tail(run["node"], attempt, OUTPUT_BYTES)
+                return {"stdout": out.decode(errors="replace"), "stderr": err.decode(errors="replace")}
+        raise Refused("That run is no longer on record. `cohortq logs` prints the output of all.")
+
+    def _record(self, query: Query) -> WorkloadRecord:
+        job, when = query.get("job", ""), _when(query)
+        with self._source.views(when) as views:
+            if record := views.find(job):
+                return record
+        raise unknown("job", job, ()) if when == LATEST else Refused(f"Job {job} is not known at this moment.")
+
+
+def _when(query: Query) -> When:
+    return parse_when(query["at"]) if query.get("at") else LATEST
+
+
+def _matches(query: Query, *texts: str | None) -> bool:
+    """Whether each word of the search is in some text."""
+    joined = " ".join(filter(None, texts)).casefold()
+    return all(word in joined for word in query.get("search", "").casefold().split())
+
+
+def _search(views: Views | Scene, ids: list[str], query: Query) -> Iterator[WorkloadRecord]:
+    for start in range(0, len(ids), _RECORDS_IN_SEARCH_STEP):
+        for record in views.records(ids[start : start + _RECORDS_IN_SEARCH_STEP]):
+            command = record["submission"].get("program", {}).get("command", ())
+            if _matches(
+                query, record["id"], record["name"], record["user"], record["queue"], *record["nodes"], *command
+            ):
+                yield record

@@ -1,0 +1,132 @@
+// One job: why it waits, what it asks for, its runs, its output and its events.
+
+import { fill, h, meter, note, pill, table } from "../dom.js";
+import * as format from "../format.js";
+import { ask, link } from "../place.js";
+import { progress } from "./jobs.js";
+
+const RUNS_SHOWN = 50;
+const COLOURS = /\x1b\[[0-9;]*[mK]/g;
+
+const section = (title, ...children) => h("section.card", {}, h(".title", {}, h("h2", {}, title)), children);
+const runName = (run) => `${run.index}-${run.attempt}-${run.rank ?? 0}`;
+
+export function job(main) {
+  const [top, why, facts, runs, events] = [h(".heading"), h(""), h(""), h(""), h("")];
+  const output = new Output();
+  main.append(top, h(".stack", {}, why, facts, output.element, runs, events));
+
+  return async (query, moment) => {
+    const job = await ask("job", query);
+    fill(top, h("h1", {}, format.label(job).slice(0, 300)), pill(job.state), h("span.tag", {}, `job ${job.id}`));
+    fill(facts, section("Details", job.tasks && taskBar(job.tasks), details(job)));
+    fill(runs, job.runs.length > 0 && section("Runs", runsTable(job.runs, moment.time)));
+    await Promise.all([
+      ask("why", query).then((answer) => fill(why, answer && explanation(answer))),
+      ask("events", query).then((story) => fill(events, section("Events", eventsTable(story, query)))),
+      output.update(job, query, moment.live),
+    ]);
+  };
+}
+
+function explanation({ reason, text }) {
+  const title = reason ? ["Why it waits ", h("span.pill.pending", {}, reason)] : "Why";
+  return h(`.why.${reason ? "waits" : ""}`, {}, section(title, h("p.prose", {}, text)));
+}
+
+const taskBar = (tasks) => [
+  h(".figures", {}, h("b", {}, "tasks"), progress(tasks)),
+  meter(tasks.total, ["succeeded", "failed", "cancelled", "running"].map((state) => [state, tasks[state]])),
+];
+
+function details(job) {
+  const alike = Map.groupBy(job.bundles.map(format.amounts), (text) => text);
+  const facts = {
+    Command: job.command && h("code", {}, format.command(job)),
+    Directory: job.chdir && h("code", {}, job.chdir),
+    Kind: job.kind === "command" ? null : job.kind,
+    User: job.user,
+    Queue: job.queue,
+    Priority: job.priority,
+    Resources: [...alike].map(([text, all]) => (all.length > 1 ? `${all.length} × ${text}` : text)).join("; "),
+    "Time limit": job.time_s && format.duration(job.time_s),
+    After: job.after.length ? job.after.map((id) => [h("a", { href: link("job", { job: id }) }, id), " "]) : null,
+    Nodes: job.nodes.join(", ") || null,
+    Submitted: format.moment(job.submitted_at),
+    Started: job.started_at && `${format.moment(job.started_at)}, after ${format.duration(job.started_at - job.submitted_at)}`,
+    Ended: job.ended_at && format.moment(job.ended_at),
+    "Exit code": job.exit_code,
+    Reason: job.reason,
+    "Failed tasks": job.failed_indexes || null,
+  };
+  const known = Object.entries(facts).filter(([, value]) => value !== null);
+  return h("dl", {}, known.map(([name, value]) => h("", {}, h("dt", {}, name), h("dd", {}, value))));
+}
+
+function runsTable(runs, now) {
+  const rows = runs.slice(-RUNS_SHOWN).map((run) => [
+    run.index,
+    run.attempt,
+    run.rank,
+    run.node,
+    run.devices?.join(", "),
+    format.moment(run.started_at),
+    format.duration((run.ended_at ?? now) - run.started_at),
+    run.ended_at ? (run.ending ?? run.exit_code) : pill("running"),
+  ]);
+  return table(["Index", "Attempt", "Rank.wide", "Node", "GPUs.wide", "Started.wide", "Time", "Exit"], rows);
+}
+
+function eventsTable({ events, total }, query) {
+  const rows = events.map(({ seq, time, type, text }) => [
+    h("a", { href: link("job", { job: query.job, at: seq }), title: "Go to this moment" }, seq),
+    format.moment(time),
+    h("code", {}, type),
+    h("span.detail", {}, text),
+  ]);
+  const earlier = total > events.length && note(`${format.count(total - events.length)} earlier events are not shown.`);
+  return [earlier, table(["Event", "Time.wide", "Type", "Detail"], rows)];
+}
+
+/** The end of one run's output. It follows the latest run until the reader picks another. */
+class Output {
+  picker = h("select", { "aria-label": "Run" });
+  streams = { stdout: h("pre", { tabindex: 0, "aria-label": "stdout" }), stderr: h("pre.stderr", { tabindex: 0, "aria-label": "stderr" }) };
+  notice = h("");
+  element = section("Output", this.notice, Object.values(this.streams));
+
+  constructor() {
+    this.element.hidden = true;
+    this.element.firstChild.append(this.picker);
+    this.picker.addEventListener("change", () => {
+      this.picked = this.picker.value;
+      this.load();
+    });
+  }
+
+  async update(job, query, live) {
+    const runs = job.kind === "group" ? [] : job.runs.filter((run) => run.node);
+    this.element.hidden = !live || !runs.length;
+    if (this.element.hidden) return;
+    this.query = query;
+    const words = (run) => [job.tasks && `task ${run.index}`, `attempt ${run.attempt}`, "rank" in run && `rank ${run.rank}`];
+    if (document.activeElement !== this.picker) {
+      fill(this.picker, runs.map((run) => h("option", { value: runName(run) }, words(run).filter(Boolean).join(", "))));
+      this.picker.value = runs.map(runName).includes(this.picked) ? this.picked : runName(runs.at(-1));
+    }
+    this.picker.hidden = runs.length < 2;
+    await this.load();
+  }
+
+  async load() {
+    const answer = await ask("output", { ...this.query, run: this.picker.value }).catch((error) => ({ error }));
+    fill(this.notice, !answer.stdout && !answer.stderr && note(answer.error?.message ?? "It has written nothing."));
+    for (const [name, pane] of Object.entries(this.streams)) {
+      const atEnd = pane.scrollTop + pane.clientHeight >= pane.scrollHeight - 8;
+      // As in a terminal, a carriage return starts the line again, which is how progress bars are drawn.
+      const lines = (answer[name] ?? "").replace(COLOURS, "").split("\n");
+      fill(pane, lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n"));
+      if (atEnd) pane.scrollTop = pane.scrollHeight;
+    }
+  }
+}

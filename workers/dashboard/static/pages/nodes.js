@@ -1,0 +1,46 @@
+// Each node: what is in use on it, and who has each GPU.
+
+import { fill, h, meter, note, pill } from "../dom.js";
+import { amount, count } from "../format.js";
+import { ask, link } from "../place.js";
+import { heading, rest } from "../search.js";
+
+export function nodes(main) {
+  const [cards, footer] = [h(".cards.narrow"), h("")];
+  main.append(heading("Nodes", "name, state or label"), cards, footer);
+
+  return async (query) => {
+    const { nodes, total } = await ask("nodes", query);
+    fill(cards, nodes.map(card));
+    fill(footer, total ? rest(nodes.length, total) : note(query.search ? "No node matches." : "No node has joined."));
+  };
+}
+
+function card(node) {
+  const tags = [
+    ...Object.entries(node.labels).map(([key, value]) => `${key}=${value}`),
+    ...node.taints.map(({ key, value, effect }) => `taint ${key}=${value}:${effect}`),
+  ];
+  const name = h("h2", {}, h("a", { href: link("timeline", { search: node.name }) }, node.name));
+  return h(
+    `section.card.node.${node.state}`,
+    {},
+    h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
+    node.reason && note(node.reason),
+    Object.entries(node.capacity).map(([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole)),
+    node.gpus.length > 0 && h("ul.gpus", { "aria-label": "GPUs" }, node.gpus.map(gpu)),
+    tags.length > 0 && h(".tags", {}, tags.map((tag) => h("span.tag", {}, tag))),
+  );
+}
+
+const use = (resource, used, whole) => [
+  h(".figures", {}, h("b", {}, resource), `${amount(resource, used)} of ${amount(resource, whole)}`),
+  meter(whole, [["used", used]]),
+];
+
+function gpu({ device, free, occupied, jobs }) {
+  const holders = jobs.map((job) => h("a", { href: link("job", { job }) }, `job ${job}`));
+  const style = { "--taken": `${100 * (1 - free)}%` };
+  const others = occupied && h("span", { title: "A process that cohortq didn't start uses it" }, "occupied");
+  return h(`li.${occupied ? "occupied" : ""}`, { style }, h("b", {}, `GPU ${device}`), holders, others || (!jobs.length && h("span", {}, "free")));
+}
