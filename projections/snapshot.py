@@ -32,6 +32,7 @@ _FROZEN = (tuple, frozenset, Ended, Parking)  # Stored where they are used.
 _CONTAINERS = (list, set, dict, Counter, OrderedDict, Indexes)  # These and records are stored once, under a number.
 _RECORDS = (Cluster, Line, Nodes, Node, Room, QuotaBook, Tree, Cohort, Queue, Shape, Workload, History, Grant, Place)
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_FROZEN, *_CONTAINERS, *_RECORDS)}
+_CACHES = {"could_hold"}  # Fields that are left out, as other rules might fill them differently.
 
 Column = list[Any]  # A tag, and what it calls for. See `_Writer.column`.
 
@@ -98,7 +99,8 @@ class _Writer:
     def _contents(self, objects: list[Any]) -> Any:
         kind = type(objects[0])
         if kind in _RECORDS:
-            return {name: self.column(map(attrgetter(name), objects)) for name in _field_names(objects[0])}
+            names = filterfalse(_CACHES.__contains__, _field_names(objects[0]))
+            return {name: self.column(map(attrgetter(name), objects)) for name in names}
         columns = [map(len, objects), chain.from_iterable(objects)]
         if issubclass(kind, dict):
             columns.append(chain.from_iterable(map(kind.values, objects)))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ import orjson
 
 from ..events.log import Event
 from ..projections.cluster import Cluster
-from ..projections.fold import fold
+from ..projections.fold import apply
 from .cycle import settle
-from .invariants import violations
+from .invariants import overdrafts, violations
 from .passes import RULES, Pass
 from .reactions import accept
 
@@ -58,18 +58,17 @@ def verify(cluster: Cluster, events: Iterable[Event]) -> Verdict:
             verdict.stretches.append(Stretch(rules, first["seq"], last_seq, rules == RULES))
         verdict.stretches[-1].last_seq = last_seq
         try:
-            difference = None
             if rules == RULES:
                 difference = _decide_again(cluster, logged)
             else:
-                fold(logged, cluster)
-                if last_seq - checked_seq >= _size(cluster):
+                difference = _fold_within_limits(cluster, logged)
+                if not difference and last_seq - checked_seq >= _size(cluster):
                     difference, checked_seq = _broken_invariant(cluster), last_seq
         except Exception as error:  # A log that was tampered with can hold anything.
             seq = min(max(cluster.seq, first["seq"]), last_seq)
             difference = Difference(seq, f"Event {seq} can't follow those before it: {error!r}.")
         if difference:
-            nearby = [*before, *logged, *next(passes, ())]
+            nearby = [*before, *logged, *islice(chain.from_iterable(passes), EVENTS_AROUND)]
             verdict.around = [event for event in nearby if abs(event["seq"] - difference.seq) <= EVENTS_AROUND]
             verdict.difference = difference
             return verdict
@@ -105,6 +104,14 @@ def _first_difference(logged: list[Event], decided: list[Event]) -> Difference |
             names = sorted(name for name in (was | now).keys() - {"crc"} if was.get(name) != now.get(name))
             how = f"is {was['type']}, not {now['type']}" if "type" in names else f"differs in {', '.join(names)}"
             return Difference(seq, f"Event {seq} {how}.", was, now)
+    return None
+
+
+def _fold_within_limits(cluster: Cluster, logged: list[Event]) -> Difference | None:
+    for event in logged:
+        apply(cluster, event)
+        if event["type"] == "workload.admitted" and (overdraft := next(overdrafts(cluster, event["seq"]), None)):
+            return Difference(event["seq"], f"At event {event['seq']}, an invariant is broken: {overdraft}", event)
     return None
 
 

@@ -1,13 +1,15 @@
 """`cohortq events`: the log, for people or as an export."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import compress
 
 import click
 
-from ..events.errors import Refused, unknown
+from ..events.errors import CohortqError, DamagedLog, Refused, unknown
+from ..events.log import Event
 from ..projections.fold import FOLDS
 from ..projections.narration import Narrator
 from ..projections.selection import Selection
@@ -47,33 +49,46 @@ def events(
 
     Example: cohortq events --job train --since '2h ago'
     """
-    first, last = parse_when(since) if since else None, parse_when(until) if until else LATEST
+    first, last = parse_when(since) if since else When(seq=0), parse_when(until) if until else LATEST
     kinds = _types_matching(types)
     if follow and (file or until):
         raise Refused("--follow reads a running cluster for ever, so it takes no FILE or --until.")
-    history = open_history(file)
-    workload = _find_job(history, job) if job else None
-    start = _start(history, When(seq=int(workload)) if workload else first)
-    selection, narrator = Selection(start.cluster, workload, node, queue), Narrator(start.cluster)
-    if as_json and start.position.seq and not (job or node or queue or types or since):
-        _print_lines([origin_line(start)])
-    for lines, batch in _batches(history, start, follow):
-        wanted = [selection.includes(event) and event["type"] in kinds and last.is_after(event) for event in batch]
-        if first:
-            wanted = [chosen and first.is_before(event) for chosen, event in zip(wanted, batch, strict=True)]
-        if as_json:
-            _print_lines(list(compress(lines, wanted)))
-        elif told := [
-            f"{event['seq']:>7}  {format_time(event['time'])}  {text}"
-            for event, text in compress(zip(batch, map(narrator.tell, batch), strict=True), wanted)
-        ]:
-            say("\n".join(told))
-        if not last.is_after(batch[-1]):
-            return
+    with open_history(file) as history:
+        workload = _find_job(history, job) if job else None
+        start = _start(history, When(seq=int(workload)) if workload else first)
+        selection, narrator = Selection(start.cluster, workload, node, queue), Narrator(start.cluster)
+
+        def is_wanted(event: Event) -> bool:
+            chosen = selection.includes(event) and (not kinds or event["type"] in kinds)
+            return chosen and first.is_before(event) and last.is_after(event)
+
+        if as_json and start.position.seq and not (job or node or queue or types or since):
+            _print_lines([origin_line(start)])
+        for batch in _batches(history, start, follow):
+            wanted = list(map(is_wanted, batch.events))
+            if as_json:
+                _print_lines(list(compress(batch.lines, wanted)))
+            else:
+                _print_told(compress(zip(batch.events, map(narrator.tell, batch.events), strict=True), wanted))
+            if not last.is_after(batch.events[-1]):
+                return
 
 
-def open_history(file: str | None) -> History:
-    return Export(file) if file else LiveHistory(open_cluster(given_url()))
+@contextmanager
+def open_history(file: str | None) -> Iterator[History]:
+    """An export, or else the running cluster's log."""
+    if file is None:
+        yield LiveHistory(open_cluster(given_url()))
+        return
+    history = Export(file)
+    if not (history.origin_seq() or any(history.events())):
+        raise Refused(f"{history.name} holds no events. Make an export with `cohortq events --json`.")
+    try:
+        yield history
+    except (CohortqError, OSError):
+        raise
+    except Exception as error:  # Anyone can work out a checksum, so a file can hold anything.
+        raise DamagedLog(f"{history.name} holds events that no scheduler wrote: {error!r}.") from error
 
 
 def _types_matching(written: tuple[str, ...]) -> set[str]:
@@ -83,7 +98,7 @@ def _types_matching(written: tuple[str, ...]) -> set[str]:
         if not matching:
             raise unknown("event type", pattern, FOLDS)
         kinds |= matching
-    return kinds or set(FOLDS)
+    return kinds
 
 
 def _find_job(history: History, job: str) -> str:
@@ -98,10 +113,10 @@ def _find_job(history: History, job: str) -> str:
     raise unknown("job", job, cluster.names)
 
 
-def _start(history: History, first: When | None) -> Snapshot:
+def _start(history: History, first: When) -> Snapshot:
     """A state from before the first event that is wanted, which knows the jobs that were unfinished then."""
     try:
-        return history.snapshot_before(When(first.seq - 1, first.time - 1)) if first else history.origin()
+        return history.snapshot_before(When(first.seq - 1, first.time - 1))
     except Expired:
         return history.origin()
 
@@ -117,3 +132,8 @@ def _print_lines(lines: list[bytes]) -> None:
         say(b"\n".join(lines).decode())
     elif lines:
         click.echo(b"\n".join(lines))
+
+
+def _print_told(told: Iterable[tuple[Event, str]]) -> None:
+    if lines := [f"{event['seq']:>7}  {format_time(event['time'])}  {text}" for event, text in told]:
+        say("\n".join(lines))

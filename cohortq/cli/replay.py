@@ -1,18 +1,16 @@
 """`cohortq replay`: the cluster as it was, a check of its decisions, or its history under other quotas."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 import orjson
 
 from ..events.documents import read_documents
-from ..events.errors import CohortqError, DamagedLog, Refused
+from ..events.errors import DamagedLog, Refused
 from ..projections.views import Projection
 from ..projections.views_records import described
 from ..services.explain import summary
-from ..workers.history import LATEST, Export, History, When, parse_when
+from ..workers.history import LATEST, History, When, parse_when
 from ..workers.history.history import collector_paused
 from ..workers.history.when import format_time
 from . import json_option, url_option
@@ -43,28 +41,12 @@ def replay(file: str | None, until: str | None, verify: bool, changes: tuple[str
     with collector_paused():
         if verify:
             return _verify(file, when, as_json)
-        with _opened(file) as history:
+        with open_history(file) as history:
             if changes:
                 _compare(history, when, changes, as_json)
             else:
                 _show(history, when, as_json)
     return 0
-
-
-@contextmanager
-def _opened(file: str | None) -> Iterator[History]:
-    history = open_history(file)
-    if not isinstance(history, Export):
-        yield history
-        return
-    if not (history.origin_seq() or any(history.events())):
-        raise Refused(f"{history.name} holds no events. Make an export with `cohortq events --json`.")
-    try:
-        yield history
-    except (CohortqError, OSError):
-        raise
-    except Exception as error:  # Anyone can work out a checksum, so a file can hold anything.
-        raise DamagedLog(f"{history.name} holds events that no scheduler wrote: {error!r}.") from error
 
 
 def _show(history: History, when: When, as_json: bool) -> None:
@@ -96,7 +78,7 @@ def _verify(file: str | None, when: When, as_json: bool) -> int:
 
     verdict, failure = Verdict(), None
     try:
-        with _opened(file) as history:
+        with open_history(file) as history:
             cluster, position = history.origin()
             verdict = verify(cluster, history.events_until(when, position))
             failure = verdict.difference and str(history.damage(verdict.difference.seq, verdict.difference.what))

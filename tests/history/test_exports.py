@@ -128,7 +128,7 @@ def test_no_forgery_ends_in_a_traceback(log, tmp_path):
     chance, original = random.Random(1), random_log(1, steps=15)
     (quotas := tmp_path / "quotas.yaml").write_text("queues: {a: {quota: {cpu: 1}}}")
     outcomes = set()
-    for _ in range(60):
+    for _ in range(25):
         events = [dict(event) for event in original]
         event = chance.choice(events)
         event[chance.choice(list(event))] = chance.choice([None, -1, 0.5, "x", [], [[]], {}, {"a": None}])

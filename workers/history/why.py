@@ -1,0 +1,49 @@
+"""Why a job waited at some moment, and how its earlier waits went, from the log alone."""
+
+from ...events.errors import Refused, unknown
+from ...projections.cluster import Cluster
+from ...services.explain import Explanation, explain
+from ...services.waits import Waits, waits_of
+from .history import History, collector_paused
+from .when import LATEST, When
+
+
+class Why(Explanation, Waits):
+    id: str
+    name: str | None
+    seq: int  # The last event that the answer takes into account,
+    time: float  # and its time.
+
+
+def why(history: History, job: str, when: When = LATEST) -> Why:
+    cluster = history.state_at(when).cluster
+    identity = cluster.resolve(job) or _elsewhere_in_time(history, cluster, job, when)
+    workload, ended = cluster.workloads.get(identity), cluster.ended.get(identity)
+    explanation = explain(cluster, identity)
+    waits: Waits = {"starts": [], "preemptions": [], "waiting_s": {}}
+    if int(identity) > cluster.seq:
+        explanation["text"] = "It had not been submitted yet."
+    elif int(identity) > history.origin_seq():
+        # Only what it has been through is folded again, so a job that has just waited costs nothing more.
+        last_seq = max(workload.enqueued, *(workload.grants or [0])) if workload else cluster.seq
+        if last_seq > int(identity) or workload is None or workload.granted:
+            with collector_paused():
+                before, position = history.snapshot_before(When(seq=int(identity) - 1))
+                waits = waits_of(identity, before, history.events_until(When(seq=last_seq), position))
+    if (end := waits.get("ended")) and end["type"] == "workload.ended":
+        explanation["text"] = f"It has ended: {end['outcome']}. {end.get('reason', '')}".strip()
+    name = workload.name if workload else ended and ended.name
+    return {"id": identity, "name": name, "seq": cluster.seq, "time": cluster.now, **explanation, **waits}
+
+
+def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> str:
+    """The id of a job that ended long before the moment, or came after it."""
+    if job.isdecimal():
+        event = next(history.events(int(job) - 1), None) if 0 < int(job) < 1 << 53 else None
+        if event and event["type"] == "workload.submitted" and event["workload"] == job:
+            return job
+        raise Refused(f"There is no job {job}.")
+    latest = cluster if when == LATEST else history.state_at().cluster
+    if identity := latest.resolve(job):
+        return identity
+    raise unknown("job", job, list(latest.names)[-2000:])
