@@ -5,6 +5,7 @@ import sys
 from hashlib import blake2b
 from typing import NamedTuple
 
+from ..events.connection import redacted
 from ..events.errors import Refused
 from ..workers.calls.wire import Context, pack
 from ..workers.submitter import portable_environment
@@ -16,7 +17,9 @@ class PackedContext(NamedTuple):
 
 
 class Contexts:
-    def __init__(self, client: str) -> None:
+    def __init__(self, client: str, url: str | None) -> None:
+        """A client that a call makes finds the cluster at `url`, unless that has a password."""
+        self._cluster = {"COHORTQ_URL": url} if url and url == redacted(url) else {}
         self.names: set[str] = set()
         self._client = client
         self._latest: tuple[object, PackedContext] | None = None
@@ -31,7 +34,7 @@ class Contexts:
         if (latest := self._latest) and latest[0] == (directory, sys.path, variables):
             return latest[1]
         seen = directory, sys.path.copy(), variables.copy()
-        context = Context(sys.executable, directory, list(map(str, seen[1])), portable_environment())
+        context = Context(sys.executable, directory, list(map(str, seen[1])), portable_environment() | self._cluster)
         name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
         self.names.add(name)
         self._latest = latest = seen, PackedContext(name, pack(tuple(context)))

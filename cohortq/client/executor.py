@@ -37,7 +37,7 @@ class Client(futures.Executor):
         self._fields = submission_fields({})
         self._group: Submission | None = None
         self._is_view = self._is_shut_down = False
-        self._session = Session(open_cluster(url, start=True))
+        self._session = Session(open_cluster(url, start=True), url)
 
     def options(self, **options: Unpack[Options]) -> Self:
         """This client, with other options for its work. Shutting that down leaves this one open."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +11,10 @@ import redis
 
 from ..events.connection import LONGEST_BLOCK_S, Link
 from ..events.errors import Refused
-from ..events.orders import Reply
 from ..workers.calls.storage import KEPT_S, calls_key, context_key, payload_key
 from ..workers.calls.wire import pack, unpack
 from ..workers.views import Views
-from .outbox import RETRY_S, logger
+from .outbox import RETRY_S, WRITES_KEPT_S, Outbox, logger
 from .submissions import Standing, Submission
 
 ENTRIES_IN_READ = 256
@@ -24,11 +23,11 @@ RENEW_S = KEPT_S / 6
 
 
 class Mailbox:
-    def __init__(self, link: Link, client: str, on_reply: Callable[[Reply], None]) -> None:
+    def __init__(self, link: Link, client: str, outbox: Outbox) -> None:
         self.by_key: dict[str, Submission] = {}
         self.by_id: dict[str, Submission] = {}
         self.unneeded: list[str] = []  # Keys to delete.
-        self._link, self._on_reply = link, on_reply
+        self._link, self._outbox = link, outbox
         self._stream = link.keys.mailbox(client)
         self._cursor = self._trimmed = b"0"
         self._tidied_at = self._renewed_at = time.monotonic()
@@ -51,6 +50,8 @@ class Mailbox:
                 self._tidy()
                 self._renew()
             except redis.RedisError:
+                if self.by_key:
+                    self._outbox.check_for_losses()
                 self._closed.wait(RETRY_S)
             except Exception:
                 if not self._closed.is_set():  # Closing takes the connection from under a read.
@@ -77,7 +78,7 @@ class Mailbox:
         """Replies come first, as they say which ids are whose."""
         for letter in mail:
             if letter["type"] == "reply":
-                self._on_reply(letter)
+                self._outbox.on_reply(letter)
         for letter in mail:
             if submission := self.by_id.get(letter.get("workload")):
                 submission.on_event(letter)
@@ -106,6 +107,7 @@ class Mailbox:
         pipeline = self._link.redis.pipeline(transaction=False)
         for key in needed:
             pipeline.expire(key, KEPT_S)
+        pipeline.expire(self._outbox.writes_key, WRITES_KEPT_S)
         pipeline.execute()
         self._renewed_at = time.monotonic()
 

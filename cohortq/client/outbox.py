@@ -3,9 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from itertools import count
+from typing import Any, NamedTuple, Protocol
 
 import redis
 
@@ -18,6 +20,9 @@ from ..workers.calls.storage import KEPT_S, Command, calls_key
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
 EVENTS_IN_MESSAGE = 1000
 RETRY_S = 0.1
+# A client numbers its writes, to learn which of the latest a failover lost. An expired count would look like a loss.
+WRITES_REMEMBERED = 256
+WRITES_KEPT_S = 86_400
 
 # Appends calls to an actor's stream, once however often it is sent.
 _CALL_ACTOR = """
@@ -45,19 +50,35 @@ class _Load:
     open: dict[Hashable, Any] = field(default_factory=dict)  # Those of the requests that can still grow.
     actor_calls: dict[str, list[tuple[bytes, Callable[[Exception], None]]]] = field(default_factory=dict)
     size_bytes: int = 0
+    is_due: bool = False
+
+
+class _Write(NamedTuple):
+    number: int
+    requests: list[Request]
+    refusals: list[Callable[[Exception], None]]  # Of its calls to actors.
+
+    def fail(self, why: str) -> None:
+        for on_refusal in self.refusals:
+            on_refusal(Refused(why))
+        for request in self.requests:
+            request.on_receipt({"error": why})
 
 
 class Outbox:
-    """Hold `lock` to call any method but `on_reply` and `close`."""
+    """Hold `lock` to call `make_room`, `post`, `unsent` or `call_actor`."""
 
     def __init__(self, link: Link) -> None:
         self.sender = Sender(link, "client-")
         self.lock = threading.Condition()
-        self.counter_key = link.keys.sent(self.sender.id + "-calls")
+        self.appends_key = link.keys.sent(self.sender.id + "-calls")
+        self.writes_key = link.keys.sent(self.sender.id + "-writes")
         self._link = link
         self._load = _Load()
-        self._unanswered: dict[int, list[Request]] = {}
-        self._appends = 0
+        self._unanswered: dict[int, Sequence[Request]] = {}
+        self._append_numbers = count(1)
+        self._written = 0
+        self._recent: deque[_Write] = deque(maxlen=WRITES_REMEMBERED)
         self._closed = False
         threading.Thread(target=self._serve, name="cohortq-outbox", daemon=True).start()
 
@@ -70,14 +91,24 @@ class Outbox:
         """With a key, `unsent` finds the request until it is sealed."""
         self._load.requests.append(request)
         self._load.open[key] = request
-        self.lock.notify_all()
+        self._wake()
 
     def unsent(self, key: Hashable) -> Any:
         return self._load.open.get(key)
 
     def call_actor(self, payload: str, call: bytes, on_refusal: Callable[[Exception], None]) -> None:
         self._load.actor_calls.setdefault(payload, []).append((call, on_refusal))
-        self.lock.notify_all()
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._load.is_due:
+            self._load.is_due = True
+            self.lock.notify_all()
+
+    def check_for_losses(self) -> None:
+        """Any write does that, even an empty one."""
+        with self.lock:
+            self._wake()
 
     def on_reply(self, reply: Reply) -> None:
         for request, receipt in zip(self._unanswered.pop(reply["number"], ()), reply["receipts"], strict=False):
@@ -92,7 +123,7 @@ class Outbox:
     def _serve(self) -> None:
         while True:
             with self.lock:
-                self.lock.wait_for(lambda: self._load.requests or self._load.actor_calls or self._closed)
+                self.lock.wait_for(lambda: self._load.is_due or self._closed)
                 if self._closed:
                     return
                 load, self._load = self._load, _Load()
@@ -103,33 +134,42 @@ class Outbox:
     def _send(self, load: _Load) -> None:
         writes: dict[str, Command] = {}
         sealed = [(request, event) for request in load.requests if (event := request.seal(writes))]
-        commands, numbers = list(writes.values()), []
+        refusals = [on_refusal for calls in load.actor_calls.values() for _, on_refusal in calls]
+        write = _Write(self._written + 1, [request for request, _ in sealed], refusals)
+        first_message = self.sender.count + 1
         try:
-            for start in range(0, len(sealed), EVENTS_IN_MESSAGE):
-                requests, events = zip(*sealed[start : start + EVENTS_IN_MESSAGE], strict=True)
-                commands.append(self.sender.prepare(events, reply=True))
-                numbers.append(self.sender.count)
-                self._unanswered[self.sender.count] = list(requests)
-            for payload, calls in load.actor_calls.items():
-                self._appends += 1
-                keys = calls_key(self._link.keys, payload), self.counter_key
-                commands.append(("EVAL", _CALL_ACTOR, 2, *keys, self._appends, KEPT_S, *(call for call, _ in calls)))
-            self._commit(commands)
+            survived = self._commit([*writes.values(), *self._messages(sealed), *self._appends(load)], write.number)
         except (redis.RedisError, Refused) as error:
-            for number in numbers:
+            for number in range(first_message, self.sender.count + 1):
                 self._unanswered.pop(number, None)
-            self._refuse([request for request, _ in sealed], load, error)
+            self._refuse(write, error)
+            return
+        while self._recent and self._recent[-1].number > survived:
+            self._recent.pop().fail("Redis lost the request in a failover, after it had taken it. It may have run.")
+        self._written = write.number
+        self._recent.append(write)
 
-    def _commit(self, commands: list[Command]) -> None:
-        """All of it is safe to repeat."""
+    def _messages(self, sealed: list[tuple[Request, dict[str, Any]]]) -> Iterator[Command]:
+        for start in range(0, len(sealed), EVENTS_IN_MESSAGE):
+            requests, events = zip(*sealed[start : start + EVENTS_IN_MESSAGE], strict=True)
+            yield self.sender.prepare(events, reply=True)
+            self._unanswered[self.sender.count] = requests
+
+    def _appends(self, load: _Load) -> Iterator[Command]:
+        for payload, calls in load.actor_calls.items():
+            keys = calls_key(self._link.keys, payload), self.appends_key
+            yield "EVAL", _CALL_ACTOR, 2, *keys, next(self._append_numbers), KEPT_S, *(call for call, _ in calls)
+
+    def _commit(self, commands: list[Command], number: int) -> int:
+        """Write through any outage, as all of it is safe to repeat. Returns the last write that Redis knew before."""
         warned = False
         while not self._closed:
             transaction: Any = self._link.redis.pipeline()
+            transaction.set(self.writes_key, number, ex=WRITES_KEPT_S, get=True)
             for command in commands:
                 transaction.execute_command(*command)
             try:
-                transaction.execute()
-                return
+                return int(transaction.execute()[0] or 0)
             except redis.AuthenticationError:
                 raise
             except OUTAGES as error:
@@ -137,20 +177,16 @@ class Outbox:
                     logger.warning("%s Work waits until it is back.", unreachable(self._link, error))
                 warned = True
                 time.sleep(RETRY_S)
+        return number
 
-    def _refuse(self, requests: list[Request], load: _Load, error: Exception) -> None:
-        is_full = isinstance(error, redis.OutOfMemoryError)
-        if is_full:
-            why = "Redis is out of memory, so it takes no new work. Raise its maxmemory."
+    def _refuse(self, write: _Write, error: Exception) -> None:
+        if isinstance(error, redis.OutOfMemoryError):
+            with self.lock:
+                for request in write.requests:
+                    if not request.adds_work:
+                        self.post(request)
+            write = write._replace(requests=[request for request in write.requests if request.adds_work])
+            write.fail("Redis is out of memory, so it takes no new work. Raise its maxmemory.")
         else:  # Only the end of its message is Redis's own: the start quotes the command.
-            why = f"Redis didn't take the request: {str(error).rpartition('caused error: ')[2]}"
-        for calls in load.actor_calls.values():
-            for _, on_refusal in calls:
-                on_refusal(Refused(why))
-        for request in requests:
-            if is_full and not request.adds_work:
-                with self.lock:
-                    self.post(request)
-            else:
-                request.on_receipt({"error": why})
+            write.fail(f"Redis didn't take the request: {str(error).rpartition('caused error: ')[2]}")
         time.sleep(RETRY_S)

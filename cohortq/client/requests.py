@@ -1,6 +1,7 @@
 """Requests that start no work of this client's."""
 
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 from ..events.errors import Refused, Unreachable
@@ -21,7 +22,13 @@ class Plain:
         return self.event
 
     def on_receipt(self, receipt: Receipt) -> None:
-        self.receipt.set_result(receipt)
+        keep_first(self.receipt, receipt)
+
+
+def keep_first(future: Future[Receipt], receipt: Receipt) -> None:
+    """An error follows a first receipt if Redis loses the request afterwards."""
+    with suppress(InvalidStateError):
+        future.set_result(receipt)
 
 
 def awaited(receipt: Future[Receipt]) -> Receipt:

@@ -13,10 +13,11 @@ from typing import Any, ClassVar, TypeVar
 import redis
 
 from ..events.connection import Link, connect, redacted
-from ..events.errors import Refused
+from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.streams import unreachable
 from ..workers.calls.storage import context_key, keys_of
+from ..workers.local import open_cluster
 from ..workers.presence import Presence
 from ..workers.submitter import user_name
 from .contexts import Contexts
@@ -34,7 +35,7 @@ FAREWELL_S = 3.0  # With no answer by then, the scheduler ends a client's work a
 class Session:
     _open: ClassVar[dict["Session", None]] = {}
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, given_url: str | None = None) -> None:
         try:
             link.redis.ping()
         except redis.RedisError as error:
@@ -44,9 +45,9 @@ class Session:
         self.outbox = Outbox(link)
         self.id = self.outbox.sender.id
         self.signature = {"user": user_name(), "client": self.id}
-        self.contexts = Contexts(self.id)
+        self.contexts = Contexts(self.id, given_url)
         self.accepting = True
-        self.mailbox = Mailbox(link, self.id, self.outbox.on_reply)
+        self.mailbox = Mailbox(link, self.id, self.outbox)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._counter = count()
         self._warn_once = lru_cache(100)(partial(logger.warning, "%s"))
@@ -65,9 +66,12 @@ class Session:
             if session.address == address and session.accepting and session._pid == os.getpid():
                 return session
         url, cluster = address
-        if "***" in url and not (url := os.environ.get("COHORTQ_URL", "")):
-            raise Refused(f"A handle carries no password. Open a Client for {address[0]} before you unpickle one.")
-        return cls(connect(url, cluster))
+        if "***" not in url:
+            return cls(connect(url, cluster))
+        try:
+            return cls(open_cluster())
+        except Unreachable:
+            raise Refused(f"A handle carries no password. Open a Client for {url} before you unpickle one.") from None
 
     def new_key(self) -> str:
         return f"{self.id}-{next(self._counter)}"
@@ -154,7 +158,8 @@ class Session:
             self._warn_once(notice)
 
     def forget(self, submission: Submission) -> None:
-        self.mailbox.by_id.pop(submission.id or "", None)
+        if self.mailbox.by_id.get(submission.id or "") is submission:  # After a failover, an id can be given again.
+            self.mailbox.by_id.pop(submission.id or "", None)
         outlives_us = submission.detached and self._has_left
         if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not outlives_us:
             self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
@@ -181,7 +186,7 @@ class Session:
                 submission.end(TaskFailed("The client was shut down."))
             keys = self.link.keys
             self.mailbox.unneeded += [context_key(keys, name) for name in self.contexts.names]
-            self.mailbox.unneeded += [keys.sent(self.id), self.outbox.counter_key]
+            self.mailbox.unneeded += [keys.sent(self.id), self.outbox.appends_key, self.outbox.writes_key]
             self.mailbox.close()
             self._presence.close()
             self.link.redis.close()

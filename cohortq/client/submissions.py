@@ -12,7 +12,7 @@ from ..projections.views_records import FINISHED
 from ..workers.calls.storage import KEPT_S, Command, context_key, payload_key
 from ..workers.calls.wire import Call, Fate, pack
 from .contexts import PackedContext
-from .requests import awaited
+from .requests import awaited, keep_first
 
 if TYPE_CHECKING:
     from .session import Session
@@ -70,7 +70,7 @@ class Submission:
         else:
             self.id = receipt["workload"]
             self.session.note_accepted(self, receipt)
-        self.receipt.set_result(receipt)
+        keep_first(self.receipt, receipt)
 
     def on_event(self, event: Event) -> None:
         if event["type"] == "workload.ended":

@@ -103,6 +103,23 @@ def test_calls_and_actors_ride_out_a_restart_of_redis(server, cluster, connect):
     assert not any(call.exception(60) for call in appends)
 
 
+def test_work_that_a_failover_lost_fails_and_does_not_hang(make_server):
+    server = make_server(appendonly="no", save="")
+    client = Client(server.url)
+    kept = client.submit(abs, 1)
+    eventually(lambda: server.link.redis.xlen(server.link.keys.inbox) == 1)
+    server.link.redis.save()
+    lost = client.submit(abs, 2)
+    eventually(lambda: server.link.redis.xlen(server.link.keys.inbox) == 2)
+    client.submit(abs, 3)  # Is sent only once the write before it was acknowledged.
+    eventually(lambda: server.link.redis.xlen(server.link.keys.inbox) == 3)
+    server.restart()
+    with pytest.raises(Refused, match="lost the request"):
+        lost.result(60)
+    assert not kept.done()
+    client.shutdown(cancel_futures=True)
+
+
 def test_a_full_redis_refuses_calls_and_takes_them_again_once_it_has_room(server, cluster, connect):
     client = connect(cluster)
     server.link.redis.config_set("maxmemory", 1)

@@ -11,11 +11,13 @@ from contextlib import suppress
 SUFFIXES = {1: ".out", 2: ".err"}
 
 
-def reveal(spare: str, output: str) -> None:
+def reveal(spare: str, output: str) -> bool:
+    """Returns whether both files are linked. A process that is only starting has made none."""
     for suffix in SUFFIXES.values():
         with suppress(OSError):  # It may be linked already, and a full disk mustn't fail a call.
             os.makedirs(os.path.dirname(output), 0o700, exist_ok=True)
             os.link(spare + suffix, output + suffix)
+    return all(os.path.exists(output + suffix) for suffix in SUFFIXES.values())
 
 
 def discard(spare: str) -> None:

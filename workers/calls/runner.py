@@ -53,7 +53,7 @@ class CallRunner:
         key = task.program.get("context"), *slot.order["amounts"].items()
         if not (warm := self.pool.take(key)):
             for outdated in self.pool.idle():
-                if outdated.client == task.client and outdated.context_name != key[0]:
+                if task.client and outdated.client == task.client and outdated.context_name != key[0]:
                     self.pool.retire(outdated)
             warm = WarmProcess(self, key, slot, lease[0])
         self.busy[slot.order["grant"]] = warm
@@ -130,8 +130,9 @@ class WarmProcess:
     def _reveal_prints(self) -> None:
         self._child.pass_on()
         if self._lease:
-            prints.reveal(self._spare, self._slot.output(self._lease[0].task))
-            self._reveal = self._host.loop.call_later(REVEAL_S, self._reveal_prints) if len(self._lease) > 1 else None
+            revealed = prints.reveal(self._spare, self._slot.output(self._lease[0].task))
+            if len(self._lease) > 1 or not revealed:
+                self._reveal = self._host.loop.call_later(REVEAL_S, self._reveal_prints)
 
     def _answered(self, answers: list[Answer]) -> None:
         self._has_served, self._began_at = True, self._host.loop.time()
