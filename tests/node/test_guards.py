@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import psutil
 import pytest
@@ -118,8 +119,8 @@ def test_the_task_of_a_killed_guard_is_lost_and_ends(bench):
 
 def test_what_cannot_start_is_named(bench):
     (bench.folder / "data.txt").touch()
-    assert bench.run("pyhton") == (127, 0, "unstartable", "Node n1 can't run 'pyhton': No such file or directory.")
-    assert bench.run("./data.txt") == (126, 0, "unstartable", "Node n1 can't run './data.txt': Permission denied.")
+    assert bench.run("pyhton") == (127, ANY, "unstartable", "Node n1 can't run 'pyhton': No such file or directory.")
+    assert bench.run("./data.txt") == (126, ANY, "unstartable", "Node n1 can't run './data.txt': Permission denied.")
     assert bench.run("").ending == bench.run("true", environment={"A=B": ""}).ending == "unstartable"
     assert bench.run("true", directory="/no/where").reason.startswith("Node n1 can't enter /no/where")
 

@@ -140,6 +140,7 @@ class Guard:
         fds: dict[int, int],
     ) -> Outcome:
         streams: list[Stream] = []
+        started_at = time.monotonic()
         ending: str | None
         try:
             try:
@@ -152,18 +153,18 @@ class Guard:
                 for fd in fds.values():
                     os.close(fd)
         except Unstartable as error:
-            code, seconds, ending, reason = error.args[0], 0.0, "unstartable", error.args[1]
+            (code, reason), ending = error.args, "unstartable"
         except OSError as error:
-            code, seconds, ending, reason = None, 0.0, "node_fault", f"Node {self.node} can't start a job: {error}."
+            code, ending, reason = None, "node_fault", f"Node {self.node} can't start a job: {error}."
         else:
-            code, seconds, ending, reason = self.watch(child, streams)
+            (code, ending), reason = self.watch(child, streams), None
         for stream in streams:
             stream.close()
             reason = reason or stream.problem
         self.leave(directory)
         if code != 0:
             self.disk_trusted_until = 0.0
-        return code, seconds, ending, reason
+        return code, time.monotonic() - started_at, ending, reason
 
     def check_disk(self) -> None:
         if (now := time.monotonic()) >= self.disk_trusted_until:
@@ -213,9 +214,8 @@ class Guard:
             problem = getattr(error, "strerror", error)
             raise Unstartable(code, f"Node {self.node} can't run {argv[0][:999]!r}: {problem}.") from None
 
-    def watch(self, child: int, streams: list[Stream]) -> Outcome:
-        """Copy output and obey stops, until no process of the tree is left."""
-        started_at = time.monotonic()
+    def watch(self, child: int, streams: list[Stream]) -> tuple[int | None, str | None]:
+        """Copy output and obey stops, until no process of the tree is left. Returns the code and the ending."""
         sources = {stream.source: stream for stream in streams}
         code: int | None = None
         ending: str | None = None
@@ -238,7 +238,7 @@ class Guard:
             except ChildProcessError:
                 if sys.platform != "linux":
                     _signal_tree(child, signal.SIGKILL)
-                return code, now - started_at, ending, None
+                return code, ending
             if self.worker in ready:
                 ordered_s, _ = receive(self.worker)
                 self.orphaned = ordered_s is None

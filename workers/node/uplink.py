@@ -12,12 +12,12 @@ import redis
 
 from ...events.codec import Position, position_of
 from ...events.connection import LONGEST_BLOCK_S, Link
+from ...events.keys import NODE_SENDER
 from ...events.orders import Order
 from ...events.streams import Sender
 from .outbox import Report
 from .runners import RedisCommand
 
-NODE_SENDER = "node-"  # As in `events.reports`, which is slow to import.
 RETRY_S = 0.2
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.

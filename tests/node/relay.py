@@ -1,0 +1,41 @@
+"""A relay to a server's Unix socket, whose connections can go silent with no reset."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Relay:
+    def __init__(self, target):
+        self._target, self._sockets, self._silenced = str(target), [], set()
+        self._listener = socket.create_server(f"{target}.relay", family=socket.AF_UNIX)
+        self.url = f"unix://{target}.relay"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        for each in self._listener, *self._sockets:
+            with each, suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def silence(self):
+        """Those that are open now. New ones work."""
+        self._silenced = set(self._sockets)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.socket(socket.AF_UNIX)
+                far.connect(self._target)
+                self._sockets += near, far
+                for ends in (near, far), (far, near):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and source not in self._silenced:
+                sink.sendall(data)
+            if source not in self._silenced:
+                sink.shutdown(socket.SHUT_WR)
