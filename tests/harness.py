@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import redis
 
-from cohortq.events.codec import Position
 from cohortq.events.connection import connect
-from cohortq.events.streams import Sender, read_events
+from cohortq.events.streams import Sender
+from cohortq.workers.history import LiveHistory
 from cohortq.workers.local.server import DURABLE, configuration, server_program
 
 ROOT = Path(__file__).parent.parent
@@ -190,9 +190,9 @@ class LiveCluster:
         return receipt["workload"]
 
     def events(self, type=None, **fields):
-        """The events in Redis's log that have this type and these fields."""
+        """The logged events that have this type and these fields."""
         wanted = (fields | ({"type": type} if type else {})).items()
-        return [event for event in read_events(self.link, Position()) if wanted <= event.items()]
+        return [event for event in LiveHistory(self.link).events(0) if wanted <= event.items()]
 
     def await_event(self, type, **fields):
         return eventually(lambda: self.events(type, **fields))[0]

@@ -16,6 +16,7 @@ from ..events.streams import unreachable
 from ..workers.local import data_folder, open_cluster
 from ..workers.notices import log_to_stderr
 from . import given_url, url_option
+from .rq import rq_worker
 
 
 @click.group("worker")
@@ -89,6 +90,9 @@ def node(
         keep_output_bytes=parse_amount("memory", keep_output_size) if keep_output_size else usual.keep_output_bytes,
     )
     run_node(open_cluster(given_url()), settings)
+
+
+worker.add_command(rq_worker)
 
 
 def parse_resources(written: Iterable[str]) -> Amounts:

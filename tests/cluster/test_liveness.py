@@ -55,7 +55,6 @@ def test_a_client_has_left_only_when_it_is_both_silent_and_absent(scheduled):
 
 
 def test_a_deadline_is_logged_when_it_comes(scheduled):
-    with Presence(scheduled.link, "mute", join(scheduled.link, "mute")):
-        scheduled.submit(reserve=True, bundles=[{"cpu": 1}])  # The node never answers the order to prepare.
-        reached = scheduled.await_event("deadline.reached")
-    assert scheduled.events("bundle.returned", cause=reached["seq"])
+    assert scheduled.outcome(scheduled.submit(external=True, time=0.3)) == "failed"
+    [submitted], [reached] = scheduled.events("workload.submitted"), scheduled.events("deadline.reached")
+    assert reached["time"] >= submitted["time"] + 0.3

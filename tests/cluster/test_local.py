@@ -52,7 +52,7 @@ def test_two_first_commands_start_one_cluster_which_stops_when_idle(cli):
 def test_accepted_jobs_survive_down_and_up(cli):
     cli("up", "--detach", "--resources", "cpu=1")
     running = start_sleeper(cli)
-    pinned = cli.submit("--node", cli.json("nodes")[0]["name"], "--", "true")
+    pinned = cli.submit("--node", cli.json("nodes")[0]["name"], "--restarts", "0", "--", "true")
     family = family_of(cli)
     assert "--force" in cli.refusal("down")
     assert "other settings" in cli.refusal("up", "--detach", "--no-node")
@@ -95,6 +95,14 @@ def test_up_takes_the_place_of_an_idle_cluster_that_started_by_itself(cli):
     cli.submit("--resource", "licence=1", "--name", "waiting", "--", "true")
     cli("up", "--detach", "--resources", "licence=1")
     assert cli("wait", "waiting").returncode == 0
+
+
+def test_a_cluster_whose_folder_is_deleted_ends(cli):
+    cli("up", "--detach", "--no-node")
+    family = family_of(cli)
+    cli.home.rename(cli.folder / "trash")
+    await_end(family)
+    assert not cli.home.exists()
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,8 @@ def idle_timeout_s() -> float:
 
 
 class Idleness:
-    def __init__(self, home: Home, link: Link) -> None:
-        self._home, self._link = home, link
-        self._timeout_s = idle_timeout_s()
+    def __init__(self, home: Home, link: Link, timeout_s: float) -> None:
+        self._home, self._link, self._timeout_s = home, link, timeout_s
         self._last_use: object = None
         self._used_at = time.monotonic()
 

@@ -19,9 +19,11 @@ import redis
 from ...events.connection import connect
 from ...events.errors import Refused
 from ...events.streams import log_head, read_lines
+from ..presence import is_present
+from ..views import PROJECTOR
 from .children import Child, start_watchdog
 from .home import Home, locked, write_private
-from .idleness import OWN_CONNECTION, Idleness
+from .idleness import OWN_CONNECTION, Idleness, idle_timeout_s
 from .launch import Settings
 from .server import DURABLE, configuration
 
@@ -40,6 +42,7 @@ class Supervisor:
     def __init__(self, home: Home, server_program: str) -> None:
         self._home, self._server_program = home, server_program
         self._settings = Settings.stored_in(home)
+        self._idle_timeout_s = idle_timeout_s()
         self._children: list[Child] = []
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._stack = ExitStack()
@@ -60,8 +63,9 @@ class Supervisor:
 
     def supervise(self) -> None:
         """Until a signal comes, or a cluster that started by itself is no longer used."""
-        idleness = Idleness(self._home, self._link)
+        idleness = Idleness(self._home, self._link, self._idle_timeout_s)
         while self._sleep(_LOOK_EVERY_S):
+            self._end_if_homeless()
             for child in self._children:
                 child.keep_running()
             self._bound_logs()
@@ -72,6 +76,14 @@ class Supervisor:
                         logger.info("The local cluster stops, as it has no work and no client.")
                         self._home.url_file.unlink()
                         return
+
+    def _end_if_homeless(self) -> None:
+        """With the folder gone, `down` can't find us. We don't tidy up, as a new cluster may have its paths by now."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._home.supervisor_lock.stat(), os.fstat(self._lock)):
+                return
+        logger.error("%s was removed, so the local cluster ends.", self._home.folder)
+        os._exit(1)
 
     def _sleep(self, longest_s: float) -> bool:
         """Until a child ends or is due to restart. False if we are told to stop."""
@@ -84,7 +96,7 @@ class Supervisor:
     def _start(self) -> None:
         """What starts later stops sooner."""
         home, stack = self._home, self._stack
-        stack.enter_context(locked(home.supervisor_lock))
+        self._lock = stack.enter_context(locked(home.supervisor_lock))
         write_private(home.pid_file, str(os.getpid()))
         stack.callback(home.pid_file.unlink, missing_ok=True)
         self._group = stack.enter_context(start_watchdog()).pid
@@ -98,10 +110,17 @@ class Supervisor:
         # joins again, and work that waits for that very node is never told that it is dead.
         self._start_worker(own_url, "projector")
         if self._settings.node:
-            self._start_worker(own_url, "node", *self._settings.node_flags(), stop_signal=signal.SIGUSR1)
+            self._start_node(own_url)
         self._start_worker(own_url, "scheduler")
         self._await_events(head.seq, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
+        self._await(lambda: is_present(self._link, PROJECTOR))
         write_private(home.url_file, url)
+
+    def _start_node(self, url: str) -> None:
+        """If its old life left reports, the new join must lie beside them, or the scheduler gives that life work."""
+        backlog = self._link.redis.xlen(inbox := self._link.keys.inbox)
+        self._start_worker(url, "node", *self._settings.node_flags(), stop_signal=signal.SIGUSR1)
+        self._await(lambda: not backlog or self._link.redis.xlen(inbox) != backlog)
 
     def _start_server(self) -> str:
         """Returns its URL."""
@@ -133,21 +152,21 @@ class Supervisor:
         self._stack.callback(child.stop)
 
     def _await_events(self, after_seq: int, types: set[str]) -> None:
-        def read_on() -> bool | None:
+        def read_on() -> bool:
             nonlocal after_seq
             for event in map(orjson.loads, read_lines(self._link, after_seq, block_s=0.2)):
                 after_seq = event["seq"]
                 types.discard(event["type"])
-            return None if types else True
+            return not types
 
         self._await(read_on)
 
-    def _await(self, result: Callable[[], T | None]) -> T:
-        """A child that ends during the start would only end again, so that fails the start."""
+    def _await(self, result: Callable[[], T]) -> T:
+        """Wait for a true result. A child that ends during the start would only end again, so that fails the start."""
         give_up_at = time.monotonic() + _START_PATIENCE_S
         while time.monotonic() < give_up_at:
             with suppress(redis.RedisError):
-                if (value := result()) is not None:
+                if value := result():
                     return value
             for child in self._children:
                 if (code := child.process.poll()) is not None:
