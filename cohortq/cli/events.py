@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import compress
 
 import click
 
-from ..events.errors import CohortqError, DamagedLog, Refused, unknown
+from ..events.errors import Refused, unknown
 from ..events.log import Event
 from ..projections.fold import FOLDS
 from ..projections.narration import Narrator
@@ -74,21 +73,14 @@ def events(
                 return
 
 
-@contextmanager
-def open_history(file: str | None) -> Iterator[History]:
+def open_history(file: str | None) -> History:
     """An export, or else the running cluster's log."""
     if file is None:
-        yield LiveHistory(open_cluster(given_url()))
-        return
-    history = Export(file)
-    if not (history.origin_seq() or any(history.events())):
-        raise Refused(f"{history.name} holds no events. Make an export with `cohortq events --json`.")
-    try:
-        yield history
-    except (CohortqError, OSError):
-        raise
-    except Exception as error:  # Anyone can work out a checksum, so a file can hold anything.
-        raise DamagedLog(f"{history.name} holds events that no scheduler wrote: {error!r}.") from error
+        return LiveHistory(open_cluster(given_url()))
+    export = Export(file)
+    if not (export.origin_seq() or any(export.events())):
+        raise Refused(f"{export.name} holds no events. Make an export with `cohortq events --json`.")
+    return export
 
 
 def _types_matching(written: tuple[str, ...]) -> set[str]:

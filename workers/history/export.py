@@ -16,7 +16,7 @@ from typing import NamedTuple
 import orjson
 
 from ...events.codec import Position, decode, position_of
-from ...events.errors import DamagedLog, Refused
+from ...events.errors import CohortqError, DamagedLog, Refused
 from ...events.log import Event
 from ...projections import snapshot
 from ...projections.cluster import Cluster
@@ -25,7 +25,7 @@ from .history import Batch, History, collector_paused
 from .retention import Retention
 from .when import Expired, When
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 16  # Small enough for the events to be folded while the processor still has them cached.
 _GZIP_MAGIC = b"\x1f\x8b"
 _ORIGIN_START = b'{"type":"snapshot",'
 
@@ -60,6 +60,11 @@ class Export(History):
         origin, offset = self._read_origin()
         self._stored = [_Stored(origin.position.seq, origin.cluster.now, snapshot.dump(*origin))]
         self._bookmarks = [_Bookmark(origin.position, offset)]
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Anyone can work out a checksum, so a file can hold anything."""
+        if isinstance(error, Exception) and not isinstance(error, CohortqError | OSError):
+            raise DamagedLog(f"{self.name} holds events that no scheduler wrote: {error!r}.") from error
 
     def _read_origin(self) -> tuple[Snapshot, int]:
         with self._open() as file:
@@ -138,7 +143,7 @@ def _numbered(file: io.BufferedIOBase) -> Iterator[tuple[int, bytes]]:
 
 
 def _sound_events(lines: list[bytes], after: Position) -> tuple[list[Event], str]:
-    """The events before the first damaged line, and what is wrong with that. Anyone can work out a checksum."""
+    """The events before the first damaged line, and what is wrong with that."""
     events: list[Event] = []
     try:
         for seq, event in enumerate(decode(lines, after), after.seq + 1):

@@ -1,10 +1,10 @@
 """A cluster's past, wherever it is kept: its events from any point, and its state at any moment."""
 
 import gc
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -23,7 +23,12 @@ class Batch(NamedTuple):
     events: list[Event]
 
 
-class History(ABC):
+class History(AbstractContextManager["History"]):
+    """Used in a `with`, it takes the blame for errors that its events may have caused."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Only a scheduler writes a cluster's own log."""
+
     @abstractmethod
     def batches(self, after: int | Position = 0) -> Iterator[Batch]:
         """The log to its present end: all that follows a position, or as much as is kept of what follows a `seq`."""
