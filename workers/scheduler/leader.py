@@ -130,7 +130,7 @@ class Leader:
     def _keep_collections_short(self) -> None:
         """Hide a large state from the collector, a second's worth at a time, until it is small again."""
         if len(self.cluster.workloads) > _LARGE_STATE:
-            gc.collect()
+            gc.collect(1)
             gc.freeze()
         else:
             gc.unfreeze()
