@@ -12,6 +12,7 @@ from ..simulation import Run
 Fact = dict[str, Any]
 
 _ARRIVALS = ("workload.submitted", "workload.updated", "quotas.", "node.")
+_INSTANT_S = 0.001
 _INTERRUPTIONS = ("stopped", "lost", "node_fault")
 
 
@@ -101,10 +102,10 @@ class Recording:
         self.arrivals.append((now, withdrawal))
 
     def close(self) -> None:
-        """The log ends."""
+        """The log ends, just after its last pass, so what arrived in that pass gets its chance."""
         for workload in self._cluster.workloads.values():
             if workload.id not in self._older:
-                self._cut_short(workload, None, self._cluster.now)
+                self._cut_short(workload, None, self._cluster.now + _INSTANT_S)
 
     def usual_run_s(self, queue: str) -> float | None:
         return self._seconds[queue] / 1e6 / self._attempts[queue] if self._attempts[queue] else None

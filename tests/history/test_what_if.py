@@ -104,6 +104,13 @@ def test_a_job_that_never_started_may_start_under_more_quota():
     assert [side["never_started"] for side in compared(virtual, "queues: {a: {quota: {cpu: 3}}}")] == [1, 0]
 
 
+def test_a_job_that_arrived_as_the_log_ended_gets_its_chance():
+    virtual = recorded(job("running"), until_s=1)
+    virtual.publish(job("waiting", queue="a"))
+    assert [side["started"] for side in compared(virtual, "queues: {a: {quota: {cpu: 1}}}")] == [1, 1]
+    assert [side["started"] for side in compared(virtual, "queues: {a: {quota: {cpu: 2}}}")] == [1, 2]
+
+
 def test_a_group_is_held_for_as_long_as_it_was_however_late_it_starts():
     virtual = recorded(job("x"), job("group", command=None, reserve=True), job("z"), quota=3, until_s=4)
     virtual.publish({"type": "workload.cancelled", "workload": "group"})

@@ -145,15 +145,14 @@ def _numbered(file: io.BufferedIOBase) -> Iterator[tuple[int, bytes]]:
 def _sound_events(lines: list[bytes], after: Position) -> tuple[list[Event], str]:
     """The events before the first damaged line, and what is wrong with that."""
     events: list[Event] = []
+    damage = ""
     try:
-        for seq, event in enumerate(decode(lines, after), after.seq + 1):
-            if event["seq"] != seq:
-                return events, f"Event {seq} is missing: event {event['seq']!r} stands in its place."
-            if not (0 < event["pass"] <= seq and 0 <= event["time"] < 1e11 and type(event["type"]) is str):
-                raise ValueError(seq)
-            events.append(event)
+        events.extend(decode(lines, after))
     except DamagedLog as error:
-        return events, str(error)
+        damage = str(error)
     except (ValueError, TypeError, KeyError):
-        return events, f"Event {after.seq + len(events) + 1} is damaged: it is not a logged event."
-    return events, ""
+        damage = f"Event {after.seq + len(events) + 1} is damaged: it is not a logged event."
+    for seq, event in enumerate(events, after.seq + 1):
+        if event.get("seq") != seq:  # Checksums were worked out again.
+            return events[: seq - after.seq - 1], f"Event {seq} is missing: event {event.get('seq')} is in its place."
+    return events, damage
