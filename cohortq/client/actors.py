@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from ..events.errors import suggestion
+from ..events.log import Event
 from ..workers.calls import pickles
 from ..workers.calls.storage import Command
 from ..workers.calls.wire import Call, Fate, pack
@@ -40,7 +41,7 @@ class ActorState(Submission):
             if not self.has_ended:
                 outbox.call_actor(self.key, call, partial(self._fail, number))
                 return future
-        self._fail(number, self._error)
+        self._fail(number, self._last_error())
         return future
 
     def on_result(self, number: int, fate: Fate, body: bytes) -> None:
@@ -51,6 +52,11 @@ class ActorState(Submission):
         elif future := self.futures.pop(number, None):
             set_returned(future, body)
 
+    def on_event(self, event: Event) -> None:
+        if event["type"] == "task.requeued":
+            self._failure = None
+        super().on_event(event)
+
     def on_end(self, outcome: str, reason: str | None) -> None:
         cause = raised(self._failure) if self._failure else None
         self.end(caused(ActorDied(f"{self.label('actor')} {told(outcome, reason)} {cause or ''}".strip()), cause))
@@ -59,14 +65,15 @@ class ActorState(Submission):
         self._error = error
         super().end(error)
         for number in list(self.futures):
-            self._fail(number, error)
+            self._fail(number, self._last_error())
 
     def _fail(self, number: int, error: BaseException) -> None:
         if future := self.futures.pop(number, None):
-            # Each future raises its own copy, as a traceback grows each time that one exception is raised.
-            future.set_exception(
-                caused(copy(error), error.__cause__) if self.has_ended and error is self._error else error
-            )
+            future.set_exception(error)
+
+    def _last_error(self) -> BaseException:
+        """A copy, as an exception's traceback grows each time that it is raised."""
+        return caused(copy(self._error), self._error.__cause__)
 
 
 class Actor:

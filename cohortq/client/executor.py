@@ -125,7 +125,8 @@ class Client(futures.Executor):
     def kill(self, actor: Actor) -> None:
         """End an actor, with no restart. Its unanswered calls fail."""
         state = actor._state
-        self._open_session().remove(self._session.attach(ActorState, state.await_id(), state.key)).result()
+        if not state.has_ended:
+            self._open_session().remove(self._session.attach(ActorState, state.await_id(), state.key)).result()
 
     @overload
     def publish(self, events: Mapping[str, Any], /) -> str | None: ...

@@ -120,7 +120,7 @@ class Session:
         removed.set_running_or_notify_cancel()
 
         def answered(receipt: Future[Receipt]) -> None:
-            if (error := receipt.result().get("error")) and not submission.has_ended:
+            if error := receipt.result().get("error"):
                 removed.set_exception(Refused(error))
             else:
                 removed.set_result(None)
@@ -145,7 +145,7 @@ class Session:
             known: Any = self.mailbox.by_id.get(identity)
             if known is None:
                 known = kind(self)
-                known.key, known.fields["detached"] = payload or known.key, True  # It isn't ours to end or delete.
+                known.key, known.is_ours = payload or known.key, False
                 self.mailbox.by_key[known.key] = known
                 known.on_receipt({"workload": identity})
                 self.mailbox.follow(identity, payload)
@@ -160,8 +160,8 @@ class Session:
     def forget(self, submission: Submission) -> None:
         if self.mailbox.by_id.get(submission.id or "") is submission:  # After a failover, an id can be given again.
             self.mailbox.by_id.pop(submission.id or "", None)
-        outlives_us = submission.detached and self._has_left
-        if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not outlives_us:
+        in_use = not submission.is_ours or (submission.detached and self._has_left)
+        if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not in_use:
             self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
 
     def submissions(self) -> list[Submission]:

@@ -32,6 +32,7 @@ class Submission:
 
     adds_work = True
     has_keys = True
+    is_ours = True
     context: PackedContext | None = None
 
     def __init__(self, session: "Session", fields: bytes = b"{}", group: "Submission | None" = None) -> None:

@@ -81,6 +81,7 @@ def test_killing_an_actor_fails_the_calls_of_every_client(connect, tmp_path):
     for call in *calls, counter.add(1), theirs.add(1):
         assert isinstance(call.exception(60), ActorDied)
     eventually(lambda: not is_running(pid))
+    other.kill(theirs)
 
 
 def test_a_detached_actor_outlives_its_client_and_keeps_its_name(connect):

@@ -17,7 +17,7 @@ import redis
 from ...events.connection import LONGEST_BLOCK_S, Entry
 from ..node.runners import Exit, Host, Slot
 from .payloads import MISSING, Payloads, Work
-from .processes import Child
+from .processes import Child, faults_reported
 from .storage import KEPT_S, calls_key, delivery
 from .wire import Answer, Result, result_of, unpack
 
@@ -46,7 +46,8 @@ class ActorRunner:
 
         def loaded(work: list[Work | None]) -> None:
             if work[0]:
-                Actor(self._host, slot, work[0])
+                with faults_reported(self._host, slot, [task]):
+                    Actor(self._host, slot, work[0])
             else:
                 slot.finished(task, None, 0, "unstartable", MISSING)
 

@@ -66,7 +66,8 @@ def loads(pickled: bytes, what: str, where: str) -> Any:
         return pickle.loads(pickled)
     except ImportError as error:
         advice = "Install it there, or put it in a folder of sys.path that both machines share."
-        raise type(error)(f"{what} can't be imported {where}: {error}. {advice}", name=error.name) from error
+        kind = ModuleNotFoundError if isinstance(error, ModuleNotFoundError) else ImportError
+        raise kind(f"{what} can't be imported {where}: {error}. {advice}", name=error.name) from error
     except Exception as error:
         raise pickle.UnpicklingError(f"{what} can't be unpickled {where}: {type(error).__name__}: {error}") from error
 

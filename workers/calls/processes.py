@@ -2,12 +2,12 @@
 
 import socket
 from asyncio import TimerHandle
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...events.log import Ending
-from ..node.runners import Exit, Host
+from ..node.runners import Exit, Host, Slot, Task
 from .wire import CHANNEL_FD, Context, Frames, framed
 
 GATHER_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
@@ -16,6 +16,16 @@ GATHER_S = 0.002  # How long an answer waits for those behind it, so that they s
 _BOOT = "import sys; sys.path[:], sys.argv[1:] = sys.argv[1:], []; from {0} import child; child.{1}()"
 _LAST_WORDS_LENGTH = 1000
 _SIGNALLED = 128
+
+
+@contextmanager
+def faults_reported(host: Host, slot: Slot, tasks: Sequence[Task]) -> Iterator[None]:
+    """Around the making of a child. A node that has run out of descriptors spends none of its tasks' restarts."""
+    try:
+        yield
+    except OSError as error:
+        slot.returned(tasks[1:])
+        slot.finished(tasks[0], None, 0, "node_fault", f"Node {host.name} can't start a job: {error}.")
 
 
 class Child:

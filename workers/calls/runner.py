@@ -11,7 +11,7 @@ from ..node.runners import Exit, Host, Slot, Task
 from . import prints
 from .payloads import MISSING, Payloads, Work
 from .pool import Pool
-from .processes import Child
+from .processes import Child, faults_reported
 from .storage import delivery
 from .wire import TOKENS_FD, Answer, Result, result_of
 
@@ -43,8 +43,9 @@ class CallRunner:
         if others:
             slot.returned(others)
         if lease:
-            self.begin(slot, lease)
-            slot.started(tasks[0])
+            with faults_reported(self.host, slot, [work.task for work in lease]):
+                self.begin(slot, lease)
+                slot.started(tasks[0])
         else:
             slot.finished(tasks[0], None, 0, "unstartable", MISSING)
 
