@@ -119,6 +119,9 @@ class Uplink:
                 pipeline.execute_command(*command)
             try:
                 replies: list[Any] = pipeline.execute(raise_on_error=False)
+                for reply in replies:
+                    if isinstance(reply, redis.OutOfMemoryError | redis.ReadOnlyError):
+                        raise reply  # A script meets these only once it runs.
             except redis.RedisError as error:
                 self._wait_out(error)
             else:
@@ -128,7 +131,7 @@ class Uplink:
 
     def _wait_out(self, error: Exception) -> None:
         if not (self._away or self._closed.is_set()):
-            log.warning("Redis is away, and jobs go on meanwhile: %s", error)
+            log.warning("Waiting for Redis, while jobs go on: %s", error)
         self._away = True
         if isinstance(error, redis.TimeoutError):  # The idle connections may be as silent, at a timeout each.
             self._link.redis.connection_pool.disconnect(inuse_connections=False)
