@@ -31,10 +31,11 @@ queues:
   product:  {cohort: lab, quota: {cpu: 2}}
 """
 
+# The first two stand for long jobs. They end once we have looked at them.
 PRODUCT_JOBS = """\
 jobs:
-  - {name: archive, queue: product, command: [sleep, 6]}
-  - {name: index,   queue: product, command: [sleep, 6]}
+  - {name: archive, queue: product, command: [sh, -c, "until [ -e seen ]; do sleep 0.2; done"]}
+  - {name: index,   queue: product, command: [sh, -c, "until [ -e seen ]; do sleep 0.2; done"]}
   - {name: report,  queue: product, command: [echo, done], resources: {cpu: 2}}
 """
 
@@ -69,6 +70,7 @@ def tell_the_story() -> None:
 
         heading("Product's last job has to wait")
         show("why", "report")
+        Path("seen").touch()
         show("wait", "report")
         if run.wait():
             sys.exit("Some files didn't compile.")

@@ -10,19 +10,12 @@ _PAUSE_S = 0.05
 
 
 def follow_all(views: Views, ids: Sequence[str], timeout_s: float | None = None) -> Iterator[list[WorkloadRecord]]:
-    """The jobs' records whenever they change, until all have ended or the time is up."""
+    """The jobs' records whenever the cluster changes and every few seconds, until all have ended or the time is up."""
     latest: dict[str, WorkloadRecord] = {}
-    unfinished, read_s = list(ids), 0.0
-
-    def read() -> list[WorkloadRecord]:
-        nonlocal read_s
-        began = time.monotonic()
-        records = views.records(unfinished)
-        read_s = time.monotonic() - began
-        return records
-
+    unfinished = list(ids)
     views.catch_up()
-    for records in views.watch(read, timeout_s):
+    for began, records in views.watch(lambda: (time.monotonic(), views.records(unfinished)), timeout_s):
+        read_s = time.monotonic() - began
         latest |= {record["id"]: record for record in records}
         found = {record["id"] for record in records}
         # A record is missing while the views are rebuilt, and for good if a failover lost its job.

@@ -15,6 +15,7 @@ from .following import fate, follow_all
 from .terminal import notice, say
 
 _PLAIN_EVERY_S = 5.0
+_STUCK_S = 2.0  # With nothing running for this long, it says why.
 _FAILURES_SHOWN = 10
 _TAIL_BYTES = 2000
 _TAIL_LINES = 5
@@ -24,13 +25,16 @@ Show = Callable[[int, int, str], None]  # How many are done, of how many, and th
 
 def show_progress(link: Link, ids: Sequence[str]) -> list[WorkloadRecord]:
     """Follow jobs to their end, and return their records."""
-    began, told = time.monotonic(), None
+    began = ran_at = time.monotonic()
+    told = None
     with _bar() if sys.stderr.isatty() else _plain_lines() as show:
         for records in follow_all(Views(link), ids):
             tasks = _count_tasks(records)
             show(_done(tasks), tasks["total"], _progress(tasks, time.monotonic() - began))
-            stuck = next((record for record in records if "waits" in record and not tasks["running"]), None)
-            if stuck and (reason := stuck["waits"]["reason"]) and reason != told:
+            if any(record["state"] == "running" for record in records):
+                ran_at = time.monotonic()
+            stuck = next((record for record in records if "waits" in record), None)
+            if stuck and time.monotonic() - ran_at > _STUCK_S and (reason := stuck["waits"]["reason"]) != told:
                 notice(fate(stuck))
                 told = reason
     _summarise(link, records, time.monotonic() - began)

@@ -89,7 +89,7 @@ def _signals_put_off() -> Iterator[None]:
 def _cancel(link: Link, ids: Sequence[str]) -> None:
     # Last first, so that none fails for a dependency that was cancelled before it.
     requests = [{"type": "workload.cancelled", "workload": identity} for identity in reversed(ids)]
-    if any(["error" not in receipt for receipt in ask(link, requests)]):  # noqa: C419 (all must be sent)
+    if [receipt for receipt in ask(link, requests) if not receipt.keys() & {"error", "notices"}]:
         notice(f"Cancelled job {ids[0]}." if len(ids) == 1 else "Cancelled the jobs that had not ended.")
 
 
@@ -161,5 +161,6 @@ def _attempt(record: WorkloadRecord, run: Run) -> Attempt:
 
 def _exited_by_itself(record: WorkloadRecord) -> bool:
     """Then its exit code says all, as a local command's does."""
-    runs = record["ended_runs"]
-    return record["state"] == "failed" and bool(runs) and "ending" not in runs[-1] and "rank" not in runs[-1]
+    if record["state"] != "failed" or not record["exit_code"] or not record["ended_runs"]:
+        return False
+    return not record["ended_runs"][-1].keys() & {"ending", "rank"}

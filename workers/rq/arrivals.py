@@ -1,0 +1,76 @@
+"""Waiting for jobs in RQ's queues, and seeing which were put `at_front`.
+
+RQ leaves no trace of `at_front` but the end of the list that it pushes to, and our lists are nearly always empty. So we
+listen to Redis's keyspace notifications, which name the command.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from secrets import token_hex
+from typing import Any
+
+import redis
+from rq import Queue
+
+from ...events.connection import SOCKET_TIMEOUT_S, Link
+
+logger = logging.getLogger(__name__)
+
+_SETTING = "notify-keyspace-events"
+
+
+class Arrivals:
+    """It lasts as long as its connection."""
+
+    def __init__(self, link: Link, queues: Sequence[Queue]) -> None:
+        self._redis: Any = link.redis
+        self._enable_notifications()
+        database = self._redis.get_connection_kwargs().get("db", 0)
+        self._queues = {f"__keyspace@{database}__:{queue.key}".encode(): queue.name for queue in queues}
+        self._marker = link.keys("rq", "marker", token_hex(8))
+        self._pushed_in_front: Counter[str] = Counter()
+        self._news = False
+        self._subscription = self._redis.pubsub()
+        self._subscription.subscribe(*self._queues, self._marker)
+        while self._next()["channel"] != self._marker.encode():
+            pass
+
+    def close(self) -> None:
+        self._subscription.close()
+
+    def peek(self, queue: Queue, count: int) -> tuple[list[str], int]:
+        """The ids of the first jobs, and how many of them were put in front since the last look."""
+        ids, _ = self._redis.pipeline().lrange(queue.key, 0, count - 1).publish(self._marker, "").execute()
+        while (message := self._next())["channel"] != self._marker.encode():
+            self._note(message)
+        return [each.decode() for each in ids], self._pushed_in_front.pop(queue.name, 0)
+
+    def wait(self, timeout_s: float) -> None:
+        """Until something is pushed, or has been since the last wait."""
+        while not self._news and (message := self._subscription.get_message(timeout=timeout_s)):
+            self._note(message)
+        self._news = False
+
+    def _next(self) -> Any:
+        if message := self._subscription.get_message(timeout=SOCKET_TIMEOUT_S):
+            return message
+        raise redis.TimeoutError("The connection for notifications went silent.")
+
+    def _note(self, message: Any) -> None:
+        self._news |= message["data"] in (b"lpush", b"rpush")
+        if message["data"] == b"lpush":
+            self._pushed_in_front[self._queues[message["channel"]]] += 1
+
+    def _enable_notifications(self) -> None:
+        try:
+            flags = self._redis.config_get(_SETTING).get(_SETTING, "")
+            if "K" not in flags or not {"l", "A"} & set(flags):
+                self._redis.config_set(_SETTING, flags + "Kl")
+                logger.info("Added Kl to Redis's %s, in order to hear of new jobs.", _SETTING)
+        except redis.ResponseError:
+            logger.warning(
+                "Redis doesn't let %s be set. Unless it includes Kl, jobs are taken once a second, and at_front "
+                "passes only those not yet taken.",
+                _SETTING,
+            )

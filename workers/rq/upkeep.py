@@ -1,0 +1,63 @@
+"""What `rq worker` does between jobs. It reads jobs, which can run their code, so the bridge does it in a fork."""
+
+import logging
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+from rq import Queue, Worker
+from rq.job import JobStatus
+from rq.scheduler import RQScheduler
+from rq.utils import now
+
+from ...events.log import Outcome
+from .application import close_databases
+from .tickets import OPEN, Ticket, Tickets
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_S = 300.0
+
+
+def apart(chore: Callable[..., object], *args: Any) -> None:
+    """A chore that fails has said why on stderr, and is due again later."""
+    close_databases()
+    process = multiprocessing.get_context("fork").Process(target=chore, args=args, daemon=True)
+    process.start()
+    process.join(_PATIENCE_S)
+    process.kill()
+
+
+def has_due_jobs(queue: Queue) -> bool:
+    return bool(queue.scheduled_job_registry.get_jobs_to_schedule(chunk_size=1))
+
+
+def enqueue_due_jobs(worker: Worker) -> None:
+    """One tick of RQ's scheduler. Its locks are held for that tick only, so a killed bridge holds nothing up."""
+    classes = {name: getattr(worker, name) for name in ("job_class", "queue_class", "serializer")}
+    scheduler: Any = RQScheduler(worker.queues, worker.connection, logging_level="WARNING", **classes)
+    scheduler._connection = worker.connection  # The copy that it would make loses a Sentinel.
+    scheduler.acquire_locks()
+    try:
+        scheduler.enqueue_scheduled_jobs()
+    finally:
+        scheduler.release_locks()
+
+
+def record_endings(worker: Worker, tickets: Tickets, endings: list[tuple[Ticket, Outcome, str]]) -> None:
+    """Tell RQ of jobs whose workloads ended with no word to it: they were refused, cancelled, or ended by the node."""
+    for ticket, outcome, reason in endings:
+        queue = next(queue for queue in worker.queues if queue.name == ticket.queue)
+        [status] = tickets.statuses([ticket])
+        if status in OPEN and (job := queue.fetch_job(ticket.job)):
+            logger.warning("RQ job %s %s: %s", job.id, "was cancelled" if outcome == "cancelled" else "failed", reason)
+            job.ended_at = now()
+            execution = next(iter(job.get_executions()), None)
+            if outcome != "cancelled":
+                worker.handle_job_failure(job, queue, exc_string=f"cohortq: {reason}", execution=execution)
+            elif status == JobStatus.STARTED and execution:
+                worker._stopped_job_id = job.id
+                worker._handle_stopped_job(job, queue, execution)
+            else:
+                job.cancel()
+        tickets.drop([ticket])
