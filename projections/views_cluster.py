@@ -47,7 +47,7 @@ def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
 def queue_record(queue: Queue, local_queues: list[str], counts: Mapping[tuple[str, State], int]) -> QueueRecord:
     """`counts` is of workloads, by the queue that they name and their state."""
     names = {queue.name, *local_queues}
-    slots = dict.fromkeys([*queue.quota, *sorted(slot for slot, used in queue.used.items() if used)])
+    slots = dict.fromkeys([*queue.quota, *sorted(queue.used)])
     return {
         "name": queue.name,
         "cohort": queue.parent.name if queue.parent else None,
@@ -65,11 +65,12 @@ def queue_record(queue: Queue, local_queues: list[str], counts: Mapping[tuple[st
 def _quota_use(queue: Queue, slot: Slot) -> QuotaUse:
     flavor, resource = slot
     nominal, used, kept = queue.quota.get(slot, 0), queue.used.get(slot, 0), queue.kept.get(slot, 0)
-    shares = queue.parent is not None
+    limited = resource in queue.group_of
+    shares = limited and queue.parent is not None
     return {
         "flavor": flavor,
         "resource": resource,
-        "nominal": in_units(resource, nominal) if resource in queue.group_of else None,
+        "nominal": in_units(resource, nominal) if limited else None,
         "used": in_units(resource, used),
         "borrowed": in_units(resource, max(0, used - nominal) * shares),
         "lendable": in_units(resource, max(0, nominal - max(used, kept)) * shares),

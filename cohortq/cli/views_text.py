@@ -161,11 +161,12 @@ def _queue_rows(queue: QueueRecord) -> Iterator[Sequence[object]]:
     """One for each quota. Only the first names the queue."""
     name = f"{queue['name']} ({queue['inactive']})" if queue["inactive"] else queue["name"]
     head: Sequence[object] = (name, queue["cohort"], queue["strategy"], queue["pending"], queue["running"])
-    if not queue["quotas"]:
+    quotas = [use for use in queue["quotas"] if use["nominal"] or use["used"]]
+    if not quotas:
         yield (*head, *[None] * 5)
-    for use in queue["quotas"]:
+    for use in quotas:
         resource = use["resource"]
         label = resource if use["flavor"] == DEFAULT_FLAVOR else f"{resource} ({use['flavor']})"
-        amounts = (use["nominal"], use["used"], use["borrowed"], use["lent"])
-        yield (*head, label, *(_amount(resource, units) for units in amounts))
+        amounts = (_amount(resource, units) for units in (use["used"], use["borrowed"], use["lent"]))
+        yield (*head, label, _amount(resource, use["nominal"]) or "no limit", *amounts)
         head = (" ",) * len(head)

@@ -8,8 +8,8 @@ from cohortq.services.simulation import Run
 from tests.views.stage import Stage
 
 WORK = {
-    "vision": ("ana", ["resnet", "vit-base", "segment", "detect"], {"cpu": 8, "gpu": 2, "memory": "32Gi"}),
-    "speech": ("bo", ["whisper-ft", "tts", "diarize"], {"cpu": 4, "gpu": 1, "memory": "16Gi"}),
+    "vision": ("ana", ["resnet", "vit-base", "segment", "detect"], {"cpu": 8, "gpu": 2}),
+    "speech": ("bo", ["whisper-ft", "tts", "diarize"], {"cpu": 4, "gpu": 1}),
     "analytics": ("chen", ["etl", "report", "embed"], {"cpu": 12, "memory": "24Gi"}),
 }
 

@@ -9,8 +9,8 @@ from typing import Any
 from ...events.errors import Refused, unknown
 from ...events.streams import log_head
 from ...projections.views_records import FINISHED, UNFINISHED, WorkloadRecord, described, runs_of
-from ...services.explain import Explanation, explain
 from ..history import LATEST, When, parse_when
+from ..history.why import Why, why
 from ..output.reader import Attempt, OutputReader
 from ..views import Views
 from .scene import Scene
@@ -30,6 +30,8 @@ Query = dict[str, str]
 class Answers:
     def __init__(self, source: Source) -> None:
         self._source = source
+        # A failover can give an id to another job, which its time tells apart.
+        self._why = lru_cache(16)(lambda identity, submitted_at, seq: why(source.history, identity, When(seq=seq)))
         self._story = lru_cache(16)(lambda identity, submitted_at, when: Story(source.history, identity))
 
     def by_name(self) -> dict[str, Callable[[Query], object]]:
@@ -90,13 +92,10 @@ class Answers:
     def job(self, query: Query) -> dict[str, Any]:
         return described(self._record(query))
 
-    def why(self, query: Query) -> Explanation | None:
-        """None once the job has ended."""
+    def why(self, query: Query) -> Why:
         record = self._record(query)
-        if record["state"] in FINISHED:
-            return None
-        with self._source.scene(_when(query)) as scene:
-            return explain(scene.cluster, record["id"]) if record["id"] in scene.cluster.workloads else None
+        seq = record["ended_seq"] or self._source.seq_of(_when(query))
+        return self._why(record["id"], record["submitted_at"], seq)
 
     def events(self, query: Query) -> dict[str, Any]:
         record, when = self._record(query), _when(query)

@@ -70,7 +70,7 @@ class Timeline:
 
 class _Sample(NamedTuple):
     time: float
-    amounts: dict[tuple[str, str, str], tuple[float, float, float]]  # By queue, flavor and resource, where not 0.
+    amounts: dict[tuple[str, str, str], tuple[float, float, float, float | None]]  # By queue, flavor and resource.
 
 
 class Usage:
@@ -92,18 +92,17 @@ class Usage:
     def _sample(self) -> _Sample:
         queues = with_loans(queue_record(queue, [], {}) for queue in self._cluster.quotas.queues.values())
         amounts = {
-            (queue["name"], use["flavor"], use["resource"]): (use["used"], use["borrowed"], use["lent"])
+            (queue["name"], use["flavor"], use["resource"]): (use["used"], use["borrowed"], use["lent"], use["nominal"])
             for queue in queues
             for use in queue["quotas"]
-            if use["used"] or use["lent"]
         }
         return _Sample(self._cluster.now, amounts)
 
     def series(self, queues: Container[str]) -> dict[str, Any]:
-        """`times`, and what these queues used, borrowed and lent at each. A quota never in use is left out."""
+        """`times`, and what these queues used, borrowed, lent and owned at each."""
         samples = [*self._samples, self._sample()]
         quotas = []
         for key in sorted({key for sample in samples for key in sample.amounts if key[0] in queues}):
-            used, borrowed, lent = zip(*(sample.amounts.get(key, (0, 0, 0)) for sample in samples), strict=True)
-            quotas.append({"key": key, "used": used, "borrowed": borrowed, "lent": lent})
+            columns = zip(*(sample.amounts.get(key, (0, 0, 0, None)) for sample in samples), strict=True)
+            quotas.append({"key": key, **dict(zip(("used", "borrowed", "lent", "nominal"), columns, strict=True))})
         return {"times": [sample.time for sample in samples], "quotas": quotas}

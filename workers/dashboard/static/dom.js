@@ -12,7 +12,10 @@ export function inert(text) {
 
 const isShown = (value) => value !== null && value !== undefined && value !== false && value !== "";
 const nodesOf = (children) =>
-  children.flat(Infinity).filter(isShown).map((child) => (child instanceof Node ? child : inert(child)));
+  children
+    .flat(Infinity)
+    .filter(isShown)
+    .map((child) => (child instanceof Node ? child : inert(child)));
 
 /** `h("a.pill", {href}, "text")`: an element, its classes, attributes and children. `style` is an object. */
 export function h(selector, attributes = {}, ...children) {
@@ -43,8 +46,18 @@ export const note = (text) => h("p.note", {}, text);
 /** A header is its text, with `.wide` after it for a column that a phone leaves out. */
 export function table(headers, rows) {
   const columns = headers.map((header) => header.split("."));
-  const head = h("tr", {}, columns.map(([text, kind = ""]) => h(`th.${kind}`, { scope: "col" }, text)));
-  const body = rows.map((row) => h("tr", {}, row.map((cell, at) => h(`td.${columns[at][1] ?? ""}`, {}, cell))));
+  const head = h(
+    "tr",
+    {},
+    columns.map(([text, kind = ""]) => h(`th.${kind}`, { scope: "col" }, text)),
+  );
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      {},
+      row.map((cell, at) => h(`td.${columns[at][1] ?? ""}`, {}, cell)),
+    ),
+  );
   return h(".scrolls", {}, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
 }
 
@@ -55,4 +68,8 @@ export function meter(whole, parts) {
 }
 
 export const legend = (...items) =>
-  h(".legend", {}, items.map(([kind, text]) => h("span", {}, h(`i.${kind}`), text)));
+  h(
+    ".legend",
+    {},
+    items.map(([kind, text]) => h("span", {}, h(`i.${kind}`), text)),
+  );

@@ -11,12 +11,19 @@ export function amount(resource, units) {
 }
 
 export const amounts = (bundle) =>
-  Object.entries(bundle).map(([resource, units]) => `${amount(resource, units)} ${resource}`).join(", ") || "nothing";
+  Object.entries(bundle)
+    .map(([resource, units]) => `${amount(resource, units)} ${resource}`)
+    .join(", ") || "nothing";
 
 export function duration(seconds) {
   if (seconds < 10) return `${Number(Math.max(0, seconds).toFixed(2))}s`;
   const left = Math.round(seconds);
-  const parts = [[left / 86400, "d"], [(left / 3600) % 24, "h"], [(left / 60) % 60, "m"], [left % 60, "s"]];
+  const parts = [
+    [left / 86400, "d"],
+    [(left / 3600) % 24, "h"],
+    [(left / 60) % 60, "m"],
+    [left % 60, "s"],
+  ];
   const largest = parts.findIndex(([number]) => number >= 1);
   const shown = parts.slice(largest, largest + 2).filter(([number]) => number >= 1);
   return shown.map(([number, unit]) => Math.floor(number) + unit).join(" ");

@@ -12,9 +12,10 @@ const section = (title, ...children) => h("section.card", {}, h(".title", {}, h(
 const runName = (run) => `${run.index}-${run.attempt}-${run.rank ?? 0}`;
 
 export function job(main) {
-  const [top, why, facts, runs, events] = [h(".heading"), h(""), h(""), h(""), h("")];
+  const top = h(".heading");
+  const [why, facts, past, runs, events] = Array.from({ length: 5 }, () => h(""));
   const output = new Output();
-  main.append(top, h(".stack", {}, why, facts, output.element, runs, events));
+  main.append(top, h(".stack", {}, why, facts, past, output.element, runs, events));
 
   return async (query, moment) => {
     const job = await ask("job", query);
@@ -22,21 +23,71 @@ export function job(main) {
     fill(facts, section("Details", job.tasks && taskBar(job.tasks), details(job)));
     fill(runs, job.runs.length > 0 && section("Runs", runsTable(job.runs, moment.time)));
     await Promise.all([
-      ask("why", query).then((answer) => fill(why, answer && explanation(answer))),
+      ask("why", query).then((answer) => {
+        fill(why, explanation(answer));
+        fill(past, pastWaits(answer));
+      }),
       ask("events", query).then((story) => fill(events, section("Events", eventsTable(story, query)))),
       output.update(job, query, moment.live),
     ]);
   };
 }
 
-function explanation({ reason, text }) {
-  const title = reason ? ["Why it waits ", h("span.pill.pending", {}, reason)] : "Why";
-  return h(`.why.${reason ? "waits" : ""}`, {}, section(title, h("p.prose", {}, text)));
+const explanation = ({ obstacles }) =>
+  obstacles.length > 0 && h(".why", {}, section("Why it waits", obstacles.map(obstacle)));
+
+function obstacle({ reason, text, wakes, holders = [], ruled_out = {} }) {
+  const holder = ({ workload, name, user, queue, holds }) =>
+    h(
+      "li",
+      {},
+      h("a", { href: link("job", { job: workload }) }, name ?? `job ${workload}`),
+      ` (${[user, queue].filter(Boolean).join(", ")}) holds ${format.amounts(holds)}`,
+    );
+  const ruledOut = Object.entries(ruled_out).map(([constraint, nodes]) => `${format.count(nodes)} ${constraint}`);
+  return h(
+    ".obstacle",
+    {},
+    h("span.pill.pending", {}, reason),
+    h("p", {}, text),
+    h(
+      "ul",
+      {},
+      holders.map(holder),
+      ruledOut.length > 0 && h("li", {}, `Nodes ruled out: ${ruledOut.join(", ")}.`),
+      h("li", {}, `It is woken by ${wakes}.`),
+    ),
+  );
+}
+
+function pastWaits({ starts, preemptions }) {
+  const admission = ({ waited_s, let_in_by: cause }) => {
+    const split = Object.entries(waited_s).map(([reason, seconds]) => `${format.duration(seconds)} (${reason})`);
+    if (!split.length) return "Admitted at once.";
+    const subject = cause?.workload
+      ? [" of ", h("a", { href: link("job", { job: cause.workload }) }, `job ${cause.workload}`)]
+      : cause?.node && ` of ${cause.node}`;
+    return [`Admitted after waiting ${split.join(", ")}.`, cause && [` It was let in by ${cause.type}`, subject, "."]];
+  };
+  const preemption = ({ by, by_label, by_queue, rule }) => [
+    "Preempted by ",
+    h("a", { href: link("job", { job: by }) }, by_label),
+    ` of ${by_queue}, under the rule ${rule}.`,
+  ];
+  const turns = [...starts, ...preemptions].sort((a, b) => a.seq - b.seq).slice(-RUNS_SHOWN);
+  const rows = turns.map((turn) => [
+    format.moment(turn.time),
+    h("span.detail", {}, (turn.by ? preemption : admission)(turn)),
+  ]);
+  return rows.length > 0 && section("How it waited", table(["Time.wide", "What happened"], rows));
 }
 
 const taskBar = (tasks) => [
   h(".figures", {}, h("b", {}, "tasks"), progress(tasks)),
-  meter(tasks.total, ["succeeded", "failed", "cancelled", "running"].map((state) => [state, tasks[state]])),
+  meter(
+    tasks.total,
+    ["succeeded", "failed", "cancelled", "running"].map((state) => [state, tasks[state]]),
+  ),
 ];
 
 function details(job) {
@@ -48,32 +99,39 @@ function details(job) {
     User: job.user,
     Queue: job.queue,
     Priority: job.priority,
-    Resources: [...alike].map(([text, all]) => (all.length > 1 ? `${all.length} × ${text}` : text)).join("; "),
+    Resources: [...alike].map(([text, all]) => (all.length > 1 ? `${all.length} × (${text})` : text)).join("; "),
     "Time limit": job.time_s && format.duration(job.time_s),
     After: job.after.length ? job.after.map((id) => [h("a", { href: link("job", { job: id }) }, id), " "]) : null,
     Nodes: job.nodes.join(", ") || null,
     Submitted: format.moment(job.submitted_at),
-    Started: job.started_at && `${format.moment(job.started_at)}, after ${format.duration(job.started_at - job.submitted_at)}`,
+    Started:
+      job.started_at && `${format.moment(job.started_at)}, after ${format.duration(job.started_at - job.submitted_at)}`,
     Ended: job.ended_at && format.moment(job.ended_at),
     "Exit code": job.exit_code,
     Reason: job.reason,
     "Failed tasks": job.failed_indexes || null,
   };
   const known = Object.entries(facts).filter(([, value]) => value !== null);
-  return h("dl", {}, known.map(([name, value]) => h("", {}, h("dt", {}, name), h("dd", {}, value))));
+  return h(
+    "dl",
+    {},
+    known.map(([name, value]) => h("", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }
 
 function runsTable(runs, now) {
-  const rows = runs.slice(-RUNS_SHOWN).map((run) => [
-    run.index,
-    run.attempt,
-    run.rank,
-    run.node,
-    run.devices?.join(", "),
-    format.moment(run.started_at),
-    format.duration((run.ended_at ?? now) - run.started_at),
-    run.ended_at ? (run.ending ?? run.exit_code) : pill("running"),
-  ]);
+  const rows = runs
+    .slice(-RUNS_SHOWN)
+    .map((run) => [
+      run.index,
+      run.attempt,
+      run.rank,
+      run.node,
+      run.devices?.join(", "),
+      format.moment(run.started_at),
+      format.duration((run.ended_at ?? now) - run.started_at),
+      run.ended_at ? (run.ending ?? run.exit_code) : pill("running"),
+    ]);
   return table(["Index", "Attempt", "Rank.wide", "Node", "GPUs.wide", "Started.wide", "Time", "Exit"], rows);
 }
 
@@ -91,7 +149,10 @@ function eventsTable({ events, total }, query) {
 /** The end of one run's output. It follows the latest run until the reader picks another. */
 class Output {
   picker = h("select", { "aria-label": "Run" });
-  streams = { stdout: h("pre", { tabindex: 0, "aria-label": "stdout" }), stderr: h("pre.stderr", { tabindex: 0, "aria-label": "stderr" }) };
+  streams = {
+    stdout: h("pre", { tabindex: 0, "aria-label": "stdout" }),
+    stderr: h("pre.stderr", { tabindex: 0, "aria-label": "stderr" }),
+  };
   notice = h("");
   element = section("Output", this.notice, Object.values(this.streams));
 
@@ -109,9 +170,16 @@ class Output {
     this.element.hidden = !live || !runs.length;
     if (this.element.hidden) return;
     this.query = query;
-    const words = (run) => [job.tasks && `task ${run.index}`, `attempt ${run.attempt}`, "rank" in run && `rank ${run.rank}`];
+    const words = (run) => [
+      job.tasks && `task ${run.index}`,
+      `attempt ${run.attempt}`,
+      "rank" in run && `rank ${run.rank}`,
+    ];
     if (document.activeElement !== this.picker) {
-      fill(this.picker, runs.map((run) => h("option", { value: runName(run) }, words(run).filter(Boolean).join(", "))));
+      fill(
+        this.picker,
+        runs.map((run) => h("option", { value: runName(run) }, words(run).filter(Boolean).join(", "))),
+      );
       this.picker.value = runs.map(runName).includes(this.picked) ? this.picked : runName(runs.at(-1));
     }
     this.picker.hidden = runs.length < 2;

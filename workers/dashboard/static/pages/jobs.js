@@ -7,14 +7,23 @@ import { heading, rest } from "../search.js";
 
 export function jobs(main) {
   const [states, list] = [h("nav.states", { "aria-label": "States" }), h("")];
-  main.append(heading("Jobs", "name, id, user, queue, node or command", states), list);
+  main.append(heading("Jobs", "name, user, queue or command", states), list);
 
   return async (query, moment) => {
     const { jobs, total, page } = await ask("jobs", query);
     const choice = (state, text) =>
-      h("a", { href: link("jobs", { ...query, state }), "aria-current": (query.state ?? "") === state && "true" }, text);
-    fill(states, choice("", "all"), Object.entries(moment.counts).map(([state, jobs]) => choice(state, `${state} ${count(jobs)}`)));
-    if (!jobs.length) return fill(list, note(query.search || query.state ? "No job matches." : "There are no jobs yet."));
+      h(
+        "a",
+        { href: link("jobs", { ...query, state }), "aria-current": (query.state ?? "") === state && "true" },
+        text,
+      );
+    fill(
+      states,
+      choice("", "all"),
+      Object.entries(moment.counts).map(([state, jobs]) => choice(state, `${state} ${count(jobs)}`)),
+    );
+    if (!jobs.length)
+      return fill(list, note(query.search || query.state ? "No job matches." : "There are no jobs yet."));
     const rows = jobs.map((job) => [
       job.id,
       h("a.name", { href: link("job", { job: job.id }) }, label(job).slice(0, 200)),
@@ -32,7 +41,11 @@ export function jobs(main) {
 
 export const progress = ({ total, succeeded, ...others }) =>
   [`${count(succeeded)} of ${count(total)} succeeded`]
-    .concat(["failed", "cancelled", "running"].filter((state) => others[state]).map((state) => `${count(others[state])} ${state}`))
+    .concat(
+      ["failed", "cancelled", "running"]
+        .filter((state) => others[state])
+        .map((state) => `${count(others[state])} ${state}`),
+    )
     .join(", ");
 
 function detail(job) {

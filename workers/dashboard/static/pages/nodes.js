@@ -27,9 +27,16 @@ function card(node) {
     {},
     h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
     node.reason && note(node.reason),
-    Object.entries(node.capacity).map(([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole)),
+    Object.entries(node.capacity).map(
+      ([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole),
+    ),
     node.gpus.length > 0 && h("ul.gpus", { "aria-label": "GPUs" }, node.gpus.map(gpu)),
-    tags.length > 0 && h(".tags", {}, tags.map((tag) => h("span.tag", {}, tag))),
+    tags.length > 0 &&
+      h(
+        ".tags",
+        {},
+        tags.map((tag) => h("span.tag", {}, tag)),
+      ),
   );
 }
 
@@ -42,5 +49,11 @@ function gpu({ device, free, occupied, jobs }) {
   const holders = jobs.map((job) => h("a", { href: link("job", { job }) }, `job ${job}`));
   const style = { "--taken": `${100 * (1 - free)}%` };
   const others = occupied && h("span", { title: "A process that cohortq didn't start uses it" }, "occupied");
-  return h(`li.${occupied ? "occupied" : ""}`, { style }, h("b", {}, `GPU ${device}`), holders, others || (!jobs.length && h("span", {}, "free")));
+  return h(
+    `li.${occupied ? "occupied" : ""}`,
+    { style },
+    h("b", {}, `GPU ${device}`),
+    holders,
+    others || (!jobs.length && h("span", {}, "free")),
+  );
 }

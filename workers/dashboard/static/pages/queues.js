@@ -18,8 +18,13 @@ export function queues(main) {
 
   return async (query, moment) => {
     const { queues, total } = await ask("queues", query);
-    fill(tiles, Object.entries(moment.counts).map(([state, jobs]) => tile(state, jobs)));
-    const wanted = JSON.stringify(queues.map(({ name, quotas }) => [name, quotas.map((use) => use.flavor + use.resource)]));
+    fill(
+      tiles,
+      Object.entries(moment.counts).map(([state, jobs]) => tile(state, jobs)),
+    );
+    const wanted = JSON.stringify(
+      queues.map(({ name, quotas }) => [name, quotas.map((use) => use.flavor + use.resource)]),
+    );
     if (wanted !== layout) {
       layout = wanted;
       for (const slot of slots.values()) slot.close();
@@ -33,8 +38,7 @@ export function queues(main) {
     fill(footer, total ? rest(queues.length, total) : note("No queue matches."));
     if (!slots.size) return;
     const { times, quotas } = await ask("usage", query);
-    const series = new Map(quotas.map((quota) => [keyOf(...quota.key), quota]));
-    for (const [key, slot] of slots) slot.plot(times, series.get(key), moment.time);
+    for (const quota of quotas) slots.get(keyOf(...quota.key))?.plot(times, quota, moment.time);
   };
 }
 
@@ -47,7 +51,12 @@ function card(queue, slots) {
     slots.set(keyOf(queue.name, use.flavor, use.resource), slot);
     return slot.element;
   });
-  return h("section.card.queue", {}, h(".title"), quotas.length ? h(".quotas", {}, quotas) : note("It has no limits."));
+  return h(
+    "section.card.queue",
+    {},
+    h(".title"),
+    quotas.length ? h(".quotas", {}, quotas) : note("It has no limits, and has run nothing."),
+  );
 }
 
 const title = (queue) => [
@@ -73,19 +82,25 @@ class Slot {
     const text = (units) => format.amount(resource, units);
     const name = flavor === "default" ? resource : `${resource} (${flavor})`;
     this.frame.ariaLabel = `Use of ${name} over time`;
-    const parts = [["used", used - borrowed], ["borrowed", borrowed], ["lent", lent]];
-    const loan = borrowed ? h("b.borrows", {}, `borrows ${text(borrowed)}`) : lent > 0 && h("b.lends", {}, `lends ${text(lent)}`);
-    const figures = h(".figures", {}, h("b", {}, name), `${text(used)} of ${text(nominal ?? 0)}`, loan);
-    fill(this.figures, figures, meter(Math.max(nominal, used), parts));
+    const parts = [
+      ["used", used - borrowed],
+      ["borrowed", borrowed],
+      ["lent", lent],
+    ];
+    const loan = borrowed
+      ? h("b.borrows", {}, `borrows ${text(borrowed)}`)
+      : lent > 0 && h("b.lends", {}, `lends ${text(lent)}`);
+    const limit = nominal === null ? ", no limit" : ` of ${text(nominal)}`;
+    const figures = h(".figures", {}, h("b", {}, name), text(used) + limit, loan);
+    fill(this.figures, figures, meter(Math.max(nominal, used), nominal === null ? [] : parts));
   }
 
-  plot(times, series, until) {
+  plot(times, { used, borrowed, lent, nominal }, until) {
     const held = (values) => [...values, values.at(-1)];
-    const { used, borrowed, lent } = series ?? { used: times.map(() => 0), borrowed: times.map(() => 0), lent: times.map(() => 0) };
     // Areas are stacked by drawing the taller first.
     const stacked = [used.map((units, at) => units + lent[at]), used, used.map((units, at) => units - borrowed[at])];
     const end = Math.max(until, times.at(-1) + 0.001, times[0] + 0.1);
-    const data = [[...times, end], ...stacked.map(held), held(times.map(() => this.use.nominal))];
+    const data = [[...times, end], ...stacked.map(held), held(nominal)];
     if (!this.chart) {
       this.chart = new uPlot(this.options(), data, this.frame);
       this.chart.over.addEventListener("click", () => this.travel());
@@ -102,7 +117,12 @@ class Slot {
     const { resource } = this.use;
     const steps = uPlot.paths.stepped({ align: 1 });
     const area = (kind) => ({ fill: () => colour(kind), width: 0, paths: steps, points: { show: false } });
-    const axis = { stroke: () => colour("faint"), font: "11px system-ui", ticks: { show: false }, grid: { show: false } };
+    const axis = {
+      stroke: () => colour("faint"),
+      font: "11px system-ui",
+      ticks: { show: false },
+      grid: { show: false },
+    };
     const span = (chart) => chart.scales.x.max - chart.scales.x.min;
     const binary = format.isSize(resource) ? { incrs: Array.from({ length: 62 }, (_, power) => 2 ** power) } : {};
     return {
@@ -111,7 +131,13 @@ class Slot {
       legend: { show: false },
       cursor: { y: false, drag: { x: false }, points: { show: false } },
       scales: { x: { time: true }, y: { range: (_, low, high) => [0, high || 1] } },
-      series: [{}, area("lent"), area("borrowed"), area("used"), { stroke: () => colour("text"), dash: [4, 4], points: { show: false } }],
+      series: [
+        {},
+        area("lent"),
+        area("borrowed"),
+        area("used"),
+        { stroke: () => colour("text"), dash: [4, 4], paths: steps, points: { show: false } },
+      ],
       axes: [
         { ...axis, size: 24, space: 80, values: (chart, ticks) => ticks.map((at) => format.tick(at, span(chart))) },
         {

@@ -18,7 +18,11 @@ export function timeline(main) {
     const queues = [...new Set(bars.map((bar) => bar.queue))].sort();
     const hue = (queue) => `hue${queues.indexOf(queue) % HUES}`;
     const troubled = bars.some((bar) => bar.fate) && h("span", {}, h("i.troubled"), "failed or stopped");
-    fill(key, queues.slice(0, 2 * HUES).map((queue) => h("span", {}, h(`i.${hue(queue)}`), queue)), troubled);
+    fill(
+      key,
+      queues.slice(0, 2 * HUES).map((queue) => h("span", {}, h(`i.${hue(queue)}`), queue)),
+      troubled,
+    );
     if (!bars.length) return fill(chart, note(query.search ? "Nothing matches." : "Nothing has run on a node yet."));
 
     const start = Math.min(...bars.map((bar) => bar.start));
@@ -26,7 +30,13 @@ export function timeline(main) {
     const share = (seconds) => `${(100 * seconds) / span}%`;
     const draw = (bar) => {
       const took = (bar.end ?? moment.time) - bar.start;
-      const story = [bar.label, bar.queue, format.clock(bar.start), format.duration(took), bar.fate ?? (bar.end ? "" : "running")];
+      const story = [
+        bar.label,
+        bar.queue,
+        format.clock(bar.start),
+        format.duration(took),
+        bar.fate ?? (bar.end ? "" : "running"),
+      ];
       const attributes = {
         href: link("job", { job: bar.job }),
         title: story.filter(Boolean).join(" · "),
@@ -34,12 +44,22 @@ export function timeline(main) {
       };
       return h(`a.${hue(bar.queue)}.${bar.fate ? "troubled" : ""}`, attributes, h("span", {}, bar.label));
     };
-    const nodes = [...Map.groupBy(bars, (bar) => bar.node)].sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }));
+    const nodes = [...Map.groupBy(bars, (bar) => bar.node)].sort(([a], [b]) =>
+      a.localeCompare(b, "en", { numeric: true }),
+    );
     const rows = nodes.slice(0, NODES_SHOWN).map(([node, held]) => [
       h("h2", {}, node),
-      h(".lanes", {}, lanes(held).map((lane) => h(".lane", {}, lane.map(draw)))),
+      h(
+        ".lanes",
+        {},
+        lanes(held).map((lane) => h(".lane", {}, lane.map(draw))),
+      ),
     ]);
-    const axis = h(".axis", {}, TICKS.map((part) => h("span", {}, format.tick(start + part * span, span))));
+    const axis = h(
+      ".axis",
+      {},
+      TICKS.map((part) => h("span", {}, format.tick(start + part * span, span))),
+    );
     fill(chart, h(".card.timeline", {}, h(""), axis, rows), rest(rows.length, nodes.length));
   };
 }
