@@ -35,9 +35,10 @@ def what_if(cluster: Cluster, events: Iterable[Event], changes: Changes) -> Comp
     recording.close()
     happened.close(cluster)
     rerun = Rerun(recording, changes).play()
+    added = [name for name in changes.quotas.get("queues", ()) if name not in cluster.quotas.queues]
     return {
         "happened": happened.result(),
         "what_if": rerun.result(),
         "same_order": happened.admissions == rerun.admissions,
-        "notes": recording.notes(),
+        "notes": recording.notes() + [f"The log has no queue {name}, so it was added." for name in added],
     }

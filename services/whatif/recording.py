@@ -1,11 +1,12 @@
 """What a log says about the work itself, apart from how it was scheduled: what came when, and how long it ran."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from ...events import log
 from ...projections.cluster import Cluster
 from ...projections.workloads import Grant, Task, Workload
+from ..configuration import NOUNS, objects
 from ..replay import unstamped
 from ..simulation import Run
 
@@ -28,7 +29,7 @@ class Recording:
         self.unstarted_tasks = 0
         self._first_starts: dict[Task, float] = {}
         self._accounted_until: dict[int, float] = {}  # By grant.
-        self._seconds: Counter[str] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # By queue, as are the attempts.
         self._attempts: Counter[str] = Counter()
 
     def note(self, event: log.Event) -> None:
@@ -53,6 +54,8 @@ class Recording:
             self._finished(event, workload, cluster.grants[event["grant"]])
         elif event["type"] == "task.ended" and event["outcome"] == "cancelled":
             self._cut_short(workload, event["indexes"], now)
+        elif event["type"] == "task.ended":
+            self._note_spans(workload, event["indexes"], now)
         elif event["type"] == "workload.ended":
             self._cut_short(workload, None, now)
 
@@ -75,7 +78,7 @@ class Recording:
         for index in indexes:
             self.runs.setdefault((workload.id, index), []).append(Run(seconds, exit_code))
             self._first_starts.pop((workload.id, index), None)
-        self._seconds[workload.shape.needs["queue"]] += round(held_s * 1e6)
+        self._seconds[workload.shape.needs["queue"]] += held_s
         self._attempts[workload.shape.needs["queue"]] += len(indexes)
         self.last_work_at = event["time"]
 
@@ -87,12 +90,8 @@ class Recording:
             for identity, index in grant.tasks
             if identity == workload.id
         ]
-        running = set()
-        for index in [*granted, *(workload.history or ()), 0] if only is None else only:
-            if (began_at := self._first_starts.pop((workload.id, index), None)) is not None:
-                self.spans_s[workload.id, index] = now - began_at
-                self.last_work_at = now
-                running.update([index] if not workload.todo.holds(index) else ())
+        begun = self._note_spans(workload, [*granted, *(workload.history or ()), 0] if only is None else only, now)
+        running = {index for index in begun if not workload.todo.holds(index)}
         if only is None and workload.unfinished <= len(running) and workload.shape.kind != "group":
             return
         withdrawal: Fact = {"type": "workload.cancelled", "workload": workload.id}
@@ -101,6 +100,14 @@ class Recording:
         self.unstarted_tasks += (workload.unfinished if only is None else len(only)) - len(running)
         self.arrivals.append((now, withdrawal))
 
+    def _note_spans(self, workload: Workload, indexes: list[int], now: float) -> list[int]:
+        """Returns those of the tasks that had begun."""
+        begun = [index for index in dict.fromkeys(indexes) if (workload.id, index) in self._first_starts]
+        for index in begun:
+            self.spans_s[workload.id, index] = now - self._first_starts.pop((workload.id, index))
+            self.last_work_at = now
+        return begun
+
     def close(self) -> None:
         """The log ends, just after its last pass, so what arrived in that pass gets its chance."""
         for workload in self._cluster.workloads.values():
@@ -108,7 +115,7 @@ class Recording:
                 self._cut_short(workload, None, self._cluster.now + _INSTANT_S)
 
     def usual_run_s(self, queue: str) -> float | None:
-        return self._seconds[queue] / 1e6 / self._attempts[queue] if self._attempts[queue] else None
+        return self._seconds[queue] / self._attempts[queue] if self._attempts[queue] else None
 
     def notes(self) -> list[str]:
         notes = [
@@ -127,17 +134,8 @@ def _facts_that_make(cluster: Cluster) -> list[Fact]:
     if not cluster.seq:
         return []
     book = cluster.quotas
-    facts: list[Fact] = [
-        {
-            "type": "quotas.applied",
-            "flavors": dict(book.flavors),
-            "queues": {name: book.queues[name].spec for name in sorted(book.declared)},
-            "cohorts": dict(book.cohort_specs),
-            "local_queues": dict(book.local_queues),
-            "priority_classes": dict(book.priority_classes),
-            "fair_sharing": book.fair_sharing,
-        }
-    ]
+    quotas = {kind: dict(objects(book, kind)) for kind in NOUNS}
+    facts: list[Fact] = [{"type": "quotas.applied", **quotas, "fair_sharing": book.fair_sharing}]
     for node in cluster.nodes.by_incarnation.values():
         joined = {"node": node.name, "incarnation": node.incarnation, "address": node.address, "taints": node.taints}
         facts.append({"type": "node.joined", **joined, "capacity": dict(node.capacity), "labels": node.labels})

@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from ...projections.workloads import Task, Workload
+from ..configuration import check_cohorts
 from ..passes import Pass
 from ..reactions import accept
 from ..simulation import Run, VirtualCluster
@@ -21,7 +22,7 @@ class Rerun:
         self._virtual = VirtualCluster(now=began_at, run_of=self._run_of, keep_events=True)
         self._cluster = self._virtual.cluster
         self._tally = Tally()
-        self._first_starts: dict[Task, float] = {}  # Of the tasks that the log has a span for.
+        self._span_ends: dict[Task, float] = {}  # When each task that never finished will have had its time.
         self._closing: dict[str, None] = {}  # Groups that were removed by now, and go once they have had their time.
         self._ran: dict[str, set[int]] = {}
         for identity, index in (*recording.runs, *recording.spans_s):
@@ -44,6 +45,7 @@ class Rerun:
             for fact in self._recording.opening:
                 self._arrive(step, fact)
             quotas: Any = {"type": "quotas.applied", **self._changes.quotas}
+            check_cohorts(self._cluster.quotas, quotas)
             accept(step, quotas)
             for name, node in self._changes.nodes.items():
                 if node:
@@ -62,27 +64,36 @@ class Rerun:
         virtual.advance(until)
 
     def _count(self) -> None:
+        for event in self._virtual.events:
+            if event["type"] == "bundle.committed":
+                self._span_end((event["workload"], 0))
         self._tally.count(self._virtual.events, self._cluster)
         self._virtual.events.clear()
 
     def _run_of(self, workload: Workload, index: int) -> Run:
         task, now = (workload.id, index), self._virtual.now
         runs, retries = self._recording.runs.get(task, []), workload.past(index).retries
-        if retries >= len(runs) and (span_s := self._recording.spans_s.get(task)) is not None:
-            return Run(max(0, self._first_starts.setdefault(task, now) + span_s - now))
+        if retries >= len(runs) and task in self._recording.spans_s:
+            return Run(max(0, self._span_end(task) - now))
         if runs:
             return runs[min(retries, len(runs) - 1)]
         return Run(self._recording.usual_run_s(workload.shape.needs["queue"]) or inf)
 
+    def _span_end(self, task: Task) -> float:
+        """The span begins when this is first asked."""
+        return self._span_ends.setdefault(task, self._virtual.now + self._recording.spans_s.get(task, inf))
+
     def _arrive(self, step: Pass, recorded: Fact) -> None:
         """The rerun may have gone another way, so a fact is played only where it still makes sense."""
         fact: Any = recorded
-        cluster, changed = self._cluster, dict(self._changes.quotas)
+        changed: Any = self._changes.quotas
+        cluster = self._cluster
         match fact:
             case {"type": "quotas.applied"}:
                 for kind in fact.keys() & changed.keys():
                     fact = fact | {kind: _overridden(fact[kind], changed[kind])}
-            case {"type": "quotas.deleted", "kind": kind, "name": name} if name in _names(changed.get(kind)):
+                check_cohorts(cluster.quotas, fact)
+            case {"type": "quotas.deleted", "kind": kind, "name": name} if name in changed.get(kind, ()):
                 return
             case {"node": name} if name in self._changes.nodes:
                 return
@@ -98,8 +109,8 @@ class Rerun:
         accept(step, fact)
 
     def _withdraw(self, step: Pass, workload: Workload, only: list[int] | None) -> None:
-        """Cancel the tasks that never ran. The others get their time, however late they start."""
-        ran = self._ran.get(workload.id)
+        """Cancel the tasks that never ran, or have had their time. The others get it, however late they start."""
+        ran = self._ran.get(workload.id, set())
         cancellation: Any = {"type": "workload.cancelled", "workload": workload.id}
         if ran and workload.shape.kind == "group":
             self._closing[workload.id] = None
@@ -109,15 +120,15 @@ class Rerun:
         else:
             granted = (task for grant in (workload.grants or {}).values() for task in grant.tasks)
             unfinished = {*workload.todo.in_order(), *(index for job, index in granted if job == workload.id)}
-            if indexes := sorted((unfinished if only is None else unfinished.intersection(only)) - (ran or set())):
+            owed = {index for index in unfinished & ran if self._span_ends.get((workload.id, index), inf) > step.now}
+            if indexes := sorted((unfinished if only is None else unfinished.intersection(only)) - owed):
                 accept(step, cancellation | {"indexes": indexes})
 
     def _closes_at(self, identity: str) -> float:
         group = self._cluster.workloads.get(identity)
         if group is None:
             return self._virtual.now
-        grant = group.own_grant()
-        return grant.admitted_at + self._recording.spans_s[identity, 0] if grant and not group.members else inf
+        return inf if group.members else self._span_ends.get((identity, 0), inf)
 
     def _close_groups(self, step: Pass) -> None:
         for identity in [each for each in self._closing if self._closes_at(each) <= self._virtual.now]:
@@ -128,7 +139,3 @@ class Rerun:
 
 def _overridden(recorded: Any, changed: Any) -> Any:
     return {name: changed.get(name, spec) for name, spec in recorded.items()} if isinstance(recorded, dict) else changed
-
-
-def _names(objects: Any) -> Any:
-    return objects or ()

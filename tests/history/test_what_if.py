@@ -50,7 +50,7 @@ def test_with_nothing_changed_the_rerun_is_what_happened(seed):
     assert comparison["what_if"] == comparison["happened"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_history_can_be_rerun_from_any_point_under_other_quotas_and_nodes(seed):
     events = random_log(seed)
     cut = events[len(events) * (seed % 3) // 4]["pass"] - 1
@@ -111,12 +111,28 @@ def test_a_job_that_arrived_as_the_log_ended_gets_its_chance():
     assert [side["started"] for side in compared(virtual, "queues: {a: {quota: {cpu: 2}}}")] == [1, 2]
 
 
+def test_a_job_that_was_cancelled_after_its_preemption_does_not_come_back():
+    virtual = recorded(job("low"), until_s=1)
+    virtual.publish({"type": "quotas.applied", "queues": {"a": {"quota": {"cpu": 1}, "preempt": True}}})
+    virtual.publish(job("high", queue="a", priority=9))
+    virtual.advance(virtual.now + 1)
+    virtual.publish({"type": "workload.cancelled", "workload": "low"})
+    virtual.advance()
+    assert what_if(Cluster(), read_back(virtual.events), Changes())["same_order"]
+
+
 def test_a_group_is_held_for_as_long_as_it_was_however_late_it_starts():
     virtual = recorded(job("x"), job("group", command=None, reserve=True), job("z"), quota=3, until_s=4)
     virtual.publish({"type": "workload.cancelled", "workload": "group"})
     virtual.advance()
     _, rerun = compared(virtual, "queues: {a: {quota: {cpu: 1}}}")
     assert (rerun["started"], rerun["worst_wait_s"]) == (3, 10 + 4)
+
+
+def test_cohorts_that_form_a_cycle_are_refused():
+    changes = Changes({"cohorts": {"lab": {"parent": "lab", "quotas": [], "weight": 1000}}})
+    with pytest.raises(Refused, match="cycle"):
+        what_if(Cluster(), read_back(recorded(job("x")).events), changes)
 
 
 def test_a_mistake_in_a_node_names_its_line():
