@@ -27,9 +27,10 @@ logger = logging.getLogger(__name__)
 
 def run_projector(link: Link, rebuild: bool = False) -> None:
     """Run for ever. The latest projector to start writes the views, and the others stand by."""
-    standing_by = False
+    standing_by, trouble = False, ""
     with Presence(link, PROJECTOR), Keeper(link) as keeper:
         while True:
+            before = trouble
             try:
                 if standing_by:
                     _await_stall(link)
@@ -37,19 +38,21 @@ def run_projector(link: Link, rebuild: bool = False) -> None:
                 rebuild = standing_by = False
                 while True:
                     projector.advance(LONGEST_BLOCK_S)
+                    before = ""
             except Deposed:
-                logger.info("Another projector writes the views. This one stands by.")
-                standing_by = True
+                standing_by, trouble = True, "Another projector writes the views. This one stands by."
             except (Diverged, HistoryCut):
-                logger.warning("The views or the log lost their latest writes. Starting again from what is stored.")
+                trouble = "The views or the log lost their latest writes. Starting again from what is stored."
             except redis.AuthenticationError:
                 raise
             except redis.OutOfMemoryError:
-                logger.warning("Redis is out of memory, so the views can't be written.")
+                trouble = "Redis is out of memory, so the views can't be written."
                 _make_room(link, keeper)
-            except OUTAGES as error:
-                logger.debug("Redis is out of reach: %s", error)
-                time.sleep(RETRY_S)
+            except OUTAGES:
+                trouble = "Redis is out of reach. Trying until it is back."
+            if trouble != before:
+                logger.warning(trouble)
+            time.sleep(RETRY_S)
 
 
 class Projector:
@@ -98,7 +101,6 @@ def _make_room(link: Link, keeper: Keeper) -> None:
     """Trimming the log is what frees a full Redis."""
     with suppress(redis.OutOfMemoryError, DamagedLog, *OUTAGES):
         keeper.keep(*LiveHistory(link).state_at())
-    time.sleep(RETRY_S)
 
 
 def _await_stall(link: Link) -> None:

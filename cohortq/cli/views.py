@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from ..events.errors import Refused, unknown
+from ..events.errors import unknown
 from ..projections.views_records import FINISHED, UNFINISHED, State, WorkloadRecord, described
 from ..workers.local import open_cluster
 from ..workers.views import Views
@@ -67,7 +67,12 @@ def list_jobs(
     names = _queue_names(views, queues)
 
     def read() -> tuple[list[WorkloadRecord], int]:
-        return views.workloads(wanted, queues=names, user=user, limit=limit or None)
+        """The newest. Running jobs are among the oldest, so up to half of a cut list is kept for them."""
+        ids, total = views.ids(wanted, names, user, limit or None)
+        if total > len(ids) > 1 and "running" in wanted:
+            running, _ = views.ids(["running"], names, user, len(ids) // 2)
+            ids = list(dict.fromkeys(running + ids))[: len(ids)]
+        return views.records(sorted(ids, key=int)), total
 
     for records, total in views.watch(read) if watch else [read()]:
         if redraws:
@@ -106,8 +111,6 @@ def show(job: str, as_json: bool) -> None:
 
     Example: cohortq show train
     """
-    if not job.strip():
-        raise Refused("JOB is empty. Give a job's id or name.")
     record = Views(open_cluster(given_url())).workload(job)
     if as_json:
         say_json(described(record))

@@ -52,7 +52,7 @@ def test_the_table_is_bounded_and_json_is_complete(viewed, stage):
     stage.write_to(viewed.link)
     shown = viewed.cli("list")
     assert len(shown.stdout.splitlines()) == 101 and "52 more" in shown.stderr
-    assert "quota" in shown.stdout.splitlines()[-1]
+    assert "train" in shown.stdout.splitlines()[1] and "quota" in shown.stdout.splitlines()[-1]
     assert len(viewed.cli.json("list")) == 152
 
 
@@ -91,6 +91,17 @@ def test_the_projector_rides_out_a_restart_of_redis(viewed, stage, server):
     stage.finish("train")
     stage.write_to(server.link)
     assert Views(server.link).wait("train", 60)["state"] == "succeeded"
+
+
+def test_the_projector_goes_on_once_a_full_redis_has_room_again(make_cluster):
+    cluster, stage = make_cluster(nodes=0, schedulers=0, projector=False), Stage()
+    stage.submit("train")
+    stage.write_to(cluster.link)
+    cluster.link.redis.config_set("maxmemory", 1)
+    projector = cluster.start_projector(stderr=subprocess.PIPE)
+    assert any("out of memory" in line for line in projector.stderr)
+    cluster.link.redis.config_set("maxmemory", 0)
+    assert cluster.cli.json("show", "train")["state"] == "pending"
 
 
 def test_the_completion_script_completes_commands(cli):

@@ -18,10 +18,8 @@ const [main, problem, slider, when, latest, caption, source] = "page problem sli
   .split(" ")
   .map((id) => document.getElementById(id));
 
-let shown = {}; // The page's key, and its `update`.
+let shown = {}; // The page's key and its `update`, the drawing under way, and whether that is stale already.
 let moment = null;
-let drawing = null;
-let stale = false;
 
 function openPage() {
   const { page, job } = place();
@@ -45,38 +43,42 @@ function drawFrame(at) {
   latest.ariaPressed = !at;
   caption.textContent = moment.seq ? `${format.moment(moment.time)} · event ${format.count(moment.seq)}` : "No events";
   slider.ariaValueText = caption.textContent;
-  if (slider.matches(":active") || stale) return;
+  if (slider.matches(":active") || shown.stale) return;
   Object.assign(slider, { min: moment.first, max: moment.last, value: /^\d+$/.test(at) ? at : moment.seq });
 }
 
-async function draw() {
+/** Returns what went wrong, if anything did. */
+async function draw(view) {
   const { page, ...query } = place();
-  const { update } = shown;
   try {
-    moment = await ask("moment", query);
+    const asked = await ask("moment", query);
+    if (view !== shown) return;
+    moment = asked;
     drawFrame(query.at);
-    if (query.at && !/^\d+$/.test(query.at) && !stale) return adjust({ at: String(moment.seq) }); // Times are looked up once.
-    await update(query, moment);
-    problem.hidden = true;
+    const isTime = query.at && !/^\d+$/.test(query.at);
+    if (isTime && !view.stale) adjust({ at: String(moment.seq) }); // So that it is looked up once.
+    else await view.update(query, moment);
   } catch (error) {
-    problem.textContent = inert(error.message);
-    problem.hidden = false;
+    return error.message;
   }
-  main.classList.toggle("outdated", !problem.hidden);
 }
 
-/** One drawing at a time. Whatever asks meanwhile is served by one more. */
-function redraw() {
-  stale = true;
-  drawing ??= (async () => {
-    while (stale) {
-      stale = false;
-      await draw();
+/** One drawing of a page at a time. Whatever asks meanwhile is served by one more. */
+function redraw(view = shown) {
+  view.stale = true;
+  view.drawing ??= (async () => {
+    while (view.stale) {
+      view.stale = false;
+      const trouble = await draw(view);
+      if (view !== shown) return;
+      problem.textContent = inert(trouble ?? "");
+      problem.hidden = !trouble;
+      main.classList.toggle("outdated", Boolean(trouble));
     }
-    drawing = null;
+    view.drawing = null;
     main.ariaBusy = false;
   })();
-  return drawing;
+  return view.drawing;
 }
 
 function navigated() {
