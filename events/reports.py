@@ -6,7 +6,6 @@ from pydantic import Field
 
 from . import limits
 from .fields import Capacity, Count, Int32, Labels, Model, Name, Taints, Text
-from .keys import NODE_SENDER as NODE_SENDER
 from .log import Ending
 
 

@@ -167,6 +167,6 @@ class Cluster:
             self._bind(shape)
             self._rank(shape)
         for shape, (parking, reserved_seq, queue) in sorted(before.items(), key=lambda item: item[1][1]):
-            if parking and shape.queue is queue:
+            if parking and (shape.queue is queue or parking.reason == "held"):
                 self.park(shape, parking)
                 shape.reserved_seq = reserved_seq

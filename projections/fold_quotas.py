@@ -1,6 +1,7 @@
 """How events change quota objects."""
 
 from ..events import log
+from ..events.quotas import DEFAULT_QUEUE, plain_queue
 from .cluster import Cluster
 from .quotas import Queue
 
@@ -36,6 +37,9 @@ def deleted(cluster: Cluster, event: log.QuotasDeleted) -> None:
             book.declared.remove(name)
             book.queues[name].deleted = True
             _remove_if_idle(cluster, book.queues[name])
+            if not book.declared:
+                built_in = book.queues.setdefault(DEFAULT_QUEUE, Queue(DEFAULT_QUEUE))
+                built_in.spec, built_in.deleted = plain_queue(), False
     _rebind(cluster, balanced)
 
 

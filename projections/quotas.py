@@ -143,7 +143,7 @@ class QuotaBook:
         self.priority_classes: dict[str, int] = {}
         self.fair_sharing = False
         self.declared: set[str] = set()  # The queues that were applied, and not deleted since.
-        self.queues: dict[str, Queue] = {}
+        self.queues = {DEFAULT_QUEUE: Queue(DEFAULT_QUEUE)}
         self.cohorts: dict[str, Cohort] = {}
         self.trees: list[Tree] = []
         self.rebuild()
@@ -157,7 +157,6 @@ class QuotaBook:
         return self.queues.get(local["queue"] if local else name)
 
     def rebuild(self) -> None:
-        self.queues.setdefault(DEFAULT_QUEUE, Queue(DEFAULT_QUEUE))
         self.queues = dict(sorted(self.queues.items()))
         specs: dict[Member, MemberSpec] = {queue: queue.spec for queue in self.queues.values()}
         named = {parent for spec in (*specs.values(), *self.cohort_specs.values()) if (parent := spec["parent"])}

@@ -41,6 +41,7 @@ class Obstacle(TypedDict):
     resource: NotRequired[str]
     workloads: NotRequired[list[str]]  # Those that it waits for, or behind.
     holders: NotRequired[list[Holder]]
+    selector: NotRequired[dict[str, list[str]]]  # The labels that a node needs, its flavors' included.
     ruled_out: NotRequired[dict[str, int]]  # How many nodes each constraint rules out.
 
 
@@ -170,8 +171,7 @@ def _no_quota(cluster: Cluster, queue: Queue, slot: Slot, amount: int) -> Obstac
     text = f"It needs {asked} {_named(slot)}; {queue.name} has {own} of {of} free"
     if queue.parent:
         text += f", as it has lent {lent}" if unused > free else f" and may borrow {more} more"
-    peers = [each for each in queue.tree.queues if each is queue or each.is_over(slot)]
-    grants = [grant for each in peers for grant in each.grants.values() if slot in grant.charge]
+    grants = [grant for each in queue.tree.queues for grant in each.grants.values() if slot in grant.charge]
     where = f"the cohort {queue.tree.root.name}" if queue.parent else queue.name
     wakes = f"the end of a job in {where}, or a change of its quotas"
     return {**obstacle, "text": f"{text}.", "wakes": wakes, "holders": _holders(cluster, grants, [resource])}
@@ -212,6 +212,7 @@ def _asked(ask: Ask) -> str:
 
 def _no_room(cluster: Cluster, ask: Ask) -> Obstacle:
     obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "ruled_out": _ruled_out(cluster, ask)}
+    obstacle["selector"] = {key: list(values) for key, values in ask.selector.items()}
     if not could_ever_place(cluster, ask):
         text = _too_much_for_nodes(cluster, ask)
         return {**obstacle, "text": text, "wakes": "a node that joins, grows or is uncordoned", "never": True}

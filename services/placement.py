@@ -82,7 +82,7 @@ def place(cluster: Cluster, ask: Ask) -> list[Site] | None:
 def could_ever_place(cluster: Cluster, ask: Ask) -> bool:
     """Whether the ready nodes could hold it, if they were empty."""
     if ask.pinned:
-        return bool(ask.preferred and _fits_empty(ask, [ask.preferred]))
+        return bool(ask.preferred and ask.preferred.ready and _fits_empty(ask, [ask.preferred]))
     known = cluster.nodes.could_hold
     key = orjson.dumps([ask.bundles, ask.strategy, ask.selector, ask.tolerations, [node.name for node in ask.kept]])
     if key not in known:

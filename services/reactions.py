@@ -232,7 +232,7 @@ def _touched_queues(cluster: Cluster, fact: log.QuotasApplied | log.QuotasDelete
         *map(book.queue_behind, named.get("local_queues", ())),
     ]
     trees = {member.tree for member in members if member}
-    if "fair_sharing" in named or named.get("flavors"):
+    if "fair_sharing" in named or named.get("flavors") or not book.declared:
         trees.update(book.trees)
     return [queue for tree in trees for queue in tree.queues]
 

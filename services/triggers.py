@@ -25,7 +25,9 @@ class Triggers:
     def released(self, grant: Grant, cause: int) -> None:
         """Call it while the grant still has its places."""
         if grant.queue:
-            self.quota_freed.setdefault(grant.queue, cause)
+            # A deleted queue leaves its tree with its last grant, and then no longer leads to it.
+            for queue in grant.queue.tree.queues if grant.queue.deleted else (grant.queue,):
+                self.quota_freed.setdefault(queue, cause)
         for place in filter(None, grant.places):
             if place.in_bundle is None:
                 self.room_freed.setdefault(place.node, cause)

@@ -1,0 +1,86 @@
+"""A workload's past waits: how long for each reason, what let it in, and who preempted it."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NotRequired, TypedDict
+
+from ..events.log import Event, Reason
+from ..projections.cluster import Cluster
+from ..projections.fold import apply
+from ..projections.workloads import Workload
+
+
+class Start(TypedDict):
+    """An admission that ended a wait. For an array, one made while none of its tasks ran."""
+
+    seq: int
+    time: float
+    waited_s: dict[Reason, float]
+    let_in_by: NotRequired[Event]
+
+
+class Preemption(TypedDict):
+    seq: int
+    time: float
+    by: str
+    by_label: str
+    by_queue: str
+    rule: str
+
+
+class Waits(TypedDict):
+    starts: list[Start]
+    preemptions: list[Preemption]
+    waiting_s: dict[Reason, float]  # Since its last start, if it waits.
+    ended: NotRequired[Event]
+
+
+def waits_of(identity: str, cluster: Cluster, events: Iterable[Event]) -> Waits:
+    """Fold the events, from before its submission, into a state that changes."""
+    waits: Waits = {"starts": [], "preemptions": [], "waiting_s": {}}
+    reason: Reason | None = None
+    for _, grouped in groupby(events, itemgetter("pass")):
+        logged = list(grouped)
+        if reason:
+            # The time that an admitted workload is held belongs to the start that it ends with.
+            held = waits["starts"] and cluster.workloads[identity].granted
+            spent = waits["starts"][-1]["waited_s"] if held else waits["waiting_s"]
+            spent[reason] = round(spent.get(reason, 0) + logged[0]["time"] - cluster.now, 3)
+        for event in logged:
+            fields: Any = event
+            if fields.get("workload") == identity or identity in fields.get("tasks", ()):
+                _note(waits, cluster, identity, event, logged)
+            apply(cluster, event)
+        if "ended" in waits:
+            break
+        reason = _reason(cluster, cluster.workloads[identity]) if identity in cluster.workloads else None
+    return waits
+
+
+def _note(waits: Waits, cluster: Cluster, identity: str, event: Event, logged: list[Event]) -> None:
+    seq, time = event["seq"], event["time"]
+    if event["type"] in ("workload.admitted", "lease.extended") and not cluster.workloads[identity].granted:
+        start: Start = {"seq": seq, "time": time, "waited_s": waits["waiting_s"]}
+        if 0 <= (offset := event["cause"] - logged[0]["seq"]) < len(logged):
+            start["let_in_by"] = logged[offset]
+        waits["starts"].append(start)
+        waits["waiting_s"] = {}
+    elif event["type"] == "workload.preempted":
+        by = cluster.workloads[event["by"]]
+        queue, rule = by.shape.needs["queue"], event["rule"]
+        waits["preemptions"].append(
+            Preemption(seq=seq, time=time, by=by.id, by_label=by.label, by_queue=queue, rule=rule)
+        )
+    elif event["type"] == "workload.ended":
+        waits["ended"] = event
+
+
+def _reason(cluster: Cluster, workload: Workload) -> Reason | None:
+    """As the log has it, which is cheap enough to ask after every pass."""
+    if workload.granted:
+        grants = (workload.grants or {}).values()
+        return "nodes" if all(grant.held or grant.id in cluster.broken for grant in grants) else None
+    if workload.held or workload.blockers:
+        return "held" if workload.held else "dependency"
+    return workload.shape.parking and workload.shape.parking.reason

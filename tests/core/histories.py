@@ -1,0 +1,169 @@
+"""Seeded random histories: cohort trees, nodes and all kinds of work, played on the real core."""
+
+import random
+
+from cohortq.services.simulation import VirtualCluster
+from cohortq.services.simulation.nodes import Run
+
+STRATEGIES = ["StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill"]
+COHORTS = ["root", "left", "right"]
+
+
+def manifest(kind, name, spec):
+    return {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+class RandomHistory:
+    def __init__(self, seed, preemption=True):
+        self.preemption = preemption
+        self.random = random.Random(seed)
+        self.virtual = VirtualCluster(keep_events=True, run_of=self._run_of)
+        self.cluster = self.virtual.cluster
+        self.queues = [f"q{number}" for number in range(self.random.randint(1, 4))]
+        self.seed, self.count = seed, 0
+        flavors = [
+            manifest("ResourceFlavor", "plain", {}),
+            manifest("ResourceFlavor", "fast", {"nodeLabels": {"zone": "a"}}),
+        ]
+        documents = [*flavors, *map(self._cohort, COHORTS), *map(self._queue, self.queues)]
+        self._apply(documents, fair_sharing=self.random.random() < 0.4)
+        for _ in range(self.random.randint(1, 3)):
+            self._node()
+
+    def play(self, steps):
+        """Yields after each step."""
+        actions = [self._submit] * 10 + [self._finish] * 4 + [self._wait] * 2
+        actions += [self._cancel, self._update, self._node, self._kill, self._cordon, self._reconfigure]
+        for _ in range(steps):
+            self.random.choice(actions)()
+            yield
+
+    def _run_of(self, workload, index):
+        chance = random.Random(f"{self.seed} {workload.id} {index}")
+        if workload.shape.kind == "actor" or chance.random() < 0.5:
+            return Run()
+        return Run(chance.choice([0.01, 0.01, 5, 100]), chance.choice([0, 0, 0, 1]))
+
+    def _apply(self, documents, **more):
+        [receipt] = self.virtual.publish({"type": "quotas.applied", "manifests": documents, **more})
+        assert "error" not in receipt, receipt
+
+    def _groups(self, limited):
+        def resource(name, most):
+            entry = {"name": name, "nominalQuota": self.random.randint(0, most)}
+            if limited and self.random.random() < 0.25:
+                entry["borrowingLimit"] = self.random.randint(0, most)
+            if limited and self.random.random() < 0.25:
+                entry["lendingLimit"] = self.random.randint(0, entry["nominalQuota"])
+            return entry
+
+        names = self.random.choice([["plain"], ["plain"], ["fast", "plain"]])
+        flavors = [{"name": name, "resources": [resource("cpu", 6), resource("gpu", 2)]} for name in names]
+        return [{"coveredResources": ["cpu", "gpu"], "flavors": flavors}]
+
+    def _cohort(self, name):
+        spec = {} if name == "root" or self.random.random() < 0.2 else {"parentName": "root"}
+        if self.random.random() < 0.4:
+            spec["resourceGroups"] = self._groups(limited="parentName" in spec)
+        return manifest("Cohort", name, spec)
+
+    def _queue(self, name):
+        choice, cohort = self.random.choice, self.random.choice(COHORTS)
+        if self.random.random() < 0.5:
+            spec = {"cohort": cohort, "strategy": choice(STRATEGIES), "quota": {"cpu": self.random.randint(0, 8)}}
+            spec |= {"reclaim": choice([self.preemption, False]), "preempt": choice([self.preemption, False])}
+            return {"queues": {name: spec | {"min_run_time": choice([0, 0, 30])}}}
+        preemption = {
+            "withinClusterQueue": choice(["Never", "LowerPriority", "LowerOrNewerEqualPriority"]),
+            "reclaimWithinCohort": choice(["Never", "LowerPriority", "Any"]),
+        }
+        if preemption["reclaimWithinCohort"] != "Never" and self.random.random() < 0.4:
+            preemption["borrowWithinCohort"] = {"policy": "LowerPriority"}
+        spec = {
+            "cohortName": cohort,
+            "queueingStrategy": choice(STRATEGIES[:2]),
+            "resourceGroups": self._groups(limited=True),
+            "preemption": preemption if self.preemption else {},
+            "stopPolicy": choice(["None"] * 10 + ["Hold", "HoldAndDrain"]),
+            "fairSharing": {"weight": choice([0, 1, 1, 2])},
+        }
+        return manifest("ClusterQueue", name, spec)
+
+    def _reconfigure(self):
+        queue, draw = self.random.choice(self.queues), self.random.random()
+        if draw < 0.15:
+            self.virtual.publish({"type": "quotas.deleted", "kind": "ClusterQueue", "name": queue})
+        else:
+            self._apply([self._queue(queue) if draw < 0.8 else self._cohort(self.random.choice(COHORTS))])
+
+    def _node_name(self):
+        return f"n{self.random.randint(1, 4)}"
+
+    def _node(self):
+        name, resources = self._node_name(), {"cpu": self.random.randint(2, 8), "gpu": self.random.randint(0, 2)}
+        if (known := self.cluster.nodes.by_name.get(name)) and known.alive:
+            self.virtual.publish({"type": "node.capacity_changed", "node": name, "resources": resources})
+        else:
+            self.virtual.join(name, resources, labels={"zone": self.random.choice("ab")})
+
+    def _kill(self):
+        if (node := self.cluster.nodes.by_name.get(self._node_name())) and node.alive:
+            self.virtual.kill(node.name)
+
+    def _cordon(self):
+        event = self.random.choice(
+            [{"type": "node.uncordoned"}, {"type": "node.cordoned", "drain": self.random.random() < 0.5}]
+        )
+        self.virtual.publish({**event, "node": self._node_name()})
+
+    def _bundle(self):
+        return {"cpu": self.random.choice([0, 1, 1, 1, 2, 3, 5]), "gpu": self.random.choice([0, 0, 0, 0.5, 1])}
+
+    def _some(self, kind=None):
+        ids = [each.id for each in self.cluster.workloads.values() if kind in (None, each.shape.kind)]
+        return self.random.choice(ids) if ids else None
+
+    def _submission(self):
+        choice, draw = self.random.choice, self.random.random
+        self.count += 1
+        event = {"type": "workload.submitted", "name": f"w{self.count}", "queue": choice(self.queues)}
+        event |= {"priority": choice([0, 0, 1, 5]), "restarts": choice([0, 1, 3]), "retries": choice([0, 0, 1])}
+        event |= {"time": choice([None, None, 50, 400]), "after": self._some() if draw() < 0.1 else None}
+        kind = choice(["job"] * 4 + ["array", "external", "external", "gang", "group", "member", "member"])
+        if kind in ("gang", "group"):
+            event["bundles"] = [self._bundle() for _ in range(self.random.randint(2, 3))]
+            event["strategy"] = choice(["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"])
+        else:
+            event["resources"] = self._bundle()
+        if kind == "member" and (group := self._some("group")):
+            event |= {"group": group, "bundle": choice([None, 0, 1]), "resources": {"cpu": choice([0, 1, 1])}}
+        elif kind == "array":
+            event["array"] = choice(["0-5", "0-30", "0-9%2"])
+        elif kind == "job" and draw() < 0.3:
+            flag = choice(["soft", "spill_on_busy", "spill_on_failure", "fail_on_busy"])
+            event["affinity"] = {"node": self._node_name(), flag: choice([True, False])}
+        elif draw() < 0.15:
+            event["selector"] = {"zone": choice("ab")}
+        return event | {"group": {"reserve": True}, "external": {"external": True}}.get(kind, {"command": ["true"]})
+
+    def _submit(self):
+        self.virtual.publish(*(self._submission() for _ in range(self.random.choice([1, 1, 1, 3]))))
+
+    def _finish(self):
+        running = [each.id for each in self.cluster.workloads.values() if each.granted and each.shape.kind != "group"]
+        if running:
+            self.virtual.finish(self.random.choice(running), self.random.choice([0, 0, 0, 1]))
+
+    def _cancel(self):
+        if job := self._some():
+            indexes = self.random.choice([None, None, [0], [1, 2, 7]])
+            self.virtual.publish({"type": "workload.cancelled", "workload": job, "indexes": indexes})
+
+    def _update(self):
+        if job := self._some():
+            change = self.random.choice([{"held": True}, {"held": False}, {"priority": self.random.randint(0, 6)}])
+            self.virtual.publish({"type": "workload.updated", "workload": job, **change})
+
+    def _wait(self):
+        self.virtual.advance(self.virtual.now + self.random.choice([0.05, 1, 60, 700]))
+        self.virtual.rest()

@@ -1,0 +1,70 @@
+"""Nobody starves."""
+
+import random
+
+import pytest
+
+from cohortq.services.backfill import PATIENCE_S
+from cohortq.services.explain import explain
+from cohortq.services.simulation import VirtualCluster
+from cohortq.services.simulation.nodes import Run
+from tests.core.stories import Story
+
+LONGEST_S = 200
+COHORT = {"own": {"cohort": "lab", "quota": {"cpu": 8}}, "other": {"cohort": "lab", "quota": {"cpu": 8}}}
+LENDER = {"own": {"cohort": "lab", "quota": {"cpu": 8}}, "other": {"cohort": "lab", "quota": {"cpu": 0}}}
+STRANGERS = {"own": {}, "other": {"strategy": "BestEffortFIFO"}}
+
+
+@pytest.mark.parametrize("queues", [COHORT, LENDER, STRANGERS])
+@pytest.mark.parametrize("streams", [["own"], ["other"], ["own", "other"]])
+@pytest.mark.parametrize("limits", [[None], [LONGEST_S], [None, LONGEST_S]])
+def test_a_whole_cluster_job_starts_under_an_endless_stream_of_small_ones(queues, streams, limits):
+    chance = random.Random(1)
+    virtual = VirtualCluster(run_of=lambda workload, index: Run(chance.uniform(50, LONGEST_S)), keep_events=True)
+    virtual.publish({"type": "quotas.applied", "queues": queues})
+    for node in ("n1", "n2"):
+        virtual.join(node, {"cpu": 4})
+    job = {"type": "workload.submitted", "command": ["true"]}
+
+    def stream(seconds):
+        for _ in range(seconds // 10):
+            queue = chance.choice(streams)
+            priority = chance.choice([0, 9]) if queue == "other" else 0
+            virtual.publish(job | {"queue": queue, "time": chance.choice(limits), "priority": priority})
+            virtual.advance(virtual.now + 10)
+
+    stream(300)
+    submitted_at = virtual.now
+    [receipt] = virtual.publish(job | {"queue": "own", "replicas": 2, "resources": {"cpu": 4}, "priority": 1})
+    stream(int(PATIENCE_S) + LONGEST_S + 10)
+    starts = [e["time"] for e in virtual.events if e["type"] == "task.started" and e["workload"] == receipt["workload"]]
+    assert starts and starts[0] - submitted_at <= PATIENCE_S + LONGEST_S
+
+
+def test_why_names_the_reservation_and_its_time():
+    story = Story(n1={"cpu": 4})
+    story.submit("running", resources={"cpu": 2}, time="10m")
+    story.submit("wide", resources={"cpu": 4})
+    story.submit("long", time="1h")
+    explanation = explain(story.cluster, story.job("long").id)
+    assert explanation["reason"] == "order"
+    assert "could delay wide of default, which is reserved a start in 10m" in explanation["text"]
+
+
+def test_a_reservation_binds_other_queues_only_on_the_nodes_that_it_needs():
+    story = Story(STRANGERS, large={"cpu": 4}, small={"cpu": 1})
+    story.submit("running", queue="own", resources={"cpu": 2}, time="10m")
+    story.submit("wide", queue="own", resources={"cpu": 4})
+    story.submit("first", queue="other")
+    story.submit("second", queue="other")
+    assert story.grant("first").places[0].node.name == "small" and not story.job("second").granted
+
+
+def test_a_job_that_waits_for_its_own_queue_s_quota_holds_no_room_from_others():
+    story = Story({"own": {"quota": {"cpu": 4}}, "other": {}}, n1={"cpu": 6})
+    story.submit("running", queue="own", resources={"cpu": 4})
+    story.submit("next", queue="own", resources={"cpu": 4})
+    story.now += 2 * PATIENCE_S
+    story.submit("stranger", queue="other", resources={"cpu": 2})
+    assert story.job("stranger").granted

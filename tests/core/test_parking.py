@@ -1,0 +1,92 @@
+import sys
+
+import orjson
+
+from tests.core.stories import Story
+
+TWO_COHORTS = {"a": {"cohort": "A", "quota": {"cpu": 1}}, "b": {"cohort": "B", "quota": {"cpu": 1}}}
+
+
+def work_of(action):
+    """How many lines of Python an action runs."""
+    lines = 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    sys.settrace(count)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return lines
+
+
+def two_full_cohorts(parked_in_a):
+    story = Story(TWO_COHORTS, n1={"cpu": 8})
+    story.submit("a-runs", queue="a")
+    story.submit("b-runs", queue="b")
+    story.submit("b-waits", queue="b")
+    job = {"type": "workload.submitted", "queue": "a", "command": ["true"]}
+    story.send([job | {"time": 60 + number} for number in range(parked_in_a)])  # Each is a shape of its own.
+    return story
+
+
+def test_a_completion_in_one_cohort_requeues_nothing_in_another():
+    story = two_full_cohorts(parked_in_a=1000)
+    story.finish("b-runs")
+    [finished], [requeued] = story.logged("task.finished"), story.logged("cohort.requeued")
+    assert (requeued["cohort"], requeued["workloads"], requeued["cause"]) == ("B", 1, finished["seq"])
+    assert [event["workload"] for event in story.logged("workload.admitted")] == [story.job("b-waits").id]
+
+
+def test_a_completion_costs_the_same_however_much_is_parked_in_another_cohort():
+    few, many = two_full_cohorts(parked_in_a=1).unchecked(), two_full_cohorts(parked_in_a=1000).unchecked()
+    assert work_of(lambda: many.finish("b-runs")) == work_of(lambda: few.finish("b-runs"))
+
+
+def test_one_failed_try_speaks_for_a_whole_shape():
+    story = Story(TWO_COHORTS, n1={"cpu": 8})
+    story.send([{"type": "workload.submitted", "queue": "a", "command": ["true"]}] * 500)
+    assert len(story.logged("workload.parked")) == 1
+    story.submit("later", queue="a")
+    assert [event["type"] for event in story.events] == ["workload.submitted"]
+
+
+def test_room_that_is_too_small_for_a_parked_job_does_not_wake_it():
+    story = Story(n1={"cpu": 4})
+    story.submit("one")
+    story.submit("two")
+    story.submit("wide", resources={"cpu": 4})
+    story.finish("one")
+    assert story.logged("cohort.requeued") == []
+    story.finish("two")
+    assert story.job("wide").granted
+
+
+def test_a_cluster_with_only_parked_work_names_no_deadline():
+    story = two_full_cohorts(parked_in_a=3)
+    assert story.cluster.next_deadline() is None
+
+
+def test_a_group_costs_the_same_work_and_bytes_however_many_are_live():
+    def cost(live):
+        story = Story(n1={"cpu": 10_000}).unchecked()
+        story.send([{"type": "workload.submitted", "reserve": True}] * live)
+        story.cluster.seq = 100_000  # So that ids are equally long.
+        sent = []
+
+        def create_and_remove():
+            for action in (
+                lambda: story.submit("group", reserve=True, replicas=2),
+                lambda: story.prepare("group", "n1"),
+                lambda: story.publish(type="workload.cancelled", workload="group"),
+            ):
+                action()
+                sent.append((story.events, story.orders))
+
+        return work_of(create_and_remove), len(orjson.dumps(sent))
+
+    assert cost(live=2000) == cost(live=1)
