@@ -4,13 +4,16 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: example test lint
+.PHONY: example test lint chaos
 
 example: .venv/has-cohortq
 	$(BIN)/python examples/two_teams.py
 
 test: .venv/has-test
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8
+
+chaos: .venv/has-test
+	$(BIN)/python -m tests.chaos $(if $(SEED),--seed $(SEED))
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check

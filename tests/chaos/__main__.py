@@ -1,0 +1,163 @@
+"""Run jobs on real processes while those are killed and paused, and check what came of it. Linux only."""
+
+import argparse
+import ctypes
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import redis
+
+from cohortq import Client
+from cohortq.workers.scheduler.commit import load_of
+from cohortq.workers.views import Views
+from tests.chaos.checks import CHECKS, Evidence
+from tests.chaos.faults import NODE_TIMEOUT_S, Faults
+from tests.chaos.work import NODES, Producer
+from tests.harness import LiveCluster, Server, eventually, is_running
+
+BETWEEN_FAULTS_S = 0.9
+PATIENCE_S = 180  # For all work to end, once the faults have.
+PR_SET_CHILD_SUBREAPER = 36
+COUNTED = "term.started", "node.lost", "workload.preempted", "task.requeued", "lease.extended", "bundle.committed"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=20_000)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 20))
+    options, folder, began = parser.parse_args(), Path(tempfile.mkdtemp(prefix="cohortq-chaos-")), time.monotonic()
+    print(f"Seed {options.seed}, in {folder}", flush=True)
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Whatever is orphaned stays our descendant.
+    failed = False
+    try:
+        for name, problems in run(options, folder):
+            print("FAILED" if problems else "ok    ", name, *(f"\n    {each}" for each in problems[:5]), flush=True)
+            failed |= bool(problems)
+    finally:
+        for process in descendants():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    print(f"{'Failed' if failed else 'Passed'} in {time.monotonic() - began:.0f} s, with seed {options.seed}.")
+    if not failed:
+        shutil.rmtree(folder)
+    return failed
+
+
+def run(options, folder):
+    """Yields each check's name, and what it found wrong."""
+    server = Server(folder / "redis")
+    # A short log in Redis, so that faults also hit snapshots, archiving and trimming.
+    settings = {"COHORTQ_NODE_TIMEOUT": str(NODE_TIMEOUT_S), "COHORTQ_LOG_EVENTS": str(options.jobs // 2)}
+    cluster = LiveCluster(folder, server.url, settings | {"CUDA_VISIBLE_DEVICES": ""})
+    os.environ["COHORTQ_HOME"] = str(cluster.cli.home)
+    faults = Faults(server, cluster.cli, (folder / "workers.log").open("a"), options.seed)
+    faults.mend_for(0.05)
+    eventually(lambda: len(cluster.events("node.joined")) == len(NODES))
+    client = Client(server.url)
+    producer = Producer(cluster.link, client, folder / "journal", options.seed)
+
+    yield "all work ends", list(submit_under_faults(options, producer, faults, cluster.link))
+    client.shutdown(cancel_futures=True)
+    yield "no process outlives its job", left_running(lambda process: process.name() in ("sh", "sleep"))
+    faults.stop("node")
+    faults.stop("scheduler")
+    evidence = Evidence(producer, cluster.events(), folder / "journal")
+    report(evidence, faults)
+    for check in CHECKS:
+        yield check.__name__.replace("_", " "), list(check(evidence))
+    verified = cluster.cli("replay", "--verify", check=False, timeout=None)
+    yield "replay --verify passes", [verified.stdout + verified.stderr] if verified.returncode else []
+    yield "the views equal a rebuild", list(differences_from_a_rebuild(cluster, faults))
+    faults.stop("redis")
+    yield "no process is left", left_running(lambda process: True)
+    yield "no worker logged a traceback", (folder / "workers.log").read_text().split("Traceback")[1:]
+
+
+def submit_under_faults(options, producer, faults, link):
+    """A share of the jobs is submitted beside each fault."""
+    with ThreadPoolExecutor(1) as thread:
+        rounds = []
+        for number in range(1, options.faults + 1):
+            rounds.append(thread.submit(producer.submit_up_to, options.jobs * number // options.faults))
+            faults.mend_for(BETWEEN_FAULTS_S / 2 * random.random())
+            faults.strike()
+            faults.mend_for(BETWEEN_FAULTS_S * 3 / 4)
+        rounds.append(thread.submit(producer.finish))
+        give_up_at = time.monotonic() + PATIENCE_S
+        while not is_at_rest([*rounds, *(call for call, _, _ in producer.calls)], faults, link):
+            if time.monotonic() > give_up_at:
+                yield f"{PATIENCE_S} s after the last fault, the cluster held {load_of(link)}."
+                break
+            faults.mend_for(0.25)
+    for each in rounds:
+        each.result()
+
+
+def is_at_rest(futures, faults, link):
+    with suppress(redis.RedisError):
+        harmed = any(victim.harmed_until for victim in faults.victims)
+        return not (harmed or wait(futures, timeout=0).not_done or any(load_of(link)))
+    return False
+
+
+def differences_from_a_rebuild(cluster, faults):
+    server, views = cluster.link.redis, Views(cluster.link)
+
+    def stored():
+        eventually(lambda: views.position() == cluster.events()[-1]["seq"])
+        keys = set(server.keys(views.keys.prefix + "*")) - {views.keys.position.encode()}
+        return {
+            (key, *item)
+            for key in keys
+            for item in (server.hgetall(key).items() if server.type(key) == b"hash" else server.zscan_iter(key))
+        }
+
+    before = stored()
+    faults.stop("projector")
+    server.delete(views.keys.position)
+    projector = cluster.start_projector("--rebuild")
+    yield from (f"{'Before' if each in before else 'After'}: {each}" for each in sorted(before ^ stored()))
+    projector.terminate()
+
+
+def descendants():
+    return [process for process in psutil.Process().children(recursive=True) if is_running(process.pid)]
+
+
+def left_running(matches):
+    """Processes get a few seconds to end."""
+
+    def left():
+        with suppress(psutil.NoSuchProcess):
+            return [f"{process.pid} {process.cmdline()}" for process in descendants() if matches(process)]
+        return left()
+
+    with suppress(AssertionError):
+        eventually(lambda: not left(), timeout_s=10)
+    return left()
+
+
+def report(evidence, faults):
+    def listed(counts):
+        return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+
+    outcomes = Counter(outcome for each in evidence.outcomes.values() for outcome in each)
+    print(f"Jobs:      {evidence.producer.count:,}, of which {len(evidence.producer.calls):,} calls")
+    print(f"Workloads: {listed(outcomes)}")
+    print(f"Processes: {len(evidence.starts):,} started, {len(evidence.complete):,} ran to their end")
+    print(f"Faults:    {faults.dealt.total()}: {listed(faults.dealt)}")
+    print(f"Events:    {len(evidence.events):,}: {listed({kind: len(evidence.logged(kind)) for kind in COUNTED})}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

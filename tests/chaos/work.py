@@ -1,0 +1,115 @@
+"""The jobs of a chaos run. Each writes its own start and end in a journal, which the scheduler never sees."""
+
+import random
+import subprocess
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+from cohortq.events.errors import Unreachable
+from cohortq.events.streams import Sender
+
+NODES = "n1", "n2", "n3"
+NODE_CPUS, NODE_GPUS = 4, 2
+QUEUES = {
+    "ml": {"cohort": "lab", "quota": {"cpu": 5}, "borrow": {"cpu": 2}, "reclaim": True, "preempt": True},
+    "web": {"cohort": "lab", "quota": {"cpu": 4}, "reclaim": True, "strategy": "BestEffortFIFO"},
+}
+MOST_CPUS = {("ml",): 7, ("ml", "web"): 9}  # What those quotas allow these queues together.
+ENOUGH_RESTARTS = 1000
+FAILURE = 3
+
+_WHO = "$COHORTQ_JOB $COHORTQ_INDEX ${COHORTQ_RANK:-0} $COHORTQ_ATTEMPT $COHORTQ_NODE $$ ${CUDA_VISIBLE_DEVICES:--}"
+_BODIES = {":": 950, "sleep 0.1": 44, "setsid sleep 600 > /dev/null & sleep 2": 6}  # By how often.
+_KINDS = {"command": 720, "call": 200, "failure": 30, "array": 20, "gang": 10, "cancelled": 15, "group": 2}
+_GROUP_ROUNDS = 3
+
+
+class Job(NamedTuple):
+    """What was asked for, and which outcomes are right."""
+
+    queue: str
+    restarts: int
+    outcomes: set[str]
+    indexes: range = range(1)
+    ranks: int = 1  # A group has none.
+
+
+class Producer:
+    """Submits as a careful user would: with keys, and again until it has an answer."""
+
+    def __init__(self, link, client, journal, seed):
+        self.jobs: dict[str, Job] = {}  # The accepted, by id.
+        self.calls = []  # Each is a future, its Job, and its result.
+        self.count = 0
+        self._sender, self._client, self._journal = Sender(link), client, journal
+        self._random = random.Random(seed)
+        self._round = 0
+        self._doomed = defaultdict(list)  # The ids to cancel, by round.
+        self._publish([{"type": "quotas.applied", "queues": QUEUES}])
+
+    def submit_up_to(self, count):
+        self._round += 1
+        self._cancel(self._doomed.pop(self._round, ()))
+        drawn = []
+        while self.count < count:
+            drawn += self._draw(self._pick(_KINDS))
+        receipts = self._publish([request for request, _, _ in drawn])
+        for (_, job, rounds), receipt in zip(drawn, receipts, strict=True):
+            self.jobs[receipt["workload"]] = job
+            if rounds:
+                self._doomed[self._round + rounds].append(receipt["workload"])
+
+    def finish(self):
+        self._cancel([identity for due in self._doomed.values() for identity in due])
+
+    def _draw(self, kind):
+        """Requests, each with its Job and the rounds after which it is cancelled."""
+        self.count += 1
+        queue, restarts = self._random.choice(list(QUEUES)), self._pick({0: 15, ENOUGH_RESTARTS: 85})
+        script = f"echo start {_WHO} >> {self._journal}; {self._pick(_BODIES)}; echo end {_WHO} >> {self._journal}"
+        job = Job(queue, restarts, {"succeeded"} if restarts else {"succeeded", "failed"})
+        options = {"queue": queue, "restarts": restarts, "priority": self._pick({0: 9, 5: 1})}
+        plain = {"type": "workload.submitted", "key": (key := f"job-{self.count}")}
+        request = plain | options | {"command": ["sh", "-c", script]}
+        match kind:
+            case "command":
+                extras = {}, {"env": {"SOME": "thing"}}, {"resources": {"cpu": 1, "gpu": 1}}
+                return [(request | self._random.choice(extras), job, 0)]
+            case "failure":
+                failing = {"command": ["sh", "-c", f"{script}; exit {FAILURE}"], "retries": min(restarts, 1)}
+                return [(request | failing, job._replace(outcomes={"failed"}), 0)]
+            case "array":
+                return [(request | {"array": "0-9"}, job._replace(indexes=range(10)), 0)]
+            case "gang":
+                return [(request | {"replicas": 2, "strategy": "SPREAD"}, job._replace(ranks=2), 0)]
+            case "cancelled":
+                return [(request, job._replace(outcomes=job.outcomes | {"cancelled"}), 1)]
+            case "group":
+                group = plain | {"name": key, "queue": queue, "reserve": True, "replicas": 2, "strategy": "SPREAD"}
+                inside = plain | {"key": f"{key}-inside", "group": key, "restarts": restarts, "array": "0-3"}
+                removed = job._replace(outcomes={"succeeded", "failed", "cancelled"})
+                return [
+                    (group, removed._replace(ranks=0), _GROUP_ROUNDS),
+                    (inside | {"command": request["command"]}, removed._replace(indexes=range(4)), 0),
+                ]
+        call = self._client.options(**options).submit(subprocess.check_output, f"{script}; printf {key}", shell=True)
+        self.calls.append((call, job, key.encode()))
+        return []
+
+    def _pick(self, weights):
+        return self._random.choices(list(weights), list(weights.values()))[0]
+
+    def _cancel(self, ids):
+        self._publish([{"type": "workload.cancelled", "workload": identity} for identity in ids])
+
+    def _publish(self, events):
+        while events:
+            try:
+                receipts = self._sender.ask(events)["receipts"]
+            except Unreachable:
+                time.sleep(0.1)
+            else:
+                assert not any("error" in receipt for receipt in receipts), receipts
+                return receipts
+        return []
