@@ -65,7 +65,7 @@ class Cluster:
 
     def use_shape(self, event: Needs) -> Shape:
         """The shape with these needs, with one more user."""
-        key = orjson.dumps(list(map(event.get, _NEEDS)))
+        key = orjson.dumps([*map(event.get, _NEEDS)])
         shape = self.shapes.get(key)
         if shape is None:
             fields: Any = event

@@ -14,17 +14,16 @@ PREPARE_TIMEOUT_S = 30.0
 def admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
     workload = cluster.workloads[event["workload"]]
     shape, flavors = workload.shape, event["flavors"]
-    places: list[Place | None] = [
-        _place(cluster, workload, spot, bundle) for spot, bundle in zip(event["spots"], shape.bundles, strict=False)
-    ]
+    places: list[Place | None] = []
+    for number, spot in enumerate(event["spots"]):
+        places.append(place := _place(cluster, workload, spot, shape.bundles[number]))
+        place.node.grants[event["seq"]] = None
     queue = shape.queue
     grant = Grant(event["seq"], workload.id, shape, queue, flavors, shape.charge(flavors), places, {}, cluster.now)
     cluster.grants[grant.id] = grant
     shape.users += 1
     shape.running += 1
     grant.occupy()
-    for place in filter(None, places):
-        place.node.grants[grant.id] = None
     if queue:
         queue.grants[grant.id] = grant
         if queue.spec["min_run_s"]:
@@ -152,7 +151,7 @@ def _let_go(cluster: Cluster, grant: Grant, identity: str, indexes: list[int]) -
     counted = [index for index in indexes if tasks.pop((identity, index)) != "void"]
     if workload := cluster.workloads.get(identity):
         workload.granted -= len(indexes)
-        if workload.grants and not any(task[0] == identity for task in tasks):
+        if workload.grants and not (tasks and any(task[0] == identity for task in tasks)):
             del workload.grants[grant.id]
         if workload.throttle:
             cluster.line_up(workload)
@@ -188,8 +187,8 @@ def _release(cluster: Cluster, grant: Grant) -> None:
     cluster.broken.pop(grant.id, None)
     if grant.ends_at is not None:
         set_end(cluster, grant, None)
-    for purpose in list(grant.deadlines or ()):
-        set_deadline(cluster, grant, purpose, None)
+    while grant.deadlines:
+        set_deadline(cluster, grant, next(iter(grant.deadlines)), None)
 
 
 def ended(cluster: Cluster, event: log.GrantEnded) -> None:

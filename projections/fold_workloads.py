@@ -14,8 +14,10 @@ _ONE_TASK = [range(1)]
 def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     identity, seq = event["workload"], event["seq"]
     shape = cluster.use_shape(event)
-    todo = Indexes([range(*span) for span in reversed(event["array"])] if "array" in event else _ONE_TASK)
-    tasks = sum(map(len, todo))
+    todo, tasks = Indexes(_ONE_TASK), 1
+    if "array" in event:
+        todo = Indexes(range(*span) for span in reversed(event["array"]))
+        tasks = sum(map(len, todo))
     workload = cluster.workloads[identity] = Workload(
         identity,
         shape,
@@ -41,14 +43,15 @@ def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     )
     shape.waiting_tasks += tasks
     if GPU in shape.request:
-        cluster.gpu_demand.update(shape.request)
+        for resource, amount in shape.request.items():
+            cluster.gpu_demand[resource] += amount
     if workload.name:
         cluster.names[workload.name] = identity
     if workload.key:
         cluster.live_keys[workload.key] = identity
     if workload.client and not workload.detached:
         cluster.clients.setdefault(workload.client, {})[identity] = None
-    if group := cluster.workloads.get(event.get("group", "")):
+    if "group" in event and (group := cluster.workloads.get(event["group"])):
         group.members = group.members or {}
         group.members[identity] = None
     for name in event.get("after", ()):
@@ -156,7 +159,7 @@ def ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         del cluster.clients[workload.client][identity]
         if not cluster.clients[workload.client]:
             del cluster.clients[workload.client]
-    if (group := cluster.workloads.get(shape.needs.get("group", ""))) and group.members:
+    if "group" in shape.needs and (group := cluster.workloads.get(shape.needs["group"])) and group.members:
         del group.members[identity]
     if workload.dependants and event["outcome"] == "succeeded":
         for dependant in filter(None, map(cluster.workloads.get, workload.dependants)):

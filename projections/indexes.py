@@ -27,8 +27,10 @@ class Indexes(list[range]):
 
     def take(self, indexes: list[int]) -> int:
         """Remove those of the indexes that are here, and count them."""
-        if self and indexes == list(self[-1][: len(indexes)]):
-            self._cut(len(self) - 1, 0, len(indexes))
+        if self and len(self[-1]) == len(indexes) and indexes == [*self[-1]]:
+            return len(self.pop())
+        if self and indexes == [*self[-1][: len(indexes)]]:
+            self[-1] = self[-1][len(indexes) :]
             return len(indexes)
         taken = 0
         for index in indexes:

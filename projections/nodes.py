@@ -76,8 +76,9 @@ class Node(Room):
 
     def take(self, bundle: Amounts, devices: Sequence[int], sign: int = 1) -> None:
         Room.take(self, bundle, devices, sign)
-        self.weightless += sign * (not bundle)
-        self.touch()
+        if not bundle:
+            self.weightless += sign
+        self._changed[self.number] = self
 
     def could_hold(self, bundle: Amounts) -> bool:
         """Whether the bundle would fit if nothing ran here."""

@@ -48,11 +48,13 @@ class Shape:
     @property
     def two_phase(self) -> bool:
         """Groups and gangs prepare and commit. Other work starts with one order."""
-        return self.kind == "group" or (self.on_nodes and len(self.bundles) > 1)
+        return self.kind == "group" or (len(self.bundles) > 1 and self.on_nodes)
 
     def charge(self, flavors: dict[str, str]) -> Charge:
-        pods = len(self.bundles) * MILLI
-        return {(flavor, name): pods if name == PODS else self.request[name] for name, flavor in flavors.items()}
+        charge = {}
+        for name, flavor in flavors.items():
+            charge[flavor, name] = len(self.bundles) * MILLI if name == PODS else self.request[name]
+        return charge
 
 
 @dataclass(slots=True)
