@@ -193,7 +193,7 @@ def test_a_suspended_node_reports_real_outcomes_only_and_does_not_leave(node):
     node.suspended()
     node.task_finished(first, killed, 143, 1, "stopped")
     node.task_finished(second, done, 0, 1)
-    assert node.reports("grant") == [("task.finished", 2)]
+    assert node.reports("grant") == [("node.cordoned", None), ("task.finished", 2)]
     assert node.told(do.End) == [do.End(rejoin=False)]
 
 

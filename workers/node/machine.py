@@ -258,6 +258,8 @@ class Machine:
     def suspended(self) -> None:
         """End what runs, but don't leave. What waits for this node waits on, and its next join restarts the rest."""
         self._rejoin, self._suspended = False, True
+        if self.phase == "serving" and self._grants:  # Or what it returns meanwhile would be sent straight back.
+            self._cordon("Its worker is stopping.")
         if self.phase in ("serving", "draining"):
             self.phase = "stopping"
             self._end_all(SHUTDOWN_GRACE_S, "Its node's worker was stopped.")
@@ -269,7 +271,7 @@ class Machine:
         self.phase = "dismissed"
         running = [work.running for work in self.works() if work.running]
         named = ", ".join(f"job {task.workload} index {task.number} attempt {task.attempt}" for task in running)
-        self.instructions.append(do.Say(f"{why} Stopped: {named or 'nothing, as nothing ran'}."))
+        self.instructions.append(do.Say(f"{why} Stopped: {named or 'nothing, as nothing ran'}.", bool(running)))
         self.outbox.take()
         self._end_all(0, why)
 
