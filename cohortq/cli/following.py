@@ -13,8 +13,12 @@ def follow_all(views: Views, ids: Sequence[str], timeout_s: float | None = None)
     """The jobs' records whenever the cluster changes and every few seconds, until all have ended or the time is up."""
     latest: dict[str, WorkloadRecord] = {}
     unfinished = list(ids)
+
+    def read() -> tuple[float, list[WorkloadRecord]]:
+        return time.monotonic(), views.records(unfinished)
+
     views.catch_up()
-    for began, records in views.watch(lambda: (time.monotonic(), views.records(unfinished)), timeout_s):
+    for began, records in views.watch(read, timeout_s):
         read_s = time.monotonic() - began
         latest |= {record["id"]: record for record in records}
         found = {record["id"] for record in records}

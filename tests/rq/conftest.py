@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,15 @@ class Shop:
 @pytest.fixture
 def shop(server):
     return Shop(server.url)
+
+
+@pytest.fixture
+def start_rq_worker(cli):
+    def start(url, *flags):
+        command = [sys.executable, "-m", "rq.cli", "worker", "--quiet", "--url", url, "--path", HERE, *flags]
+        cli.started.append(subprocess.Popen(command))
+
+    return start
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
 import random
-import subprocess
-import sys
 
+import psutil
 import pytest
+from rq import Worker
 from rq.command import send_stop_job_command
 from rq.serializers import JSONSerializer
 
 from tests.harness import eventually, is_running
-from tests.rq.conftest import HERE
+from tests.rq.conftest import HERE, Shop
 
 QUICK_TO_LOSE = {"COHORTQ_NODE_TIMEOUT": "3s"}
 
@@ -89,7 +89,7 @@ def test_a_job_enqueued_again_while_it_runs_runs_again(make_cluster, shop, start
     eventually(lambda: len(shop.marks("gate")) == 2)
 
 
-def test_waiting_jobs_are_handed_back_in_order(make_cluster, shop, start_bridge):
+def test_waiting_jobs_are_handed_back_in_order(make_cluster, shop, start_bridge, start_rq_worker):
     cluster = make_cluster(nodes=0)
     bridge = start_bridge(cluster)
     jobs = [shop.enqueue("add", number, 1) for number in range(5)]
@@ -103,7 +103,7 @@ def test_waiting_jobs_are_handed_back_in_order(make_cluster, shop, start_bridge)
 
     assert shop.queue.job_ids == [job.id for job in jobs]
     assert cluster.cli.json("list") == []
-    subprocess.run([sys.executable, "-m", "rq.cli", "worker", "-qb", "-u", cluster.url, "-P", HERE], check=True)
+    start_rq_worker(cluster.url)
     assert [shop.result(job) for job in jobs] == [0, 1, 2, 3, 4, 5]
 
 
@@ -159,3 +159,22 @@ def test_killing_bridges_and_nodes_at_any_moment_loses_no_job_and_gives_each_one
     assert {len(job.results()) for job in jobs} == {1}
     eventually(lambda: not shop.redis.keys("cohortq:*:rq:*"))
     assert shop.queue.started_job_registry.count == shop.queue.failed_job_registry.count == 0
+
+
+def test_jobs_run_changed_code_and_the_password_is_in_no_environment_or_command_line(make_server, make_cluster):
+    url = make_server(requirepass="hunter2").link.url
+    cluster, shop = make_cluster(url=url, resources="cpu=1"), Shop(url)
+    module = cluster.cli.folder / "prices.py"
+    module.write_text("def price(): return 1")
+    cluster.cli.start("worker", "rq", "-P", HERE, "-P", ".", "--preload", "prices", "--fork-each-job")
+
+    (environment, first), (_, second) = (shop.result(shop.enqueue("surroundings")) for _ in range(2))
+    running = shop.block("gate")
+
+    assert first != second
+    slot = psutil.Process(int(shop.marks("gate")[0])).parent()
+    assert "hunter2" not in str([environment, slot.environ(), slot.cmdline()])
+    assert [each.get_current_job_id() for each in Worker.all(shop.redis) if each.get_state() == "busy"] == [running.id]
+    shop.open("gate")
+    module.write_text("def price(): return 2")
+    assert shop.result(shop.queue.enqueue("prices.price")) == 2

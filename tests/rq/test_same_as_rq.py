@@ -1,7 +1,5 @@
 """One application, with every feature of RQ that users rely on, under `rq worker` and under cohortq."""
 
-import subprocess
-import sys
 from datetime import UTC, datetime, timedelta
 
 from rq import Callback, Repeat, Retry, Worker
@@ -10,7 +8,7 @@ from rq.job import Dependency
 from rq.suspension import resume, suspend
 
 from tests.harness import eventually
-from tests.rq.conftest import HERE, Shop
+from tests.rq.conftest import Shop
 
 FLAGS = ["--with-scheduler", "--job-class", "shop.Order", "--exception-handler", "shop.handle", "default", "low"]
 REGISTRIES = ("started", "finished", "failed", "deferred", "scheduled", "canceled")
@@ -91,14 +89,12 @@ def account_of(job):
     return job.get_status().value, results, job.meta, job.retries_left, job.connection.ttl(job.key) > 0
 
 
-def test_an_application_sees_the_same_under_rq_worker_and_under_cohortq(make_server, make_cluster, shop, start_bridge):
+def test_an_application_sees_the_same_under_rq_worker_and_under_cohortq(
+    make_server, make_cluster, shop, start_bridge, start_rq_worker
+):
     plain = make_server()
-    worker = subprocess.Popen([sys.executable, "-m", "rq.cli", "worker", "-q", "-u", plain.url, "-P", HERE, *FLAGS])
-    try:
-        under_rq = play(Shop(plain.url))
-    finally:
-        worker.terminate()
-        worker.wait()
+    start_rq_worker(plain.url, *FLAGS)
+    under_rq = play(Shop(plain.url))
 
     start_bridge(make_cluster(resources="cpu=1"), *FLAGS)
 

@@ -59,6 +59,7 @@ class Bridge:
         own_client = connect(link.url).redis  # RQ changes its client's timeouts.
         name = worker_name("rq")
         self.worker: Any = Worker(**application.load(), name=name, connection=own_client, worker_ttl=WORKER_TTL_S)
+        self.worker.log.setLevel(logging.WARNING)
         application.check_server(link)
         self._office = TicketOffice(link, application, terms, self.worker.serializer)
         self._office.open(latest_state(link).cluster, [])
@@ -132,8 +133,8 @@ class Bridge:
                     self._unrecorded.append((ticket, "failed", receipt["error"]))
                 else:
                     self._held[receipt["workload"]] = ticket
-            for notice in dict.fromkeys(notice for receipt in receipts for notice in receipt.get("notices", ())):
-                logger.warning("%s", notice)
+            if notices := [notice for receipt in receipts for notice in receipt.get("notices", ())]:
+                logger.warning("%s%s", notices[0], f" So do {len(notices) - 1:,} more." if notices[1:] else "")
 
     def _follow_log(self) -> None:
         succeeded, quotas_changed = [], False

@@ -20,12 +20,13 @@ import redis
 from rq import Queue, Worker
 from rq.executions import Execution
 from rq.job import Job
+from rq.utils import now
 from rq.worker import WorkerStatus
 
 from ...events.connection import OUTAGES, Link, connect
 from .application import Application, close_databases
 from .horse import Horse
-from .tickets import Tickets
+from .tickets import Fields, Tickets
 
 T = TypeVar("T")
 
@@ -66,8 +67,8 @@ class SlotWorker(Worker):
         self._claim = "", 0  # The ticket and grant of the job in hand.
         self._horse: Horse | None = None
         self._raised: str | None = None
-        self.register_birth()
         self.get_redis_server_version()
+        self.register_birth()
 
     def run(self, ticket_id: str, grant: int) -> str | None:
         """Returns what went wrong, as the name of an exception."""
@@ -76,8 +77,8 @@ class SlotWorker(Worker):
             time.sleep(_PAUSE_S)  # Until RQ is resumed, or the bridge hands the job back.
         if isinstance(begun, str):
             return None if begun == "finished" else "NoLongerQueued"
-        job, execution = begun
-        horse = self._hand_over(job, execution)
+        job, fields, execution = begun
+        horse = self._hand_over(job, fields, execution)
         self.monitor_work_horse(job, self._queues[job.origin], execution)
         raised = "WorkHorseKilled" if horse.exit else horse.answer()
         if raised or self._application.fork_each_job:  # A job that failed may have left anything half done.
@@ -85,18 +86,34 @@ class SlotWorker(Worker):
             self._horse = None
         return raised
 
-    def _begin(self) -> tuple[Job, Execution] | str:
+    def _begin(self) -> tuple[Job, Fields, Execution] | str:
         claim = self._tickets.claim(*self._claim)
         if claim.fields is None:
             return claim.verdict
-        job = self.job_class(claim.job, connection=self.connection, serializer=self.serializer)
-        job.restore(claim.fields)
-        self.executions.clear()
-        return job, self.prepare_execution(job)
+        job = self._restored(claim.job, claim.fields)
+        return job, claim.fields, self.prepare_execution(job)
 
-    def _hand_over(self, job: Job, execution: Execution) -> Horse:
+    def prepare_execution(self, job: Job) -> Execution:
+        """All that RQ writes before a job, in one transaction where it takes two. Each would wait for the disk."""
+        with self.connection.pipeline() as transaction:
+            execution = Execution.create(job, self.get_heartbeat_ttl(job), transaction, self.name)
+            job.prepare_for_execution(self.name, transaction)
+            transaction.persist(job.key)
+            self.set_state(WorkerStatus.BUSY, transaction)
+            self.heartbeat(pipeline=transaction)
+            transaction.execute()
+        self.executions = {execution.id: execution}
+        return execution
+
+    def _restored(self, job_id: str, fields: Fields) -> Job:
+        job: Job = self.job_class(job_id, connection=self.connection, serializer=self.serializer)
+        job.restore(fields)
+        job.redis_server_version = self.get_redis_server_version()
+        return job
+
+    def _hand_over(self, job: Job, fields: Fields, execution: Execution) -> Horse:
         os.environ.update(RQ_WORKER_ID=self.name, RQ_JOB_ID=job.id)
-        order = *self._claim, job.id, execution.id, execution.created_at.timestamp()
+        order = self._claim, job.id, fields, execution.id, execution.created_at.timestamp()
         if self._horse and not self._horse.give(*order):
             self._horse.dismiss()
             self._horse = None
@@ -142,10 +159,11 @@ class SlotWorker(Worker):
 
     # The rest runs in the horse.
 
-    def _perform(self, ticket_id: str, grant: int, job_id: str, execution_id: str, began_at: float) -> str | None:
-        self._is_horse, self._claim, self._raised = True, (ticket_id, grant), None
-        job = _patiently(lambda: self.job_class.fetch(job_id, connection=self.connection, serializer=self.serializer))
-        job.redis_server_version = self.get_redis_server_version()
+    def _perform(
+        self, claim: tuple[str, int], job_id: str, fields: Fields, execution_id: str, began_at: float
+    ) -> str | None:
+        self._is_horse, self._claim, self._raised = True, claim, None
+        job = self._restored(job_id, fields)
         execution = Execution(execution_id, job_id, self.connection, self.name)
         execution.created_at = datetime.fromtimestamp(began_at, UTC)
         self.perform_job(job, self._queues[job.origin], execution)
@@ -153,13 +171,14 @@ class SlotWorker(Worker):
         return self._raised
 
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
-        _patiently(lambda: Worker.prepare_job_execution(self, job))
+        """It is written already, and only this copy of the job has to know."""
+        job.worker_name = self.name
 
     def handle_execution_ended(self, job: Job, queue: Queue, heartbeat_ttl: int) -> None:
         """An attempt that was superseded runs no callback and records nothing."""
         if not self._holds_claim():
             os._exit(os.EX_OK)
-        _patiently(lambda: Worker.handle_execution_ended(self, job, queue, heartbeat_ttl))
+        job.ended_at = job.last_heartbeat = now()
 
     def handle_job_success(self, job: Job, *args: Any, **kwargs: Any) -> None:
         """Only the claim can tell whether a transaction whose reply was lost took effect."""

@@ -109,6 +109,8 @@ end
 return given
 """
 
+Fields = dict[bytes, bytes]  # A job's hash.
+
 OPEN = ("queued", "started")  # The statuses of a job that awaits its outcome.
 IN_SCRIPT = 500  # Tickets. Redis serves no one else while a script runs.
 
@@ -126,7 +128,7 @@ class Ticket(NamedTuple):
 class Claim(NamedTuple):
     verdict: str  # claimed, suspended, finished, withdrawn or superseded.
     job: str = ""
-    fields: dict[bytes, bytes] | None = None
+    fields: Fields | None = None
 
 
 class Tickets:
