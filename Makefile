@@ -4,7 +4,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: example test lint chaos
+.PHONY: bench example test lint chaos
 
 example: .venv/has-cohortq
 	$(BIN)/python examples/two_teams.py
@@ -21,8 +21,12 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/pip:
-	$(or $(PYTHON),$(error cohortq needs Python 3.11 or newer. Install it, or set PYTHON)) -m venv .venv
+# The comparison with other systems. For others of the benchmarks: make bench BENCH="scale idle"
+bench: .venv-bench/has-peers
+	.venv-bench/bin/python -m benchmarks $(or $(BENCH),peers)
+
+$(BIN)/pip .venv-bench/bin/pip: %/bin/pip:
+	$(or $(PYTHON),$(error cohortq needs Python 3.11 or newer. Install it, or set PYTHON)) -m venv $*
 
 .venv/has-cohortq: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .
@@ -31,3 +35,7 @@ $(BIN)/pip:
 .venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	@touch $@ .venv/has-cohortq
+
+.venv-bench/has-peers: pyproject.toml benchmarks/requirements.txt | .venv-bench/bin/pip
+	.venv-bench/bin/pip install --quiet --disable-pip-version-check --editable . --requirement benchmarks/requirements.txt
+	@touch $@

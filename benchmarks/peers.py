@@ -1,0 +1,63 @@
+"""The comparison with other systems."""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from . import rq_jobs, trials
+from .figures import Effort, Row, Target
+from .systems import ours
+from .throughput import leases, submissions
+
+PEERS = {"ray": "Ray", "dask": "Dask", "hyperqueue": "HyperQueue"}  # By package.
+
+
+def peers(effort: Effort) -> Iterator[Row]:
+    """The same work on cohortq, Ray, Dask, HyperQueue, xargs and RQ, each with two slots."""
+    theirs = {package: trials.of_peer(package, effort) for package in PEERS}
+    print("Measuring cohortq, xargs and RQ.", file=sys.stderr)
+    with ours.started() as system:
+        durable = trials.all_trials(system, effort)
+    with ours.started("everysec") as system:
+        everysec = trials.round_trips(system, effort)
+
+    def against(package: str, trial: str) -> tuple[str, list[float]]:
+        results = theirs[package].get(trial, [])
+        return f"{PEERS[package]} {version(package)}" if results else PEERS[package], results
+
+    def times(bound: float) -> Target:
+        return Target("at least", bound, "ratio")
+
+    for package in "ray", "dask":
+        yield Row("No-op calls, pipelined", "a second", durable["calls"], *against(package, "calls"), times(5))
+    for trial in "p50", "p99":
+        work = f"One call's round trip, {trial}"
+        both = [against(package, trial) for package in ("ray", "dask")]
+        for peer in both:
+            yield Row(f"{work}, everysec", "ms", everysec[trial], *peer, Target("at most", 1, "ratio"))
+        faster = min(both, key=lambda peer: statistics.median(peer[1] or [float("inf")]))
+        yield Row(work, "ms", durable[trial], *faster)
+    yield Row("Actor calls, pipelined", "a second", durable["actor_calls"], *against("ray", "actor_calls"), times(2))
+    yield Row("Groups created and removed", "a second", durable["groups"], *against("ray", "groups"), times(10))
+
+    commands = "Runs of true", "a second", durable["commands"]
+    yield Row(*commands, *against("hyperqueue", "commands"), times(2))
+    yield Row(*commands, "xargs", effort.rates(trials.xargs, trials.PIPELINED["commands"]), times(1 / 1.5))
+    for trial, work in ("short", "Tasks of 10 ms"), ("mixed", "Tasks of 1 ms to 10 s"):
+        for package in PEERS:
+            yield Row(work, "% of slots busy", durable[trial], *against(package, trial), Target("at least", 95))
+    yield from leases(effort)
+    yield from _rq(effort)
+    yield from submissions(effort)
+
+
+def _rq(effort: Effort) -> Iterator[Row]:
+    forking, simple, everysec, durable = (
+        effort.repeat(rq_jobs.jobs_a_second, workers, appendfsync, effort.count(1000))
+        for _, appendfsync, workers in rq_jobs.SYSTEMS
+    )
+    worker = f"rq worker {version('rq')}"
+    yield Row("RQ jobs, everysec", "a second", everysec, worker, forking, Target("at least", 5, "ratio"))
+    yield Row("RQ jobs, everysec", "a second", everysec, "its SimpleWorker", simple)
+    yield Row("RQ jobs", "a second", durable, worker, forking)
