@@ -12,8 +12,8 @@ from ..events.log import Event, Kind
 from . import views_totals
 from .cluster import Cluster
 from .fold import apply
-from .views_cluster import node_record, queue_record, with_loans
-from .views_records import NodeRecord, QueueRecord, State, Wait, WorkloadRecord
+from .views_cluster import node_record, queue_record
+from .views_records import NodeRecord, QueueRecord, State, Wait, WorkloadRecord, with_loans
 from .views_workloads import NOTES, new_record, recovered_record, refresh, shape_id
 from .workloads import Shape
 

@@ -1,9 +1,8 @@
 """The records of nodes and queues."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from ..events.amounts import GPU, MILLI, all_in_units, in_units, is_size
+from ..events.amounts import GPU, MILLI, all_in_units, in_units
 from .cluster import Cluster
 from .nodes import Node
 from .quotas import Queue, Slot
@@ -77,25 +76,3 @@ def _quota_use(queue: Queue, slot: Slot) -> QuotaUse:
         "borrow_limit": in_units(resource, queue.ceiling[slot] - nominal) if slot in queue.ceiling else None,
         "lend_limit": in_units(resource, nominal - kept) if slot in queue.kept else None,
     }
-
-
-def with_loans(queues: Iterable[QueueRecord]) -> list[QueueRecord]:
-    """All queues by name, with what each has lent.
-
-    Quota is borrowed from a tree and not from a queue, so a loan is shared out by what each has to lend.
-    """
-    ordered = sorted(queues, key=lambda queue: queue["name"])
-    borrowed: Counter[tuple[str | None, str, str]] = Counter()
-    lendable = borrowed.copy()
-    for queue in ordered:
-        for use in queue["quotas"]:
-            pool = queue["root"], use["flavor"], use["resource"]
-            borrowed[pool] += round(use["borrowed"] * MILLI)
-            lendable[pool] += round(use["lendable"] * MILLI)
-
-    def with_loan(root: str | None, use: QuotaUse) -> QuotaUse:
-        pool = root, use["flavor"], use["resource"]
-        lent = use["lendable"] * min(1, borrowed[pool] / (lendable[pool] or 1))
-        return {**use, "lent": in_units(use["resource"], round(lent if is_size(use["resource"]) else lent * MILLI))}
-
-    return [{**queue, "quotas": [with_loan(queue["root"], use) for use in queue["quotas"]]} for queue in ordered]

@@ -1,8 +1,10 @@
 """The records that views are made of. They are plain JSON: ids are strings, and times are seconds since the epoch."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Literal, NotRequired, TypedDict
 
-from ..events.amounts import all_in_units
+from ..events.amounts import MILLI, all_in_units, in_units, is_size
 from ..events.arrays import Span
 from ..events.log import Ending, Kind, Reason, WorkloadSubmitted
 from ..events.quotas import QueueStrategy, Taint
@@ -141,3 +143,25 @@ def described(record: WorkloadRecord) -> dict[str, Any]:
     if "failed_indexes" in record:
         shown["failed_indexes"] = indexes_text(record["failed_indexes"])
     return shown
+
+
+def with_loans(queues: Iterable[QueueRecord]) -> list[QueueRecord]:
+    """All queues by name, with what each has lent.
+
+    Quota is borrowed from a tree and not from a queue, so a loan is shared out by what each has to lend.
+    """
+    ordered = sorted(queues, key=lambda queue: queue["name"])
+    borrowed: Counter[tuple[str | None, str, str]] = Counter()
+    lendable = borrowed.copy()
+    for queue in ordered:
+        for use in queue["quotas"]:
+            pool = queue["root"], use["flavor"], use["resource"]
+            borrowed[pool] += round(use["borrowed"] * MILLI)
+            lendable[pool] += round(use["lendable"] * MILLI)
+
+    def with_loan(root: str | None, use: QuotaUse) -> QuotaUse:
+        pool = root, use["flavor"], use["resource"]
+        lent = use["lendable"] * min(1, borrowed[pool] / (lendable[pool] or 1))
+        return {**use, "lent": in_units(use["resource"], round(lent if is_size(use["resource"]) else lent * MILLI))}
+
+    return [{**queue, "quotas": [with_loan(queue["root"], use) for use in queue["quotas"]]} for queue in ordered]

@@ -1,5 +1,6 @@
 """The projector: it follows the log, stores the views, and has the log snapshotted, archived and trimmed."""
 
+import gc
 import logging
 import time
 from contextlib import suppress
@@ -21,16 +22,18 @@ EVENTS_IN_WRITE = 20_000
 PAUSE_S = 0.02  # After a write, so that the events of a busy moment share the next.
 STALL_S = 5.0  # A standby takes over views that stay behind the log, unmoved, for this long.
 RETRY_S = 0.5
+_YOUNG_OBJECTS = 100_000  # With Python's 700, a third of the time goes into walking records that are in use.
 
 logger = logging.getLogger(__name__)
 
 
 def run_projector(link: Link, rebuild: bool = False) -> None:
     """Run for ever. The latest projector to start writes the views, and the others stand by."""
+    gc.set_threshold(_YOUNG_OBJECTS)
     standing_by, trouble = False, ""
     with Presence(link, PROJECTOR), Keeper(link) as keeper:
         while True:
-            before = trouble
+            before, projector = trouble, None
             try:
                 if standing_by:
                     _await_stall(link)
@@ -60,6 +63,7 @@ class Projector:
 
     def __init__(self, link: Link, keeper: Keeper, rebuild: bool = False) -> None:
         self._history, self._keeper, self._store = LiveHistory(link), keeper, ViewStore(link)
+        gc.collect()  # The state of the run before.
         if resumed := None if rebuild else self._resumed():
             self._projection, self.position = resumed
             return

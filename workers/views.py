@@ -1,5 +1,6 @@
 """Reading the views that the projector keeps in Redis."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import merge
@@ -14,8 +15,7 @@ from ..events.errors import Refused, Unreachable, suggestion
 from ..events.keys import Keys
 from ..events.log import WorkloadSubmitted
 from ..events.streams import PATIENCE_S, log_head, unreachable
-from ..projections.views_cluster import with_loans
-from ..projections.views_records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, State, WorkloadRecord
+from ..projections.views_records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, State, WorkloadRecord, with_loans
 from .presence import is_present
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class ViewKeys:
 
     def index(self, state: State, queue: str | None = None, user: str | None = None) -> str:
         """A sorted set of the ids in a state, in all queues or one, and of all users or one."""
-        return self.prefix + "index:" + orjson.dumps([state, queue, user]).decode()
+        return self.prefix + "index:" + json.dumps([state, queue, user], separators=(",", ":"))
 
 
 class Views:
@@ -85,7 +85,8 @@ class Views:
 
     def find(self, job: str) -> WorkloadRecord | None:
         """The workload with this id, or else the latest with this name."""
-        stored, named = self._redis.pipeline().hget(self.keys.workloads, job).hget(self.keys.names, job).execute()
+        field = job.encode(errors="surrogateescape")
+        stored, named = self._redis.pipeline().hget(self.keys.workloads, field).hget(self.keys.names, field).execute()
         found = self._parsed([stored]) if stored else self.records([orjson.loads(named)] if named else [])
         return found[0] if found else None
 

@@ -95,6 +95,7 @@ def test_a_job_is_found_by_id_and_a_name_means_its_latest_job(stage, fake_link, 
     assert views.submission(views.workload(second))["each"] == ["a", "b"]
     with pytest.raises(Refused, match="Did you mean 'train'"):
         views.workload("trian")
+    assert views.find("not UTF-8: \udcff") is None and views.workloads(user="\udcff") == ([], 0)
 
 
 def test_a_listing_is_narrowed_and_bounded_and_counts_the_rest(stage, fake_link, views):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypedDict
 
 from ...events.log import Event
 from ...projections.cluster import Cluster
-from ...projections.views_cluster import queue_record, with_loans
+from ...projections.views_cluster import queue_record
+from ...projections.views_records import with_loans
 from ...projections.workloads import Grant
 
 BARS_KEPT = 2000

@@ -56,7 +56,8 @@ async function draw(view) {
     moment = asked;
     drawFrame(query.at);
     const isTime = query.at && !/^\d+$/.test(query.at);
-    if (isTime && !view.stale) adjust({ at: String(moment.seq) }); // So that it is looked up once.
+    if (isTime && !view.stale)
+      adjust({ at: String(moment.seq) }); // So that it is looked up once.
     else await view.update(query, moment);
   } catch (error) {
     return error.message;

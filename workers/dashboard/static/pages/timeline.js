@@ -6,6 +6,7 @@ import { ask, link } from "../place.js";
 import { heading, rest } from "../search.js";
 
 const NODES_SHOWN = 100;
+const NARROWEST_LABEL_PX = 56;
 const HUES = 6;
 const TICKS = [0, 0.25, 0.5, 0.75, 1];
 
@@ -27,6 +28,7 @@ export function timeline(main) {
 
     const start = Math.min(...bars.map((bar) => bar.start));
     const span = Math.max(...bars.map((bar) => bar.end ?? moment.time), start + 0.01) - start;
+    const labelled = (span * NARROWEST_LABEL_PX) / chart.clientWidth; // The shortest bar that has room for text.
     const share = (seconds) => `${(100 * seconds) / span}%`;
     const draw = (bar) => {
       const took = (bar.end ?? moment.time) - bar.start;
@@ -42,7 +44,11 @@ export function timeline(main) {
         title: story.filter(Boolean).join(" · "),
         style: { left: share(bar.start - start), width: share(took) },
       };
-      return h(`a.${hue(bar.queue)}.${bar.fate ? "troubled" : ""}`, attributes, h("span", {}, bar.label));
+      return h(
+        `a.${hue(bar.queue)}.${bar.fate ? "troubled" : ""}`,
+        attributes,
+        h("span", { hidden: took < labelled }, bar.label),
+      );
     };
     const nodes = [...Map.groupBy(bars, (bar) => bar.node)].sort(([a], [b]) =>
       a.localeCompare(b, "en", { numeric: true }),
