@@ -6,6 +6,7 @@ A paint is timed from the start of navigation, in a fresh browser context, until
 """
 
 import argparse
+import gc
 import os
 import shutil
 import statistics
@@ -24,7 +25,7 @@ from cohortq.services.cycle import settle
 from cohortq.services.intake import receive
 from cohortq.services.passes import Pass
 from cohortq.workers.history import Export, Keeper
-from cohortq.workers.projector import Projector
+from cohortq.workers.projector import YOUNG_OBJECTS, Projector
 from tests.dashboard.lab import Dashboard
 from tests.harness import Cli, Server
 
@@ -64,6 +65,7 @@ def project(link: Link, path: Path) -> None:
             for line, event in zip(lines, events, strict=True):
                 pipeline.xadd(link.keys.log, {"event": line}, f"{event['seq']}-0")
             pipeline.execute()
+    gc.set_threshold(YOUNG_OBJECTS)
     head, projector = log_head(link), Projector(link, Keeper(link))
 
     def catch_up() -> None:

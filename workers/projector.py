@@ -22,14 +22,14 @@ EVENTS_IN_WRITE = 20_000
 PAUSE_S = 0.02  # After a write, so that the events of a busy moment share the next.
 STALL_S = 5.0  # A standby takes over views that stay behind the log, unmoved, for this long.
 RETRY_S = 0.5
-_YOUNG_OBJECTS = 100_000  # With Python's 700, a third of the time goes into walking records that are in use.
+YOUNG_OBJECTS = 100_000  # With Python's 700, a third of the time goes into walking records that are in use.
 
 logger = logging.getLogger(__name__)
 
 
 def run_projector(link: Link, rebuild: bool = False) -> None:
     """Run for ever. The latest projector to start writes the views, and the others stand by."""
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(YOUNG_OBJECTS)
     standing_by, trouble = False, ""
     with Presence(link, PROJECTOR), Keeper(link) as keeper:
         while True:
@@ -53,6 +53,10 @@ def run_projector(link: Link, rebuild: bool = False) -> None:
                 _make_room(link, keeper)
             except OUTAGES:
                 trouble = "Redis is out of reach. Trying until it is back."
+            except redis.ResponseError as error:
+                if "MISCONF" not in str(error):
+                    raise
+                trouble = "Redis can't write to its disk, so the views can't be written."
             if trouble != before:
                 logger.warning(trouble)
             time.sleep(RETRY_S)
