@@ -1,0 +1,76 @@
+"""What the users of a simulated cluster ask for: the core's random histories, sent through clients and sped up."""
+
+from itertools import count
+
+from tests.core.histories import COHORTS, RandomHistory, manifest
+
+
+class Demand(RandomHistory):
+    def __init__(self, world):
+        self.random, self.cluster, self.virtual, self.count = world.random, world.audit.cluster, self, 0
+        self.queues = [f"q{number}" for number in range(self.random.randint(1, 3))]
+        self.preemption = True
+        self._world, self._keys = world, count()
+        # Each seed has much of one thing, as an even mix seldom goes deep into any.
+        self._craze = self.random.choice(
+            [self._submit_to_group, self._submit_array, self._submit_urgent, self._submit_gang]
+        )
+
+    def set_up(self):
+        flavors = [
+            manifest("ResourceFlavor", "plain", {}),
+            manifest("ResourceFlavor", "fast", {"nodeLabels": {"zone": "a"}}),
+        ]
+        documents = [*flavors, *map(self._cohort, COHORTS), *map(self._queue, self.queues)]
+        self._apply(documents, fair_sharing=self.random.random() < 0.4)
+
+    def act(self):
+        actions = [self._submit] * 7 + [self._craze] * 6 + [self._cancel] * 2
+        self.random.choice([*actions, self._update, self._cordon, self._reconfigure])()
+
+    def publish(self, *events):
+        client = self.random.choice(self._world.clients)
+        client.requests.put([event | {"key": f"k{next(self._keys)}"} for event in events])
+
+    def _submit_small(self, **fields):
+        choice = self.random.choice
+        event = {"type": "workload.submitted", "queue": choice(self.queues), "restarts": choice([0, 1, 3, 3])}
+        self.publish(event | {"command": ["sleep", choice(["0.5", "3"])]} | fields)
+
+    def _submit_to_group(self):
+        if group := self._some("group"):
+            self._submit_small(group=group, array="0-2")
+        else:
+            self._submit_small(reserve=True, command=None, replicas=2, strategy="SPREAD")
+
+    def _submit_array(self):
+        self._submit_small(array="0-11", retries=self.random.randint(0, 1), command=["sleep", "0.01"])
+
+    def _submit_urgent(self):
+        self._submit_small(priority=int(self._world.timeline.now), resources={"cpu": 2})
+
+    def _submit_gang(self):
+        self._submit_small(replicas=2, strategy="SPREAD", retries=self.random.randint(0, 1))
+
+    def _apply(self, documents, **more):
+        self.publish({"type": "quotas.applied", "manifests": documents, **more})
+
+    def _queue(self, name):
+        document = super()._queue(name)
+        if spec := document.get("queues", {}).get(name):
+            spec |= {"grace": self.random.choice([0.5, 2]), "min_run_time": self.random.choice([0, 0, 1])}
+        return document
+
+    def _node_name(self):
+        return self.random.choice(self._world.nodes).name
+
+    def _bundle(self):
+        return {"cpu": self.random.choice([0, 1, 1, 1, 1, 2, 3]), "gpu": self.random.choice([0, 0, 0, 0, 0.5, 1])}
+
+    def _submission(self):
+        event, choice = super()._submission(), self.random.choice
+        if event.get("array") == "0-30":
+            event["array"] = "0-11"
+        if "command" in event:
+            event["command"] = ["sleep", "0.01" if "array" in event else choice(["0.01", "0.5", "2", "4"])]
+        return event | {"time": choice([None, None, 1.5, 400]), "attached": self.random.random() < 0.2}

@@ -1,0 +1,143 @@
+"""One process's way to the store, with redis-py's methods. Requests and replies can be slow, late or lost."""
+
+from collections import deque
+
+import redis
+
+from tests.protocol.virtual import Condition, sleep
+
+_INFO = {"redis_version": "8.0.0", "aof_enabled": 1, "maxmemory_policy": "noeviction", "maxmemory": 0, "used_memory": 0}
+
+
+def _with_fields(entries):
+    return [(entry, dict(zip(fields[::2], fields[1::2], strict=True))) for entry, fields in entries]
+
+
+class Connection:
+    def __init__(self, world, process):
+        self.cut = False
+        self.before_commit = None  # Called once, when a pass has been decided and not yet sent.
+        self.connection_pool = self
+        self._world, self._process, self.store = world, process, world.store
+
+    def round_trip(self, request):
+        world, random = self._world, self._world.random
+        self._travel()
+        if random.random() < world.loss:
+            if random.random() < 0.5:
+                request()
+                raise redis.ConnectionError("The reply was lost.")
+            world.outside.call_later(random.uniform(0, 4), request)
+            raise redis.TimeoutError("The request is late, and may be overtaken by its repeat.")
+        reply = request()
+        self._travel()
+        return reply
+
+    def _travel(self):
+        random = self._world.random
+        if random.random() < self._world.lag or not self._process.alive:
+            sleep(random.choice([0.001, 0.001, 0.02, 0.02, 0.3]))
+        if self.cut:
+            sleep(random.choice([0.1, 0.5, 3]))
+            raise redis.ConnectionError("Redis is out of reach.")
+
+    def execute_command(self, *command):
+        return self.round_trip(lambda: self.store.execute(self._process, *command))
+
+    def eval(self, script, keys, *words):
+        if self.before_commit and self._world.keys.log in words[:keys]:
+            fault, self.before_commit = self.before_commit, None
+            fault()
+            sleep(0)
+        return self.execute_command("EVAL", script, keys, *words)
+
+    def pipeline(self, transaction):
+        return Pipeline(self, self._process)
+
+    def xread(self, cursors, count, block):
+        def read():
+            found = ((key.encode(), self.store.stream(key).after(cursor, count)) for key, cursor in cursors.items())
+            return [(key, _with_fields(entries)) for key, entries in found if entries]
+
+        if (reply := self.round_trip(read)) or not block:
+            return reply
+        appended, streams = Condition(), list(map(self.store.stream, cursors))
+        for stream in streams:
+            stream.readers[appended] = None
+        if not read():
+            appended.wait(block / 1000)
+        for stream in streams:
+            del stream.readers[appended]
+        return self.round_trip(read)
+
+    def xrange(self, key, min, max="+", count=None):
+        return _with_fields(self.execute_command("XRANGE", key, min, max)[:count])
+
+    def xrevrange(self, key, count):
+        return _with_fields(self.execute_command("XREVRANGE", key, "+", "-", "COUNT", count))
+
+    def xtrim(self, key, minid, approximate):
+        self.execute_command("XTRIM", key, "MINID", minid)
+
+    def get(self, key):
+        return self.execute_command("GET", key)
+
+    def delete(self, *keys):
+        self.execute_command("DEL", *keys)
+
+    def publish(self, channel, message):
+        self.execute_command("PUBLISH", channel, message)
+
+    def pubsub(self):
+        return Subscription(self)
+
+    def pubsub_numsub(self, channel):
+        return self.round_trip(lambda: [(channel, len(self.store.subscribers[channel]))])
+
+    def hmget(self, key, names):
+        """There is no projector, so the catalog of snapshots is empty."""
+        return [None] * len(names)
+
+    def zrange(self, *_):
+        return []
+
+    def info(self):
+        return _INFO
+
+    def config_get(self, name):
+        return {}
+
+    def disconnect(self, inuse_connections):
+        pass
+
+
+class Pipeline:
+    def __init__(self, connection, process):
+        self._connection, self._process, self._commands = connection, process, []
+
+    def execute_command(self, *command):
+        self._commands.append(command)
+
+    def execute(self, raise_on_error):
+        store = self._connection.store
+        return self._connection.round_trip(lambda: [store.execute(self._process, *each) for each in self._commands])
+
+
+class Subscription:
+    def __init__(self, connection):
+        self.messages = deque()
+        self._connection, self._peers = connection, {}
+
+    def subscribe(self, channel):
+        self._connection.round_trip(lambda: self.messages.append({"type": "subscribe"}))
+        self._peers = self._connection.store.subscribers[channel]
+        self._peers[self] = None
+
+    def ping(self):
+        self._connection.round_trip(lambda: self.messages.append({"type": "pong"}))
+
+    def get_message(self, timeout):
+        return self.messages.popleft()
+
+    def close(self):
+        self._peers.pop(self, None)

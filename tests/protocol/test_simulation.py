@@ -1,0 +1,73 @@
+"""The whole protocol under seeded faults. COHORTQ_SEEDS sets how many seeds are tried."""
+
+import os
+import re
+
+import pytest
+
+from cohortq.events.reports import TaskReport
+from cohortq.services import intake, reports
+from cohortq.services.triggers import Triggers
+from cohortq.workers.scheduler import commit
+from tests.protocol.audit import Broken
+from tests.protocol.world import simulate
+
+SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 300)))
+SEEDS_IN_TEST = 50
+SEEDS_IN_CI = range(300)
+
+
+@pytest.mark.parametrize("first", SEEDS[::SEEDS_IN_TEST])
+def test_the_invariants_hold_under_faults_and_all_work_ends_after_them(first):
+    for seed in SEEDS[first : first + SEEDS_IN_TEST]:
+        assert not simulate(seed).audit.cluster.workloads
+
+
+def test_a_seed_always_gives_the_same_log():
+    assert simulate(1).audit.log == simulate(1).audit.log != simulate(2).audit.log
+
+
+def test_the_seeds_reach_every_part_of_the_protocol():
+    unseen = {"lease.extended", "lease.returned", "workload.preempted", "grant.cleared", "node.lost", "client.left"}
+    unseen |= {"bundle.committed", "bundle.refused", "bundle.placed", "task.requeued", "deadline.reached"}
+    for seed in SEEDS_IN_CI:
+        unseen -= {event["type"] for event in simulate(seed).audit.events}
+        if not unseen:
+            break
+    assert not unseen
+
+
+def assert_found(symptom):
+    with pytest.raises(Broken, match=rf"Seed \d+ failed at .*({symptom})"):
+        for seed in SEEDS_IN_CI:
+            simulate(seed)
+
+
+def test_it_finds_a_commit_that_is_not_fenced(monkeypatch):
+    unfenced, checks = re.subn(r"return '.*'", "", commit._COMMIT.replace("' end", "'\nend"))
+    assert checks
+    monkeypatch.setattr(commit, "_COMMIT", unfenced)
+    assert_found("wrote to the log after it was deposed|A script failed halfway")
+
+
+def test_it_finds_a_report_that_is_not_checked_against_its_attempt(monkeypatch):
+    def credit_the_present_attempt(cluster, report, incarnation):
+        if isinstance(report, TaskReport) and report.grant not in cluster.grants:
+            for grant in cluster.grants.values():
+                if (report.workload, report.indexes[0]) in grant.tasks and grant.launched:
+                    report = report.model_copy(update={"grant": grant.id})
+                    incarnation = grant.places[0].node.incarnation
+        return reports.facts_of_report(cluster, report, incarnation)
+
+    monkeypatch.setattr(intake, "facts_of_report", credit_the_present_attempt)
+    assert_found("an exit that it never had")
+
+
+def test_it_finds_a_missed_wake_up(monkeypatch):
+    def free_all_but_room(triggers, grant, cause):
+        released(triggers, grant, cause)
+        triggers.room_freed.clear()
+
+    released = Triggers.released
+    monkeypatch.setattr(Triggers, "released", free_all_but_room)
+    assert_found("nothing woke it|wait for ever")

@@ -1,0 +1,195 @@
+"""One seed's cluster: a storm of faults and requests, and then a calm in which all work must end."""
+
+import logging
+import random
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+
+from cohortq.events.keys import Keys
+from tests.protocol.audit import Audit, Broken, require
+from tests.protocol.demand import Demand
+from tests.protocol.hosts import Client, Node, Scheduler
+from tests.protocol.store import Store
+from tests.protocol.virtual import STAND_INS, Process, Timeline
+
+STORM_S = 6
+NODE_TIMEOUT_S = 2
+CALM_LIMIT_S = 600
+STEP_LIMIT = 200_000
+
+_WORKERS = ("cohortq.workers.scheduler.", "cohortq.workers.node.", "cohortq.workers.presence", "cohortq.events.streams")
+
+
+class World:
+    def __init__(self, seed):
+        self.seed = seed
+        self.random = chance = random.Random(seed)
+        self.timeline, self.keys = Timeline(), Keys()
+        self.outside = Process(self.timeline, "outside")  # The network, the jobs' processes and the users.
+        self.store = Store(self.timeline)
+        self.audit = Audit(self.store, self.keys)
+        self.lag, self.loss = chance.choice([0.02, 0.1, 0.3]), chance.choice([0, 0.002, 0.02])  # For each message.
+        self.faults = []
+        self.schedulers = [Scheduler(self, f"s{number}") for number in range(chance.choice([1, 1, 2, 2, 2, 3]))]
+        self.clients = [Client(self, f"c{number}") for number in range(chance.randint(1, 2))]
+        self.nodes = [
+            Node(
+                self,
+                f"n{number}",
+                {"cpu": chance.randint(2, 5), "gpu": chance.randint(0, 2)},
+                {"zone": "ab"[number % 2]},
+            )
+            for number in range(chance.randint(1, 3))
+        ]
+        self.demand = Demand(self)
+        self._steps = 0
+        self._mended_at = 0.0
+
+    def outage_s(self):
+        """Some are shorter than a lease and a node's timeout, some about as long, and some longer."""
+        seconds = self.random.choice([0.3, 1, 2.5, 4]) * self.random.uniform(0.8, 1.2)
+        self._mended_at = max(self._mended_at, self.timeline.now + seconds)
+        return seconds
+
+    def run(self):
+        with _virtual_workers(self.audit.complaints), closing(self.timeline):
+            try:
+                self._storm()
+                self._calm()
+                self.audit.at_the_end(self.nodes, self.clients)
+            except Exception as error:
+                raise Broken(
+                    f"Seed {self.seed} failed at {self.timeline.now:.3f} s: {error}\n"
+                    f"Faults: {'; '.join(self.faults)}\n"
+                    f"To run it again and print its log: python -m tests.protocol.world {self.seed}"
+                ) from error
+        return self
+
+    def _pass_time(self, seconds):
+        over = []
+        self.outside.call_later(seconds, over.append, True)
+        while not over:
+            self.timeline.step()
+            self.audit.after_step()
+            self._steps += 1
+            require(self._steps < STEP_LIMIT, "The cluster never comes to rest.")
+
+    def _storm(self):
+        self.demand.set_up()
+        for action, times in (self.demand.act, 10), (self._strike, self.random.randint(1, 8)):
+            for _ in range(times):
+                self.outside.call_later(self.random.uniform(0.3, STORM_S), action)
+        self._pass_time(STORM_S)
+
+    def _strike(self):
+        choice = self.random.choice
+        leader = self.store.writers.get(self.keys("term").encode())
+        leaders = [each for each in self.schedulers if each.process is leader]
+        scheduler, node, client = choice(leaders * 3 + self.schedulers), choice(self.nodes), choice(self.clients)
+        faults = [getattr(host, fault) for host in (scheduler, node, client) for fault in ("crash", "pause", "cut_off")]
+        faults += [scheduler.pause_before_commit, node.crash, node.pause, node.cut_off]
+        faults += [node.drain, node.shut_down, node.suspend, node.fill_disk, self._restart_redis]
+        fault = choice(faults)
+        self.faults.append(f"{self.timeline.now:.3f} {getattr(fault.__self__, 'name', 'all')} {fault.__name__}")
+        fault()
+
+    def _restart_redis(self):
+        """It keeps what it acknowledged."""
+        seconds = self.outage_s()
+        for host in self.schedulers + self.nodes + self.clients:
+            host.cut_off(seconds)
+
+    def _calm(self):
+        """At each rest, the users give way a little more, until no job is left."""
+        self.loss, self.lag = 0, 0.02
+        for scheduler in self.schedulers:
+            scheduler.connection.before_commit = None
+        cluster, publish = self.audit.cluster, self.demand.publish
+        self._come_to_rest()
+        self.audit.at_rest()
+        while cluster.workloads:
+            requests = list(self._giving_way())
+            require(requests, f"The jobs {', '.join(cluster.workloads)} could run, but wait for ever.")
+            publish(*requests)
+            self._come_to_rest()
+
+    def _giving_way(self):
+        cluster = self.audit.cluster
+        for node in cluster.nodes.by_name.values():
+            if "user" in node.cordons:
+                yield {"type": "node.uncordoned", "node": node.name}
+        for workload in cluster.workloads.values():
+            about, parking = {"workload": workload.id}, workload.shape.parking
+            if workload.held:
+                yield {"type": "workload.updated", "held": False, **about}
+            elif workload.granted and workload.shape.kind == "external":
+                yield {"type": "task.finished", **about}
+            elif workload.granted or (parking and (parking.never or parking.reason == "held")):
+                yield {"type": "workload.cancelled", **about}  # A group, or what can never run.
+
+    def _come_to_rest(self):
+        self._pass_time(0.1)
+        while unrest := self._unrest():
+            require(self.timeline.now < CALM_LIMIT_S, f"Long after the last fault, {unrest}.")
+            self._pass_time(0.1)
+
+    def _unrest(self):
+        cluster = self.audit.cluster
+        if self.timeline.now < self._mended_at:
+            return "a fault lasts"
+        if self.store.stream(self.keys.inbox).entries or any(
+            each.busy or each.requests.qsize() for each in self.clients
+        ):
+            return "a request has no answer"
+        for node in self.nodes:
+            known = node.life and cluster.nodes.by_incarnation.get(node.presence.sender)
+            if not known or "node" in known.cordons or node.life.machine.phase != "serving":
+                return f"{node.name} is not in service"
+        for grant in cluster.grants.values():
+            if (
+                grant.shape.kind not in ("group", "external")
+                or grant.held
+                or (grant.deadlines or {}).keys() - {"limit"}
+            ):
+                return f"grant {grant.id} has not ended"
+        if cluster.clients.keys() - {client.id for client in self.clients}:
+            return "a dead client has jobs"
+        return None
+
+
+class _Errors(logging.Handler):
+    """A worker logs a bug, and goes on."""
+
+    def __init__(self, complaints):
+        super().__init__(logging.ERROR)
+        self._complaints = complaints
+
+    def emit(self, record):
+        self._complaints.append(self.format(record))
+
+
+@contextmanager
+def _virtual_workers(complaints):
+    logger = logging.getLogger("cohortq")
+    with pytest.MonkeyPatch.context() as patch:
+        for module in [module for name, module in sys.modules.items() if name.startswith(_WORKERS)]:
+            for name in STAND_INS.keys() & vars(module).keys():
+                patch.setattr(module, name, STAND_INS[name])
+        patch.setenv("COHORTQ_NODE_TIMEOUT", str(NODE_TIMEOUT_S))
+        patch.setattr(logger, "handlers", [_Errors(complaints)])
+        patch.setattr(logger, "propagate", False)
+        yield
+
+
+def simulate(seed):
+    return World(seed).run()
+
+
+if __name__ == "__main__":
+    world = World(int(sys.argv[1]))
+    try:
+        world.run()
+    finally:
+        print(*(line.decode() for _, (_, line) in world.audit.log), sep="\n")
