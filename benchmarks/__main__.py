@@ -17,6 +17,8 @@ BENCHMARKS = {
     "parked": ("quotas", 5),
     "reclaim": ("quotas", 3),
     "commands": ("commands", 20),
+    "replay": ("replay", 20),
+    "dashboard": ("dashboard", 20),
     "idle": ("idle", 3),
     "wide": ("wide", 10),
     "scale": ("scale", 30),
@@ -52,7 +54,7 @@ def run(name: str, effort: Effort) -> None:
     rows = list(benchmark(effort))
     signal.alarm(0)
     print(page.table(rows), flush=True)
-    if effort == Effort():
+    if effort == Effort() and not any(row.is_incomplete for row in rows):
         page.record(name, rows)
 
 

@@ -47,6 +47,10 @@ class Row:
     target: Target | None = None
 
     @property
+    def is_incomplete(self) -> bool:
+        return bool(self.against) and not self.theirs
+
+    @property
     def ratio(self) -> float | None:
         if not any(self.theirs):
             return None

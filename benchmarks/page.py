@@ -6,7 +6,6 @@ import statistics
 import subprocess
 from collections.abc import Sequence
 from datetime import date
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -31,7 +30,7 @@ def table(rows: Sequence[Row]) -> str:
 
 def _cells(row: Row) -> list[str]:
     target = row.target and f"{'ratio ' * (row.target.of == 'ratio')}{row.target.side} {_number(row.target.bound)}"
-    theirs = _spread(row.theirs) if row.theirs else "skipped" * bool(row.against)
+    theirs = _spread(row.theirs) if row.theirs else "skipped" if row.is_incomplete else ""
     ratio = "" if row.ratio is None else _number(row.ratio)
     met = {True: "yes", False: "**no**", None: ""}[row.is_met]
     return [row.work, row.unit, _spread(row.ours), row.against, theirs, ratio, target or "", met]
@@ -50,7 +49,7 @@ def record(name: str, rows: Sequence[Row]) -> None:
     """Replace what is between the page's marks for this benchmark, and nothing else."""
     marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
     figures = f"{table(rows)}\n\n"
-    if name == "peers" and find_spec("matplotlib"):
+    if name == "peers":
         from .chart import draw
 
         draw(rows, PAGE.with_suffix(".svg"))

@@ -1,6 +1,6 @@
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from hyperqueue import Client, Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
@@ -28,5 +28,5 @@ class HyperQueue:
 
 @contextmanager
 def started() -> Iterator[HyperQueue]:
-    with LocalCluster(Path.cwd(), WorkerConfig(cores=SLOTS)) as cluster:
+    with LocalCluster(os.getcwd(), WorkerConfig(cores=SLOTS)) as cluster:
         yield HyperQueue(cluster.client())

@@ -33,7 +33,7 @@ class Cohortq:
         _await_all(removals)
 
     def commands(self, count: int) -> None:
-        self._cli("run", "--array", f"1-{count}", "--", "true")
+        self._cli("run", "--array", f"1-{count}", "--", "true", timeout=None)
 
     def naps(self, seconds: Sequence[float]) -> None:
         _await_all(self._client.submit(time.sleep, each) for each in seconds)
