@@ -49,6 +49,9 @@ def running(command: list[str], folder: str, environment: dict[str, str] | None 
             yield
         finally:
             process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
 
 
 def jobs_a_second(workers: list[list[str]], appendfsync: str, jobs: int) -> float:

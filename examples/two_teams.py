@@ -39,9 +39,11 @@ jobs:
   - {name: report,  queue: product, command: [echo, done], resources: {cpu: 2}}
 """
 
+# What py_compile does, with half of its start-up time.
 COMPILE = """\
-import os, py_compile, sys
-py_compile.compile(sys.argv[1], f"compiled/{os.environ['COHORTQ_INDEX']}.pyc", doraise=True)
+import sys, importlib.machinery
+sys.pycache_prefix = "compiled"
+importlib.machinery.SourceFileLoader("module", sys.argv[1]).get_code("module")
 """
 
 
@@ -74,7 +76,7 @@ def tell_the_story() -> None:
         show("wait", "report")
         if run.wait():
             sys.exit("Some files didn't compile.")
-    print(f"\n{len(os.listdir('compiled')):,} files were compiled.")
+    print(f"\n{len(list(Path('compiled').rglob('*.pyc'))):,} files were compiled.")
 
     heading("The log still knows why that job waited")
     show("why", "report")

@@ -1,7 +1,5 @@
 """Waiting for jobs, and changing them."""
 
-from collections import deque
-
 import click
 
 from ..events.durations import format_duration, parse_duration
@@ -31,8 +29,9 @@ def wait(jobs: tuple[str, ...], timeout: str | None) -> None:
     with blaming("timeout"):
         timeout_s = None if timeout is None else parse_duration(timeout)
     views = Views(open_cluster(given_url()))
-    ids = [views.workload(job)["id"] for job in jobs]
-    [records] = deque(follow_all(views, ids, timeout_s), maxlen=1)
+    records = [views.workload(job) for job in jobs]
+    for latest in follow_all(views, [record["id"] for record in records], timeout_s):
+        records = latest
     unsuccessful = [record for record in records if record["state"] != "succeeded"]
     for record in unsuccessful:
         notice(fate(record))

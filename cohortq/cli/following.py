@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from ..projections.views_records import FINISHED, WorkloadRecord
+from ..projections.views_records import FINISHED, Run, WorkloadRecord
+from ..workers.output.reader import Attempt
 from ..workers.views import Views
 
 _PAUSE_S = 0.05
@@ -29,6 +30,10 @@ def follow_all(views: Views, ids: Sequence[str], timeout_s: float | None = None)
         if not unfinished:
             return
         time.sleep(_PAUSE_S + 10 * read_s)  # Watching must not take the machine from the work that it watches.
+
+
+def attempt_of(record: WorkloadRecord, run: Run) -> Attempt:
+    return Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
 
 
 def label(record: WorkloadRecord) -> str:

@@ -79,9 +79,11 @@ class JobFlags:
     def reworded(self, error: str) -> str:
         """A refusal of a field, in terms of the flag that set it."""
         match = re.match(r"(\w+)\S*: (.*)", error, re.DOTALL)
-        if match and match[1] in self.fields:
-            return f"--{_FLAG_OF_FIELD.get(match[1], match[1])}: {match[2]}"
-        return error
+        if not match or match[1] not in self.fields:
+            return error
+        field, problem = match.groups()
+        flag = "gpus" if field == "resources" and " gpu" in problem else _FLAG_OF_FIELD.get(field, field)
+        return f"--{flag}: {problem}"
 
 
 def read_flags(flags: dict[str, Any]) -> JobFlags:

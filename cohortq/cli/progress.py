@@ -11,7 +11,7 @@ from ..events.durations import format_duration
 from ..projections.views_records import FINISHED, WorkloadRecord, indexes_text
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
-from .following import fate, follow_all
+from .following import attempt_of, fate, follow_all
 from .terminal import notice, say
 
 _PLAIN_EVERY_S = 5.0
@@ -108,16 +108,24 @@ def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float) 
 
 
 def _last_words(link: Link, record: WorkloadRecord) -> list[str]:
-    """The end of the stderr of the latest attempt that failed."""
-    run = next((run for run in reversed(record["ended_runs"]) if run.get("exit_code")), None)
-    if run is None or run["node"] is None:
-        return []
+    """The end of the stderr of an attempt that failed."""
     tail = bytearray()
 
     def keep(chunk: bytes) -> None:
         tail[:] = (tail + chunk)[-_TAIL_BYTES:]
 
-    attempt = Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
     with suppress(NodeAway), OutputReader(link, patience_s=0) as reader:
-        reader.copy(run["node"], attempt, lambda _: None, keep)
+        for node, attempt in _failed_attempts(record):
+            reader.copy(node, attempt, lambda _: None, keep)
+            if tail:
+                break
     return tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]
+
+
+def _failed_attempts(record: WorkloadRecord) -> list[tuple[str, Attempt]]:
+    """Where to look. A record keeps only its latest runs, so an array's first failure may be on any of its nodes."""
+    runs = [run for run in reversed(record["ended_runs"]) if run.get("exit_code")]
+    found = [(run["node"], attempt_of(record, run)) for run in runs if run["node"]]
+    if not found and (spans := record.get("failed_indexes")):
+        found = [(node, Attempt(record["id"], spans[0][0], 1, 0)) for node in record["ran_on"]]
+    return found[:_FAILURES_SHOWN]

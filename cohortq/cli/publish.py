@@ -36,7 +36,7 @@ def publish(file: str, as_json: bool) -> None:
         print_notices([receipt])
         if "error" in receipt:
             refusals.append(f"{document.where(path)}: {receipt['error']}")
-        elif request["type"] == "workload.submitted":
+        elif request["type"] == "workload.submitted" and "workload" in receipt:
             jobs.append(receipt["workload"])
     if as_json:
         say_json({"accepted": len(found) - len(refusals), "jobs": jobs, "refusals": refusals})

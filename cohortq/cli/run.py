@@ -12,13 +12,13 @@ from typing import Any
 import click
 
 from ..events.connection import Link
-from ..projections.views_records import Run, WorkloadRecord, runs_of
+from ..projections.views_records import WorkloadRecord, runs_of
 from ..workers.local import open_cluster
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
 from . import given_url, url_option
 from .asking import ask
-from .following import exit_code, fate, label
+from .following import attempt_of, exit_code, fate, label
 from .job_flags import job_options
 from .progress import show_progress
 from .submission import JobCommand, read_submission
@@ -105,14 +105,14 @@ class _Relay:
     def follow(self, identity: str) -> WorkloadRecord:
         attempts, told = 1, None
         for record in Views(self._link).follow(identity):
-            self._open = {_attempt(record, run) for run in record["open_runs"].values()}
+            self._open = {attempt_of(record, run) for run in record["open_runs"].values()}
             for run in runs_of(record):
                 if run["attempt"] > attempts:
                     self._join()
                     attempts, told = run["attempt"], None
                     why = f" The last one ended: {record['reason'].rstrip('.')}." if record["reason"] else ""
                     notice(f"{label(record)} starts attempt {attempts}, on {run['node']}.{why}")
-                if (attempt := _attempt(record, run)) not in self._threads:
+                if (attempt := attempt_of(record, run)) not in self._threads:
                     self._threads[attempt] = threading.Thread(
                         target=self._copy, args=(run["node"], attempt), daemon=True
                     )
@@ -153,10 +153,6 @@ def _write(descriptor: int, chunk: bytes) -> None:
     """Unbuffered, so that output shows as it comes."""
     while chunk:
         chunk = chunk[os.write(descriptor, chunk) :]
-
-
-def _attempt(record: WorkloadRecord, run: Run) -> Attempt:
-    return Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
 
 
 def _exited_by_itself(record: WorkloadRecord) -> bool:

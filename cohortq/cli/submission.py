@@ -89,6 +89,8 @@ class Submission:
         for number, receipt in enumerate(receipts, -len(self.quotas)):
             if "error" in receipt:
                 raise Refused(receipt["error"]) if number < 0 else self.refusal(number, receipt["error"])
+            if number >= 0 and "workload" not in receipt:
+                raise self.refusal(number, "key: an event that submitted no job has used it already.")
         return [receipt["workload"] for receipt in receipts[len(self.quotas) :]]
 
 
