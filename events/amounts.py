@@ -6,6 +6,7 @@ Sizes are counted in bytes and everything else in thousandths, so no accounting 
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import lru_cache
 
 from . import limits
 from .errors import Refused
@@ -23,6 +24,7 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9._/-]*")
 _QUANTITY = re.compile(r"\+?([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})? *([a-zA-Z]{0,3})")
 
 
+@lru_cache(maxsize=1024)
 def resource_name(written: str) -> str:
     name = written.strip().lower()
     if not _NAME.fullmatch(name) or len(name) > limits.NAME_LENGTH:
@@ -36,11 +38,16 @@ def is_size(resource: str) -> bool:
 
 def parse_amount(resource: str, written: object) -> int:
     """Read a number or a Kubernetes quantity (`500m`, `4Gi`). Sizes also take `4gb` and `4 GiB`."""
-    match = _QUANTITY.fullmatch(str(written).strip()) if isinstance(written, str | int | float) else None
+    return _parse_quantity(resource, str(written).strip()[:100])
+
+
+@lru_cache(maxsize=4096)
+def _parse_quantity(resource: str, written: str) -> int:
+    match = _QUANTITY.fullmatch(written)
     factor = _factor(resource, match[3], written) if match else None
     if match is None or factor is None:
         examples = "512Mi or 4G" if is_size(resource) else "2, 0.5 or 500m"
-        raise Refused(f"{resource}: {str(written)[:80]!r} is not an amount. Write zero or more, such as {examples}.")
+        raise Refused(f"{resource}: {written[:80]!r} is not an amount. Write zero or more, such as {examples}.")
     exact = Decimal(match[1] + (match[2] or "")) * factor
     if exact > limits.AMOUNT:
         raise Refused(f"{resource}: {written} is too large to count.")
@@ -50,7 +57,7 @@ def parse_amount(resource: str, written: object) -> int:
     return amount
 
 
-def _factor(resource: str, unit: str, written: object) -> int | None:
+def _factor(resource: str, unit: str, written: str) -> int | None:
     if unit == "m":
         if is_size(resource):
             raise Refused(

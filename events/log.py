@@ -16,7 +16,7 @@ Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Reason = Literal["quota", "nodes", "order", "group", "dependency", "held"]
-Wake = Literal["quota", "admission", "nodes", "order", "group"]
+Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group"]
 # Why a task ended other than by its own exit code:
 #   timeout, memory  it passed its limit     unstartable  its program or directory is missing
 #   lost             its process vanished    node_fault   the node can't start anything
@@ -188,8 +188,17 @@ class CohortRequeued(Envelope):
 
     type: Literal["cohort.requeued"]
     cohort: str
-    workloads: int
+    queues: list[str]
     pardons: NotRequired[bool]  # Work that was preempted since the last outside event can be a victim again.
+
+
+class PassPaused(Envelope):
+    """A long pass is cut, so that nothing else waits for it. The next one goes on with what was awake."""
+
+    type: Literal["pass.paused"]
+    workloads: list[str]  # The first of each shape.
+    queues: list[str]
+    nodes: list[str]  # Those with freed room.
 
 
 class Spot(TypedDict):
@@ -347,6 +356,7 @@ Event = (
     | WorkloadCancelled
     | WorkloadParked
     | CohortRequeued
+    | PassPaused
     | WorkloadAdmitted
     | GrantCleared
     | GrantStopped

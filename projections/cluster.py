@@ -9,7 +9,8 @@ from ..events.amounts import Amounts
 from ..events.log import Needs, Outcome, Wake
 from .line import Line
 from .nodes import Nodes
-from .quotas import QuotaBook
+from .parked import Parked
+from .quotas import Queue, QuotaBook
 from .workloads import Grant, Parking, Shape, Workload
 
 ENDED_KEPT = 100_000  # How many ended workloads can still be named in `after`, and how many spent keys are known.
@@ -22,11 +23,21 @@ class Ended(NamedTuple):
     outcome: Outcome
 
 
+class Pause(NamedTuple):
+    """What a pass that was cut had still to try."""
+
+    seq: int
+    workloads: tuple[str, ...]
+    queues: tuple[str, ...]
+    nodes: tuple[str, ...]
+
+
 class Cluster:
     def __init__(self) -> None:
         self.seq = 0
         self.now = 0.0
         self.rules = 0  # The version that the current term decides by.
+        self.paused: Pause | None = None
         self.nodes = Nodes()
         self.quotas = QuotaBook()
         self.workloads: dict[str, Workload] = {}  # The unfinished.
@@ -40,7 +51,8 @@ class Cluster:
 
         # Indexes, so that an event costs only what it touches.
         self.clients: dict[str, dict[str, None]] = {}  # The workloads that end with each client.
-        self.parked: dict[Wake, dict[Shape, None]] = {"nodes": {}, "order": {}}
+        self.parked: dict[Wake, Parked] = {"nodes": Parked(), "capacity": Parked(), "order": Parked()}
+        self.wanting_room: dict[Queue, None] = {}  # The queues with shapes that wait for nodes.
         self.parked_in_group: dict[str, dict[Shape, None]] = {}
         self.preferring: dict[str, dict[Shape, None]] = {}  # The shapes with an affinity, by node.
         self.reservers: dict[Shape, None] = {}  # Oldest reservation first.
@@ -52,6 +64,8 @@ class Cluster:
 
     def next_deadline(self) -> float | None:
         """When the scheduler must log `deadline.reached`."""
+        if self.paused:
+            return self.now
         return self.deadlines.first_key()[0] if self.deadlines else None
 
     def resolve(self, job: str) -> str | None:
@@ -77,7 +91,7 @@ class Cluster:
             shape = self.shapes[key] = Shape(key, needs, event["kind"], event["bundles"], request)
             self._bind(shape)
             if "affinity" in event:
-                self.preferring.setdefault(event["affinity"]["node"], {})[shape] = None
+                _set_member(self.preferring, event["affinity"]["node"], shape, True)
         shape.users += 1
         return shape
 
@@ -86,9 +100,7 @@ class Cluster:
         if not shape.users:
             del self.shapes[shape.key]
             if affinity := shape.needs.get("affinity"):
-                del self.preferring[affinity["node"]][shape]
-                if not self.preferring[affinity["node"]]:
-                    del self.preferring[affinity["node"]]
+                _set_member(self.preferring, affinity["node"], shape, False)
 
     def _bind(self, shape: Shape) -> None:
         """Look up what a shape's names mean under the present quotas."""
@@ -96,6 +108,7 @@ class Cluster:
         shape.priority = priority if isinstance(priority, int) else book.priority_classes.get(priority, shape.priority)
         stopped = name in book.local_queues and book.local_queues[name]["stop"] != "None"
         shape.queue = None if stopped or "group" in shape.needs else book.queue_behind(name)
+        shape.options = None
 
     def line_up(self, workload: Workload, leave: bool = False) -> None:
         """Put a workload in its shape's line if it has a task to start, and take it out if not."""
@@ -128,14 +141,12 @@ class Cluster:
     def park(self, shape: Shape, parking: Parking | None) -> None:
         """File a shape under the events that can wake it."""
         before, queue = shape.parking, shape.queue
-        for wake in before.wakes if before else ():
-            waiters = self._waiters(shape, wake)
-            del waiters[shape]
-            if wake == "group" and not waiters:
-                del self.parked_in_group[shape.needs["group"]]
-        for wake in parking.wakes if parking else ():
-            self._waiters(shape, wake)[shape] = None
+        refiled = not (before and parking and before.wakes == parking.wakes)
+        if refiled:
+            self._file(shape, -1)
         shape.parking = parking
+        if refiled:
+            self._file(shape, 1)
         if queue and parking and parking.reserves:
             if queue.reserver is not shape:
                 if (displaced := queue.reserver) and displaced.parking:
@@ -147,12 +158,19 @@ class Cluster:
             queue.reserver = None
             self.reservers.pop(shape, None)
 
-    def _waiters(self, shape: Shape, wake: Wake) -> dict[Shape, None]:
-        if wake == "group":
-            return self.parked_in_group.setdefault(shape.needs["group"], {})
-        if shape.queue and wake in shape.queue.tree.parked:
-            return shape.queue.tree.parked[wake]
-        return self.parked[wake]
+    def _file(self, shape: Shape, sign: int) -> None:
+        queue = shape.queue
+        for wake in shape.parking.wakes if shape.parking else ():
+            if wake in self.parked:
+                self.parked[wake].file(shape, sign)
+            if queue and wake in queue.parked:
+                queue.parked[wake].file(shape, sign)
+            if wake == "group":
+                _set_member(self.parked_in_group, shape.needs["group"], shape, sign > 0)
+        if queue and queue.parked["nodes"].shapes:
+            self.wanting_room[queue] = None
+        elif queue:
+            self.wanting_room.pop(queue, None)
 
     def rebind(self) -> None:
         """Bring trees, lines and indexes up to date after quota objects changed."""
@@ -170,3 +188,12 @@ class Cluster:
             if parking and (shape.queue is queue or parking.reason == "held"):
                 self.park(shape, parking)
                 shape.reserved_seq = reserved_seq
+
+
+def _set_member(index: dict[str, dict[Shape, None]], key: str, shape: Shape, member: bool) -> None:
+    if member:
+        index.setdefault(key, {})[shape] = None
+        return
+    del index[key][shape]
+    if not index[key]:
+        del index[key]

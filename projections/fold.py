@@ -5,11 +5,15 @@ from typing import Any
 
 from ..events import log
 from . import fold_grants, fold_nodes, fold_quotas, fold_workloads
-from .cluster import Cluster
+from .cluster import Cluster, Pause
 
 
 def _term_started(cluster: Cluster, event: log.TermStarted) -> None:
     cluster.rules = event["rules"]
+
+
+def _pass_paused(cluster: Cluster, event: log.PassPaused) -> None:
+    cluster.paused = Pause(event["seq"], tuple(event["workloads"]), tuple(event["queues"]), tuple(event["nodes"]))
 
 
 def _only_recorded(cluster: Cluster, event: log.Event) -> None:
@@ -19,6 +23,7 @@ def _only_recorded(cluster: Cluster, event: log.Event) -> None:
 FOLDS: dict[str, Callable[[Cluster, Any], None]] = {
     "term.started": _term_started,
     "deadline.reached": fold_grants.deadline_reached,
+    "pass.paused": _pass_paused,
     "event.rejected": _only_recorded,
     "client.left": _only_recorded,
     "quotas.applied": fold_quotas.applied,
@@ -57,6 +62,7 @@ FOLDS: dict[str, Callable[[Cluster, Any], None]] = {
 def apply(cluster: Cluster, event: log.Event) -> None:
     cluster.seq = event["seq"]
     cluster.now = event["time"]
+    cluster.paused = None  # A pause is the last event of its pass.
     FOLDS[event["type"]](cluster, event)
     if "key" in event and event["type"] != "workload.submitted":
         cluster.spend_key(event["key"])

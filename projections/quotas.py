@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from operator import le
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..events.log import Wake
 from ..events.quotas import (
@@ -19,6 +20,7 @@ from ..events.quotas import (
     plain_queue,
 )
 from .line import Line
+from .parked import Parked
 
 if TYPE_CHECKING:
     from .workloads import Grant, Rank, Shape, Task
@@ -28,6 +30,14 @@ Charge = dict[Slot, int]
 
 UNLIMITED = 1 << 100
 PLAIN_FLAVOR: FlavorSpec = {"labels": {}, "taints": [], "tolerations": []}
+_WAKES_BY_QUEUE: tuple[Wake, ...] = ("quota", "admission", "nodes")
+
+
+class Option(NamedTuple):
+    """A flavor for each resource."""
+
+    flavors: dict[str, str]
+    charge: Charge  # The part that quotas limit.
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -63,7 +73,7 @@ class Member:
         return min(self.ceiling.get(slot, UNLIMITED) - used, unlent + self.parent.free(slot))
 
     def fits(self, charge: Charge) -> bool:
-        return all(amount <= self.free(slot) for slot, amount in charge.items())
+        return all(map(le, charge.values(), map(self.free, charge)))
 
     def fits_own_quota(self, charge: Charge) -> bool:
         return all(self.used.get(slot, 0) + amount <= self.quota.get(slot, 0) for slot, amount in charge.items())
@@ -108,9 +118,15 @@ class Queue(Member):
     inactive: str = ""  # Why it admits nothing.
     group_of: dict[str, ResourceGroup] = field(default_factory=dict)  # By resource, for those that are limited.
     line: Line[Rank, Shape] = field(default_factory=Line)  # Its waiting work, each shape at its first workload's rank.
+    parked: dict[Wake, Parked] = field(default_factory=lambda: {wake: Parked() for wake in _WAKES_BY_QUEUE})
     reserver: Shape | None = None
     grants: dict[int, Grant] = field(default_factory=dict)  # All but the stopped.
     leaving: int = 0  # The stopped.
+
+    def has_some(self, resource: str) -> bool:
+        """Whether any of it is free, in any flavor."""
+        group = self.group_of.get(resource)
+        return group is None or any(self.free((flavor, resource)) > 0 for flavor in group["flavors"])
 
     def limited(self, charge: Charge) -> Charge:
         """The part of a charge that some quota limits."""
@@ -129,7 +145,6 @@ class Tree:
     queues: list[Queue] = field(default_factory=list)
     strict_queues: list[Queue] = field(default_factory=list)
     flavors_of: dict[str, list[str]] = field(default_factory=dict)  # By resource, all that any member lists.
-    parked: dict[Wake, dict[Shape, None]] = field(default_factory=lambda: {"quota": {}, "admission": {}})
     evicted: set[Task] = field(default_factory=set)  # Preempted since the last outside event, so safe until the next.
 
 

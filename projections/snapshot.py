@@ -18,21 +18,38 @@ from typing import Any, NamedTuple
 
 from ..events.codec import Position
 from ..events.errors import DamagedLog
-from .cluster import Cluster, Ended
+from .cluster import Cluster, Ended, Pause
 from .indexes import Indexes
 from .line import Line
 from .nodes import Node, Nodes, Room
+from .parked import Parked
 from .quotas import Cohort, Queue, QuotaBook, Tree
 from .workloads import Grant, History, Parking, Place, Shape, Workload
 
 FORMAT = 1
 
 _SCALARS = {type(None), bool, int, float, str}
-_FROZEN = (tuple, frozenset, Ended, Parking)  # Stored where they are used.
+_FROZEN = (tuple, frozenset, Ended, Pause, Parking)  # Stored where they are used.
 _CONTAINERS = (list, set, dict, Counter, OrderedDict, Indexes)  # These and records are stored once, under a number.
-_RECORDS = (Cluster, Line, Nodes, Node, Room, QuotaBook, Tree, Cohort, Queue, Shape, Workload, History, Grant, Place)
+_RECORDS = (
+    Cluster,
+    Line,
+    Parked,
+    Nodes,
+    Node,
+    Room,
+    QuotaBook,
+    Tree,
+    Cohort,
+    Queue,
+    Shape,
+    Workload,
+    History,
+    Grant,
+    Place,
+)
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_FROZEN, *_CONTAINERS, *_RECORDS)}
-_CACHES = {"could_hold"}  # Fields that are left out, as other rules might fill them differently.
+_CACHES = {"could_hold", "options"}  # Fields that are left out, as other rules might fill them differently.
 
 Column = list[Any]  # A tag, and what it calls for. See `_Writer.column`.
 

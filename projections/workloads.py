@@ -8,7 +8,7 @@ from ..events.log import Kind, Needs, Outcome, Reason, StopReason, TaskFinished,
 from .indexes import Indexes
 from .line import Line
 from .nodes import Node, Room
-from .quotas import Charge, Queue
+from .quotas import Charge, Option, Queue
 
 Rank = tuple[int, int]  # Minus the priority, then the turn. Lower goes first.
 Task = tuple[str, int]  # A workload's id, and an index.
@@ -40,6 +40,7 @@ class Shape:
     parking: Parking | None = None
     reserved_seq: int = 0  # When it got its queue's reservation.
     task_s: float | None = None  # How long its tasks have been taking.
+    options: list[list[Option]] | None = None  # A cache of the flavors that it could take, until quotas change.
 
     @property
     def on_nodes(self) -> bool:

@@ -1,22 +1,43 @@
-"""The shapes that are awake in a pass, and which of them each queue's strategy tries next."""
+"""The shapes that are awake in a pass, and which of them each queue's strategy tries next.
 
+Freed quota or room doesn't wake every shape that waits for it. It *stirs* their queue, whose shapes then wake one
+at a time, in order, for as long as something is left. So a completion costs little however many shapes wait.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from heapq import heappop, heappush, heapreplace
 from itertools import count
 
-from ..projections.quotas import Queue
+from ..projections.cluster import Cluster
+from ..projections.nodes import Node
+from ..projections.parked import Parked
+from ..projections.quotas import Queue, Tree
 from ..projections.workloads import Parking, Shape
+from .flavors import options_by_group
 
 BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
 
 _Key = tuple[float, ...]
 
 
+@dataclass(slots=True)
+class _Stir:
+    cause: int
+    first: Shape | None = None  # The last shape that woke for being the first in line.
+    rest: list[Shape] | None = None  # Those yet to wake, last first.
+
+
 class Agenda:
-    def __init__(self, now: float) -> None:
-        self.now = now
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster, self.now = cluster, now
         self.awake: dict[Shape, int] = {}  # With the fact that woke each.
         self.queues: dict[Queue, int] = {}  # Those that may have a head to try.
+        self.stirred: dict[Queue, _Stir] = {}
         self.unsorted: dict[Shape, None] = {}  # Woken, and not yet filed under a queue, which may still change.
+        self.room: dict[Node, int] = {}  # The nodes on which this pass has freed some.
+        self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
         self._pushes = count()
 
@@ -25,27 +46,41 @@ class Agenda:
             self.awake.setdefault(shape, cause)
             self.unsorted[shape] = None
 
-    def file(self, shape: Shape, queue: Queue) -> None:
-        self.queues.setdefault(queue, self.awake[shape])
-        heappush(self._heaps.setdefault(queue, []), (self._key(shape, queue), next(self._pushes), shape))
+    def stir(self, queue: Queue, cause: int) -> None:
+        self.queues.setdefault(queue, cause)
+        self.stirred[queue] = _Stir(cause)
+
+    def file(self, shape: Shape, queue: Queue, cause: int) -> None:
+        """Have a shape tried in its turn."""
+        self.queues.setdefault(queue, self.awake.setdefault(shape, cause))
+        heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), next(self._pushes), shape))
 
     def head(self, queue: Queue) -> Shape | None:
         """The shape to try next, or None if the queue rests."""
-        strategy = queue.spec["strategy"]
+        strategy, first = queue.spec["strategy"], self.first_in_line(queue)
+        if queue in self.stirred:
+            self._wake_next(queue, first)
+        if first is None:
+            return None
+        if first in self.awake:
+            return first
         if strategy == "StrictFIFO":
-            first = queue.line.first() if queue.line else None
-            return first if first and (first in self.awake or first.parking == BEHIND_THE_HEAD) else None
-        if strategy == "Backfill":
-            first = self.first_that_could_fit(queue)
-            if first and (first in self.awake or first is not queue.reserver):
-                return first
+            return first if first.parking == BEHIND_THE_HEAD else None
+        if strategy == "Backfill" and first is not queue.reserver:
+            return first
         return self.next_awake(queue)
 
-    def first_that_could_fit(self, queue: Queue) -> Shape | None:
-        for _, shape in queue.line.in_order():
-            if shape in self.awake or not (shape.parking and shape.parking.never):
-                return shape
-        return None
+    def first_in_line(self, queue: Queue) -> Shape | None:
+        """Only StrictFIFO waits behind what could never fit."""
+        if not queue.line.members:
+            return None
+        first = queue.line.first()
+        if queue.spec["strategy"] == "StrictFIFO" or self._could_fit(first):
+            return first
+        return next((shape for _, shape in queue.line.in_order() if self._could_fit(shape)), None)
+
+    def _could_fit(self, shape: Shape) -> bool:
+        return shape in self.awake or not (shape.parking and shape.parking.never)
 
     def next_awake(self, queue: Queue) -> Shape | None:
         heap = self._heaps.get(queue)
@@ -53,13 +88,13 @@ class Agenda:
             key, _, shape = heap[0]
             if shape not in self.awake or not shape.waiting.members:
                 heappop(heap)
-            elif key != (fresh := self._key(shape, queue)):
+            elif key != (fresh := self._key(queue, shape)):
                 heapreplace(heap, (fresh, next(self._pushes), shape))
             else:
                 return shape
         return None
 
-    def _key(self, shape: Shape, queue: Queue) -> _Key:
+    def _key(self, queue: Queue, shape: Shape) -> _Key:
         """The queue's order. In Backfill, that of those who would pass: by wait over time limit, highest first."""
         assert shape.rank
         if queue.spec["strategy"] != "Backfill":
@@ -67,3 +102,48 @@ class Agenda:
         time_s = shape.needs.get("time_s")
         urgency = (self.now - shape.waiting.first().since) / time_s if time_s else -1
         return shape.rank[0], -urgency, shape.rank[1]
+
+    def _wake_next(self, queue: Queue, first: Shape | None) -> None:
+        stir, key = self.stirred[queue], partial(self._key, queue)
+        if first and (first in self.awake or first is not stir.first):
+            stir.first = first
+            self.awake.setdefault(first, stir.cause)
+            return
+        sleepers = self._hopeful(queue) if queue.spec["strategy"] != "StrictFIFO" else []
+        if stir.rest is None:
+            stir.rest = sorted({shape for each in sleepers for shape in each.shapes} - {first}, key=key, reverse=True)
+        while sleepers and stir.rest:
+            shape = stir.rest[-1]
+            if shape not in self.awake and self.may_start(queue, shape):
+                if not ((ahead := self.next_awake(queue)) and key(ahead) < key(shape)):
+                    self.file(stir.rest.pop(), queue, stir.cause)
+                return
+            stir.rest.pop()
+        del self.stirred[queue]
+
+    def _hopeful(self, queue: Queue) -> list[Parked]:
+        """Those of its sets of parked shapes for which something is left."""
+        hopeful = []
+        if (parked := queue.parked["nodes"]).shapes and self.has_room_for_any(parked):
+            hopeful.append(parked)
+        if (parked := queue.parked["quota"]).shapes and all(map(queue.has_some, parked.needed_by_all())):
+            hopeful.append(parked)
+        return hopeful
+
+    def has_room_for_any(self, parked: Parked) -> bool:
+        needed = parked.needed_by_all()
+        return any(all(node.free.get(resource, 0) > 0 for resource in needed) for node in self.room)
+
+    def has_room_for(self, shape: Shape) -> bool:
+        """Victims may make up what a freed node lacks."""
+        assert shape.parking
+        preempts = "admission" in shape.parking.wakes
+        return any(preempts or any(map(node.fits, shape.bundles)) for node in self.room)
+
+    def may_start(self, queue: Queue, shape: Shape) -> bool:
+        """Far cheaper than a try: whether what a parked shape was short of is there now."""
+        wakes = shape.parking.wakes if shape.parking else ()
+        if "admission" in wakes or ("nodes" in wakes and self.has_room_for(shape)):
+            return True
+        groups = options_by_group(self.cluster, queue, shape) if "quota" in wakes else [[]]
+        return all(any(queue.fits(option.charge) for option in options) for options in groups)

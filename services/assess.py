@@ -73,13 +73,15 @@ def _by_preempting(
 
 def _blocked(queue: Queue, shape: Shape, lacks_quota: list[Choice], lacks_room: bool, lacks_nodes: bool) -> Blocked:
     if not lacks_quota and not lacks_room:
-        return Blocked(Parking("nodes", ("nodes",), never=True) if lacks_nodes else Parking("quota", never=True))
+        return Blocked(Parking("nodes", ("capacity",), never=True) if lacks_nodes else Parking("quota", never=True))
     wakes: list[Wake] = []
     if lacks_quota or queue.preempts:
         wakes.append("quota")
     if queue.preempts:
         wakes.append("admission")
-    if lacks_room or lacks_nodes or (queue.preempts and shape.on_nodes):
+    if lacks_room or (queue.preempts and shape.on_nodes):
         wakes.append("nodes")
+    if lacks_nodes:
+        wakes.append("capacity")
     reserving = lacks_quota[0] if lacks_quota and lacks_quota[0].possible else None
     return Blocked(Parking("quota" if lacks_quota else "nodes", tuple(wakes)), reserving)

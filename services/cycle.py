@@ -14,7 +14,8 @@ from .heads import Head, in_order
 from .launch import admit, clear_held
 from .leases import extend_leases
 from .parking import fail_waiting, park
-from .passes import Pass
+from .passes import ADMISSIONS_IN_PASS, Pass
+from .pausing import pause
 from .placement import Site, place
 from .requeue import requeue, requeue_after_admissions
 from .suppose import Lifted, charged
@@ -23,18 +24,24 @@ QUEUE_IS_STOPPED = Parking("held")
 
 
 def settle(step: Pass) -> None:
-    """Decide all that follows from the facts of a pass. Afterwards, every waiting shape is parked."""
-    last_fact = step.cause
+    """Decide all that follows from the facts of a pass. Afterwards every waiting shape is parked, unless it paused."""
+    if not step.cause:
+        return  # Nothing was accepted, so nothing follows.
+    agenda, last_fact = step.agenda, step.cause
     reservations = Reservations(step.cluster, step.now)
     while True:
-        if step.triggers:
+        if step.triggers or agenda.unoffered:
             reservations.forget()
             mend_groups(step)
             requeue(step)
-        _file_the_woken(step)
+        if agenda.unsorted:
+            _file_the_woken(step)
+        if step.admissions >= ADMISSIONS_IN_PASS:
+            pause(step, last_fact)
+            return
         if heads := _heads(step):
             _Cycle(step, reservations).run(heads)
-        elif not (step.triggers or step.agenda.unsorted or requeue_after_admissions(step)):
+        elif not (step.triggers or agenda.unsorted or agenda.unoffered or requeue_after_admissions(step)):
             step.cause = last_fact
             clear_held(step)
             extend_leases(step)
@@ -58,8 +65,9 @@ def _file_the_woken(step: Pass) -> None:
         elif reason := doom(step.cluster, shape):
             fail_waiting(step, shape, reason)
         else:
-            agenda.file(shape, shape.queue)
-    fill_groups(step, in_groups)
+            agenda.file(shape, shape.queue, step.cause)
+    if in_groups:
+        fill_groups(step, in_groups)
 
 
 def _heads(step: Pass) -> list[Head]:
@@ -74,6 +82,7 @@ def _heads(step: Pass) -> list[Head]:
             step.cause = agenda.awake[follower]
             park(step, follower, BEHIND_THE_HEAD)
         del agenda.queues[queue]
+        agenda.stirred.pop(queue, None)
     # A blocked StrictFIFO head takes part in every cycle of its tree, for the quota that it reserves.
     for tree, cause in {queue.tree: cause for queue, (_, cause) in shapes.items()}.items():
         for queue in tree.strict_queues:
@@ -82,7 +91,7 @@ def _heads(step: Pass) -> list[Head]:
     heads = []
     for queue, (shape, cause) in shapes.items():
         if shape.rank:
-            passing = queue.spec["strategy"] == "Backfill" and shape is not agenda.first_that_could_fit(queue)
+            passing = queue.spec["strategy"] == "Backfill" and shape is not agenda.first_in_line(queue)
             heads.append(Head(queue, shape, shape.rank, cause, assess(step.cluster, queue, shape), passing))
     return heads
 
@@ -172,10 +181,9 @@ class _Cycle:
         if head.shape.waiting:
             borrows = not head.queue.fits_own_quota(fits.choice.option.charge)
             admit(step, head.shape, fits.choice.option.flavors, [site.spot() for site in sites], borrows)
-        step.agenda.awake.setdefault(head.shape, head.cause)
         step.agenda.queues.setdefault(head.queue, head.cause)
-        if head.shape.waiting:
-            step.agenda.file(head.shape, head.queue)
+        if head.shape.rank:
+            step.agenda.file(head.shape, head.queue, head.cause)
 
     def _park(self, head: Head, parking: Parking) -> None:
         step, shape, queue = self.step, head.shape, head.queue

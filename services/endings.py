@@ -117,7 +117,10 @@ def after_letting_go(step: Pass, grant: Grant, workload: Workload | None) -> Non
 def _try_again(step: Pass, workload: Workload, indexes: list[int], last: log.TaskFinished) -> None:
     budget, reason = _SPENDS[last.get("ending")], _describe(workload, last)
     if budget == "nothing":
-        requeue_tasks(step, workload, indexes, reason, attempted=workload.shape.two_phase)
+        if workload.shape.two_phase:  # Its other ranks have run.
+            _evicted(step, workload, indexes, reason)
+        else:
+            requeue_tasks(step, workload, indexes, reason, attempted=False)
         return
     again: list[int] = []
     spent: list[int] = []

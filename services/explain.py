@@ -67,12 +67,19 @@ def dry_run(cluster: Cluster, events: Iterable[object], now: float = 0) -> DryRu
     from .cycle import settle
     from .intake import receive
     from .passes import Pass
+    from .reactions import accept
 
     labels = {identity: workload.label for identity, workload in cluster.workloads.items()}
     step = Pass(cluster, max(now, cluster.now))
     outcome = DryRun(receive(step, events), labels)
     settle(step)
-    for event in step.events:
+    logged = step.events
+    while cluster.paused:
+        step = Pass(cluster, step.now)
+        accept(step, {"type": "deadline.reached"})
+        settle(step)
+        logged += step.events
+    for event in logged:
         if event["type"] == "workload.submitted":
             labels[event["workload"]] = event.get("name", "the job")
             if (workload := cluster.workloads.get(event["workload"])) and not workload.granted:

@@ -11,7 +11,7 @@ from .devices import pick_devices
 from .endings import abandon, return_bundles, stop, work_in
 from .launch import admit, launch, must_wait
 from .parking import park
-from .passes import Pass
+from .passes import ADMISSIONS_IN_PASS, Pass
 from .placement import place
 from .suppose import Lifted
 
@@ -22,7 +22,7 @@ def fill_groups(step: Pass, shapes: list[Shape]) -> None:
     """Start the work that its bundles have room for: by priority and age, and what fits passes what doesn't."""
     line = [(shape.rank, shape) for shape in shapes if shape.rank]
     heapify(line)
-    while line:
+    while line and step.admissions < ADMISSIONS_IN_PASS:
         shape = line[0][1]
         step.cause = step.agenda.awake[shape]
         if spot := spot_in_group(step.cluster, shape):
@@ -47,6 +47,7 @@ def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, Place]:
         for number in numbers
         if (place := group.places[number])
         and place.phase == "committed"
+        and "node" not in place.node.cordons  # It is stopping, or can't start anything.
         and unmatched_key(selector, place.node.labels) is None
     }
 

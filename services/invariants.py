@@ -32,14 +32,18 @@ def _books(cluster: Cluster) -> Iterator[str]:
     charged: dict[str, Counter[tuple[str, str]]] = {name: Counter() for name in cluster.quotas.queues}
     taken: dict[Room, Counter[str]] = {}
     sizes: dict[Room, tuple[str, dict[str, int]]] = {
-        node: (f"The node {node.name}", node.capacity) for node in cluster.nodes.by_name.values()
+        node: (f"The node {node.name}", node.capacity) for node in cluster.nodes.by_incarnation.values()
     }
     for grant in cluster.grants.values():
         if grant.queue and not grant.stopped:
             charged[grant.queue.name].update(grant.charge)
-        for place in filter(None, grant.places):
-            if not place.node.alive and not grant.stopped:
-                yield f"Grant {grant.id} is on the dead node {place.node.name}."
+        for rank, place in enumerate(grant.places):
+            if place is None:
+                continue
+            if not place.node.alive:
+                if not grant.stopped and (grant.ranks is None or rank in grant.ranks):
+                    yield f"Grant {grant.id} is on the dead node {place.node.name}."
+                continue
             if len(place.devices) != -(-place.bundle.get(GPU, 0) // MILLI):
                 yield f"Grant {grant.id} has the wrong number of GPUs."
             if place.inside:
@@ -69,5 +73,5 @@ def _tasks(cluster: Cluster) -> Iterator[str]:
     for workload in cluster.workloads.values():
         if not 0 < workload.unfinished == sum(map(len, workload.todo)) + running[workload.id]:
             yield f"Job {workload.id} counts {workload.unfinished} unfinished tasks, which isn't what waits and runs."
-        if workload.startable and workload.shape.parking is None:
+        if workload.startable and workload.shape.parking is None and not cluster.paused:
             yield f"Job {workload.id} waits, but is not parked."

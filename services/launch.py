@@ -31,6 +31,7 @@ def admit(step: Pass, shape: Shape, flavors: dict[str, str], spots: list[log.Spo
     if must_wait(cluster, queue, spots):
         event["held"] = True
     grant = cluster.grants[step.record(event)["seq"]]
+    step.admissions += 1
     if queue:
         step.triggers.admitted.setdefault(queue, step.cause)
     if not grant.held:

@@ -12,12 +12,12 @@ from ..events.log import Reason
 from ..events.quotas import DEFAULT_FLAVOR
 from ..projections.cluster import Cluster
 from ..projections.nodes import Node
-from ..projections.quotas import Queue, Slot
+from ..projections.quotas import Option, Queue, Slot
 from ..projections.workloads import Grant, Shape, Workload
 from .assess import Fits, assess
 from .backfill import Reservation, Reservations, ask_for_lost_bundles, lacking_on_nodes, way_past
 from .constraints import unmatched_key, untolerated
-from .flavors import Option, combinations, matching_by_group, uncovered
+from .flavors import combinations, matching_by_group, uncovered
 from .groups import usable_bundles
 from .placement import Ask, ask_of, could_ever_place, place
 
@@ -67,7 +67,7 @@ def impossibility(cluster: Cluster, shape: Shape) -> str | None:
     if queue is None:
         return None
     texts: list[list[str]] = []
-    for option in combinations(matching_by_group(cluster, queue, shape)) if not uncovered(queue, shape) else ():
+    for option in combinations(matching_by_group(cluster, queue, shape)):
         texts.append([*_beyond_quota(queue, option), *_beyond_nodes(cluster, shape, option)])
         if not texts[-1]:
             return None
@@ -130,7 +130,7 @@ def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
 def _lacks(cluster: Cluster, queue: Queue, shape: Shape) -> list[Obstacle]:
     """Of the flavors in which it lacks the least."""
     found = []
-    for option in combinations(matching_by_group(cluster, queue, shape)) if not uncovered(queue, shape) else ():
+    for option in combinations(matching_by_group(cluster, queue, shape)):
         lacks = [_no_quota(cluster, queue, *pair) for pair in option.charge.items() if not queue.fits(dict([pair]))]
         if shape.on_nodes and place(cluster, ask := ask_of(cluster, shape, option.flavors)) is None:
             lacks.append(_no_room(cluster, ask))

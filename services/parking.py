@@ -7,7 +7,8 @@ from .passes import Pass
 
 
 def park(step: Pass, shape: Shape, parking: Parking) -> None:
-    step.agenda.awake.pop(shape, None)
+    if shape not in step.agenda.unsorted:  # Or else it was woken again since this try.
+        step.agenda.awake.pop(shape, None)
     if parking == shape.parking:
         return
     event: log.WorkloadParked = {

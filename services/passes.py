@@ -4,7 +4,7 @@ from typing import Any
 
 from ..events.log import Event
 from ..events.orders import Order, Start
-from ..projections.cluster import Cluster
+from ..projections.cluster import Cluster, Pause
 from ..projections.fold import apply
 from ..projections.nodes import Node
 from ..projections.workloads import Grant, Shape
@@ -12,6 +12,7 @@ from .agenda import Agenda
 from .triggers import Triggers
 
 RULES = 1  # Raise it with any change that could decide the same facts differently.
+ADMISSIONS_IN_PASS = 500  # A pass pauses after this many, so that nothing else waits for it.
 
 _MAILED = frozenset({"task.ended", "task.requeued", "workload.ended", "bundle.committed", "bundle.returned"})
 
@@ -27,10 +28,22 @@ class Pass:
 
         self.cause = 0  # The fact that the next decision follows from.
         self.triggers = Triggers()
-        self.agenda = Agenda(now)
+        self.agenda = Agenda(cluster, now)
         self.starts: dict[Grant, Start] = {}  # The orders that a lease can still be added to.
+        self.admissions = 0
         self.warnings: dict[Shape, str | None] = {}
         self._first_seq = cluster.seq + 1
+        if cluster.paused:
+            self._resume(cluster.paused)
+
+    def _resume(self, pause: Pause) -> None:
+        cluster = self.cluster
+        for identity in pause.workloads:
+            self.agenda.wake(cluster.workloads[identity].shape, pause.seq)
+        for queue in filter(None, map(cluster.quotas.queues.get, pause.queues)):
+            self.agenda.stir(queue, pause.seq)
+        for node in filter(None, map(cluster.nodes.by_name.get, pause.nodes)):
+            self.triggers.room_freed[node] = pause.seq
 
     def record(self, event: Event) -> Any:
         """Log an event and fold it. It is a decision if a fact is being followed up, and else that fact."""

@@ -89,7 +89,7 @@ def _prepared(step: Pass, fact: log.BundlesChanged) -> None:
 
 def _refused(step: Pass, fact: log.BundlesChanged) -> None:
     step.record(fact)
-    reason = f"Node {fact['node']} refused a bundle: {fact.get('reason', 'it gave no reason')}."
+    reason = f"Node {fact['node']} refused a bundle: {fact.get('reason', 'it gave no reason').rstrip('.')}."
     give_up_bundles(step, step.cluster.grants[fact["grant"]], [], reason)
 
 
@@ -123,6 +123,10 @@ def _node_changed(step: Pass, fact: log.NodeCapacityChanged | log.NodeJoined | l
     _note_change(step, node)
     if fact["type"] == "node.joined":
         step.order(node, {"order": "welcome"})
+    elif fact["type"] == "node.uncordoned" or "labels" in fact:
+        for grant in _grants_on(step.cluster, node):
+            if grant.shape.kind == "group":
+                step.triggers.bundle_freed.setdefault(grant.workload, step.cause)
 
 
 def _note_change(step: Pass, node: Node) -> None:

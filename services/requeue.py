@@ -1,80 +1,145 @@
 """Which change wakes which parked shapes.
 
-| change | wakes |
-|---|---|
-| quota is freed | its tree's shapes that wait for quota |
-| room is freed on a node, or a node changes | shapes of any tree that wait for nodes and fit there, or are held back |
-| a node changes | shapes with an affinity to it |
-| room is freed in a group, or it commits | the shapes that wait in that group |
-| a quota object changes | every shape of the trees that it touches |
-| a head or a reservation changes | shapes that are held back |
-| an admission, or a pardon | its tree's shapes that can preempt, and shapes that are held back |
+| change | reaches the shapes that wait for | of |
+|---|---|---|
+| quota is freed | quota | its tree |
+| room is freed, or a node changes | nodes, and order | any tree, a few queues at a time while room is left |
+| a node changes | capacity, or that node | any tree |
+| room is freed in a group, or it commits | that group | |
+| a quota object changes | anything | the trees that it touches |
+| a head or a reservation changes | order | any tree |
+| an admission, or a pardon | admission, and order | its tree |
 """
 
 from collections.abc import Iterable, Iterator
 
 from ..projections.cluster import Cluster
-from ..projections.nodes import Node
 from ..projections.quotas import Queue, Tree
 from ..projections.workloads import Shape
+from .agenda import Agenda
+from .flavors import options_by_group
 from .passes import Pass
 from .triggers import Triggers
 
-_Woken = Iterator[tuple[Iterable[Shape], int]]
+QUEUES_OFFERED_AT_ONCE = 8  # They compete for freed room in one cycle. Others join each next cycle.
+
+
+class _Requeueing:
+    """What one round wakes, to be logged as one event for each tree, with its earliest cause."""
+
+    def __init__(self, step: Pass) -> None:
+        self.step = step
+        self.causes: dict[Tree, int] = {}
+        self.queues: dict[Tree, set[str]] = {}
+
+    def wake(self, shapes: Iterable[Shape], cause: int) -> None:
+        agenda = self.step.agenda
+        for shape in shapes:
+            if shape.parking and shape.queue and shape not in agenda.awake:
+                self._note(shape.queue, cause)
+            agenda.wake(shape, cause)
+
+    def stir(self, queue: Queue, cause: int) -> None:
+        if queue not in self.step.agenda.stirred:
+            self._note(queue, cause)
+        self.step.agenda.stir(queue, cause)
+
+    def _note(self, queue: Queue, cause: int) -> None:
+        self.causes[queue.tree] = min(cause, self.causes.get(queue.tree, cause))
+        self.queues.setdefault(queue.tree, set()).add(queue.name)
+
+    def log(self, pardoned: dict[Tree, int]) -> None:
+        causes = pardoned | self.causes
+        for tree in sorted(causes, key=lambda tree: (tree.root.name, tree.root.height)):
+            self.step.cause, queues = causes[tree], sorted(self.queues.get(tree, ()))
+            if tree in pardoned:
+                self.step.record(
+                    {"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues, "pardons": True}
+                )
+            else:
+                self.step.record({"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues})
 
 
 def requeue(step: Pass) -> None:
     """Wake what the changes so far can help. Those of admissions wait for `requeue_after_admissions`."""
+    cluster, agenda, round_ = step.cluster, step.agenda, _Requeueing(step)
     triggers, step.triggers = step.triggers, Triggers()
     step.triggers.admitted = triggers.admitted
+    for queue, cause in triggers.quotas_changed.items():
+        round_.wake(queue.line.members.values(), cause)
+    for queue, cause in _peers(triggers.quota_freed):
+        if queue.parked["quota"].shapes:
+            round_.stir(queue, cause)
+    for queue, cause in _peers(triggers.outside):
+        round_.wake(queue.parked["admission"].shapes, cause)
     for queue, cause in triggers.order_changed.items():
-        step.agenda.queues.setdefault(queue, cause)
-    _wake(step, _helped_by(step.cluster, triggers), pardoned=_trees(triggers.outside))
+        agenda.queues.setdefault(queue, cause)
+    for queue, cause in _peers(triggers.order_changed):
+        round_.wake(_held_back(queue.parked["admission"].shapes), cause)
+    for group, cause in triggers.bundle_freed.items():
+        round_.wake(cluster.parked_in_group.get(group, ()), cause)
+    for node, cause in triggers.node_changed.items():
+        round_.wake(cluster.preferring.get(node.name, ()), cause)
+        oversized = cluster.parked["capacity"].shapes if node.ready else ()
+        round_.wake((shape for shape in oversized if any(map(node.could_hold, shape.bundles))), cause)
+    nodes = triggers.room_freed | triggers.node_changed
+    if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
+        round_.wake(cluster.parked["order"].shapes, min(causes))
+    if nodes and cluster.parked["nodes"].shapes:
+        agenda.room |= {node: cause for node, cause in nodes.items() if node.ready}
+        agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)
+    _offer_room(round_)
+    round_.log(pardoned=_trees(triggers.outside))
 
 
 def requeue_after_admissions(step: Pass) -> bool:
     """Called when the cycles rest, so that a burst of admissions costs one retry. Says if there is more to do."""
-    admitted, step.triggers.admitted = step.triggers.admitted, {}
-    woken = [(tree.parked["admission"], cause) for tree, cause in _trees(admitted).items()]
+    admitted, step.triggers.admitted, round_ = step.triggers.admitted, {}, _Requeueing(step)
+    for queue, cause in _peers(admitted):
+        round_.wake(queue.parked["admission"].shapes, cause)
     if admitted:
-        woken.append((step.cluster.parked["order"], min(admitted.values())))
-    _wake(step, iter(woken), pardoned={})
+        round_.wake(step.cluster.parked["order"].shapes, min(admitted.values()))
+    round_.log(pardoned={})
     return bool(step.agenda.unsorted)
 
 
-def _helped_by(cluster: Cluster, triggers: Triggers) -> _Woken:
-    for tree, cause in _trees(triggers.quota_freed).items():
-        yield tree.parked["quota"], cause
-    for queue, cause in triggers.quotas_changed.items():
-        yield queue.line.members.values(), cause
-    for tree, cause in _trees(triggers.outside).items():
-        yield tree.parked["admission"], cause
-    for tree, cause in _trees(triggers.order_changed).items():
-        yield _held_back(tree.parked["admission"]), cause
-    for group, cause in triggers.bundle_freed.items():
-        yield cluster.parked_in_group.get(group, ()), cause
-    for node, cause in triggers.node_changed.items():
-        yield cluster.preferring.get(node.name, ()), cause
-    if nodes := triggers.room_freed | triggers.node_changed:
-        for shape in cluster.parked["nodes"]:
-            if helper := _node_that_helps(shape, triggers.room_freed, triggers.node_changed):
-                yield (shape,), nodes[helper]
-    if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
-        yield cluster.parked["order"], min(causes)
+def _offer_room(round_: _Requeueing) -> None:
+    """Whole trees are offered it, as the order of their queues depends on each other's use."""
+    agenda, queues = round_.step.agenda, 0
+    if agenda.unoffered and agenda.has_room_for_any(round_.step.cluster.parked["nodes"]):
+        cause = min(agenda.room.values())
+        for tree in agenda.unoffered:
+            for queue in tree.queues:
+                if queue.parked["nodes"].shapes:
+                    round_.stir(queue, cause)
+                    queues += 1
+            if queues >= QUEUES_OFFERED_AT_ONCE:
+                return
+    agenda.unoffered = None
 
 
-def _node_that_helps(shape: Shape, freed: Iterable[Node], changed: Iterable[Node]) -> Node | None:
-    """A changed node may let it fit some day, and victims may make up the rest of the room."""
-    assert shape.parking
-    for node in changed:
-        if node.ready or not shape.parking.never:
-            return node
-    if not shape.parking.never:
-        preempts = "admission" in shape.parking.wakes
-        for node in freed:
-            if node.ready and (preempts or any(map(node.fits, shape.bundles))):
-                return node
-    return None
+def _trees_with_a_use_for_room(cluster: Cluster, agenda: Agenda) -> Iterator[Tree]:
+    offered = set()
+    for queue in _in_order_of_claim(cluster):
+        if queue.tree not in offered and any(map(agenda.has_room_for, queue.parked["nodes"].shapes)):
+            offered.add(queue.tree)
+            yield queue.tree
+
+
+def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
+    """As a cycle would serve them: reservations that bind others, then those within their quota, then by rank."""
+
+    def borrows(queue: Queue, shape: Shape) -> bool:
+        groups = options_by_group(cluster, queue, shape)
+        return not all(any(queue.fits_own_quota(option.charge) for option in options) for options in groups)
+
+    if len(cluster.wanting_room) > 1:
+        for shape in list(cluster.reservers):
+            if shape.queue in cluster.wanting_room and not borrows(shape.queue, shape):
+                yield shape.queue
+    yield from sorted(
+        cluster.wanting_room, key=lambda queue: (borrows(queue, queue.line.first()), queue.line.first_key())
+    )
 
 
 def _held_back(shapes: Iterable[Shape]) -> list[Shape]:
@@ -88,19 +153,6 @@ def _trees(queues: dict[Queue, int]) -> dict[Tree, int]:
     return trees
 
 
-def _wake(step: Pass, woken: _Woken, pardoned: dict[Tree, int]) -> None:
-    """Wake the shapes, and log for each tree how many workloads that was, and the earliest cause."""
-    agenda = step.agenda
-    tallies = {tree: (cause, 0) for tree, cause in pardoned.items()}
-    for shapes, cause in woken:
-        for shape in shapes:
-            if shape.parking and shape.queue and shape not in agenda.awake:
-                earliest, workloads = tallies.get(shape.queue.tree, (cause, 0))
-                tallies[shape.queue.tree] = min(earliest, cause), workloads + len(shape.waiting)
-            agenda.wake(shape, cause)
-    for tree in sorted(tallies, key=lambda tree: (tree.root.name, tree.root.height)):
-        step.cause, workloads = tallies[tree]
-        if tree in pardoned:
-            step.record({"type": "cohort.requeued", "cohort": tree.root.name, "workloads": workloads, "pardons": True})
-        else:
-            step.record({"type": "cohort.requeued", "cohort": tree.root.name, "workloads": workloads})
+def _peers(queues: dict[Queue, int]) -> list[tuple[Queue, int]]:
+    """Every queue of these queues' trees."""
+    return [(queue, cause) for tree, cause in _trees(queues).items() for queue in tree.queues] if queues else []

@@ -27,6 +27,9 @@ class Story:
         self.events = step.events
         self.orders = {sender.removeprefix(NODE_SENDER): orders for sender, orders in step.orders.items()}
         assert not self._checked or list(violations(self.cluster)) == []
+        if self.cluster.paused:
+            self.fact(type="deadline.reached")
+            self.events = step.events + self.events
 
     def unchecked(self):
         """For counting work, to which the check of the invariants would add."""

@@ -1,7 +1,9 @@
 import sys
 
 import orjson
+import pytest
 
+from cohortq.services.requeue import QUEUES_OFFERED_AT_ONCE
 from tests.core.stories import Story
 
 TWO_COHORTS = {"a": {"cohort": "A", "quota": {"cpu": 1}}, "b": {"cohort": "B", "quota": {"cpu": 1}}}
@@ -38,7 +40,7 @@ def test_a_completion_in_one_cohort_requeues_nothing_in_another():
     story = two_full_cohorts(parked_in_a=1000)
     story.finish("b-runs")
     [finished], [requeued] = story.logged("task.finished"), story.logged("cohort.requeued")
-    assert (requeued["cohort"], requeued["workloads"], requeued["cause"]) == ("B", 1, finished["seq"])
+    assert (requeued["cohort"], requeued["queues"], requeued["cause"]) == ("B", ["b"], finished["seq"])
     assert [event["workload"] for event in story.logged("workload.admitted")] == [story.job("b-waits").id]
 
 
@@ -90,3 +92,32 @@ def test_a_group_costs_the_same_work_and_bytes_however_many_are_live():
         return work_of(create_and_remove), len(orjson.dumps(sent))
 
     assert cost(live=2000) == cost(live=1)
+
+
+@pytest.mark.parametrize("strategy", ["StrictFIFO", "BestEffortFIFO", "Backfill"])
+@pytest.mark.parametrize("quota", [{}, {"cpu": 2}])
+def test_a_completion_costs_the_same_however_many_shapes_wait_for_it(strategy, quota):
+    def cost(shapes):
+        story = Story({"q": {"strategy": strategy, "quota": quota}}, n1={"cpu": 2, "memory": "1Ti"}).unchecked()
+        story.submit("first", queue="q")
+        job = {"type": "workload.submitted", "queue": "q", "command": ["true"]}
+        story.send([job | {"resources": {"cpu": 1, "memory": 1 + number}} for number in range(shapes)])
+        return work_of(lambda: story.finish("first"))
+
+    assert cost(shapes=1000) == cost(shapes=10)
+
+
+def test_freed_room_is_offered_to_a_few_queues_and_not_to_all():
+    story = Story({f"q{number}": {} for number in range(100)}, n1={"cpu": 1})
+    story.submit("first", queue="q0")
+    story.send([{"type": "workload.submitted", "queue": f"q{number}", "command": ["true"]} for number in range(100)])
+    story.finish("first")
+    assert len(story.logged("cohort.requeued")) == QUEUES_OFFERED_AT_ONCE
+    assert [event["queue"] for event in story.logged("workload.admitted")] == ["q0"]
+
+
+def test_a_long_pass_pauses_and_the_next_goes_on_where_it_stopped():
+    story = Story(n1={"cpu": 1200})
+    story.submit("array", array="0-1999")
+    assert len(story.logged("pass.paused")) == 2
+    assert [event["index"] for event in story.logged("workload.admitted")] == list(range(1200))

@@ -19,6 +19,14 @@ SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
 STEPS = 80
 
 
+@pytest.fixture(autouse=True)
+def _small_batches(request, monkeypatch):
+    """So that small histories meet what large clusters do."""
+    if request.node.callspec.params["seed"] % 2:
+        monkeypatch.setattr("cohortq.services.requeue.QUEUES_OFFERED_AT_ONCE", 1)
+        monkeypatch.setattr("cohortq.services.cycle.ADMISSIONS_IN_PASS", 2)
+
+
 def played(seed):
     history = RandomHistory(seed)
     for _ in history.play(STEPS):
