@@ -12,6 +12,7 @@ from ..events.log import Event
 from ..workers.calls import pickles
 from ..workers.calls.storage import Command
 from ..workers.calls.wire import Call, Fate, pack
+from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
 from .session import Session
 from .submissions import Submission, told
@@ -39,7 +40,9 @@ class ActorState(Submission):
             self.session.require_open()
             self.futures[number] = future
             if not self.has_ended:
-                outbox.call_actor(self.key, call, partial(self._fail, number))
+                outbox.call_actor(
+                    self.key, call, ActorCall(lambda: number in self.futures, partial(self._fail, number))
+                )
                 return future
         self._fail(number, self._last_error())
         return future

@@ -3,10 +3,10 @@
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from math import ceil
 from typing import Any, NamedTuple, Protocol
 
 import redis
@@ -20,8 +20,7 @@ from ..workers.calls.storage import KEPT_S, Command, calls_key
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
 EVENTS_IN_MESSAGE = 1000
 RETRY_S = 0.1
-# A client numbers its writes, to learn which of the latest a failover lost. An expired count would look like a loss.
-WRITES_REMEMBERED = 256
+# A client numbers its writes, to learn which of them a failover lost. An expired count would look like a loss.
 WRITES_KEPT_S = 86_400
 
 # Appends calls to an actor's stream, once however often it is sent.
@@ -38,17 +37,27 @@ logger = logging.getLogger("cohortq")
 class Request(Protocol):
     adds_work: bool  # A full Redis refuses these. The others wait for room, as they make some.
 
+    @property
+    def has_ended(self) -> bool:
+        """Nothing waits for it any more."""
+
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
         """Return the event to send, if there still is one, and add the keys that it needs."""
 
-    def on_receipt(self, receipt: Receipt) -> None: ...
+    def on_receipt(self, receipt: Receipt) -> None:
+        """Another comes if a failover loses the request, or the pass that answered it."""
+
+
+class ActorCall(NamedTuple):
+    is_unanswered: Callable[[], bool]
+    fail: Callable[[Exception], None]
 
 
 @dataclass(slots=True)
 class _Load:
     requests: list[Request] = field(default_factory=list)
     open: dict[Hashable, Any] = field(default_factory=dict)  # Those of the requests that can still grow.
-    actor_calls: dict[str, list[tuple[bytes, Callable[[Exception], None]]]] = field(default_factory=dict)
+    actor_calls: dict[str, list[tuple[bytes, ActorCall]]] = field(default_factory=dict)
     size_bytes: int = 0
     is_due: bool = False
 
@@ -56,11 +65,17 @@ class _Load:
 class _Write(NamedTuple):
     number: int
     requests: list[Request]
-    refusals: list[Callable[[Exception], None]]  # Of its calls to actors.
+    actor_calls: list[ActorCall]
+    messages: range  # Their numbers.
+
+    @property
+    def is_awaited(self) -> bool:
+        has_request = any(not request.has_ended for request in self.requests)
+        return has_request or any(call.is_unanswered() for call in self.actor_calls)
 
     def fail(self, why: str) -> None:
-        for on_refusal in self.refusals:
-            on_refusal(Refused(why))
+        for call in self.actor_calls:
+            call.fail(Refused(why))
         for request in self.requests:
             request.on_receipt({"error": why})
 
@@ -75,10 +90,11 @@ class Outbox:
         self.writes_key = link.keys.sent(self.sender.id + "-writes")
         self._link = link
         self._load = _Load()
-        self._unanswered: dict[int, Sequence[Request]] = {}
+        self._asked: dict[int, Sequence[Request]] = {}  # By message, for as long as its write is remembered.
         self._append_numbers = count(1)
         self._written = 0
-        self._recent: deque[_Write] = deque(maxlen=WRITES_REMEMBERED)
+        self._remembered: list[_Write] = []
+        self._prune_at = 0
         self._closed = False
         threading.Thread(target=self._serve, name="cohortq-outbox", daemon=True).start()
 
@@ -96,8 +112,8 @@ class Outbox:
     def unsent(self, key: Hashable) -> Any:
         return self._load.open.get(key)
 
-    def call_actor(self, payload: str, call: bytes, on_refusal: Callable[[Exception], None]) -> None:
-        self._load.actor_calls.setdefault(payload, []).append((call, on_refusal))
+    def call_actor(self, payload: str, body: bytes, call: ActorCall) -> None:
+        self._load.actor_calls.setdefault(payload, []).append((body, call))
         self._wake()
 
     def _wake(self) -> None:
@@ -111,7 +127,7 @@ class Outbox:
             self._wake()
 
     def on_reply(self, reply: Reply) -> None:
-        for request, receipt in zip(self._unanswered.pop(reply["number"], ()), reply["receipts"], strict=False):
+        for request, receipt in zip(self._asked.get(reply["number"], ()), reply["receipts"], strict=False):
             request.on_receipt(receipt)
 
     def close(self) -> None:
@@ -134,31 +150,48 @@ class Outbox:
     def _send(self, load: _Load) -> None:
         writes: dict[str, Command] = {}
         sealed = [(request, event) for request in load.requests if (event := request.seal(writes))]
-        refusals = [on_refusal for calls in load.actor_calls.values() for _, on_refusal in calls]
-        write = _Write(self._written + 1, [request for request, _ in sealed], refusals)
-        first_message = self.sender.count + 1
+        calls = [call for calls in load.actor_calls.values() for _, call in calls]
+        first = self.sender.count + 1
+        messages = range(first, first + ceil(len(sealed) / EVENTS_IN_MESSAGE))
+        write = _Write(self._written + 1, [request for request, _ in sealed], calls, messages)
         try:
             survived = self._commit([*writes.values(), *self._messages(sealed), *self._appends(load)], write.number)
         except (redis.RedisError, Refused) as error:
-            for number in range(first_message, self.sender.count + 1):
-                self._unanswered.pop(number, None)
+            self._forget(write)
             self._refuse(write, error)
             return
-        while self._recent and self._recent[-1].number > survived:
-            self._recent.pop().fail("Redis lost the request in a failover, after it had taken it. It may have run.")
+        while self._remembered and self._remembered[-1].number > survived:
+            self._forget(lost := self._remembered.pop())
+            lost.fail("Redis lost the request in a failover, after it had taken it. It may have run.")
         self._written = write.number
-        self._recent.append(write)
+        self._remember(write)
+
+    def _remember(self, write: _Write) -> None:
+        """For as long as anything waits for it. The others are dropped whenever the list has doubled."""
+        if len(self._remembered) >= self._prune_at:
+            earlier, self._remembered = self._remembered, []
+            for each in earlier:
+                if each.is_awaited:
+                    self._remembered.append(each)
+                else:
+                    self._forget(each)
+            self._prune_at = 2 * len(self._remembered)
+        self._remembered.append(write)
+
+    def _forget(self, write: _Write) -> None:
+        for number in write.messages:
+            self._asked.pop(number, None)
 
     def _messages(self, sealed: list[tuple[Request, dict[str, Any]]]) -> Iterator[Command]:
         for start in range(0, len(sealed), EVENTS_IN_MESSAGE):
             requests, events = zip(*sealed[start : start + EVENTS_IN_MESSAGE], strict=True)
             yield self.sender.prepare(events, reply=True)
-            self._unanswered[self.sender.count] = requests
+            self._asked[self.sender.count] = requests
 
     def _appends(self, load: _Load) -> Iterator[Command]:
         for payload, calls in load.actor_calls.items():
             keys = calls_key(self._link.keys, payload), self.appends_key
-            yield "EVAL", _CALL_ACTOR, 2, *keys, next(self._append_numbers), KEPT_S, *(call for call, _ in calls)
+            yield "EVAL", _CALL_ACTOR, 2, *keys, next(self._append_numbers), KEPT_S, *(body for body, _ in calls)
 
     def _commit(self, commands: list[Command], number: int) -> int:
         """Write through any outage, as all of it is safe to repeat. Returns the last write that Redis knew before."""

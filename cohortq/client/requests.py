@@ -18,6 +18,10 @@ class Plain:
         self.adds_work = event.get("type") not in ("workload.cancelled", "client.left")
         self.receipt: Future[Receipt] = Future()
 
+    @property
+    def has_ended(self) -> bool:
+        return self.receipt.done()
+
     def seal(self, writes: dict[str, Command]) -> dict[str, Any]:
         return self.event
 
@@ -26,7 +30,7 @@ class Plain:
 
 
 def keep_first(future: Future[Receipt], receipt: Receipt) -> None:
-    """An error follows a first receipt if Redis loses the request afterwards."""
+    """Another receipt can follow after a failover."""
     with suppress(InvalidStateError):
         future.set_result(receipt)
 

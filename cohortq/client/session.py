@@ -153,13 +153,19 @@ class Session:
             return submission
 
     def note_accepted(self, submission: Submission, receipt: Receipt) -> None:
-        self.mailbox.by_id[receipt["workload"]] = submission
+        """If a failover lost the pass that accepted it, it is accepted again, perhaps under another id."""
+        self._drop_id(submission)
+        submission.id = receipt["workload"]
+        self.mailbox.by_id[submission.id] = submission
         for notice in receipt.get("notices", ()):
             self._warn_once(notice)
 
-    def forget(self, submission: Submission) -> None:
+    def _drop_id(self, submission: Submission) -> None:
         if self.mailbox.by_id.get(submission.id or "") is submission:  # After a failover, an id can be given again.
             self.mailbox.by_id.pop(submission.id or "", None)
+
+    def forget(self, submission: Submission) -> None:
+        self._drop_id(submission)
         in_use = not submission.is_ours or (submission.detached and self._has_left)
         if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not in_use:
             self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))

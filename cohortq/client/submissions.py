@@ -50,7 +50,8 @@ class Submission:
         return bool(self.fields.get("detached"))
 
     def await_id(self) -> str:
-        return awaited(self.receipt)["workload"]
+        first = awaited(self.receipt)
+        return self.id or first["workload"]
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
         in_group = {"group": self.group.id} if self.group else {}
@@ -68,8 +69,7 @@ class Submission:
     def on_receipt(self, receipt: Receipt) -> None:
         if "error" in receipt:
             self.end(Refused(receipt["error"]))
-        else:
-            self.id = receipt["workload"]
+        elif not self.has_ended:
             self.session.note_accepted(self, receipt)
         keep_first(self.receipt, receipt)
 

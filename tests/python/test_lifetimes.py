@@ -120,6 +120,37 @@ def test_work_that_a_failover_lost_fails_and_does_not_hang(make_server):
     client.shutdown(cancel_futures=True)
 
 
+def test_a_lost_call_fails_however_many_writes_followed_it(make_server):
+    server = make_server(appendonly="no", save="")
+    client = Client(server.url)
+    calls = []
+    for count in range(1, 400):
+        calls.append(client.submit(abs, count))
+        eventually(lambda count=count: server.link.redis.xlen(server.link.keys.inbox) == count)
+    server.restart()
+    assert isinstance(calls[0].exception(60), Refused)
+    client.shutdown(cancel_futures=True)
+
+
+def test_a_call_whose_acceptance_a_failover_lost_gets_its_outcome_under_its_new_id(make_server, make_cluster, connect):
+    server = make_server(appendonly="no", save="")
+    cluster = make_cluster(url=server.url, nodes=0, schedulers=0, projector=False)
+    call = connect(cluster).submit(int, "x")
+    eventually(lambda: server.link.redis.xlen(server.link.keys.inbox))
+    server.link.redis.save()
+    scheduler = cluster.start_scheduler()
+    first_id = call.job
+    scheduler.kill()
+    server.restart()
+    # The id is that of the event, so one more event ahead of it gives another.
+    inbox, redis = server.link.keys.inbox, server.link.redis
+    [(entry, fields)] = redis.xrange(inbox)
+    redis.pipeline().xdel(inbox, entry).xadd(inbox, {"event": "{}"}).xadd(inbox, fields).execute()
+    cluster.start()
+    assert isinstance(call.exception(60), ValueError)
+    assert call.job != first_id
+
+
 def test_a_full_redis_refuses_calls_and_takes_them_again_once_it_has_room(server, cluster, connect):
     client = connect(cluster)
     server.link.redis.config_set("maxmemory", 1)
