@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from datetime import datetime
 
 import click
 
@@ -10,6 +11,7 @@ from ..events.amounts import format_amount
 from ..events.connection import OUTAGES, Link, redacted
 from ..events.errors import Unreachable
 from ..events.streams import log_head, unreachable
+from ..workers import incidents
 from ..workers.local import open_cluster
 from ..workers.presence import count_present, present
 from ..workers.scheduler.commit import load_of
@@ -36,6 +38,7 @@ class Status:
     scheduler_lag: int  # Messages in the inbox.
     projector_lag: int  # Events that the views lack.
     durability: Durability
+    incidents: list[tuple[float, str]]  # Each with its time.
 
 
 @click.command("status")
@@ -75,6 +78,7 @@ def _look(link: Link) -> Status:
             scheduler_lag=link.redis.xlen(link.keys.inbox),
             projector_lag=max(0, head - projected),
             durability=durability_of(link),
+            incidents=incidents.recent(link),
         )
     except OUTAGES as error:
         raise unreachable(link, error) from None
@@ -96,6 +100,8 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
         f"appendonly yes, appendfsync {server.appendfsync or 'hidden'}" if server.appendonly else "appendonly no"
     )
     yield "Durability", f"{appending}, maxmemory-policy {server.maxmemory_policy}"
+    for when, text in found.incidents:
+        yield "Incident", f"{datetime.fromtimestamp(when):%F %T} {text}"
 
 
 def _problems(found: Status) -> Iterator[str]:

@@ -104,6 +104,17 @@ def test_output_goes_by_age_and_then_oldest_first_by_size_but_not_while_it_is_wr
     assert list(files.root.iterdir()) == []
 
 
+def test_the_output_of_a_retired_name_is_swept_by_a_node_that_shares_its_folder(files, tmp_path):
+    retired, quiet = (OutputFiles(tmp_path, "history", name) for name in ("retired", "quiet"))
+    for node in files, retired, quiet:
+        write(node, Attempt("7"), b"x", age_s=10**6)
+        os.utime(node.root, (0, 0))
+    quiet.sweep(10**10, 10**9, ())
+    files.sweep(1000, 10**9, {files.stem(Attempt("7"))})
+    assert not retired.root.exists()
+    assert quiet.sizes("7", 0, 1) == files.sizes("7", 0, 1) == {Attempt("7"): 1}
+
+
 def test_a_file_server_serves_its_own_folder_only(link, tmp_path):
     (tmp_path / "served").mkdir()
     (tmp_path / "served/a").write_bytes(b"x" * CHUNK_BYTES + b"y")

@@ -12,6 +12,7 @@ from ...events.connection import Link
 from ...events.errors import Refused
 from ...events.log import Ending, Kind
 from ...events.orders import Order
+from .. import incidents
 from ..output.files import Attempt, OutputFiles
 from ..presence import Presence
 from . import instructions as do
@@ -207,8 +208,10 @@ class Incarnation:
             case do.Beat():
                 self._presence.sender = self._uplink.incarnation
                 log.info("Node %s has joined.", self.name)
-            case do.Say(text):
+            case do.Say(text, is_incident):
                 log.warning("%s", text)
+                if is_incident:
+                    self.write(*incidents.record(self.link.keys, f"Node {self.name}: {text}"))
             case do.End(rejoin):
                 self._rejoin = rejoin
                 self._flush()

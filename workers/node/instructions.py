@@ -88,6 +88,7 @@ class Say(NamedTuple):
     """Tell the operator."""
 
     text: str
+    is_incident: bool = False  # It shows in `cohortq status` too.
 
 
 class End(NamedTuple):

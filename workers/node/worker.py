@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from secrets import token_hex
 
+import redis
+
 from ...events import limits
 from ...events.amounts import GPU, MILLI, all_in_units, format_amounts
 from ...events.connection import OUTAGES, Link
@@ -53,15 +55,22 @@ class Worker:
             (self._settings.folder / "output").mkdir(0o700, exist_ok=True)
         except OSError as error:
             log.warning("Can't make the folder for jobs' output: %s", error)  # The probe will cordon the node.
-        try:
-            files, address = self._prepare_to_join()
-        except OUTAGES as error:
-            raise unreachable(self._link, error) from None
+        files, address = self._prepare_once_loaded()
         with (
             Answerer(self._link, f"node {self._name}", self._answer),
             Presence(self._link, f"node:{self._name}") as presence,
         ):
             asyncio.run(self._live(files, address, presence))
+
+    def _prepare_once_loaded(self) -> tuple[OutputFiles, str]:
+        """A server that is loading its data is worth waiting for. One that is away may be a mistyped address."""
+        while True:
+            try:
+                return self._prepare_to_join()
+            except redis.BusyLoadingError:
+                time.sleep(RETRY_S)
+            except OUTAGES as error:
+                raise unreachable(self._link, error) from None
 
     def _prepare_to_join(self) -> tuple[OutputFiles, str]:
         """Of two workers that pass this at once, the scheduler dismisses one, which then fails it."""

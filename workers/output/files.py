@@ -1,6 +1,7 @@
 """Where a node keeps its jobs' output, and for how long."""
 
 import os
+import shutil
 import time
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -15,6 +16,7 @@ from ...events.connection import Link
 
 STREAMS = (".out", ".err")
 _BLOCK_BYTES = 4096  # The least that a file or folder takes on disk.
+_LEAST_ABSENCE_S = 86_400  # Before a node's folder is taken for abandoned: far more than lies between its sweeps.
 
 
 class Attempt(NamedTuple):
@@ -61,6 +63,7 @@ class OutputFiles:
 
         It takes two passes, as there can be too many files to sort in memory.
         """
+        self._remove_abandoned(max(keep_s, _LEAST_ABSENCE_S))
         bytes_by_minute: Counter[float] = Counter()
         for _, written_at, size in self._finished_files(running):
             bytes_by_minute[written_at // 60] += size
@@ -79,8 +82,19 @@ class OutputFiles:
                     os.unlink(path)
                     os.rmdir(os.path.dirname(path))  # Fails unless that was its last file.
 
+    def _remove_abandoned(self, absent_s: float) -> None:
+        """Each sweep touches its node's folder. So one that is long untouched has a name that no worker bears now."""
+        with suppress(FileNotFoundError):
+            os.utime(self.root)
+        for history in _entries(self.root.parent.parent):
+            for node in _entries(history.path):
+                with suppress(OSError):
+                    if node.name.startswith("node-") and node.stat().st_mtime < time.time() - absent_s:
+                        shutil.rmtree(node.path)
+                        os.rmdir(history.path)  # Fails unless that was its last node.
+
     def _finished_files(self, running: Container[str]) -> Iterator[tuple[str, float, int]]:
-        """This node's files from other histories too, as nothing else would ever delete them."""
+        """This node's files from other histories too, as they count against its retention."""
         for history in _entries(self.root.parent.parent):
             for workload in _entries(f"{history.path}/{self.root.name}"):
                 for file in _entries(workload.path):
