@@ -68,7 +68,9 @@ class Server:
 
     def start(self):
         (self.folder / "redis.conf").write_text(configuration(self.options | {"logfile": "redis.log"}))
-        self.process = subprocess.Popen([server_program(), "redis.conf"], cwd=self.folder, stdin=subprocess.DEVNULL)
+        # Python ignores SIGXFSZ. A server that does too takes a limit on file size for a full disk.
+        options = {"cwd": self.folder, "stdin": subprocess.DEVNULL, "restore_signals": False}
+        self.process = subprocess.Popen([server_program(), "redis.conf"], **options)
         eventually(lambda: self.process.poll() is not None or self.link.redis.ping())
         assert self.process.poll() is None, (self.folder / "redis.log").read_text()
 

@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from cohortq.events.connection import connect
-from tests.harness import COHORTQ, eventually, free_port
+from tests.harness import COHORTQ, eventually, free_port, is_running
 
 
 def test_a_port_needs_the_password_which_is_in_no_status_argument_or_job(cli):
@@ -71,3 +71,33 @@ def test_the_line_that_up_prints_joins_another_machine(two_machines, cli):
     cli.started.append(subprocess.Popen([*second, "sh", "-c", line], env=elsewhere))
     eventually(lambda: cli.json("nodes"))
     assert "192.0.2.2" in cli("run", "--", "ip", "address").stdout
+
+
+def test_a_node_that_is_cut_off_is_declared_dead_and_stops_its_stale_attempt_on_return(two_machines, cli):
+    def set_wire(state):
+        subprocess.run([*second, "ip", "link", "set", "wire", state], check=True)
+
+    def states():
+        return {node["name"]: node["state"] for node in cli.json("nodes")}
+
+    first, second = two_machines
+    up = [*first, *COHORTQ, "up", "--detach", "--listen", "192.0.2.1:6390"]
+    line = subprocess.check_output(up, env=cli.env | {"COHORTQ_NODE_TIMEOUT": "3"}, text=True)
+    far = {"COHORTQ_HOME": str(cli.folder / "far"), "COHORTQ_URL": line.split()[0].removeprefix("COHORTQ_URL=")}
+    cli.started.append(subprocess.Popen([*second, *COHORTQ, "worker", "node", "--name", "far"], env=cli.env | far))
+    eventually(lambda: "far" in states())
+    script = "echo $$ > new; mv new pid$COHORTQ_ATTEMPT; until [ -e go ]; do sleep 0.05; done; echo $$ >> finishers"
+    job = cli.submit("--node", "far", "--soft", "--", "sh", "-c", script)
+    eventually((cli.folder / "pid1").exists)
+    stale = int((cli.folder / "pid1").read_text())
+
+    set_wire("down")
+    eventually((cli.folder / "pid2").exists)
+    assert states()["far"] == "dead" and is_running(stale)
+
+    set_wire("up")
+    eventually(lambda: not is_running(stale) and states()["far"] == "ready")
+    (cli.folder / "go").touch()
+    cli("wait", job)
+    assert (cli.folder / "finishers").read_text() == (cli.folder / "pid2").read_text()
+    assert f"Stopped: job {job} index 0 attempt 1" in cli("status").stdout

@@ -1,15 +1,19 @@
 """Schedulers and servers die, pause and are replaced, and every accepted job still has one outcome."""
 
+import resource
 import signal
 import subprocess
 
+import psutil
 import pytest
 
+from cohortq import Client
 from cohortq.events.connection import connect
 from cohortq.events.errors import Refused
 from cohortq.workers.presence import present
+from cohortq.workers.scheduler.durability import durability_of
 from cohortq.workers.scheduler.election import leader_of
-from tests.harness import Cli, eventually, free_port, server_program
+from tests.harness import PATIENCE_S, Cli, eventually, free_port, server_program
 
 
 def leader_and_standby(cluster):
@@ -79,6 +83,34 @@ def test_a_full_redis_refuses_new_work_clearly_and_recovers(cluster):
     assert cluster.outcome(cluster.submit("true")) == "succeeded"
 
 
+@pytest.mark.parametrize("appendfsync", ["everysec", "always"])
+def test_a_redis_with_a_full_disk_refuses_new_work_and_recovers(make_server, make_cluster, tmp_path, appendfsync):
+    def limit_files_to(size):
+        psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    server = make_server(appendfsync=appendfsync)
+    cluster = make_cluster(url=server.url)
+    running = cluster.submit(*waiting_for(tmp_path / "go"))
+    cluster.await_event("task.started", workload=running)
+    cluster.projector.send_signal(signal.SIGSTOP)  # So that it has something to write once the disk is full.
+    queued = cluster.submit("true")
+    limit_files_to(0)
+    if appendfsync == "always":  # The server exits sooner than acknowledge a write that it can't keep.
+        server.process.wait(PATIENCE_S)
+    else:
+        eventually(lambda: durability_of(server.link).writes_fail)
+    cluster.projector.send_signal(signal.SIGCONT)
+    (tmp_path / "go").touch()
+    assert ("out of reach" if appendfsync == "always" else "File too large") in cluster.cli.refusal("submit", "true")
+    if appendfsync == "always":
+        server.start()
+    else:
+        assert "can't write to its disk" in cluster.cli("status", check=False).stdout
+        limit_files_to(resource.RLIM_INFINITY)
+    assert cluster.outcome(running) == cluster.outcome(queued) == "succeeded"
+    assert cluster.cli("run", "--", "echo", "hi").stdout == "hi\n"
+
+
 @pytest.fixture
 def replicated(make_server, tmp_path):
     """A primary, and the URL of the sentinel that watches it and its replica."""
@@ -100,16 +132,23 @@ def replicated(make_server, tmp_path):
             sentinel.kill()
 
 
-def test_every_worker_rides_out_a_sentinel_failover(replicated, make_cluster, tmp_path):
+def test_every_worker_and_client_rides_out_a_sentinel_failover(replicated, make_cluster, tmp_path, request):
     primary, url = replicated
     cluster = make_cluster(url=url)
     running = cluster.submit(*waiting_for(tmp_path / "go"))
-    cluster.await_event("task.started", workload=running)
+    client = Client(url)
+    request.addfinalizer(lambda: client.shutdown(cancel_futures=True))
+    call, actor = client.submit(subprocess.call, waiting_for(tmp_path / "go")), client.actor(list, "ab")
+    assert actor.pop().result(PATIENCE_S) == "b"
+    for job in running, call.job:
+        cluster.await_event("task.started", workload=job)
     primary.link.redis.pipeline(transaction=False).set("flush", 1).wait(1, 5000).execute()
     primary.kill()
     (tmp_path / "go").touch()
     assert cluster.outcome(running) == "succeeded"
     assert cluster.cli("run", "--", "echo", "hi").stdout == "hi\n"
+    assert (call.result(PATIENCE_S), actor.pop().result(PATIENCE_S)) == (0, "a")
+    assert "secret" not in client.submit(subprocess.getoutput, "env").result(PATIENCE_S)
     assert cluster.cli.json("show", running)["attempts"] == 1
     cluster.cli("replay", "--verify")
 

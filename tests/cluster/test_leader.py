@@ -5,6 +5,8 @@ import pytest
 
 from cohortq.events import limits
 from cohortq.events.codec import Position
+from cohortq.events.documents import NESTING
+from cohortq.events.requests import REQUESTS
 from cohortq.events.streams import read_events
 from cohortq.projections.cluster import Cluster
 from cohortq.workers.scheduler import leader as leading
@@ -38,7 +40,7 @@ def served(link, *entries):
         ({"other": "x"}, "no field named event"),
         ({"event": "{"}, "JSON"),
         ({"event": b"\xff"}, "JSON"),
-        ({"event": "[" * 5000 + "]" * 5000}, "JSON"),
+        ({"event": "[" * 1025 + "]" * 1025}, "depth"),
         ({"event": "[" + "0," * limits.EVENTS_IN_MESSAGE + "0]"}, "the limit is 100,000"),
         ({"event": "7"}, "object"),
         ({"event": "{", "sender": b"\xff", "reply": "1", "number": "9" * 5000}, "JSON"),
@@ -48,6 +50,28 @@ def test_an_unreadable_entry_is_rejected_and_harms_no_other(fake_link, fields, r
     names, [rejection] = served(fake_link, {"event": job("before")}, fields, {"event": job("after")})
     assert names == ["before", "after"]
     assert reason in rejection
+
+
+@pytest.mark.parametrize("brackets", [("[", "]"), ('{"a":', "}")])
+def test_an_event_nested_to_the_limit_is_rejected_for_its_field(fake_link, brackets):
+    deep = brackets[0] * (NESTING - 2) + "1" + brackets[1] * (NESTING - 2)
+    events = [
+        f'{{"type":"{kind}","{field}":{value}}}'
+        for kind, model in REQUESTS.items()
+        for field in model.model_fields.keys() - {"type"}
+        for value in (deep, f"[{deep}]", f'{{"a":{deep}}}')
+    ]
+    _, rejections = served(fake_link, *({"event": event} for event in events))
+    assert len(rejections) == len(events)
+    assert [reason for reason in rejections if "bug" in reason or "nests" in reason] == []
+
+
+@pytest.mark.parametrize("depth", [NESTING, 1000])
+def test_an_event_nested_past_the_limit_is_rejected_and_harms_no_other_of_its_entry(fake_link, depth):
+    deep = b'{"type":"workload.submitted","resources":%b}' % (b"[" * depth + b"]" * depth)
+    names, [rejection] = served(fake_link, {"event": b"[%b,%b]" % (deep, job("after"))})
+    assert names == ["after"]
+    assert "64 deep" in rejection
 
 
 def test_an_entry_past_the_size_limit_is_rejected(fake_link, monkeypatch):

@@ -7,9 +7,11 @@ import orjson
 
 from ...events import limits
 from ...events.connection import Entry, Link
+from ...events.documents import NESTING
 
 _ENTRIES_IN_READ = 1000
 _EVENTS_IN_BURST = 2000  # A burst ends with the message that passes this.
+_CONTAINERS = dict, list
 
 
 class Message(NamedTuple):
@@ -47,6 +49,16 @@ def parse(entry_id: bytes, fields: dict[bytes, bytes]) -> Message:
         return Message(entry_id, sender, reply_number, _events_in(fields.get(b"event")))
     except ValueError as error:
         return Message(entry_id, sender, reply_number, [], f"Inbox entry {entry_id.decode()} {error}.")
+
+
+def is_too_deep(event: object) -> bool:
+    """Whether lists and objects nest so deep that code which recurses could run out of stack."""
+    level: Any = [[event]]
+    for _ in range(NESTING + 1):
+        values = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        if not (level := [inner for each in values for inner in each if isinstance(inner, _CONTAINERS)]):
+            return False
+    return True
 
 
 def _events_in(body: bytes | None) -> list[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...events.codec import Position
+from ...events.documents import NESTING
 from ...events.log import FORMAT
 from ...events.orders import Receipt, Reply
 from ...projections.cluster import Cluster
@@ -17,7 +18,7 @@ from ...services.reactions import accept
 from ..history import latest_state
 from .commit import Commit, Load
 from .election import Term
-from .inbox import Inbox, Message
+from .inbox import Inbox, Message, is_too_deep
 from .liveness import Watch
 
 logger = logging.getLogger(__name__)
@@ -137,6 +138,10 @@ class Leader:
 
 
 def _take_in(step: Pass, message: Message) -> list[Receipt]:
-    if message.fault is None:
-        return receive(step, message.events, message.sender)
-    return [reject(step, message.fault)] * max(1, len(message.events))
+    if message.fault is not None:
+        return [reject(step, message.fault)] * max(1, len(message.events))
+    too_deep = f"An event may nest lists and objects {NESTING} deep, and this one nests deeper."
+    return [
+        reject(step, too_deep) if is_too_deep(event) else receive(step, [event], message.sender)[0]
+        for event in message.events
+    ]
