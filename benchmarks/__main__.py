@@ -24,25 +24,27 @@ BENCHMARKS = {
     "scale": ("scale", 30),
     "core": ("scale", 30),
 }
+PARTS_OF_PEERS = {"rq": ("rq_jobs", 10), "submissions": ("throughput", 5), "leases": ("throughput", 3)}
+RUNNABLE = BENCHMARKS | PARTS_OF_PEERS
 QUICK = Effort(size=0.02, runs=1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(BENCHMARKS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(RUNNABLE)}")
     parser.add_argument("--quick", action="store_true", help="one run of small counts, to see that it works")
     parser.add_argument("--size", type=float, metavar="SHARE", help="a share of the full counts, such as 0.1")
     asked = parser.parse_args()
     for name in asked.names:
-        if name not in BENCHMARKS:
-            parser.error(f"there is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}.")
+        if name not in RUNNABLE:
+            parser.error(f"there is no benchmark {name!r}. Choose from {', '.join(RUNNABLE)}.")
     effort = QUICK if asked.quick else Effort()
     for name in asked.names or BENCHMARKS:
         run(name, effort._replace(size=asked.size or effort.size))
 
 
 def run(name: str, effort: Effort) -> None:
-    module, limit_minutes = BENCHMARKS[name]
+    module, limit_minutes = RUNNABLE[name]
     benchmark = getattr(import_module(f".{module}", __package__), name)
 
     def give_up(*_: object) -> None:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -74,4 +75,4 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 def percentile(samples: Sequence[float], percent: int) -> float:
-    return sorted(samples)[len(samples) * percent // 100]
+    return sorted(samples)[ceil(len(samples) * percent / 100) - 1]

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 
-from . import rq_jobs, trials
+from . import trials
 from .figures import Effort, Row, Target
+from .rq_jobs import rq
 from .systems import ours
 from .throughput import leases, submissions
 
@@ -48,16 +49,5 @@ def peers(effort: Effort) -> Iterator[Row]:
         for package in PEERS:
             yield Row(work, "% of slots busy", durable[trial], *against(package, trial), Target("at least", 95))
     yield from leases(effort)
-    yield from _rq(effort)
+    yield from rq(effort)
     yield from submissions(effort)
-
-
-def _rq(effort: Effort) -> Iterator[Row]:
-    forking, simple, everysec, durable = (
-        effort.repeat(rq_jobs.jobs_a_second, workers, appendfsync, effort.count(1000))
-        for _, appendfsync, workers in rq_jobs.SYSTEMS
-    )
-    worker = f"rq worker {version('rq')}"
-    yield Row("RQ jobs, everysec", "a second", everysec, worker, forking, Target("at least", 5, "ratio"))
-    yield Row("RQ jobs, everysec", "a second", everysec, "its SimpleWorker", simple)
-    yield Row("RQ jobs", "a second", durable, worker, forking)

@@ -1,106 +1,61 @@
-"""No-op RQ jobs a second on two slots: `rq worker`, its SimpleWorker, and cohortq.
+"""No-op RQ jobs on two slots, under `rq worker`, its SimpleWorker, and cohortq."""
 
-Each run has a fresh server and warm workers. The jobs are enqueued in one transaction, and timed from then until the
-last is in the finished registry.
-
-    python benchmarks/rq_jobs.py [--jobs N] [--repeats N]
-"""
-
-import argparse
-import os
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 
 import redis
 from rq import Queue
 
-from cohortq.workers.local.server import DURABLE, configuration, server_program
+from tests.harness import LiveCluster
 
-SLOTS = 2
+from .figures import Effort, Row, Target, seconds
+from .rig import SLOTS, live_cluster
+
 WARM_UP_JOBS = 50
-PATIENCE_S = 600
-
-COHORTQ = [sys.executable, "-m", "cohortq", "worker"]
-RQ = [sys.executable, "-m", "rq.cli", "worker", "--quiet"]
-OURS = [
-    [*COHORTQ, "scheduler"],
-    [*COHORTQ, "projector"],
-    [*COHORTQ, "node", "--resources", f"cpu={SLOTS}"],
-    [*COHORTQ, "rq", "default"],
-]
-SYSTEMS = [
-    ("rq worker", "everysec", [RQ] * SLOTS),
-    ("rq SimpleWorker, which isolates nothing", "everysec", [[*RQ, "--worker-class", "rq.SimpleWorker"]] * SLOTS),
-    ("cohortq", "everysec", OURS),
-    ("cohortq, default durability", "always", OURS),
-]
 
 
-@contextmanager
-def running(command: list[str], folder: str, environment: dict[str, str] | None = None) -> Iterator[None]:
-    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(5)
-            process.kill()
+def rq(effort: Effort) -> Iterator[Row]:
+    """No-op RQ jobs a second, from their enqueueing until all are in the finished registry."""
+    forking, simple = _rq_worker("rq.Worker", effort), _rq_worker("rq.SimpleWorker", effort)
+    everysec, durable = _bridged("everysec", effort), _bridged("always", effort)
+    worker = f"rq worker {version('rq')}"
+    yield Row("RQ jobs, everysec", "a second", everysec, worker, forking, Target("at least", 5, "ratio"))
+    yield Row("RQ jobs, everysec", "a second", everysec, "its SimpleWorker", simple)
+    yield Row("RQ jobs", "a second", durable, worker, forking)
 
 
-def jobs_a_second(workers: list[list[str]], appendfsync: str, jobs: int) -> float:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        url = f"unix://{folder}/redis.sock"
-        options = {"port": 0, "unixsocket": f"{folder}/redis.sock", "appendfsync": appendfsync, "logfile": "redis.log"}
-        Path(folder, "redis.conf").write_text(configuration(DURABLE | options))
-        stack.enter_context(running([server_program(), "redis.conf"], folder))
-        queue = Queue(connection=redis.Redis.from_url(url))
-        await_finished(queue, 0)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("COHORTQ_")}
-        environment |= {"COHORTQ_URL": url, "COHORTQ_HOME": folder, "RQ_REDIS_URL": url}
-        for worker in workers:
-            stack.enter_context(running(worker, folder, environment))
-        queue.enqueue_many([Queue.prepare_data("time.sleep", (0.02,))] * WARM_UP_JOBS)
-        await_finished(queue, WARM_UP_JOBS)
-
-        transaction = queue.connection.pipeline()
-        queue.enqueue_many([Queue.prepare_data("os.getpid")] * jobs, pipeline=transaction)
-        transaction.execute()
-        began = time.perf_counter()
-        await_finished(queue, WARM_UP_JOBS + jobs)
-        return jobs / (time.perf_counter() - began)
+def _rq_worker(worker_class: str, effort: Effort) -> list[float]:
+    with live_cluster(nodes=0, appendfsync="everysec", schedulers=0, projector=False) as cluster:
+        command = [sys.executable, "-m", "rq.cli", "worker", "--quiet", "--url", cluster.url, "-w", worker_class]
+        cluster.cli.started += [subprocess.Popen(command, cwd=cluster.cli.folder) for _ in range(SLOTS)]
+        return _rates(cluster, effort)
 
 
-def await_finished(queue: Queue, count: int) -> None:
-    give_up_at = time.monotonic() + PATIENCE_S
-    while time.monotonic() < give_up_at:
-        with suppress(redis.ConnectionError):
-            if queue.finished_job_registry.get_job_count(cleanup=False) >= count:
-                return
+def _bridged(appendfsync: str, effort: Effort) -> list[float]:
+    with live_cluster(appendfsync=appendfsync) as cluster:
+        cluster.cli.start("worker", "rq", "default", env={"RQ_REDIS_URL": cluster.url})
+        return _rates(cluster, effort)
+
+
+def _rates(cluster: LiveCluster, effort: Effort) -> list[float]:
+    queue, jobs = Queue(connection=redis.Redis.from_url(cluster.url)), effort.count(1000)
+
+    def run_s(count: int, function: str, *arguments: object) -> float:
+        registry = queue.finished_job_registry
+        finished = registry.get_job_count(cleanup=False) + count
+        with queue.connection.pipeline() as transaction:
+            queue.enqueue_many([Queue.prepare_data(function, arguments)] * count, pipeline=transaction)
+            transaction.execute()
+        return seconds(_await, lambda: registry.get_job_count(cleanup=False) >= finished)
+
+    run_s(WARM_UP_JOBS, "time.sleep", 0.02)
+    return [jobs / took_s for took_s in effort.repeat(run_s, jobs, "os.getpid")]
+
+
+def _await(condition: Callable[[], bool]) -> None:
+    """RQ announces no job's end, so this looks often."""
+    while not condition():
         time.sleep(0.01)
-    sys.exit(f"{count} jobs didn't finish in {PATIENCE_S} s.")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=2000)
-    parser.add_argument("--repeats", type=int, default=3)
-    asked = parser.parse_args()
-    print("| system | appendfsync | jobs a second, median (range) | times `rq worker` |\n|---|---|---|---|")
-    baseline = None
-    for name, appendfsync, workers in SYSTEMS:
-        rates = [jobs_a_second(workers, appendfsync, asked.jobs) for _ in range(asked.repeats)]
-        median = statistics.median(rates)
-        baseline = baseline or median
-        spread = f"{median:,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
-        print(f"| {name} | {appendfsync} | {spread} | {median / baseline:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

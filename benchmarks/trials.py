@@ -30,12 +30,14 @@ Results = dict[str, list[float]]  # The figure of each run, by trial.
 
 
 def all_trials(system: Any, effort: Effort) -> Results:
-    results = {name: pipelined(system, name, effort) for name in PIPELINED if hasattr(system, name)}
+    system.naps([0.2] * WARM_UP)  # Long enough for every slot to get a worker.
+    results = {
+        "short": effort.repeat(_busy_percent, system, [0.01] * effort.count(400)),
+        "mixed": effort.repeat(_busy_percent, system, _mix(effort)),
+    }
     if hasattr(system, "call"):
         results |= round_trips(system, effort)
-    results["short"] = effort.repeat(_busy_percent, system, [0.01] * effort.count(400))
-    results["mixed"] = effort.repeat(_busy_percent, system, _mix(effort))
-    return results
+    return results | {name: pipelined(system, name, effort) for name in PIPELINED if hasattr(system, name)}
 
 
 def pipelined(system: Any, name: str, effort: Effort, count: int | None = None) -> list[float]:
