@@ -121,15 +121,11 @@ class Audit:
         for event in step.events:
             require(event["type"] != "workload.admitted", f"Job {event.get('workload')} fits, but nothing woke it.")
 
-    def at_the_end(self, nodes, clients):
+    def at_the_end(self, clients):
         for key, job in self._accepted.items():
             require(self._submissions.get(key, {}).get("workload") == job, f"Job {job} was accepted, and then lost.")
         for submission in self._submissions.values():
             require(submission["workload"] in self._outcomes, f"Job {submission['workload']} has no outcome.")
-        for node in nodes:
-            machine = node.life.machine
-            held = node.children or node.life.slots or list(machine.works()) or machine._prepared
-            require(not held, f"{node.name} still holds {held}.")
         for client in clients:
             entries = self._store.stream(self._keys.mailbox(client.id)).entries
             mail = [each for _, fields in entries for each in orjson.loads(fields[1])]

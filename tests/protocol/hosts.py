@@ -52,20 +52,24 @@ class Client(Host):
 
     def boot(self):
         self.requests = Queue()
-        self.id, self.busy = None, False
+        self.id, self._asking = None, False
         super().boot()
+
+    @property
+    def busy(self):
+        return self._asking or self.requests.qsize()
 
     def main(self):
         sender = Sender(self.link)
         self.id = sender.id
         with Presence(self.link, sender.id, sender.id):
             while events := self.requests.get():
-                self.busy = True
+                self._asking = True
                 for event in events:
                     if event.pop("attached", False):
                         event["client"] = sender.id
                 self.world.audit.answered(events, self._ask(sender, events)["receipts"])
-                self.busy = bool(self.requests.qsize())
+                self._asking = False
 
     def _ask(self, sender, events):
         while True:
@@ -78,8 +82,9 @@ class Client(Host):
 class Node(Host):
     """Only its jobs' processes are make-believe. They go on while the worker is paused, and die with it."""
 
-    def __init__(self, world, name, resources, labels):
-        self.resources, self.labels = resources, labels
+    def __init__(self, world, name, zone):
+        self.resources = {"cpu": world.random.randint(2, 5), "gpu": world.random.randint(0, 2)}
+        self.labels = {"zone": zone}
         self.children = []
         self.disk_full = False
         super().__init__(world, name)
@@ -108,6 +113,10 @@ class Node(Host):
     def crash(self):
         self.children.clear()
         super().crash()
+
+    def holdings(self):
+        machine = self.life.machine
+        return self.children or self.life.slots or list(machine.works()) or machine._prepared
 
     def drain(self):
         self._signal(Machine.interrupted)
@@ -138,6 +147,8 @@ class Node(Host):
 
 
 class Child:
+    """A job's process."""
+
     def __init__(self, node, attempt, seconds, on_exit):
         self.node, self.attempt, self.incarnation = node, attempt, node.presence.sender
         self.task = attempt[:2]
@@ -152,15 +163,15 @@ class Child:
         random = self._world.random
         self._stubborn = random.random() < 0.5  # It ignores SIGTERM, and so takes its whole grace.
         code = int(random.random() < 0.1)
-        self._world.outside.call_later(
-            seconds * random.choice([1] * 15 + [0.5, 40 if seconds < 0.1 else 1]), self._end, code
-        )
+        seconds *= random.choice([1] * 15 + [0.5, 40 if seconds < 0.1 else 1])  # A short task can outlast its lease.
+        self._world.outside.call_later(seconds, self._end, code)
         node.children.append(self)
         self._world.audit.started(self)
 
     def stop(self, grace_s):
         self._stopping = True
-        self._world.outside.call_later(*((grace_s, self._end, 137) if self._stubborn else (0.01, self._end, 143)))
+        after_s, code = (grace_s, 137) if self._stubborn else (0.01, 143)
+        self._world.outside.call_later(after_s, self._end, code)
 
     def _end(self, code):
         if self in self.node.children:

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cohortq.events.reports import TaskReport
-from cohortq.services import intake, reports
+from cohortq.services import intake, launch, reports
 from cohortq.services.triggers import Triggers
 from cohortq.workers.scheduler import commit
 from tests.protocol.audit import Broken
@@ -71,3 +71,8 @@ def test_it_finds_a_missed_wake_up(monkeypatch):
     released = Triggers.released
     monkeypatch.setattr(Triggers, "released", free_all_but_room)
     assert_found("nothing woke it|wait for ever")
+
+
+def test_it_finds_a_start_that_does_not_wait_for_its_victims_to_exit(monkeypatch):
+    monkeypatch.setattr(launch, "must_wait", lambda cluster, queue, spots: False)
+    assert_found("runs more than its|shares a GPU")

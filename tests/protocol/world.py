@@ -1,4 +1,8 @@
-"""One seed's cluster: a storm of faults and requests, and then a calm in which all work must end."""
+"""One seed's cluster: a storm of faults and requests, and then a calm in which all work must end.
+
+The schedulers, the nodes and the clients' senders are the real ones, and so is the Lua. Time, threads, the network,
+Redis and the jobs' processes are not.
+"""
 
 import logging
 import random
@@ -34,15 +38,7 @@ class World:
         self.faults = []
         self.schedulers = [Scheduler(self, f"s{number}") for number in range(chance.choice([1, 1, 2, 2, 2, 3]))]
         self.clients = [Client(self, f"c{number}") for number in range(chance.randint(1, 2))]
-        self.nodes = [
-            Node(
-                self,
-                f"n{number}",
-                {"cpu": chance.randint(2, 5), "gpu": chance.randint(0, 2)},
-                {"zone": "ab"[number % 2]},
-            )
-            for number in range(chance.randint(1, 3))
-        ]
+        self.nodes = [Node(self, f"n{number}", zone="ab"[number % 2]) for number in range(chance.randint(1, 3))]
         self.demand = Demand(self)
         self._steps = 0
         self._mended_at = 0.0
@@ -58,7 +54,7 @@ class World:
             try:
                 self._storm()
                 self._calm()
-                self.audit.at_the_end(self.nodes, self.clients)
+                self.audit.at_the_end(self.clients)
             except Exception as error:
                 raise Broken(
                     f"Seed {self.seed} failed at {self.timeline.now:.3f} s: {error}\n"
@@ -139,20 +135,17 @@ class World:
         cluster = self.audit.cluster
         if self.timeline.now < self._mended_at:
             return "a fault lasts"
-        if self.store.stream(self.keys.inbox).entries or any(
-            each.busy or each.requests.qsize() for each in self.clients
-        ):
+        if self.store.stream(self.keys.inbox).entries or any(client.busy for client in self.clients):
             return "a request has no answer"
         for node in self.nodes:
             known = node.life and cluster.nodes.by_incarnation.get(node.presence.sender)
             if not known or "node" in known.cordons or node.life.machine.phase != "serving":
                 return f"{node.name} is not in service"
+            if held := node.holdings():
+                return f"{node.name} still holds {held}"
         for grant in cluster.grants.values():
-            if (
-                grant.shape.kind not in ("group", "external")
-                or grant.held
-                or (grant.deadlines or {}).keys() - {"limit"}
-            ):
+            soon_due = (grant.deadlines or {}).keys() - {"limit"}
+            if grant.shape.kind not in ("group", "external") or grant.held or soon_due:
                 return f"grant {grant.id} has not ended"
         if cluster.clients.keys() - {client.id for client in self.clients}:
             return "a dead client has jobs"
