@@ -1,6 +1,9 @@
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 from hyperqueue import Client, Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
@@ -20,10 +23,14 @@ class HyperQueue:
         self._run(["sleep", str(each)] for each in seconds)
 
     def _run(self, commands: Iterable[list[str]]) -> None:
-        job = Job()
-        for command in commands:
-            job.program(command, stdout=None, stderr=None)  # By default, it makes two files a task.
-        self._client.wait_for_jobs([self._client.submit(job)])
+        """`wait_for_jobs` looks only once a second, so a last task that depends on all the others marks the end."""
+        job, mark = Job(), Path("ended").absolute()
+        run = partial(job.program, stdout=None, stderr=None)  # By default, it makes two files a task.
+        run(["touch", str(mark)], deps=[run(command) for command in commands])
+        self._client.submit(job)
+        while not mark.exists():
+            time.sleep(0.005)
+        mark.unlink()
 
 
 @contextmanager
