@@ -55,7 +55,7 @@ class Cluster:
         self.wanting_room: dict[Queue, None] = {}  # The queues with shapes that wait for nodes.
         self.parked_in_group: dict[str, dict[Shape, None]] = {}
         self.preferring: dict[str, dict[Shape, None]] = {}  # The shapes with an affinity, by node.
-        self.reservers: dict[Shape, None] = {}  # Oldest reservation first.
+        self.reservers: Line[int, Shape] = Line()  # Those whose reservations may bind other queues, oldest first.
         self.held: dict[int, Grant] = {}
         self.leaving: dict[int, Grant] = {}  # Stopped, and not yet gone.
         self.broken: dict[int, Grant] = {}  # Groups with lost bundles.
@@ -138,7 +138,7 @@ class Cluster:
         if rank is None and shape.parking:
             self.park(shape, None)
 
-    def park(self, shape: Shape, parking: Parking | None) -> None:
+    def park(self, shape: Shape, parking: Parking | None, reserved_seq: int = 0) -> None:
         """File a shape under the events that can wake it."""
         before, queue = shape.parking, shape.queue
         refiled = not (before and parking and before.wakes == parking.wakes)
@@ -151,12 +151,19 @@ class Cluster:
             if queue.reserver is not shape:
                 if (displaced := queue.reserver) and displaced.parking:
                     self.park(displaced, displaced.parking._replace(reserves=False))
-                queue.reserver, shape.reserved_seq = shape, self.seq
-                if shape.on_nodes:
-                    self.reservers[shape] = None
+                queue.reserver, shape.reserved_seq = shape, reserved_seq or self.seq
+                self.review_reservation(queue)
         elif queue and queue.reserver is shape:
             queue.reserver = None
-            self.reservers.pop(shape, None)
+            self.reservers.drop(shape.reserved_seq)
+
+    def review_reservation(self, queue: Queue) -> None:
+        """Whether it may bind other queues depends on what its own queue uses."""
+        if (shape := queue.reserver) and shape.on_nodes:
+            if not queue.has_claim_to(shape.request):
+                self.reservers.drop(shape.reserved_seq)
+            elif shape.reserved_seq not in self.reservers.members:
+                self.reservers.put(shape.reserved_seq, shape)
 
     def _file(self, shape: Shape, sign: int) -> None:
         queue = shape.queue
@@ -184,10 +191,9 @@ class Cluster:
         for shape in before:
             self._bind(shape)
             self._rank(shape)
-        for shape, (parking, reserved_seq, queue) in sorted(before.items(), key=lambda item: item[1][1]):
+        for shape, (parking, reserved_seq, queue) in before.items():
             if parking and (shape.queue is queue or parking.reason == "held"):
-                self.park(shape, parking)
-                shape.reserved_seq = reserved_seq
+                self.park(shape, parking, reserved_seq)
 
 
 def _set_member(index: dict[str, dict[Shape, None]], key: str, shape: Shape, member: bool) -> None:

@@ -26,6 +26,8 @@ def admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
     grant.occupy()
     if queue:
         queue.grants[grant.id] = grant
+        if queue.reserver and queue.reserver is not shape:
+            cluster.review_reservation(queue)
         if queue.spec["min_run_s"]:
             set_deadline(cluster, grant, "min_run", cluster.now + queue.spec["min_run_s"])
     _hand_over(cluster, grant, workload, [event["index"]])
@@ -183,6 +185,8 @@ def _release(cluster: Cluster, grant: Grant) -> None:
     grant.shape.running -= 1
     if grant.queue:
         del grant.queue.grants[grant.id]
+        if grant.queue.reserver:
+            cluster.review_reservation(grant.queue)
     cluster.held.pop(grant.id, None)
     cluster.broken.pop(grant.id, None)
     if grant.ends_at is not None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from operator import le
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..events.amounts import Amounts
 from ..events.log import Wake
 from ..events.quotas import (
     DEFAULT_FLAVOR,
@@ -127,6 +128,19 @@ class Queue(Member):
         """Whether any of it is free, in any flavor."""
         group = self.group_of.get(resource)
         return group is None or any(self.free((flavor, resource)) > 0 for flavor in group["flavors"])
+
+    def has_claim_to(self, request: Amounts) -> bool:
+        """Whether this is within its own quota: now, or once its own work has ended, which frees less than this."""
+        fits_now, exceeds_use = True, False
+        for resource, amount in request.items():
+            if group := self.group_of.get(resource):
+                slots = [(flavor, resource) for flavor in group["flavors"]]
+                uses = [(self.used.get(slot, 0), self.quota.get(slot, 0)) for slot in slots]
+                if all(amount > quota for _, quota in uses):
+                    return False
+                fits_now &= any(used + amount <= quota for used, quota in uses)
+                exceeds_use |= any(used < amount for used, _ in uses)
+        return fits_now or exceeds_use
 
     def limited(self, charge: Charge) -> Charge:
         """The part of a charge that some quota limits."""

@@ -12,6 +12,7 @@ import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, fields, is_dataclass
+from functools import partial
 from itertools import chain, compress, count, filterfalse, islice, repeat
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
@@ -178,7 +179,7 @@ class _Reader:
         match column:
             case ["same", value, length]:
                 return repeat(value, length)
-            case ["plain", values]:
+            case ["plain", list(values)]:
                 return iter(values)
             case ["mixed", choices, parts]:
                 return map(next, map(list(map(self.column, parts)).__getitem__, choices))
@@ -195,7 +196,8 @@ class _Reader:
 
 
 def _blanks(kind: Any, size: int) -> list[Any]:
-    return list(map(object.__new__, repeat(kind, size))) if is_dataclass(kind) else [kind() for _ in range(size)]
+    make: Any = partial(object.__new__, kind) if is_dataclass(kind) else kind
+    return [make() for _ in range(size)]
 
 
 def _defaults(records: list[Any], name: str) -> Iterable[Any]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from math import inf
 
 from ..projections.cluster import Cluster
 from ..projections.nodes import Node, Room
@@ -52,6 +53,10 @@ class Reservation:
                     return ask, sites
         return None
 
+    @property
+    def out_of_patience(self) -> bool:
+        return self.now >= self.since + PATIENCE_S
+
     @cached_property
     def fits_now(self) -> bool:
         return self.fits()
@@ -92,20 +97,24 @@ class Reservation:
 
     def is_delayed_by(self, shape: Shape, fits: Fits, sites: Sequence[Site]) -> bool:
         assert shape.queue
+        if not (self.cluster.ending or self.out_of_patience or self.fits_now):
+            return False  # No start time can be named, as nothing that runs has a limit.
         own = shape.queue is self.queue
         entitled = any(self.queue.fits_own_quota(charge) for charge, _ in self.ways)
         borrows_from_it = entitled and shape.queue.tree is self.queue.tree and fits.choice.level > 0
         charge = fits.choice.option.charge if own or borrows_from_it else {}
-        if not (own or entitled) and self._has_room_after_its_own_work(shape, sites):
-            return False
+        return self._is_delayed(shape, charge, sites) and (
+            own or entitled or not self._has_room_after_its_own_work(shape, sites)
+        )
+
+    def _is_delayed(self, shape: Shape, charge: Charge, sites: Sequence[Site]) -> bool:
+        assert shape.queue
         takes_quota = not self.lacks_quota.isdisjoint(charge)
-        takes_room = bool(sites) and not self.lacks_room.isdisjoint(shape.request)
-        if not (takes_quota or takes_room or self.fits_now):
+        if not (self.fits_now or takes_quota or (sites and not self.lacks_room.isdisjoint(shape.request))):
             return False
         if self.start is None:
-            out_of_patience = self.now >= self.since + PATIENCE_S
-            return out_of_patience and (takes_quota or any(self.needs(site.node) for site in sites))
-        if self.now + shape.needs.get("time_s", float("inf")) <= self.start.time:
+            return self.out_of_patience and (takes_quota or any(self.needs(site.node) for site in sites))
+        if self.now + shape.needs.get("time_s", inf) <= self.start.time:
             return False
         with Lifted(self.start.ended), charged(shape.queue, charge), _taken(shape, sites):
             return not self.fits()
@@ -188,21 +197,11 @@ class Reservations:
                 yield self.of(grant)
         if passing and queue.reserver:
             yield self.of(queue.reserver)
-        if shape.on_nodes and not preempting and cluster.reservers:
-            yield from islice(self._older_and_within_quota(shape), FOREIGN_RESERVATIONS)
-
-    def _older_and_within_quota(self, shape: Shape) -> Iterator[Reservation]:
-        for holder in self.cluster.reservers:
-            if holder.queue is shape.queue and holder is not shape:
-                continue
-            if holder is shape and len(self.cluster.reservers) == 1:
-                return
-            reservation = self.of(holder)
-            quota = reservation.queue.quota
-            if any(all(amount <= quota.get(slot, 0) for slot, amount in way[0].items()) for way in reservation.ways):
-                if holder is shape:
-                    return
-                yield reservation
+        for _, holder in islice(cluster.reservers.in_order(), FOREIGN_RESERVATIONS) if shape.on_nodes else ():
+            if preempting or holder is shape:
+                break
+            if holder.queue is not queue:
+                yield self.of(holder)
 
 
 def way_past(

@@ -12,11 +12,13 @@
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from ..projections.cluster import Cluster
 from ..projections.quotas import Queue, Tree
 from ..projections.workloads import Shape
 from .agenda import Agenda
+from .backfill import FOREIGN_RESERVATIONS
 from .flavors import options_by_group
 from .passes import Pass
 from .triggers import Triggers
@@ -134,7 +136,7 @@ def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
         return not all(any(queue.fits_own_quota(option.charge) for option in options) for options in groups)
 
     if len(cluster.wanting_room) > 1:
-        for shape in list(cluster.reservers):
+        for _, shape in list(islice(cluster.reservers.in_order(), FOREIGN_RESERVATIONS)):
             if shape.queue in cluster.wanting_room and not borrows(shape.queue, shape):
                 yield shape.queue
     yield from sorted(

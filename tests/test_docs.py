@@ -14,7 +14,7 @@ import pytest
 
 from tests.harness import PATIENCE_S, ROOT
 
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 INTERPRETERS = {"sh": ["bash", "-e", "-c"], "python": [sys.executable, "-c"]}
 
@@ -40,7 +40,7 @@ def test_a_pages_examples_run(page, cli):
         assert example.wait(2 * PATIENCE_S) == 0, f"{text}\n{transcript.read_text()}"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_name_files_that_exist(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

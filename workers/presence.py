@@ -47,7 +47,7 @@ class Presence:
 
     def _beat_while_connected(self) -> None:
         subscription: Any
-        with closing(self._link.redis.pubsub()) as subscription:  # type: ignore[no-untyped-call]
+        with closing(self._link.redis.pubsub()) as subscription:
             subscription.subscribe(self._channel)
             while subscription.get_message(timeout=_PATIENCE_S):
                 self._tried.set()

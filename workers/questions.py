@@ -54,7 +54,7 @@ class Answerer:
     def _serve(self) -> None:
         while not self._leaving.is_set():
             try:
-                with self._link.redis.pubsub() as questions:  # type: ignore[no-untyped-call]
+                with self._link.redis.pubsub() as questions:
                     questions.subscribe(self._channel)
                     self._listen_until_silent(questions)
             except redis.RedisError:
@@ -126,7 +126,7 @@ class Asker:
     def ask_once(self, name: str, question: Question, besides: int = 0) -> Answer | None:
         """`besides` counts the listeners that are known not to answer."""
         if not self._answers:
-            self._answers = self._link.redis.pubsub()  # type: ignore[no-untyped-call]
+            self._answers = self._link.redis.pubsub()
             self._answers.subscribe(self._channel)
             self._answers.get_message(timeout=ANSWER_S)  # Once this confirms it, no answer can be missed.
         self._asked += 1

@@ -134,7 +134,7 @@ def _facts_that_make(cluster: Cluster) -> list[Fact]:
     if not cluster.seq:
         return []
     book = cluster.quotas
-    quotas = {kind: dict(objects(book, kind)) for kind in NOUNS}
+    quotas: dict[str, object] = {kind: dict(objects(book, kind)) for kind in NOUNS}
     facts: list[Fact] = [{"type": "quotas.applied", **quotas, "fair_sharing": book.fair_sharing}]
     for node in cluster.nodes.by_incarnation.values():
         joined = {"node": node.name, "incarnation": node.incarnation, "address": node.address, "taints": node.taints}
