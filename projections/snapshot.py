@@ -12,7 +12,6 @@ import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, fields, is_dataclass
-from functools import partial
 from itertools import chain, compress, count, filterfalse, islice, repeat
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
@@ -196,8 +195,8 @@ class _Reader:
 
 
 def _blanks(kind: Any, size: int) -> list[Any]:
-    make: Any = partial(object.__new__, kind) if is_dataclass(kind) else kind
-    return [make() for _ in range(size)]
+    blank: Any = object.__new__
+    return list(map(blank, repeat(kind, size))) if is_dataclass(kind) else [kind() for _ in range(size)]
 
 
 def _defaults(records: list[Any], name: str) -> Iterable[Any]:

@@ -40,6 +40,7 @@ class Agenda:
         self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
         self._pushes = count()
+        self._strict_heads: dict[Queue, Shape] = {}  # The last that was tried.
 
     def wake(self, shape: Shape, cause: int) -> None:
         if shape.waiting.members:
@@ -64,8 +65,9 @@ class Agenda:
             return None
         if first in self.awake:
             return first
-        if strategy == "StrictFIFO":
-            return first if first.parking == BEHIND_THE_HEAD else None
+        if strategy == "StrictFIFO":  # What was freed while it stood behind another didn't wake it.
+            tried, self._strict_heads[queue] = self._strict_heads.get(queue), first
+            return first if first is not tried or first.parking == BEHIND_THE_HEAD else None
         if strategy == "Backfill" and first is not queue.reserver:
             return first
         return self.next_awake(queue)
