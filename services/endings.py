@@ -105,6 +105,11 @@ def finish(step: Pass, event: log.TaskFinished) -> None:
         _try_again(step, workload, indexes, last)
 
 
+def finished_unseen(grant: Grant, workload: str, indexes: list[int]) -> log.TaskFinished:
+    """The end of tasks that nobody can report, and so have no exit code."""
+    return {"type": "task.finished", "grant": grant.id, "workload": workload, "indexes": indexes, "exit_code": None}
+
+
 def after_letting_go(step: Pass, grant: Grant, workload: Workload | None) -> None:
     """Wake what is helped by tasks having left a grant."""
     if not grant.tasks and not grant.stopped:

@@ -9,7 +9,9 @@ from ..events.amounts import format_amounts
 from ..events.orders import Receipt
 from ..projections.cluster import Cluster
 from ..projections.workloads import Shape
-from .obstacles import Obstacle, impossibility, obstacles, queue_trouble
+from .obstacle import Obstacle
+from .obstacles import obstacles, queue_trouble
+from .shortages import impossibility
 
 
 class Explanation(TypedDict):

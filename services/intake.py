@@ -16,10 +16,10 @@ from ..projections.cluster import Cluster
 from ..projections.fold import FOLDS
 from ..projections.workloads import Workload
 from . import configuration
-from .obstacles import impossibility
 from .passes import Pass
 from .reactions import accept
 from .reports import facts_of_report, known_node
+from .shortages import impossibility
 from .submission import known_job, known_priority, submitted
 
 _REASON_LENGTH = 1000

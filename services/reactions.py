@@ -4,20 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..events import log
-from ..projections.cluster import Cluster
-from ..projections.nodes import Node
-from ..projections.quotas import Queue
-from ..projections.workloads import Grant
+from . import reactions_nodes, reactions_quotas
 from .endings import (
-    abandon,
     after_letting_go,
     dependency_failure,
     end_tasks,
     end_workload,
     finish,
-    requeue_tasks,
-    stop,
-    work_in,
+    finished_unseen,
 )
 from .groups import give_up_bundles
 from .launch import commit
@@ -110,135 +104,10 @@ def _deadline_reached(step: Pass, fact: log.DeadlineReached) -> None:
         elif grant.shape.kind == "group":
             end_workload(step, step.cluster.workloads[grant.workload], "failed", None, "It passed its time limit.")
         else:
-            finish(step, {**_finished(grant, grant.workload, [index for _, index in grant.tasks]), "ending": "timeout"})
-
-
-def _finished(grant: Grant, workload: str, indexes: list[int]) -> log.TaskFinished:
-    return {"type": "task.finished", "grant": grant.id, "workload": workload, "indexes": indexes, "exit_code": None}
-
-
-def _node_changed(step: Pass, fact: log.NodeCapacityChanged | log.NodeJoined | log.NodeUncordoned) -> None:
-    step.record(fact)
-    node = step.cluster.nodes.by_name[fact["node"]]
-    _note_change(step, node)
-    if fact["type"] == "node.joined":
-        step.order(node, {"order": "welcome"})
-    elif fact["type"] == "node.uncordoned" or "labels" in fact:
-        for grant in _grants_on(step.cluster, node):
-            if grant.shape.kind == "group":
-                step.triggers.bundle_freed.setdefault(grant.workload, step.cause)
-
-
-def _note_change(step: Pass, node: Node) -> None:
-    step.triggers.node_changed.setdefault(node, step.cause)
-    for tree in step.cluster.quotas.trees:
-        if tree.evicted:
-            step.triggers.from_outside(tree.queues[0], step.cause)
-
-
-def _cordoned(step: Pass, fact: log.NodeCordoned) -> None:
-    """Draining spares work that must never start twice."""
-    cluster = step.cluster
-    step.record(fact)
-    node = cluster.nodes.by_name[fact["node"]]
-    _note_change(step, node)
-    for grant in _grants_on(cluster, node):
-        if grant.id not in cluster.grants or grant.stopped:
-            continue
-        if grant.held and not grant.shape.two_phase and "group" not in grant.shape.needs:
-            abandon(step, grant, f"Node {node.name} was cordoned.")
-        elif fact["drain"] and grant.shape.kind == "group":
-            bundles = _bundles_on(grant, node)
-            if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
-                give_up_bundles(step, grant, bundles, f"Node {node.name} was drained.")
-        elif fact["drain"] and "group" not in grant.shape.needs and _may_restart(cluster, grant):
-            stop(step, grant, "drained")
-    if fact["by"] == "node":
-        step.order(node, {"order": "cordoned"})
-
-
-def _may_restart(cluster: Cluster, grant: Grant) -> bool:
-    workload = cluster.workloads.get(grant.workload)
-    return workload is None or workload.restarts > 0
-
-
-def _node_lost(step: Pass, fact: log.NodeLost) -> None:
-    cluster = step.cluster
-    node, reason = cluster.nodes.by_name[fact["node"]], f"Node {fact['node']} was lost: {fact['reason']}."
-    step.order(node, {"order": "dismissed"})
-    step.record(fact)
-    _note_change(step, node)
-    for grant in _grants_on(cluster, node):
-        if grant.id not in cluster.grants:
-            continue
-        if grant.shape.kind == "group":
-            give_up_bundles(step, grant, _bundles_on(grant, node), reason)
-        elif grant.launched:
-            _lose_processes(step, grant, node, reason)
-        else:
-            abandon(step, grant, reason)
-
-
-def _lose_processes(step: Pass, grant: Grant, node: Node, reason: str) -> None:
-    """Only a lease's first task spends a restart. The others may have begun too, so they count an attempt."""
-    (identity, index), *leased = grant.tasks
-    lost = _finished(grant, identity, [index])
-    lost |= {"node": node.name, "ending": "lost" if grant.stopped in (None, "failed") else "stopped", "reason": reason}
-    if grant.ranks is not None:
-        for rank in sorted(grant.ranks.intersection(_bundles_on(grant, node))):
-            finish(step, {**lost, "rank": rank})
-        return
-    finish(step, lost)
-    if leased and grant.id in step.cluster.grants:
-        unfinished = grant.indexes_by_workload("granted", "started")
-        step.record({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
-        after_letting_go(step, grant, None)
-        for identity, indexes in unfinished.items():
-            requeue_tasks(step, step.cluster.workloads[identity], indexes, reason, attempted=True)
-
-
-def _grants_on(cluster: Cluster, node: Node) -> list[Grant]:
-    """Groups come last, after the work in them."""
-    grants = (cluster.grants[number] for number in node.grants)
-    return sorted(grants, key=lambda grant: (grant.shape.kind == "group", grant.id))
-
-
-def _bundles_on(grant: Grant, node: Node) -> list[int]:
-    return [number for number, place in enumerate(grant.places) if place and place.node is node]
-
-
-def _quotas_changed(step: Pass, fact: log.QuotasApplied | log.QuotasDeleted) -> None:
-    """Wake the trees that it touches, as they were and as they are."""
-    cluster, book = step.cluster, step.cluster.quotas
-    pardoned = [queue for tree in book.trees if tree.evicted for queue in tree.queues]
-    before = {shape: (shape.queue, shape.priority) for shape in cluster.shapes.values()}
-    touched = _touched_queues(cluster, fact)
-    step.record(fact)
-    touched += _touched_queues(cluster, fact)
-    for shape, (queue, priority) in before.items():
-        if (shape.queue, shape.priority) != (queue, priority):
-            step.agenda.wake(shape, step.cause)
-            touched += [peer for each in (queue, shape.queue) if each for peer in each.tree.queues]
-    for queue in sorted({*touched, *pardoned}, key=lambda queue: queue.name):
-        step.triggers.quotas_changed.setdefault(queue, step.cause)
-        for grant in list(queue.grants.values()):
-            local = book.local_queues.get(grant.shape.needs["queue"])
-            if grant.id in cluster.grants and "HoldAndDrain" in (queue.spec["stop"], local and local["stop"]):
-                stop(step, grant, "drained")
-
-
-def _touched_queues(cluster: Cluster, fact: log.QuotasApplied | log.QuotasDeleted) -> list[Queue]:
-    book = cluster.quotas
-    named: Any = {fact["kind"]: [fact["name"]]} if fact["type"] == "quotas.deleted" else fact
-    members = [
-        *map(book.queues.get, named.get("queues", ())),
-        *map(book.cohorts.get, named.get("cohorts", ())),
-        *map(book.queue_behind, named.get("local_queues", ())),
-    ]
-    trees = {member.tree for member in members if member}
-    if "fair_sharing" in named or named.get("flavors") or not book.declared:
-        trees.update(book.trees)
-    return [queue for tree in trees for queue in tree.queues]
+            finish(
+                step,
+                {**finished_unseen(grant, grant.workload, [index for _, index in grant.tasks]), "ending": "timeout"},
+            )
 
 
 def _nothing_follows(step: Pass, fact: log.Event) -> None:
@@ -250,14 +119,14 @@ _REACTIONS: dict[str, Callable[[Pass, Any], None]] = {
     "deadline.reached": _deadline_reached,
     "event.rejected": _nothing_follows,
     "client.left": _client_left,
-    "quotas.applied": _quotas_changed,
-    "quotas.deleted": _quotas_changed,
-    "node.joined": _node_changed,
-    "node.capacity_changed": _node_changed,
+    "quotas.applied": reactions_quotas.changed,
+    "quotas.deleted": reactions_quotas.changed,
+    "node.joined": reactions_nodes.changed,
+    "node.capacity_changed": reactions_nodes.changed,
     "node.gpus_occupied": _nothing_follows,
-    "node.cordoned": _cordoned,
-    "node.uncordoned": _node_changed,
-    "node.lost": _node_lost,
+    "node.cordoned": reactions_nodes.cordoned,
+    "node.uncordoned": reactions_nodes.changed,
+    "node.lost": reactions_nodes.lost,
     "workload.submitted": _submitted,
     "workload.updated": _updated,
     "workload.cancelled": _cancelled,

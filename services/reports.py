@@ -55,21 +55,23 @@ def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Event]
         return []
     places = ((number, grant.places[number]) for number in report.bundles if number < len(grant.places))
     bundles = [number for number, place in places if place and place.node is node and place.phase == "placed"]
-    fact: Any = {**report.model_dump(exclude_none=True), "workload": grant.workload, "bundles": bundles}
-    return [fact | {"node": node.name}] if bundles else []
+    return [_as_fact(report, workload=grant.workload, bundles=bundles, node=node.name)] if bundles else []
+
+
+def _as_fact(report: reports.Report, **checked: object) -> Any:
+    return {name: value for name, value in vars(report).items() if value is not None or name == "exit_code"} | checked
 
 
 def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> list[log.Event]:
     grant = cluster.grants.get(report.grant)
     if grant is None or grant.id not in node.grants or not grant.launched:
         return []
-    fact: Any = {name: value for name, value in report if value is not None or name == "exit_code"}
-    fact["indexes"] = [index for index in dict.fromkeys(report.indexes) if (report.workload, index) in grant.tasks]
+    indexes = [index for index in dict.fromkeys(report.indexes) if (report.workload, index) in grant.tasks]
+    fact = _as_fact(report, indexes=indexes, node=node.name)
     if grant.ranks is None:
         fact.pop("rank", None)
     elif report.rank not in grant.ranks:
         return []
     elif isinstance(report, reports.Returned):
         fact |= {"type": "task.finished", "exit_code": None, "ending": "stopped"}
-    fact["node"] = node.name
-    return [fact] if fact["indexes"] else []
+    return [fact] if indexes else []

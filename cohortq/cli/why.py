@@ -8,7 +8,7 @@ import click
 from ..events.amounts import format_amounts, parse_amounts
 from ..events.durations import format_duration
 from ..events.log import Event
-from ..services.obstacles import Obstacle
+from ..services.obstacle import Obstacle
 from ..services.waits import Preemption, Start
 from ..workers.history import LATEST, parse_when
 from ..workers.history.when import format_time

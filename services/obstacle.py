@@ -1,0 +1,58 @@
+"""One thing that keeps a workload from starting, and who is behind it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from heapq import nlargest
+from typing import NotRequired, TypedDict
+
+from ..events.amounts import Amounts, all_in_units
+from ..events.log import Reason
+from ..projections.cluster import Cluster
+from ..projections.workloads import Grant
+
+HOLDERS_NAMED = 5
+
+
+class Holder(TypedDict):
+    workload: str
+    name: str | None
+    user: str | None
+    queue: str
+    holds: dict[str, int | float]
+
+
+class Obstacle(TypedDict):
+    reason: Reason
+    text: str
+    wakes: str  # What would lift it.
+    never: NotRequired[bool]  # No job's end can lift it.
+    flavor: NotRequired[str]
+    resource: NotRequired[str]
+    workloads: NotRequired[list[str]]  # Those that it waits for, or behind.
+    holders: NotRequired[list[Holder]]
+    selector: NotRequired[dict[str, list[str]]]  # The labels that a node needs, its flavors' included.
+    ruled_out: NotRequired[dict[str, int]]  # How many nodes each constraint rules out.
+
+
+def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) -> list[Holder]:
+    held: dict[tuple[str, str], Counter[str]] = {}
+    for grant in grants:
+        amounts: Amounts = {name: grant.shape.request[name] for name in resources if name in grant.shape.request}
+        if amounts and not grant.stopped:
+            identity = next(iter(grant.tasks))[0]
+            queue = grant.queue.name if grant.queue else grant.shape.needs["queue"]
+            held.setdefault((identity, queue), Counter()).update(amounts)
+    holders: list[Holder] = []
+    for identity, queue in nlargest(HOLDERS_NAMED, sorted(held), key=lambda key: [held[key][r] for r in resources]):
+        workload = cluster.workloads.get(identity)
+        name, user = (workload.name, workload.user) if workload else (None, None)
+        holds = all_in_units(held[identity, queue])
+        holders.append({"workload": identity, "name": name, "user": user, "queue": queue, "holds": holds})
+    return holders
+
+
+def listed(words: Iterable[str]) -> str:
+    named = list(words)
+    if len(named) > HOLDERS_NAMED:
+        named[HOLDERS_NAMED:] = [f"{len(named) - HOLDERS_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(named[:-1]), *named[-1:]]))

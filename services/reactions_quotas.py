@@ -1,0 +1,45 @@
+"""What follows when quota objects change."""
+
+from typing import Any
+
+from ..events import log
+from ..projections.cluster import Cluster
+from ..projections.quotas import Queue
+from .endings import (
+    stop,
+)
+from .passes import Pass
+
+
+def changed(step: Pass, fact: log.QuotasApplied | log.QuotasDeleted) -> None:
+    """Wake the trees that it touches, as they were and as they are."""
+    cluster, book = step.cluster, step.cluster.quotas
+    pardoned = [queue for tree in book.trees if tree.evicted for queue in tree.queues]
+    before = {shape: (shape.queue, shape.priority) for shape in cluster.shapes.values()}
+    touched = _touched_queues(cluster, fact)
+    step.record(fact)
+    touched += _touched_queues(cluster, fact)
+    for shape, (queue, priority) in before.items():
+        if (shape.queue, shape.priority) != (queue, priority):
+            step.agenda.wake(shape, step.cause)
+            touched += [peer for each in (queue, shape.queue) if each for peer in each.tree.queues]
+    for queue in sorted({*touched, *pardoned}, key=lambda queue: queue.name):
+        step.triggers.quotas_changed.setdefault(queue, step.cause)
+        for grant in list(queue.grants.values()):
+            local = book.local_queues.get(grant.shape.needs["queue"])
+            if grant.id in cluster.grants and "HoldAndDrain" in (queue.spec["stop"], local and local["stop"]):
+                stop(step, grant, "drained")
+
+
+def _touched_queues(cluster: Cluster, fact: log.QuotasApplied | log.QuotasDeleted) -> list[Queue]:
+    book = cluster.quotas
+    named: Any = {fact["kind"]: [fact["name"]]} if fact["type"] == "quotas.deleted" else fact
+    members = [
+        *map(book.queues.get, named.get("queues", ())),
+        *map(book.cohorts.get, named.get("cohorts", ())),
+        *map(book.queue_behind, named.get("local_queues", ())),
+    ]
+    trees = {member.tree for member in members if member}
+    if "fair_sharing" in named or named.get("flavors") or not book.declared:
+        trees.update(book.trees)
+    return [queue for tree in trees for queue in tree.queues]

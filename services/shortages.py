@@ -1,0 +1,147 @@
+"""The quota and room that a shape lacks, in words and numbers."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ..events.amounts import GPU, MILLI, format_amount, format_amounts
+from ..events.errors import suggestion
+from ..events.quotas import DEFAULT_FLAVOR
+from ..projections.cluster import Cluster
+from ..projections.nodes import Node
+from ..projections.quotas import Option, Queue, Slot
+from ..projections.workloads import Shape
+from .backfill import lacking_on_nodes
+from .constraints import unmatched_key, untolerated
+from .flavors import combinations, matching_by_group, uncovered
+from .obstacle import Obstacle, holders_of, listed
+from .placement import Ask, ask_of, could_ever_place, place
+
+
+def impossibility(cluster: Cluster, shape: Shape) -> str | None:
+    """Why it couldn't start even if nothing else ran."""
+    queue = shape.queue
+    if queue is None:
+        return None
+    texts: list[list[str]] = []
+    for option in combinations(matching_by_group(cluster, queue, shape)):
+        texts.append([*_beyond_quota(queue, option), *_beyond_nodes(cluster, shape, option)])
+        if not texts[-1]:
+            return None
+    texts.sort(key=len)
+    return " ".join(texts[0]) if texts else _no_flavor(queue, shape)
+
+
+def shortages(cluster: Cluster, queue: Queue, shape: Shape) -> list[Obstacle]:
+    """Of the flavors in which it lacks the least."""
+    found = []
+    for option in combinations(matching_by_group(cluster, queue, shape)):
+        lacks = [_no_quota(cluster, queue, *pair) for pair in option.charge.items() if not queue.fits(dict([pair]))]
+        if shape.on_nodes and place(cluster, ask := ask_of(cluster, shape, option.flavors)) is None:
+            lacks.append(no_room(cluster, ask))
+        found.append(lacks)
+    if not found:
+        return [{"reason": "quota", "text": _no_flavor(queue, shape), "wakes": "a change of quotas", "never": True}]
+    return min(found, key=lambda lacks: (any(each.get("never") for each in lacks), len(lacks)))
+
+
+def _no_flavor(queue: Queue, shape: Shape) -> str:
+    if names := uncovered(queue, shape):
+        return f"The queue {queue.name} has no quota for {listed(names)}.{suggestion(names[0], queue.group_of)}"
+    return f"No flavor of the queue {queue.name} matches its selector and tolerations."
+
+
+def _named(slot: Slot) -> str:
+    return slot[1] if slot[0] == DEFAULT_FLAVOR else f"{slot[1]} of the flavor {slot[0]}"
+
+
+def _beyond_quota(queue: Queue, option: Option) -> Iterator[str]:
+    for slot, amount in option.charge.items():
+        if amount > queue.most(slot):
+            asked, most = format_amount(slot[1], amount), format_amount(slot[1], queue.most(slot))
+            yield f"It needs {asked} {_named(slot)}, but {queue.name} can have at most {most}."
+
+
+def _no_quota(cluster: Cluster, queue: Queue, slot: Slot, amount: int) -> Obstacle:
+    flavor, resource = slot
+    obstacle: Obstacle = {"reason": "quota", "text": "", "wakes": "", "flavor": flavor, "resource": resource}
+    for text in _beyond_quota(queue, Option({}, {slot: amount})):
+        return {**obstacle, "text": text, "wakes": "a change of quotas", "never": True}
+    quota, free = queue.quota.get(slot, 0), max(0, queue.free(slot))
+    unused = max(0, quota - queue.used.get(slot, 0))
+    asked, own, of, more, lent = (
+        format_amount(resource, each)
+        for each in (amount, min(free, unused), quota, max(0, free - unused), max(0, unused - free))
+    )
+    text = f"It needs {asked} {_named(slot)}; {queue.name} has {own} of {of} free"
+    if queue.parent:
+        text += f", as it has lent {lent}" if unused > free else f" and may borrow {more} more"
+    grants = [grant for each in queue.tree.queues for grant in each.grants.values() if slot in grant.charge]
+    where = f"the cohort {queue.tree.root.name}" if queue.parent else queue.name
+    wakes = f"the end of a job in {where}, or a change of its quotas"
+    return {**obstacle, "text": f"{text}.", "wakes": wakes, "holders": holders_of(cluster, grants, [resource])}
+
+
+def _beyond_nodes(cluster: Cluster, shape: Shape, option: Option) -> Iterator[str]:
+    if shape.on_nodes and not could_ever_place(cluster, ask := ask_of(cluster, shape, option.flavors)):
+        yield _too_much_for_nodes(cluster, ask)
+
+
+def _too_much_for_nodes(cluster: Cluster, ask: Ask) -> str:
+    allowed = [node for node in cluster.nodes.by_name.values() if node.ready and ask.allows(node)]
+    if not allowed:
+        counts = ", ".join(f"{count} {why}" for why, count in _ruled_out(cluster, ask).items())
+        return f"No node can take it ({counts})." if counts else "No node has joined."
+    for bundle in ask.bundles:
+        for name, amount in bundle.items():
+            largest = max(allowed, key=lambda node: node.capacity.get(name, 0))
+            if (has := largest.capacity.get(name, 0)) < amount:
+                return f"It asks for {format_amount(name, amount)} {name}, but {_largest(allowed, largest, name, has)}"
+    nodes = "the one node" if len(allowed) == 1 else f"the {len(allowed)} nodes"
+    return f"It asks for {_asked(ask)}, which {nodes} that it may use couldn't hold even if empty."
+
+
+def _largest(allowed: list[Node], largest: Node, name: str, has: int) -> str:
+    if has:
+        return f"the largest node ({largest.name}) has {format_amount(name, has)}."
+    known = {resource for node in allowed for resource, amount in node.capacity.items() if amount}
+    return f"the nodes that it may use have 0.{suggestion(name, known - {'cpu'} if name == GPU else known, cutoff=0.6)}"
+
+
+def _asked(ask: Ask) -> str:
+    if len(ask.bundles) == 1:
+        return format_amounts(ask.bundles[0])
+    kinds = Counter(format_amounts(bundle) for bundle in ask.bundles)
+    return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {ask.strategy}"
+
+
+def no_room(cluster: Cluster, ask: Ask) -> Obstacle:
+    obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "ruled_out": _ruled_out(cluster, ask)}
+    obstacle["selector"] = {key: list(values) for key, values in ask.selector.items()}
+    if not could_ever_place(cluster, ask):
+        text = _too_much_for_nodes(cluster, ask)
+        return {**obstacle, "text": text, "wakes": "a node that joins, grows or is uncordoned", "never": True}
+    nodes, names = list(filter(ask.could_use, cluster.nodes.by_name.values())), sorted(lacking_on_nodes(cluster, ask))
+    most = format_amounts({name: max(0, *(node.free.get(name, 0) for node in nodes)) for name in names})
+    text = f"It needs {_asked(ask)}; the most that is free on a node that could hold it is {most}."
+    if GPU in names and any(left % MILLI for node in nodes for left in node.devices.values()):
+        text += " Some of that is shares of different GPUs."
+    grants = {number: cluster.grants[number] for node in nodes for number in node.grants}
+    holders = holders_of(cluster, [grant for grant in grants.values() if grant.queue], names)
+    return {**obstacle, "text": text, "wakes": "room that frees on such a node, or a new node", "holders": holders}
+
+
+def _ruled_out(cluster: Cluster, ask: Ask) -> dict[str, int]:
+    def first_fault(node: Node) -> str | None:
+        if not node.ready:
+            return "cordoned" if node.alive else "dead"
+        if ask.pinned and node is not ask.preferred:
+            return "not its node"
+        if key := unmatched_key(ask.selector, node.labels):
+            return f"without {key}={'|'.join(ask.selector[key])}"
+        if taint := untolerated(node.taints, ask.tolerations):
+            return f"tainted {taint['key']}"
+        if not any(map(node.could_hold, ask.bundles)):
+            return "too small"
+        return None if any(map(node.fits, ask.bundles)) else "busy"
+
+    return dict(Counter(filter(None, map(first_fault, cluster.nodes.by_name.values()))))
