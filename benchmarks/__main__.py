@@ -23,6 +23,7 @@ BENCHMARKS = {
     "wide": ("wide", 10),
     "scale": ("scale", 30),
     "core": ("scale", 30),
+    "soak": ("soak", 60),
 }
 PARTS_OF_PEERS = {"rq": ("rq_jobs", 10), "submissions": ("throughput", 5), "leases": ("throughput", 3)}
 RUNNABLE = BENCHMARKS | PARTS_OF_PEERS
