@@ -2,14 +2,16 @@
 
 import argparse
 import ctypes
+import logging
 import os
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,15 +19,16 @@ import psutil
 import redis
 
 from cohortq import Client
+from cohortq.events.streams import log_head
 from cohortq.workers.scheduler.commit import load_of
 from cohortq.workers.views import Views
 from tests.chaos.checks import CHECKS, Evidence
 from tests.chaos.faults import NODE_TIMEOUT_S, Faults
 from tests.chaos.work import NODES, Producer
-from tests.harness import LiveCluster, Server, eventually, is_running
+from tests.harness import PATIENCE_S, LiveCluster, Server, eventually, is_running
 
-BETWEEN_FAULTS_S = 0.9
-PATIENCE_S = 180  # For all work to end, once the faults have.
+BETWEEN_FAULTS_S = 0.3  # At least.
+RECOVERY_S = 4  # The longest that a fault is held back for the cluster to work again.
 PR_SET_CHILD_SUBREAPER = 36
 COUNTED = "term.started", "node.lost", "workload.preempted", "task.requeued", "lease.extended", "bundle.committed"
 
@@ -63,6 +66,7 @@ def run(options, folder):
     faults = Faults(server, cluster.cli, (folder / "workers.log").open("a"), options.seed)
     faults.mend_for(0.05)
     eventually(lambda: len(cluster.events("node.joined")) == len(NODES))
+    logging.getLogger("cohortq").addHandler(logging.FileHandler(folder / "client.log"))
     client = Client(server.url)
     producer = Producer(cluster.link, client, folder / "journal", options.seed)
 
@@ -80,41 +84,54 @@ def run(options, folder):
     yield "the views equal a rebuild", list(differences_from_a_rebuild(cluster, faults))
     faults.stop("redis")
     yield "no process is left", left_running(lambda process: True)
-    yield "no worker logged a traceback", (folder / "workers.log").read_text().split("Traceback")[1:]
+    logs = "".join(path.read_text() for path in folder.glob("*.log"))
+    yield "nothing logged a traceback", logs.split("Traceback")[1:]
 
 
 def submit_under_faults(options, producer, faults, link):
-    """A share of the jobs is submitted beside each fault."""
+    """A share of the jobs goes with each fault. While three shares await an answer, a fault would hit no work."""
     with ThreadPoolExecutor(1) as thread:
         rounds = []
         for number in range(1, options.faults + 1):
             rounds.append(thread.submit(producer.submit_up_to, options.jobs * number // options.faults))
-            faults.mend_for(BETWEEN_FAULTS_S / 2 * random.random())
+            faults.mend_for(random.uniform(0, BETWEEN_FAULTS_S))  # So that it strikes at any stage of them.
             faults.strike()
-            faults.mend_for(BETWEEN_FAULTS_S * 3 / 4)
+            faults.mend_for(BETWEEN_FAULTS_S)
+            strike_by = time.monotonic() + RECOVERY_S
+            while not rounds[-3:][0].done() and time.monotonic() < strike_by:
+                faults.mend_for(0.05)
         rounds.append(thread.submit(producer.finish))
-        give_up_at = time.monotonic() + PATIENCE_S
-        while not is_at_rest([*rounds, *(call for call, _, _ in producer.calls)], faults, link):
-            if time.monotonic() > give_up_at:
-                yield f"{PATIENCE_S} s after the last fault, the cluster held {load_of(link)}."
-                break
-            faults.mend_for(0.25)
+        yield from await_rest(rounds, producer, faults, link)
     for each in rounds:
         each.result()
 
 
-def is_at_rest(futures, faults, link):
-    with suppress(redis.RedisError):
-        harmed = any(victim.harmed_until for victim in faults.victims)
-        return not (harmed or wait(futures, timeout=0).not_done or any(load_of(link)))
-    return False
+def await_rest(rounds, producer, faults, link):
+    """It waits for as long as what is left keeps shrinking, so that a busy machine fails no run."""
+    least, give_up_at = None, 0
+    while True:
+        faults.mend_for(0.25)
+        with suppress(redis.RedisError):
+            left = {
+                "rounds": sum(not each.done() for each in rounds),
+                "faults": sum(bool(victim.harmed_until) for victim in faults.victims),
+                **load_of(link)._asdict(),
+                "calls": sum(not call.done() for call, _, _ in producer.calls),
+            }
+            if not any(amounts := tuple(left.values())):
+                return
+            if least is None or amounts < least:
+                least, give_up_at = amounts, time.monotonic() + PATIENCE_S
+        if least and time.monotonic() > give_up_at:
+            yield f"For {PATIENCE_S} s, these were left: {left}."
+            return
 
 
 def differences_from_a_rebuild(cluster, faults):
     server, views = cluster.link.redis, Views(cluster.link)
 
     def stored():
-        eventually(lambda: views.position() == cluster.events()[-1]["seq"])
+        eventually(lambda: views.position() == log_head(cluster.link).seq, timeout_s=5 * PATIENCE_S)
         keys = set(server.keys(views.keys.prefix + "*")) - {views.keys.position.encode()}
         return {
             (key, *item)
@@ -125,7 +142,7 @@ def differences_from_a_rebuild(cluster, faults):
     before = stored()
     faults.stop("projector")
     server.delete(views.keys.position)
-    projector = cluster.start_projector("--rebuild")
+    projector = cluster.start_projector("--rebuild", stderr=subprocess.DEVNULL)
     yield from (f"{'Before' if each in before else 'After'}: {each}" for each in sorted(before ^ stored()))
     projector.terminate()
 

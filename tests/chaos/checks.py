@@ -59,8 +59,9 @@ def each_job_has_one_outcome_and_a_right_one(evidence):
     )
     yield from (f"Task {task} succeeded {count} times." for task, count in successes.items() if count > 1)
     for call, job, result in evidence.producer.calls:
-        got = (call.exception() or call.result()) if call.done() else "nothing"
-        if (got == result) != ((call.job, call.index) in successes) or not call.done():
+        if call.cancelled():
+            yield f"Call {call.index} of job {call.job} never ended."
+        elif ((got := call.exception() or call.result()) == result) != ((call.job, call.index) in successes):
             yield f"Call {call.index} of job {call.job} gave {got!r}, which the log contradicts."
         elif job.restarts and got != result:
             yield f"Call {call.index} of job {call.job} gave {got!r}."

@@ -20,7 +20,9 @@ ENOUGH_RESTARTS = 1000
 FAILURE = 3
 
 _WHO = "$COHORTQ_JOB $COHORTQ_INDEX ${COHORTQ_RANK:-0} $COHORTQ_ATTEMPT $COHORTQ_NODE $$ ${CUDA_VISIBLE_DEVICES:--}"
-_BODIES = {":": 950, "sleep 0.1": 44, "setsid sleep 600 > /dev/null & sleep 2": 6}  # By how often.
+_WITH_DAEMON = "setsid sleep 600 > /dev/null & sleep 1"
+# How often each is run, by restarts. Jobs with none are never instant, so that faults catch many of them running.
+_BODIES = {0: {"sleep 0.15": 95, _WITH_DAEMON: 5}, ENOUGH_RESTARTS: {":": 930, "sleep 0.1": 64, _WITH_DAEMON: 6}}
 _KINDS = {"command": 720, "call": 200, "failure": 30, "array": 20, "gang": 10, "cancelled": 15, "group": 2}
 _GROUP_ROUNDS = 3
 
@@ -67,7 +69,8 @@ class Producer:
         """Requests, each with its Job and the rounds after which it is cancelled."""
         self.count += 1
         queue, restarts = self._random.choice(list(QUEUES)), self._pick({0: 15, ENOUGH_RESTARTS: 85})
-        script = f"echo start {_WHO} >> {self._journal}; {self._pick(_BODIES)}; echo end {_WHO} >> {self._journal}"
+        body = self._pick(_BODIES[restarts])
+        script = f"echo start {_WHO} >> {self._journal}; {body}; echo end {_WHO} >> {self._journal}"
         job = Job(queue, restarts, {"succeeded"} if restarts else {"succeeded", "failed"})
         options = {"queue": queue, "restarts": restarts, "priority": self._pick({0: 9, 5: 1})}
         plain = {"type": "workload.submitted", "key": (key := f"job-{self.count}")}
