@@ -20,7 +20,8 @@ def changed(step: Pass, fact: log.QuotasApplied | log.QuotasDeleted) -> None:
     step.record(fact)
     touched += _touched_queues(cluster, fact)
     for shape, (queue, priority) in before.items():
-        if (shape.queue, shape.priority) != (queue, priority):
+        # A deleted queue goes with its last grant, which may end before the cycle looks at its line.
+        if (shape.queue, shape.priority) != (queue, priority) or (queue and queue.deleted):
             step.agenda.wake(shape, step.cause)
             touched += [peer for each in (queue, shape.queue) if each for peer in each.tree.queues]
     for queue in sorted({*touched, *pardoned}, key=lambda queue: queue.name):

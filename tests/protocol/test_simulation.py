@@ -29,7 +29,7 @@ def test_a_seed_always_gives_the_same_log():
 
 def test_the_seeds_reach_every_part_of_the_protocol():
     unseen = {"lease.extended", "lease.returned", "workload.preempted", "grant.cleared", "node.lost", "client.left"}
-    unseen |= {"bundle.committed", "bundle.refused", "bundle.placed", "task.requeued", "deadline.reached"}
+    unseen |= {"bundle.committed", "bundle.refused", "bundle.placed", "task.requeued", "pass.paused"}
     for seed in SEEDS_IN_CI:
         unseen -= {event["type"] for event in simulate(seed).audit.events}
         if not unseen:

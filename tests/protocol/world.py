@@ -50,7 +50,7 @@ class World:
         return seconds
 
     def run(self):
-        with _virtual_workers(self.audit.complaints), closing(self.timeline):
+        with _virtual_workers(self.audit.complaints, small_batches=self.seed % 2), closing(self.timeline):
             try:
                 self._storm()
                 self._calm()
@@ -135,6 +135,8 @@ class World:
         cluster = self.audit.cluster
         if self.timeline.now < self._mended_at:
             return "a fault lasts"
+        if cluster.paused:
+            return "a pass is unfinished"
         if self.store.stream(self.keys.inbox).entries or any(client.busy for client in self.clients):
             return "a request has no answer"
         for node in self.nodes:
@@ -164,12 +166,16 @@ class _Errors(logging.Handler):
 
 
 @contextmanager
-def _virtual_workers(complaints):
+def _virtual_workers(complaints, small_batches):
     logger = logging.getLogger("cohortq")
     with pytest.MonkeyPatch.context() as patch:
         for module in [module for name, module in sys.modules.items() if name.startswith(_WORKERS)]:
             for name in STAND_INS.keys() & vars(module).keys():
                 patch.setattr(module, name, STAND_INS[name])
+        if small_batches:  # So that a small cluster meets what large ones do.
+            patch.setattr("cohortq.services.requeue.QUEUES_OFFERED_AT_ONCE", 1)
+            patch.setattr("cohortq.services.cycle.ADMISSIONS_IN_PASS", 2)
+            patch.setattr("cohortq.services.groups.ADMISSIONS_IN_PASS", 2)
         patch.setenv("COHORTQ_NODE_TIMEOUT", str(NODE_TIMEOUT_S))
         patch.setattr(logger, "handlers", [_Errors(complaints)])
         patch.setattr(logger, "propagate", False)
