@@ -14,7 +14,7 @@ from ..projections.cluster import Cluster
 from ..projections.nodes import Node
 from ..projections.parked import Parked
 from ..projections.quotas import Queue, Tree
-from ..projections.workloads import Parking, Shape
+from ..projections.workloads import Parking, Rank, Shape
 from .flavors import options_by_group
 
 BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
@@ -39,6 +39,7 @@ class Agenda:
         self.room: dict[Node, int] = {}  # The nodes on which this pass has freed some.
         self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
+        self.tried_up_to: dict[Queue, Rank | tuple[()]] = {}  # Since its tree was last unparked.
         self._pushes = count()
         self._strict_heads: dict[Queue, Shape] = {}  # The last that was tried.
 

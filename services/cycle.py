@@ -11,6 +11,7 @@ from .backfill import Reservation, Reservations, way_past
 from .endings import stop
 from .groups import fill_groups, mend_groups
 from .heads import Head, in_order
+from .idle_turns import IdleTurns
 from .launch import admit, clear_held
 from .leases import extend_leases
 from .parking import fail_waiting, park
@@ -28,7 +29,7 @@ def settle(step: Pass) -> None:
     if not step.cause:
         return  # Nothing was accepted, so nothing follows.
     agenda, last_fact = step.agenda, step.cause
-    reservations = Reservations(step.cluster, step.now)
+    reservations, idle_turns = Reservations(step.cluster, step.now), IdleTurns(step)
     while True:
         if step.triggers or agenda.unoffered:
             reservations.forget()
@@ -39,7 +40,7 @@ def settle(step: Pass) -> None:
         if step.admissions >= ADMISSIONS_IN_PASS:
             pause(step, last_fact)
             return
-        if heads := _heads(step):
+        if heads := _heads(step, idle_turns):
             _Cycle(step, reservations).run(heads)
         elif not (step.triggers or agenda.unsorted or agenda.unoffered or requeue_after_admissions(step)):
             step.cause = last_fact
@@ -70,7 +71,7 @@ def _file_the_woken(step: Pass) -> None:
         fill_groups(step, in_groups)
 
 
-def _heads(step: Pass) -> list[Head]:
+def _heads(step: Pass, idle_turns: IdleTurns) -> list[Head]:
     """One from each queue that has something to try, all assessed against the same state."""
     agenda, shapes = step.agenda, {}
     for queue in sorted(agenda.queues, key=lambda queue: queue.name):
@@ -88,7 +89,9 @@ def _heads(step: Pass) -> list[Head]:
         for queue in tree.strict_queues:
             if queue.line and not queue.inactive:
                 shapes.setdefault(queue, (queue.line.first(), cause))
-    heads = []
+    heads = list(idle_turns.heads({queue: shape for queue, (shape, _) in shapes.items()}))
+    for head in heads:
+        shapes.pop(head.queue, None)
     for queue, (shape, cause) in shapes.items():
         if shape.rank:
             passing = queue.spec["strategy"] == "Backfill" and shape is not agenda.first_in_line(queue)
@@ -115,7 +118,7 @@ class _Cycle:
             for head in in_order(heads, self.cluster.quotas.fair_sharing):
                 self.step.cause = head.cause
                 match head.verdict:
-                    case _ if head.shape.rank != head.rank:
+                    case _ if head.shape.rank != head.rank and not head.asleep:
                         self.progress = True  # An earlier turn changed its line.
                     case Blocked(parking, choice):
                         self._park(head, parking)
@@ -187,6 +190,11 @@ class _Cycle:
 
     def _park(self, head: Head, parking: Parking) -> None:
         step, shape, queue = self.step, head.shape, head.queue
+        if (tried := step.agenda.tried_up_to.get(queue)) is not None:
+            step.agenda.tried_up_to[queue] = max(tried, head.rank)
+        if head.asleep:
+            self.progress = True
+            return
         if queue.spec["strategy"] == "Backfill" and not head.passing and not parking.never:
             parking = parking._replace(reserves=True)
         changed = parking != shape.parking

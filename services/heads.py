@@ -17,7 +17,8 @@ class Head:
     rank: Rank
     cause: int
     verdict: Fits | Blocked
-    passing: bool  # In Backfill, it isn't the first that could fit.
+    passing: bool = False  # In Backfill, it isn't the first that could fit.
+    asleep: bool = False  # It can't fit, and only spends its queue's turn.
 
     def precedence(self) -> tuple[int, Rank]:
         return self.verdict.choice.level if self.verdict.choice else 0, self.rank

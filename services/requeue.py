@@ -72,6 +72,9 @@ def requeue(step: Pass) -> None:
     for queue, cause in _peers(triggers.quota_freed):
         if queue.parked["quota"].shapes:
             round_.stir(queue, cause)
+    for queue, _ in _peers(triggers.quota_freed | triggers.quotas_changed):
+        if queue.spec["strategy"] == "BestEffortFIFO":
+            agenda.tried_up_to[queue] = ()
     for queue, cause in _peers(triggers.outside):
         round_.wake(queue.parked["admission"].shapes, cause)
     for queue, cause in triggers.order_changed.items():

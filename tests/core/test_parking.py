@@ -9,6 +9,17 @@ from tests.core.stories import Story
 TWO_COHORTS = {"a": {"cohort": "A", "quota": {"cpu": 1}}, "b": {"cohort": "B", "quota": {"cpu": 1}}}
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _warm():
+    """Models are built, and amounts parsed, on first use. That isn't the work that these tests count."""
+    story = Story(n1={"cpu": 2})
+    story.submit("job")
+    story.finish("job")
+    story.submit("group", reserve=True)
+    story.prepare("group", "n1")
+    story.publish(type="workload.cancelled", workload="group")
+
+
 def work_of(action):
     """How many lines of Python an action runs."""
     lines = 0
@@ -121,3 +132,12 @@ def test_a_long_pass_pauses_and_the_next_goes_on_where_it_stopped():
     story.submit("array", array="0-1999")
     assert len(story.logged("pass.paused")) == 2
     assert [event["index"] for event in story.logged("workload.admitted")] == list(range(1200))
+
+
+def test_as_in_kueue_a_job_that_cannot_fit_spends_its_queue_s_turn():
+    member = {"cohort": "lab", "quota": {"cpu": 1}, "strategy": "BestEffortFIFO"}
+    story = Story({"a": member, "b": member})
+    for name, cpus in (("b-huge", 5), ("a-running", 2), ("b-older", 2), ("a-younger", 2)):
+        story.submit(name, queue=name[0], external=True, resources={"cpu": cpus})
+    story.finish("a-running")
+    assert story.job("a-younger").granted
