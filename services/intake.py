@@ -16,6 +16,7 @@ from ..projections.cluster import Cluster
 from ..projections.fold import FOLDS
 from ..projections.workloads import Workload
 from . import configuration
+from .affinity import doom
 from .passes import Pass
 from .reactions import accept
 from .reports import facts_of_report, known_node
@@ -32,9 +33,12 @@ def receive(step: Pass, events: Iterable[object], sender: str | None = None) -> 
     return [_receive(step, event, sender) for event in events]
 
 
-def reject(step: Pass, reason: str) -> Receipt:
+def reject(step: Pass, reason: str, event: object = None) -> Receipt:
+    """A producer that gets no receipt finds its event in the log by its name or key."""
     reason = reason[:_REASON_LENGTH].encode(errors="replace").decode()
-    accept(step, {"type": "event.rejected", "reason": reason})
+    fields = event if isinstance(event, dict) else {}
+    marks = [f"{field} {fields[field][:200]!r}" for field in ("name", "key") if isinstance(fields.get(field), str)]
+    accept(step, {"type": "event.rejected", "reason": f"{reason} ({', '.join(marks)})" if marks else reason})
     return {"error": reason}
 
 
@@ -47,11 +51,11 @@ def _receive(step: Pass, event: object, sender: str | None) -> Receipt:
             request = _validated(event, requests.REQUESTS)
             facts = _facts_of_request(step, request, receipt)
     except Refused as refusal:
-        return reject(step, str(refusal))
+        return reject(step, str(refusal), event)
     for fact in facts:
         accept(step, fact)
-        if fact["type"] == "workload.submitted" and (workload := step.cluster.workloads.get(fact["workload"])):
-            _warn_if_impossible(step, workload, receipt)
+        if fact["type"] == "workload.submitted" and (warning := _warning(step, fact["workload"])):
+            receipt["notices"] = [f"{fact.get('name') or 'Job ' + fact['workload']} {warning}"]
     return receipt
 
 
@@ -71,13 +75,18 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
         raise first_problem(error, models[kind]) from None
 
 
-def _warn_if_impossible(step: Pass, workload: Workload, receipt: Receipt) -> None:
+def _warning(step: Pass, identity: str) -> str | None:
+    """What keeps a workload that was just submitted from ever running."""
+    if (workload := step.cluster.workloads.get(identity)) is None:
+        ended: Any = step.events[-1]
+        return f"has failed. {ended['reason']}"
     shape = workload.shape
+    if reason := doom(step.cluster, shape):
+        return f"will fail{'' if workload.turn else ' unless this changes before its turn'}. {reason}"
     if shape not in step.warnings:
         known_possible = shape.running or (shape.parking and shape.parking.wakes and not shape.parking.never)
         step.warnings[shape] = None if known_possible else impossibility(step.cluster, shape)
-    if warning := step.warnings[shape]:
-        receipt["notices"] = [f"{workload.label} stays pending. {warning}"]
+    return step.warnings[shape] and f"stays pending. {step.warnings[shape]}"
 
 
 def _facts_of_request(step: Pass, request: requests.Request, receipt: Receipt) -> list[log.Event]:

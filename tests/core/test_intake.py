@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from tests.core.stories import Story
@@ -29,7 +31,7 @@ def story():
         (JOB | {"name": "42"}, "could be taken for a job's id"),
         (JOB | {"after": "nobody"}, "There is no job named 'nobody'"),
         (JOB | {"array": "0-99999999"}, "the limit is 10,000,000"),
-        (JOB | {"each": ["a"]}, "no argument {}"),
+        (JOB | {"each": ["a"]}, "has no {}"),
         ({"type": "node.capacity_changed", "node": "n2", "resources": {}}, "There is no node named 'n2'"),
         ({"type": "task.finished", "workload": "9"}, "There is no job 9"),
     ],
@@ -37,7 +39,7 @@ def story():
 def test_a_bad_event_is_rejected_with_its_cause_and_harms_no_other(story, event, message):
     story.send([event, JOB])
     assert message in story.receipts[0]["error"]
-    assert story.logged("event.rejected")[0]["reason"] == story.receipts[0]["error"]
+    assert story.logged("event.rejected")[0]["reason"].startswith(story.receipts[0]["error"])
     assert len(story.logged("workload.admitted")) == 1
 
 
@@ -52,6 +54,39 @@ def test_a_key_is_accepted_once_even_after_its_job_ended(story):
 def test_a_job_that_no_node_could_hold_is_told_so_with_the_numbers(story):
     story.submit("train", queue="research", resources={"gpu": 16})
     assert story.receipt["notices"] == ["train stays pending. It asks for 16 gpu, but the largest node (n1) has 8."]
+
+
+@pytest.mark.parametrize(
+    ("command", "refused"),
+    [
+        ("sh -c 'echo {}'", True),
+        ("/bin/bash -euo pipefail -c 'echo {}'", True),
+        ("env A=b zsh -lc -- 'echo {}' zsh {}", True),
+        ("""sh -c 'echo "$1"' sh out-{}.txt""", False),
+        ("sh score.sh -c x{}", False),
+        ("sh -c {}", False),
+        ("wc -c {}.txt", False),
+    ],
+)
+def test_a_line_is_never_spliced_into_a_shell_s_script(story, command, refused):
+    story.send([JOB | {"command": shlex.split(command), "each": ["a; b"]}])
+    assert ("""sh -c '… "$1"' sh {}""" in story.receipt.get("error", "")) == refused
+    assert ("workload" in story.receipt) != refused
+
+
+def test_a_job_that_fails_as_it_arrives_is_told_so(story):
+    story.submit("lost", queue="research", affinity={"node": "n11"})
+    assert story.receipt["notices"] == ["lost will fail. Its node n11 is unknown. Did you mean 'n1'?"]
+    assert story.outcome("lost") == "failed"
+    story.submit("next", queue="research", after=["lost"])
+    assert story.receipt["notices"] == [f"next has failed. {story.logged('workload.ended')[0]['reason']}"]
+    story.submit("soft", queue="research", affinity={"node": "n11", "soft": True})
+    assert "notices" not in story.receipt
+
+
+def test_a_logged_rejection_says_which_event_it_was(story):
+    story.send([JOB | {"name": "a", "key": "k1", "retries": -1}])
+    assert story.logged("event.rejected")[0]["reason"] == story.receipt["error"] + " (name 'a', key 'k1')"
 
 
 def test_an_environment_stays_out_of_the_log(story):
