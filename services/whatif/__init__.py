@@ -19,7 +19,7 @@ __all__ = ["Changes", "Comparison", "changes_in", "what_if"]
 class Comparison(TypedDict):
     happened: Result
     what_if: Result
-    same_order: bool  # Of admissions.
+    same_order: bool  # Of the jobs' first admissions.
     notes: list[str]  # How the jobs were treated whose run times the log doesn't hold.
 
 
@@ -39,6 +39,6 @@ def what_if(cluster: Cluster, events: Iterable[Event], changes: Changes) -> Comp
     return {
         "happened": happened.result(),
         "what_if": rerun.result(),
-        "same_order": happened.admissions == rerun.admissions,
+        "same_order": list(happened.admissions) == list(rerun.admissions),
         "notes": recording.notes() + [f"The log has no queue {name}, so it was added." for name in added],
     }

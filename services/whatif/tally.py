@@ -38,14 +38,14 @@ class _Submission(NamedTuple):
 
 class Tally:
     def __init__(self) -> None:
-        self.admissions: list[tuple[str, int]] = []  # Workload and index, in order.
+        self.admissions: dict[str, None] = {}  # Workloads, in the order that they were first admitted.
         self._submissions: dict[str, _Submission] = {}
         self._tasks: Counter[str] = Counter()
         self._waits_s: defaultdict[str, list[float]] = defaultdict(list)
         self._preemptions: Counter[str] = Counter()
         self._holding: dict[int, tuple[_Submission, float]] = {}  # By grant, with since when.
         self._used: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-        self._capacities: list[tuple[float, Amounts]] = []  # From each time on.
+        self._capacities: list[tuple[float, Amounts, Amounts]] = []  # Of nodes and of quotas, from each time on.
         self._began_at: float | None = None
         self._ended_at = 0.0
 
@@ -59,11 +59,11 @@ class Tally:
             if kind == "workload.submitted":
                 self._submit(event, cluster)
             elif kind == "lease.extended":
-                self.admissions += [(job, index) for job, indexes in event["tasks"].items() for index in indexes]
+                self.admissions |= dict.fromkeys(event["tasks"])
             if not (submission := self._submissions.get(event.get("workload"))):
                 continue
             if kind == "workload.admitted":
-                self.admissions.append((event["workload"], event["index"]))
+                self.admissions[event["workload"]] = None
                 if not any("bundle" in spot for spot in event["spots"]):  # Work in a group uses what the group holds.
                     self._holding[event["seq"]] = submission, now
             elif kind in ("task.started", "bundle.committed"):
@@ -74,7 +74,7 @@ class Tally:
             if event.get("grant") in self._holding and event["grant"] not in cluster.grants:
                 self._release(event["grant"], now)
         if reshaped:
-            self._capacities.append((cluster.now, _capacity(cluster)))
+            self._capacities.append((cluster.now, *_capacities(cluster)))
 
     def _submit(self, event: Any, cluster: Cluster) -> None:
         queue = cluster.quotas.queue_behind(event["queue"])
@@ -113,18 +113,20 @@ class Tally:
         return {"makespan_s": self._ended_at - (self._began_at or 0.0), "queues": results}
 
     def _available(self) -> defaultdict[str, float]:
+        """What the living nodes had. Of a resource that none ever had, as external work may use, all the quota."""
         available: defaultdict[str, float] = defaultdict(float)
+        real = {resource for _, on_nodes, _ in self._capacities for resource in +Counter(on_nodes)}
         until = self._ended_at
-        for since, capacity in reversed(self._capacities):
+        for since, on_nodes, in_quotas in reversed(self._capacities):
             since = min(until, max(since, self._began_at or 0.0))
-            for resource, amount in capacity.items():
+            for resource in on_nodes | in_quotas:
+                amount = (on_nodes if resource in real else in_quotas).get(resource, 0)
                 available[resource] += amount * (until - since)
             until = since
         return available
 
 
-def _capacity(cluster: Cluster) -> Amounts:
-    """What the living nodes have. Of a resource that none has, as external work may use, all the quota."""
+def _capacities(cluster: Cluster) -> tuple[Amounts, Amounts]:
     on_nodes: Counter[str] = Counter()
     in_quotas: Counter[str] = Counter()
     for node in cluster.nodes.by_incarnation.values():
@@ -132,4 +134,4 @@ def _capacity(cluster: Cluster) -> Amounts:
     for tree in cluster.quotas.trees:
         for (_, resource), amount in tree.root.quota.items():
             in_quotas[resource] += amount * (resource != PODS)
-    return {**in_quotas, **on_nodes}
+    return on_nodes, in_quotas

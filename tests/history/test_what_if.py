@@ -61,6 +61,21 @@ def test_any_history_can_be_rerun_from_any_point_under_other_quotas_and_nodes(se
     assert sum(queue["started"] for queue in comparison["what_if"]["queues"].values()) > 0
 
 
+def test_quotas_that_apply_from_the_start_add_nothing_to_what_the_nodes_had():
+    virtual = new_cluster(run_of=lambda workload, index: Run(10))
+    virtual.join("n1", {"cpu": 1})
+    virtual.publish(job("early"))
+    virtual.advance()
+    virtual.join("n2", {"gpu": 2})
+    virtual.publish({"type": "quotas.applied", "queues": {"a": {"quota": {"gpu": 2}}}})
+    virtual.publish(job("late", queue="a", resources={"gpu": 1}))
+    virtual.advance()
+
+    happened, rerun = compared(virtual, "queues: {a: {quota: {gpu: 2}}}")
+
+    assert happened["utilisation"] == rerun["utilisation"] == {"gpu": 0.5}
+
+
 def test_more_quota_shortens_waits_and_raises_utilisation():
     happened, rerun = compared(recorded(job("array", array="0-3")), "queues: {a: {quota: {cpu: 4}}}")
     assert (happened["mean_wait_s"], happened["worst_wait_s"], happened["utilisation"]) == (15, 30, {"cpu": 0.25})
