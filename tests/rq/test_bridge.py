@@ -62,6 +62,21 @@ def test_what_goes_wrong_with_one_job_harms_no_other(make_cluster, shop, start_b
     eventually(lambda: not shop.redis.keys("cohortq:*:rq:*"))
 
 
+def test_two_bridges_record_once_that_the_cluster_failed_a_job(make_cluster, shop, start_bridge):
+    cluster = make_cluster()
+    cluster.publish({"type": "node.cordoned", "node": "n1"})
+    start_bridge(cluster)
+    jobs = [shop.enqueue("add", 1, 1, meta={"cohortq": {"affinity": {"node": "n1"}}}) for _ in range(40)]
+    workload_of(cluster, jobs[-1])
+    start_bridge(cluster)
+
+    cluster.publish({"type": "node.capacity_changed", "node": "n1", "resources": {"cpu": 0.5}})
+
+    assert {shop.ended(job) for job in jobs} == {"failed"}
+    eventually(lambda: not shop.redis.keys("cohortq:*:rq:*"))
+    assert {len(job.results()) for job in jobs} == {1}
+
+
 def test_cancelling_works_from_either_side(make_cluster, shop, start_bridge):
     cluster = make_cluster(resources="cpu=1")
     start_bridge(cluster)

@@ -113,6 +113,7 @@ Fields = dict[bytes, bytes]  # A job's hash.
 
 OPEN = ("queued", "started")  # The statuses of a job that awaits its outcome.
 IN_SCRIPT = 500  # Tickets. Redis serves no one else while a script runs.
+_LOCK_S = 90  # Outlasts a job's callback, which RQ gives 60 s.
 
 
 class Ticket(NamedTuple):
@@ -170,6 +171,10 @@ class Tickets:
     def drop(self, tickets: Sequence[Ticket]) -> None:
         if ids := [ticket.id for ticket in tickets]:
             self._redis.pipeline().hdel(self._tickets, *ids).hdel(self._claims, *ids).execute()
+
+    def lock(self, ticket: Ticket) -> Any:
+        """Keeps other bridges from recording its outcome. It lapses if its holder is killed."""
+        return self._redis.lock(f"{self._claims}:{ticket.id}", timeout=_LOCK_S)
 
     def claim(self, ticket_id: str, grant: int) -> Claim:
         verdict, *claimed = self._run(_CLAIM, ticket_id, grant, WORKERS_SUSPENDED)

@@ -47,17 +47,23 @@ def enqueue_due_jobs(worker: Worker) -> None:
 def record_endings(worker: Worker, tickets: Tickets, endings: list[tuple[Ticket, Outcome, str]]) -> None:
     """Tell RQ of jobs whose workloads ended with no word to it: they were refused, cancelled, or ended by the node."""
     for ticket, outcome, reason in endings:
-        queue = next(queue for queue in worker.queues if queue.name == ticket.queue)
-        [status] = tickets.statuses([ticket])
-        if status in OPEN and (job := queue.fetch_job(ticket.job)):
-            logger.warning("RQ job %s %s: %s", job.id, "was cancelled" if outcome == "cancelled" else "failed", reason)
-            job.ended_at = now()
-            execution = next(iter(job.get_executions()), None)
-            if outcome != "cancelled":
-                worker.handle_job_failure(job, queue, exc_string=f"cohortq: {reason}", execution=execution)
-            elif status == JobStatus.STARTED and execution:
-                worker._stopped_job_id = job.id
-                worker._handle_stopped_job(job, queue, execution)
-            else:
-                job.cancel()
-        tickets.drop([ticket])
+        with tickets.lock(ticket):  # Every bridge of its queue sees the same ending.
+            [status] = tickets.statuses([ticket])
+            if status in OPEN:
+                _record(worker, ticket, status, outcome, reason)
+            tickets.drop([ticket])
+
+
+def _record(worker: Worker, ticket: Ticket, status: str, outcome: Outcome, reason: str) -> None:
+    queue = next(queue for queue in worker.queues if queue.name == ticket.queue)
+    if job := queue.fetch_job(ticket.job):
+        logger.warning("RQ job %s %s: %s", job.id, "was cancelled" if outcome == "cancelled" else "failed", reason)
+        job.ended_at = now()
+        execution = next(iter(job.get_executions()), None)
+        if outcome != "cancelled":
+            worker.handle_job_failure(job, queue, exc_string=f"cohortq: {reason}", execution=execution)
+        elif status == JobStatus.STARTED and execution:
+            worker._stopped_job_id = job.id
+            worker._handle_stopped_job(job, queue, execution)
+        else:
+            job.cancel()
