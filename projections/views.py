@@ -190,7 +190,7 @@ class Projection:
         for name in self._touched_nodes:
             changes.nodes[name] = node_record(cluster, nodes[name]) if name in nodes else None
         for name in self._touched_queues:
-            changes.queues[name] = self._queue(name) if name in book.queues else None
+            changes.queues[name] = self._queue(name)
         for touched in (self._touched, self._touched_shapes, self._touched_nodes, self._touched_queues):
             touched.clear()
         return changes
@@ -209,8 +209,14 @@ class Projection:
             names.setdefault(local["queue"], []).append(name)
         return names
 
-    def _queue(self, name: str) -> QueueRecord:
-        return queue_record(self.cluster.quotas.queues[name], self._local_queues.get(name, []), self._counts)
+    def _queue(self, name: str) -> QueueRecord | None:
+        """None if it is gone, as the built-in one is once others are declared and its work has ended."""
+        book = self.cluster.quotas
+        if name not in book.queues:
+            return None
+        record = queue_record(book.queues[name], self._local_queues.get(name, []), self._counts)
+        takes_work = name in book.declared or not book.declared or record["local_queues"]
+        return record if takes_work or record["pending"] or record["running"] else None
 
     def workloads(self, summary: Summary) -> list[WorkloadRecord]:
         """All records, oldest first, each with why it waits."""
@@ -227,7 +233,7 @@ class Projection:
     def queues(self) -> list[QueueRecord]:
         self._refresh()
         self._local_queues = self._local_queues_by_queue()
-        return with_loans(map(self._queue, self.cluster.quotas.queues))
+        return with_loans(filter(None, map(self._queue, self.cluster.quotas.queues)))
 
     def totals(self) -> dict[str, int]:
         return dict(self._changes.totals)

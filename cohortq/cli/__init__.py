@@ -1,11 +1,13 @@
 """The `cohortq` command. A command's module is imported only when it runs, which keeps start-up short."""
 
+import signal
 import sys
 from importlib import import_module
 
 import click
 
 from ..events.errors import CohortqError, suggestion
+from .terminal import Unwritable, guard_stdout, notice
 
 # By section: the command, its module, and what it does.
 COMMANDS = {
@@ -99,6 +101,7 @@ def cohortq() -> None:
 
 
 def main() -> None:
+    guard_stdout()
     try:
         sys.exit(cohortq(prog_name="cohortq", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -108,6 +111,8 @@ def main() -> None:
     except click.Abort:
         sys.exit(130)
     except CohortqError as error:
+        if isinstance(error, Unwritable) and error.unwanted:
+            sys.exit(128 + signal.SIGPIPE)
         _fail(str(error))
     except Exception as error:
         from redis import RedisError
@@ -118,7 +123,5 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    from .terminal import notice
-
     notice(f"cohortq: {message}")
     sys.exit(2)

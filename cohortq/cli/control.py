@@ -6,9 +6,9 @@ from ..events.durations import format_duration, parse_duration
 from ..projections.views_records import FINISHED
 from ..workers.local import open_cluster
 from ..workers.views import Views
-from . import given_url, url_option
+from . import given_url, json_option, url_option
 from .asking import Request, demand
-from .following import fate, follow_all
+from .following import fate, follow_all, say_jobs
 from .job_flags import blaming
 from .terminal import notice
 
@@ -21,7 +21,8 @@ _jobs_argument = click.argument("jobs", metavar="JOB...", nargs=-1, required=Tru
 @_jobs_argument
 @click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit 124. The jobs go on.")
 @url_option
-def wait(jobs: tuple[str, ...], timeout: str | None) -> None:
+@json_option
+def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     """Wait for jobs to end. Exits 0 if all succeeded, and 1 if any didn't.
 
     Example: cohortq wait train evaluate --timeout 2h
@@ -32,6 +33,8 @@ def wait(jobs: tuple[str, ...], timeout: str | None) -> None:
     records = [views.workload(job) for job in jobs]
     for latest in follow_all(views, [record["id"] for record in records], timeout_s):
         records = latest
+    if as_json:
+        say_jobs(records)
     unsuccessful = [record for record in records if record["state"] != "succeeded"]
     for record in unsuccessful:
         notice(fate(record))
@@ -45,47 +48,56 @@ def wait(jobs: tuple[str, ...], timeout: str | None) -> None:
 @_jobs_argument
 @click.option("--force", is_flag=True, help="Cancel other users' jobs too.")
 @url_option
-def cancel(jobs: tuple[str, ...], force: bool) -> None:
+@json_option
+def cancel(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     """Cancel jobs. One that runs gets SIGTERM, and SIGKILL after its queue's grace period.
 
     Example: cohortq cancel train 42
     """
-    _change(jobs, {"type": "workload.cancelled", "force": force})
+    _change(jobs, {"type": "workload.cancelled", "force": force}, as_json)
 
 
 @click.command()
 @_jobs_argument
 @url_option
-def hold(jobs: tuple[str, ...]) -> None:
+@json_option
+def hold(jobs: tuple[str, ...], as_json: bool) -> None:
     """Keep jobs from starting until they are released. Tasks that already run go on.
 
     Example: cohortq hold sweep
     """
-    _change(jobs, {"type": "workload.updated", "held": True})
+    _change(jobs, {"type": "workload.updated", "held": True}, as_json)
 
 
 @click.command()
 @_jobs_argument
 @url_option
-def release(jobs: tuple[str, ...]) -> None:
+@json_option
+def release(jobs: tuple[str, ...], as_json: bool) -> None:
     """Let held jobs start.
 
     Example: cohortq release sweep
     """
-    _change(jobs, {"type": "workload.updated", "held": False})
+    _change(jobs, {"type": "workload.updated", "held": False}, as_json)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -5 is a priority and not a flag.
 @click.argument("job")
 @click.argument("value", metavar="PRIORITY")
 @url_option
-def priority(job: str, value: str) -> None:
+@json_option
+def priority(job: str, value: str, as_json: bool) -> None:
     """Give JOB another PRIORITY: a number or a priority class. Higher goes first.
 
     Example: cohortq priority train 10
     """
-    _change((job,), {"type": "workload.updated", "priority": value})
+    _change((job,), {"type": "workload.updated", "priority": value}, as_json)
 
 
-def _change(jobs: tuple[str, ...], request: Request) -> None:
-    demand(open_cluster(given_url()), [request | {"workload": job} for job in dict.fromkeys(jobs)])
+def _change(jobs: tuple[str, ...], request: Request, as_json: bool) -> None:
+    link = open_cluster(given_url())
+    receipts = demand(link, [request | {"workload": job} for job in dict.fromkeys(jobs)])
+    if as_json:
+        views = Views(link)
+        views.catch_up()
+        say_jobs(views.records([receipt["workload"] for receipt in receipts]))

@@ -3,9 +3,10 @@
 import click
 
 from ..workers.local import open_cluster
-from . import given_url, url_option
+from ..workers.views import Views
+from . import given_url, json_option, url_option
 from .asking import Request, demand
-from .terminal import notice
+from .terminal import notice, say_json
 
 _reason_option = click.option("--reason", default="", help="Why, for whoever looks at `cohortq nodes`.")
 
@@ -14,12 +15,13 @@ _reason_option = click.option("--reason", default="", help="Why, for whoever loo
 @click.argument("node")
 @_reason_option
 @url_option
-def cordon(node: str, reason: str) -> None:
+@json_option
+def cordon(node: str, reason: str, as_json: bool) -> None:
     """Place no new work on NODE. What runs there goes on.
 
     Example: cohortq cordon n1 --reason "new driver tonight"
     """
-    _change({"type": "node.cordoned", "node": node, "reason": reason})
+    _change({"type": "node.cordoned", "node": node, "reason": reason}, as_json)
     notice(f"{node} takes no new work.")
 
 
@@ -27,26 +29,33 @@ def cordon(node: str, reason: str) -> None:
 @click.argument("node")
 @_reason_option
 @url_option
-def drain(node: str, reason: str) -> None:
+@json_option
+def drain(node: str, reason: str, as_json: bool) -> None:
     """Cordon NODE, and stop what runs there so that it starts again elsewhere. That spends no retry.
 
     Example: cohortq drain n1
     """
-    _change({"type": "node.cordoned", "node": node, "reason": reason, "drain": True})
+    _change({"type": "node.cordoned", "node": node, "reason": reason, "drain": True}, as_json)
     notice(f"{node} takes no new work, and its jobs are being moved.")
 
 
 @click.command()
 @click.argument("node")
 @url_option
-def uncordon(node: str) -> None:
+@json_option
+def uncordon(node: str, as_json: bool) -> None:
     """Put NODE back in service.
 
     Example: cohortq uncordon n1
     """
-    _change({"type": "node.uncordoned", "node": node})
-    notice(f"{node} is no longer cordoned by a user.")
+    _change({"type": "node.uncordoned", "node": node}, as_json)
+    notice(f"{node} is uncordoned.")
 
 
-def _change(request: Request) -> None:
-    demand(open_cluster(given_url()), [request])
+def _change(request: Request, as_json: bool) -> None:
+    link = open_cluster(given_url())
+    demand(link, [request])
+    if as_json:
+        views = Views(link)
+        views.catch_up()
+        say_json(next(node for node in views.nodes() if node["name"] == request["node"]))

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from ..projections.views_records import FINISHED, Run, WorkloadRecord
+from ..projections.views_records import FINISHED, Run, WorkloadRecord, described, indexes_text
 from ..workers.output.reader import Attempt
 from ..workers.views import Views
+from .terminal import say_json
 
 _PAUSE_S = 0.05
 
@@ -48,7 +49,20 @@ def fate(record: WorkloadRecord) -> str:
     if state not in FINISHED:
         return f"{label(record)} is still {state}."
     ended = f"{label(record)} {'was cancelled' if state == 'cancelled' else state}"
-    return f"{ended}: {record['reason'].rstrip('.')}." if record["reason"] and state != "succeeded" else f"{ended}."
+    why = f": {record['reason'].rstrip('.')}" if record["reason"] and state != "succeeded" else ""
+    return f"{ended}{why}.{_failed_tasks(record)}"
+
+
+def _failed_tasks(record: WorkloadRecord) -> str:
+    if not (indexes := indexes_text(record.get("failed_indexes", []))):
+        return ""
+    tasks = record["tasks"]
+    return f" Failed tasks ({tasks['failed']:,} of {tasks['total']:,}): {indexes:.200}{'…' * (len(indexes) > 200)}"
+
+
+def say_jobs(records: Sequence[WorkloadRecord]) -> None:
+    """The --json of any command that acts on jobs."""
+    say_json({"jobs": list(map(described, records))})
 
 
 def exit_code(record: WorkloadRecord) -> int:

@@ -12,8 +12,8 @@ from ..projections.views_records import FINISHED, WorkloadRecord
 from ..workers.local import open_cluster
 from ..workers.output.reader import Attempt, NodeAway, OutputReader, Write
 from ..workers.views import Views
-from . import given_url, url_option
-from .terminal import notice
+from . import given_url, json_option, url_option
+from .terminal import notice, say_json
 
 LOOK_AGAIN_S = 0.2
 NODE_PATIENCE_S = 2.0  # For a node that is just starting, or connecting again.
@@ -26,7 +26,8 @@ NODE_PATIENCE_S = 2.0  # For a node that is just starting, or connecting again.
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt. The first is 1.")
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Only this rank of a gang.")
 @url_option
-def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: int | None) -> None:
+@json_option
+def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: int | None, as_json: bool) -> None:
     """Print a job's stdout to stdout and its stderr to stderr, for each task, attempt and rank in turn.
 
     Example: cohortq logs -f train
@@ -38,11 +39,13 @@ def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: i
     if record["state"] == "pending" and not record["ran_on"]:
         notice(f"Job {job} hasn't started yet.")
     with OutputReader(link, NODE_PATIENCE_S) as reader:
-        printer = _Printer(reader, index, attempt, rank)
+        printer = _Printer(reader, index, attempt, rank, {} if as_json else None)
         printer.print_news(record)
         while follow and record["state"] not in FINISHED:
             record = _await_news(views, record)
             printer.print_news(record)
+    if printer.kept is not None:
+        say_json([_described(*source, *output) for source, output in sorted(printer.kept.items())])
     if record["state"] == "failed" and record["reason"] and not (printer.last or printer.away):
         notice(f"Job {job} failed with no output. {record['reason']}")
     for node, problem in printer.away.items():
@@ -76,16 +79,23 @@ class _Printer:
     index: int | None
     attempt: int | None
     rank: int | None
+    kept: dict[tuple[Attempt, str], tuple[bytearray, bytearray]] | None  # For JSON, which is printed at the end.
     away: dict[str, str] = field(default_factory=dict)  # Why each node gave nothing when it was last asked.
     last: Attempt | None = None
 
     def print_news(self, record: WorkloadRecord) -> None:
         for attempt, node in sorted(self._unread(record)):
             if self.attempt in (None, attempt.number) and self.rank in (None, attempt.rank):
-                if attempt != self.last and (heading := _heading(record, attempt)):
-                    notice(f"==> {heading}, on {node} <==")
+                self.reader.copy(node, attempt, *self._writers(record, attempt, node))
                 self.last = attempt
-                self.reader.copy(node, attempt, _writer(sys.stdout.buffer), _writer(sys.stderr.buffer))
+
+    def _writers(self, record: WorkloadRecord, attempt: Attempt, node: str) -> tuple[Write, Write]:
+        if self.kept is not None:
+            stdout, stderr = self.kept.setdefault((attempt, node), (bytearray(), bytearray()))
+            return stdout.extend, stderr.extend
+        if attempt != self.last and (heading := _heading(record, attempt)):
+            notice(f"==> {heading}, on {node} <==")
+        return _writer(sys.stdout.buffer), _writer(sys.stderr.buffer)
 
     def _unread(self, record: WorkloadRecord) -> Iterator[tuple[Attempt, str]]:
         """A node that is away doesn't hide what the others have."""
@@ -107,3 +117,8 @@ def _heading(record: WorkloadRecord, attempt: Attempt) -> str:
 
 def _writer(stream: BinaryIO) -> Write:
     return lambda chunk: (stream.write(chunk), stream.flush())
+
+
+def _described(attempt: Attempt, node: str, stdout: bytearray, stderr: bytearray) -> dict[str, object]:
+    source = {"index": attempt.task, "attempt": attempt.number, "rank": attempt.rank, "node": node}
+    return source | {"stdout": stdout.decode(errors="replace"), "stderr": stderr.decode(errors="replace")}

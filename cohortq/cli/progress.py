@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 
 from ..events.connection import Link
 from ..events.durations import format_duration
-from ..projections.views_records import FINISHED, WorkloadRecord, indexes_text
+from ..projections.views_records import FINISHED, WorkloadRecord
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
 from .following import attempt_of, fate, follow_all
-from .terminal import notice, say
+from .terminal import notice
 
 _PLAIN_EVERY_S = 5.0
 _STUCK_S = 2.0  # With nothing running for this long, it says why.
@@ -23,8 +23,8 @@ _TAIL_LINES = 5
 Show = Callable[[int, int, str], None]  # How many are done, of how many, and the same in words.
 
 
-def show_progress(link: Link, ids: Sequence[str]) -> list[WorkloadRecord]:
-    """Follow jobs to their end, and return their records."""
+def show_progress(link: Link, ids: Sequence[str], say: Callable[[str], None]) -> list[WorkloadRecord]:
+    """Follow jobs to their end, `say` how they went, and return their records."""
     began = ran_at = time.monotonic()
     told = None
     with _bar() if sys.stderr.isatty() else _plain_lines() as show:
@@ -37,7 +37,7 @@ def show_progress(link: Link, ids: Sequence[str]) -> list[WorkloadRecord]:
             if stuck and time.monotonic() - ran_at > _STUCK_S and (reason := stuck["waits"]["reason"]) != told:
                 notice(fate(stuck))
                 told = reason
-    _summarise(link, records, time.monotonic() - began)
+    _summarise(link, records, time.monotonic() - began, say)
     return records
 
 
@@ -89,7 +89,7 @@ def _plain_lines() -> Iterator[Show]:
     yield show
 
 
-def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float) -> None:
+def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float, say: Callable[[str], None]) -> None:
     tasks = _count_tasks(records)
     total = f"{tasks['total']:,} task{'s' * (tasks['total'] != 1)}"
     say(f"{total} in {format_duration(elapsed_s)}: {', '.join(_counted(tasks, *FINISHED))}.")
@@ -99,8 +99,6 @@ def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float) 
         for line in _last_words(link, record):
             say(f"  | {line}")
         if record.get("failed_indexes"):
-            indexes = indexes_text(record["failed_indexes"])
-            say(f"  Failed tasks: {indexes:.200}{'…' * (len(indexes) > 200)}")
             say(f"  To run only these again: cohortq rerun --failed {record['id']}")
     if len(unsuccessful) > _FAILURES_SHOWN:
         say(f"For the other {len(unsuccessful) - _FAILURES_SHOWN:,}, see `cohortq list --all`.")

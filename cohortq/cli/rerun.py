@@ -12,10 +12,10 @@ from ..events.quotas import Toleration
 from ..projections.views_records import FINISHED, WorkloadRecord, indexes_text
 from ..workers.local import open_cluster
 from ..workers.views import Views
-from . import given_url, url_option
+from . import given_url, json_option, url_option
 from .asking import Request, demand
 from .following import label
-from .terminal import say
+from .terminal import say, say_json
 
 _KEPT = ("name", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
 
@@ -24,7 +24,8 @@ _KEPT = ("name", "strategy", "selector", "affinity", "bundle", "each", "throttle
 @click.argument("job")
 @click.option("--failed", is_flag=True, help="Only the tasks that failed, under the same indexes.")
 @url_option
-def rerun(job: str, failed: bool) -> None:
+@json_option
+def rerun(job: str, failed: bool, as_json: bool) -> None:
     """Submit an ended JOB again, with its name, flags, directory and environment, and print the new id.
 
     Example: cohortq rerun --failed sweep
@@ -46,7 +47,10 @@ def rerun(job: str, failed: bool) -> None:
             raise Refused(f"{label(record)} ended so long ago that its environment is gone. Submit it anew.")
         request["env"] = orjson.loads(stored)
     [receipt] = demand(link, [request])
-    say(receipt["workload"])
+    if as_json:
+        say_json({"id": receipt["workload"]})
+    else:
+        say(receipt["workload"])
 
 
 def _as_requested(submitted: WorkloadSubmitted) -> Request:

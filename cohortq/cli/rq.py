@@ -11,8 +11,8 @@ from ..events.amounts import all_in_units
 from ..events.errors import Refused
 from ..events.quotas import DEFAULT_QUEUE
 from ..workers.local import open_cluster
-from . import given_url, url_option
-from .terminal import say
+from . import given_url, json_option, url_option
+from .terminal import say, say_json
 
 _queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
 
@@ -68,7 +68,8 @@ def _routes(written: tuple[str, ...], queues: tuple[str, ...]) -> dict[str | Non
 @click.command()
 @_queues_argument
 @url_option
-def handback(queues: tuple[str, ...]) -> None:
+@json_option
+def handback(queues: tuple[str, ...], as_json: bool) -> None:
     """Put the waiting jobs of RQ queues back in them, in order, for `rq worker` to run. Stop the bridge first.
 
     Example: cohortq handback high default low
@@ -84,4 +85,7 @@ def handback(queues: tuple[str, ...]) -> None:
         if set(queues) & set(worker.queue_names()) and is_present(link, worker.name):
             raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")
     given = hand_back(link, queues, latest_state(link).cluster.live_keys)
-    say(f"Handed {given:,} job{'s' * (given != 1)} back to RQ.")
+    if as_json:
+        say_json({"handed_back": given})
+    else:
+        say(f"Handed {given:,} job{'s' * (given != 1)} back to RQ.")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -16,13 +16,13 @@ from ..projections.views_records import WorkloadRecord, runs_of
 from ..workers.local import open_cluster
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
-from . import given_url, url_option
+from . import given_url, json_option, url_option
 from .asking import ask
-from .following import attempt_of, exit_code, fate, label
+from .following import attempt_of, exit_code, fate, label, say_jobs
 from .job_flags import job_options
 from .progress import show_progress
 from .submission import JobCommand, read_submission
-from .terminal import notice
+from .terminal import Unwritable, notice, say
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -30,22 +30,23 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @click.command(cls=JobCommand)
 @job_options
 @url_option
-def run(command: list[str], file: str | None, **flags: Any) -> None:
+@json_option
+def run(command: list[str], file: str | None, as_json: bool, **flags: Any) -> None:
     """Submit a job and follow it. Its stdout, stderr and exit code become ours, and Ctrl-C cancels it.
 
-    An array, or a FILE of jobs, gets a progress bar and a summary.
+    An array, or a FILE of jobs, gets a progress bar and a summary. With --json, stdout has only the jobs' records.
 
     Example: cohortq run --gpus 1 --time 2h -- python train.py
     """
     submission = read_submission(command, file, flags)
     link = open_cluster(given_url(), start=True)
     ids: list[str] = []
-    relay = _Relay(link)
+    relay = _Relay(link, sys.stderr if as_json else sys.stdout)
     try:
         with _signals_put_off():
             ids = submission.send(link)
         if submission.from_file or submission.jobs[0].keys() & {"array", "each"}:
-            records = show_progress(link, ids)
+            records = show_progress(link, ids, notice if as_json else say)
         else:
             records = [relay.follow(ids[0])]
     except _Stopped as stopped:
@@ -53,7 +54,9 @@ def run(command: list[str], file: str | None, **flags: Any) -> None:
         _cancel(link, ids)
         relay.finish()
         raise SystemExit(128 + stopped.number) from None
-    raise SystemExit(128 + signal.SIGPIPE if relay.unwanted else next(filter(None, map(exit_code, records)), 0))
+    if as_json:
+        say_jobs(records)
+    raise SystemExit(next(filter(None, map(exit_code, records)), 0))
 
 
 class _Stopped(BaseException):
@@ -96,9 +99,9 @@ def _cancel(link: Link, ids: Sequence[str]) -> None:
 class _Relay:
     """Passes on the output of one job's attempts, in turn, with a thread for each rank."""
 
-    def __init__(self, link: Link) -> None:
-        self.unwanted = False  # Whoever read our output has gone, as `head` does.
-        self._link = link
+    def __init__(self, link: Link, stdout: TextIO) -> None:
+        self._link, self._stdout = link, stdout
+        self._unwritable: Unwritable | None = None
         self._threads: dict[Attempt, threading.Thread] = {}
         self._open: set[Attempt] = set()
 
@@ -121,7 +124,9 @@ class _Relay:
                 notice(fate(record))
                 told = record["waits"]["reason"]
         self.finish()
-        if record["state"] != "succeeded" and not _exited_by_itself(record) and not self.unwanted:
+        if self._unwritable:
+            raise self._unwritable
+        if record["state"] != "succeeded" and not _exited_by_itself(record):
             notice(f"cohortq: {fate(record)}")
         return record
 
@@ -135,7 +140,7 @@ class _Relay:
             thread.join()
 
     def _copy(self, node: str, attempt: Attempt) -> None:
-        stdout, stderr = (partial(_write, stream.fileno()) for stream in (sys.stdout, sys.stderr))
+        stdout, stderr = (partial(_write, stream.fileno()) for stream in (self._stdout, sys.stderr))
         with OutputReader(self._link) as reader:
             while True:
                 try:
@@ -143,16 +148,19 @@ class _Relay:
                 except NodeAway:
                     if attempt not in self._open:
                         return notice(f"cohortq: {node} doesn't answer, so some of the output may be missing.")
-                except BrokenPipeError:
-                    self.unwanted = True
+                except Unwritable as error:  # A local command would end too.
+                    self._unwritable = error
                     list(ask(self._link, [{"type": "workload.cancelled", "workload": attempt.workload}]))
                     return None
 
 
 def _write(descriptor: int, chunk: bytes) -> None:
     """Unbuffered, so that output shows as it comes."""
-    while chunk:
-        chunk = chunk[os.write(descriptor, chunk) :]
+    try:
+        while chunk:
+            chunk = chunk[os.write(descriptor, chunk) :]
+    except OSError as error:
+        raise Unwritable(error) from None
 
 
 def _exited_by_itself(record: WorkloadRecord) -> bool:

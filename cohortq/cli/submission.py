@@ -14,6 +14,7 @@ from ..events.orders import Receipt
 from ..workers.submitter import is_utf8
 from .asking import Request, ask, print_notices, signed
 from .job_flags import read_flags
+from .terminal import notice
 
 if TYPE_CHECKING:
     from ..services.explain import DryRun
@@ -73,6 +74,7 @@ class Submission:
             self.rehearse(link)  # So that one bad job keeps all from being sent.
         receipts = list(ask(link, self.quotas + self.jobs))
         print_notices(receipts)
+        print_changes(receipts[0])
         return self._accepted(receipts)
 
     def rehearse(self, link: Link) -> "DryRun":
@@ -105,3 +107,9 @@ def read_submission(command: list[str], file: str | None, typed: dict[str, Any])
     quotas, jobs = read_job_file(file, flags)
     requests = [job.request for job in jobs]
     return Submission(quotas, requests, lambda number, error: jobs[number].refusal(flags.reworded(error)), True)
+
+
+def print_changes(first: Receipt) -> None:
+    """Quotas are shared, so a file of jobs never changes them in silence."""
+    for change in first.get("changes", ()):
+        notice(change)

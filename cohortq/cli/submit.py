@@ -8,7 +8,7 @@ import click
 from ..workers.local import open_cluster
 from . import given_url, json_option, url_option
 from .job_flags import job_options
-from .submission import JobCommand, read_submission
+from .submission import JobCommand, print_changes, read_submission
 from .terminal import say, say_json
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, *
     submission = read_submission(command, file, flags)
     link = open_cluster(given_url(), start=True)
     if dry_run:
-        forecasts = list(_forecasts(submission.rehearse(link), len(submission.quotas)))
+        rehearsal = submission.rehearse(link)
+        print_changes(rehearsal.receipts[0])
+        forecasts = list(_forecasts(rehearsal, len(submission.quotas)))
         result: object = {"jobs": forecasts}
         lines = [forecast["text"] for forecast in forecasts]
     else:

@@ -1,11 +1,40 @@
 """Writing to the terminal: results to stdout, notices to stderr, and users' text always as text."""
 
+import io
+import os
 import re
+import sys
+from typing import Any
 
 import click
 import orjson
 
+from ..events.errors import CohortqError
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Unwritable(CohortqError):
+    """Output can't be written, as on a full disk."""
+
+    def __init__(self, error: OSError) -> None:
+        super().__init__(f"The output can't be written: {error.strerror}.")
+        self.unwanted = isinstance(error, BrokenPipeError)  # Its reader has gone, as `head` does.
+
+
+class _Stdout(io.FileIO):
+    def write(self, chunk: Any) -> int:
+        try:
+            return super().write(chunk)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())  # Or the flush at exit would fail too.
+            raise Unwritable(error) from None
+
+
+def guard_stdout() -> None:
+    """From now on, a write that fails raises `Unwritable`. Every write to a closed stdout does."""
+    raw = _Stdout(sys.stdout.fileno() if sys.stdout else os.open(os.devnull, os.O_RDONLY), "w", closefd=False)
+    sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), errors="backslashreplace", line_buffering=True)
 
 
 def inert(text: str) -> str:

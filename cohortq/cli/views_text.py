@@ -101,8 +101,12 @@ def job_details(record: WorkloadRecord, now: float) -> str:
     )
     if len(runs := runs_of(record)) < 2:
         return details
-    rows = (_run_row(run, now) for run in runs[-_RUNS_SHOWN:])
-    return details + "\n\n" + table(("INDEX", "ATTEMPT", "RANK", "NODE", "GPUS", "STARTED", "TIME", "EXIT"), rows)
+    latest = sorted(runs[-_RUNS_SHOWN:], key=lambda run: (run["index"], run["attempt"], run.get("rank", 0)))
+    rows = (_run_row(run, now) for run in latest)
+    heading = f"The latest {_RUNS_SHOWN} runs:\n" * (len(runs) >= _RUNS_SHOWN)
+    return f"{details}\n\n{heading}" + table(
+        ("INDEX", "ATTEMPT", "RANK", "NODE", "GPUS", "STARTED", "TIME", "EXIT"), rows
+    )
 
 
 def _run_row(run: Run, now: float) -> Sequence[object]:

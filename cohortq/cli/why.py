@@ -1,5 +1,6 @@
 """`cohortq why`: why a job waits, or waited."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,8 +49,11 @@ def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> No
         say_json(answer)
         return
     label = f"{answer['name']} (job {answer['id']})" if answer["name"] else f"Job {answer['id']}"
-    moment = f", at {format_time(answer['time'])} (event {answer['seq']})" if at and answer["seq"] else ""
+    moment = f", at {format_time(answer['time'])} (after event {answer['seq']})" if at and answer["time"] else ""
     say("\n".join([f"{label}{moment}:", *_present(answer), *_past(answer)]))
+    if not answer["obstacles"] and (seq := _end_of_longest_wait(answer)):
+        source = ["--from", file] if file else []
+        say(f"  To see who held it up: {shlex.join(['cohortq', 'why', answer['id'], '--at', str(seq), *source])}")
 
 
 def _present(answer: Why) -> Iterator[str]:
@@ -79,6 +83,14 @@ def _past(answer: Why) -> Iterator[str]:
         yield f"  ({len(lines) - _PAST_SHOWN} earlier starts and preemptions are in --json.)"
     for _, time, text in lines[-_PAST_SHOWN:]:
         yield f"  {format_time(time)}  {text}"
+
+
+def _end_of_longest_wait(answer: Why) -> int | None:
+    """The last event before the pass that ended it."""
+    waits = [(start["waited_s"], start.get("let_in_by")) for start in answer["starts"]]
+    waits.append((answer["waiting_s"], answer.get("ended")))
+    ends = [(sum(waited.values()), end["pass"] - 1) for waited, end in waits if end and waited.keys() - {"held"}]
+    return max(max(ends)[1], int(answer["id"])) if ends else None
 
 
 def _started(start: Start) -> str:

@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.harness import PATIENCE_S, eventually, is_running
+from tests.harness import COHORTQ, PATIENCE_S, eventually, is_running
 
 
 def sh(script):
@@ -65,7 +65,8 @@ def test_an_array_gets_a_summary_and_only_its_failed_tasks_run_again(cluster):
     done = cluster.cli("run", *flags, *script, "{}", check=False)
 
     assert done.returncode == 3 and "4/4 done" in done.stderr and "\x1b" not in done.stderr
-    assert "2 succeeded, 2 failed" in done.stdout and "| no " in done.stdout and "Failed tasks: 1,3" in done.stdout
+    assert "2 succeeded, 2 failed" in done.stdout and "| no " in done.stdout and "(2 of 4): 1,3" in done.stdout
+    assert "Failed tasks (2 of 4): 1,3" in cluster.cli("wait", "words", check=False).stderr
     (cluster.cli.folder / "mended").touch()
     cluster.cli("wait", cluster.cli("rerun", "--failed", "words").stdout.strip())
     lines = sorted((cluster.cli.folder / "done").read_text().splitlines())
@@ -73,6 +74,35 @@ def test_an_array_gets_a_summary_and_only_its_failed_tasks_run_again(cluster):
     first, again = cluster.events("workload.submitted")
     assert (first["bundles"], first["tolerations"]) == (again["bundles"], again["tolerations"])
     assert "no failed task" in cluster.cli.refusal("rerun", "--failed", "words")
+
+
+def test_a_line_takes_the_place_of_braces_inside_an_argument_and_stays_text(cluster):
+    cluster.cli("run", "--name", "rates", "--each", "-", "--", "echo", "--lr={}", "{}.{}", input="0.1\n$(id) {}\n")
+
+    assert cluster.cli("logs", "rates").stdout == "--lr=0.1 0.1.0.1\n--lr=$(id) {} $(id) {}.$(id) {}\n"
+
+
+@pytest.mark.parametrize("redirection", ["> /dev/full", ">&-"])
+def test_output_that_cannot_be_written_is_one_message_and_a_failure(cluster, redirection):
+    for args in ["run", "--", "echo", "hi"], ["list", "--all"]:
+        command = ["sh", "-c", f'"$@" {redirection}', "sh", *COHORTQ, *args]
+        done = subprocess.run(command, env=cluster.cli.env, capture_output=True, text=True, timeout=PATIENCE_S)
+
+        [message] = done.stderr.splitlines()
+        assert done.returncode == 2 and message.startswith("cohortq: The output can't be written: ")
+
+
+def test_commands_that_act_print_the_result_as_json(cluster):
+    cli = cluster.cli
+    [ran] = json.loads(cli("run", "--json", "--name", "a", *sh("echo out; echo err >&2")).stdout)["jobs"]
+    assert (ran["name"], ran["state"]) == ("a", "succeeded")
+    source = {"index": 0, "attempt": 1, "rank": 0, "node": "n1"}
+    assert cli.json("logs", "a") == [source | {"stdout": "out\n", "stderr": "err\n"}]
+    assert cli.json("wait", "a") == {"jobs": [ran]}
+    assert cli.json("cordon", "n1")["state"] == "cordoned"
+    again = cli.json("rerun", "a")["id"]
+    assert cli.json("priority", again, "-5")["jobs"][0]["priority"] == -5
+    assert cli.json("cancel", again)["jobs"][0]["state"] == "cancelled"
 
 
 def test_a_file_with_one_bad_job_applies_and_submits_nothing(cluster):
@@ -89,7 +119,8 @@ jobs:
     assert "n1" in cluster.cli("submit", "--dry-run", "jobs.yaml").stdout
     assert cluster.events("workload.submitted") == cluster.events("quotas.applied") == []
 
-    assert "2 succeeded" in cluster.cli("run", "jobs.yaml").stdout
+    done = cluster.cli("run", "jobs.yaml")
+    assert "2 succeeded" in done.stdout and done.stderr.startswith("queue lab: created")
 
 
 def test_submit_prints_only_the_id_and_warns_at_once_of_a_job_that_no_node_could_hold(cluster):
@@ -116,6 +147,26 @@ def test_waiting_jobs_can_be_held_reordered_and_cancelled(make_cluster):
     done = cluster.cli("wait", "a", "d", check=False)
     assert done.returncode == 1 and "was cancelled" in done.stderr
     assert "no job" in cluster.cli.refusal("wait", "nobody")
+
+
+def test_why_leads_from_a_job_that_waited_to_who_held_it_up_and_names_the_moment_asked_for(cluster):
+    hog = cluster.submit(name="hog", resources={"cpu": 2}, reserve=True)
+    late = cluster.submit("true", name="late")
+    cluster.cli("cancel", hog)
+    cluster.outcome(late)
+
+    hint = cluster.cli("why", "late").stdout.split("held it up: cohortq ")[1]
+    assert f"hog (job {hog})" in cluster.cli(*hint.split()).stdout
+    early = cluster.cli("why", "late", "--at", "2020-01-02T03:04").stdout
+    assert early.startswith(f"late (job {late}), at 2020-01-02 03:04:00") and early.endswith(f"(event {late}).\n")
+
+
+def test_the_built_in_queue_is_listed_only_while_it_takes_or_has_work(cluster):
+    old = cluster.submit("true", held=True)
+    cluster.publish({"type": "quotas.applied", "queues": {"lab": {}}})
+    assert [queue["name"] for queue in cluster.cli.json("queues")] == ["default", "lab"]
+    cluster.cli("cancel", old)
+    assert [queue["name"] for queue in cluster.cli.json("queues")] == ["lab"]
 
 
 def test_publish_reports_each_refusal_by_its_line_and_accepts_the_rest(cluster):

@@ -1,18 +1,21 @@
 """Why a job waited at some moment, and how its earlier waits went, from the log alone."""
 
+from math import inf
+from typing import Any
+
 from ...events.errors import Refused, unknown
 from ...projections.cluster import Cluster
 from ...services.explain import Explanation, explain
 from ...services.waits import Waits, waits_of
 from .history import History, collector_paused
-from .when import LATEST, When
+from .when import LATEST, When, format_time
 
 
 class Why(Explanation, Waits):
     id: str
     name: str | None
-    seq: int  # The last event that the answer takes into account,
-    time: float  # and its time.
+    seq: int  # The last event that the answer takes into account.
+    time: float  # The moment that was asked for, or else that event's.
 
 
 def why(history: History, job: str, when: When = LATEST) -> Why:
@@ -21,8 +24,11 @@ def why(history: History, job: str, when: When = LATEST) -> Why:
     workload, ended = cluster.workloads.get(identity), cluster.ended.get(identity)
     explanation = explain(cluster, identity)
     waits: Waits = {"starts": [], "preemptions": [], "waiting_s": {}}
+    name = workload.name if workload else ended and ended.name
     if int(identity) > cluster.seq:
-        explanation["text"] = "It had not been submitted yet."
+        submitted: Any = next(history.events(int(identity) - 1))
+        name, moment = submitted.get("name"), f"{format_time(submitted['time'])} (event {identity})"
+        explanation["text"] = f"It had not been submitted yet. That came at {moment}."
     elif int(identity) > history.origin_seq():
         # Only what it has been through is folded again, so a job that has just waited costs nothing more.
         last_seq = max(workload.enqueued, *(workload.grants or [0])) if workload else cluster.seq
@@ -32,8 +38,8 @@ def why(history: History, job: str, when: When = LATEST) -> Why:
                 waits = waits_of(identity, before, history.events_until(When(seq=last_seq), position))
     if (end := waits.get("ended")) and end["type"] == "workload.ended":
         explanation["text"] = f"It has ended: {end['outcome']}. {end.get('reason', '')}".strip()
-    name = workload.name if workload else ended and ended.name
-    return {"id": identity, "name": name, "seq": cluster.seq, "time": cluster.now, **explanation, **waits}
+    time = when.time if when.time < inf else cluster.now
+    return {"id": identity, "name": name, "seq": cluster.seq, "time": time, **explanation, **waits}
 
 
 def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> str:
