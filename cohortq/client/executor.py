@@ -32,6 +32,8 @@ class Client(futures.Executor):
     Threads can share it. Its work ends when it is shut down or its process ends, unless that work is detached.
     """
 
+    _max_workers = 10_000  # Dask keeps this many calls in flight. Without it, only as many as this machine has cores.
+
     def __init__(self, url: str | None = None) -> None:
         self._options: dict[str, Any] = {}
         self._fields = submission_fields({})

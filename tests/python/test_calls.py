@@ -70,6 +70,7 @@ def test_an_exception_is_raised_again_with_its_remote_traceback(client):
         client.submit(withdraw).result(60)
     assert caught.value.amount == 5
     assert "in withdraw" in "".join(traceback.format_exception(caught.value))
+    assert f'File "{__file__}"' in str(caught.value.__cause__)
 
 
 def test_an_exception_that_cannot_be_pickled_still_says_what_it_was(client):

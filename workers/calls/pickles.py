@@ -1,8 +1,11 @@
 """Pickling, with errors that say what couldn't be pickled or loaded, and where."""
 
+import io
+import marshal
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -14,12 +17,20 @@ class Unpicklable(pickle.PicklingError, TypeError):
     """A function, argument or result can't be pickled, or is too large."""
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Code keeps its file's name, for tracebacks. Plain cloudpickle drops it."""
+
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
+        {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
+    )
+
+
 def dumps(value: object, what: str) -> bytes:
     try:
-        pickled: bytes = cloudpickle.dumps(value)
+        _Pickler(file := io.BytesIO()).dump(value)
     except Exception as error:
         raise Unpicklable(f"{what} can't be pickled: {error}") from error
-    check_size(len(pickled), what)
+    check_size(len(pickled := file.getvalue()), what)
     return pickled
 
 
