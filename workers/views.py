@@ -1,6 +1,7 @@
 """Reading the views that the projector keeps in Redis."""
 
 import json
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import merge
@@ -170,11 +171,11 @@ class Views:
         """What `read` returns now, and again whenever that changes, until the time is up. It rides out outages."""
         give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         seen: list[T] = []
-        cursor = None
+        cursor, away = None, False
         while True:
             try:
                 if cursor is None:
-                    cursor = self._moved(b"0", 0)[0]
+                    cursor, away = self._moved(b"0", 0)[0], False
                 if seen != [value := read()]:
                     seen = [value]
                     yield value
@@ -188,7 +189,9 @@ class Views:
             except OUTAGES:
                 if time.monotonic() >= give_up_at:
                     return
-                cursor = None
+                if not away:
+                    logging.getLogger(__name__).warning("Redis is out of reach. Waiting for it to come back.")
+                cursor, away = None, True
                 time.sleep(0.2)
 
     def follow(self, identity: str, timeout_s: float | None = None) -> Iterator[WorkloadRecord]:

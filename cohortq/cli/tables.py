@@ -72,11 +72,12 @@ def _width(text: str) -> int:
 
 
 def _narrowed(widths: list[int], room: int) -> list[int]:
-    """Cut the widest columns first, to one common width."""
+    """Cut the widest columns first, to one common width. If even that can't fit, nothing is cut, and lines wrap."""
     cap = min(max(widths), room)
     while cap > _NARROWEST and sum(min(width, cap) for width in widths) > room:
         cap -= 1
-    return [min(width, max(cap, _NARROWEST)) for width in widths]
+    cut = [min(width, max(cap, _NARROWEST)) for width in widths]
+    return cut if sum(cut) <= room else widths
 
 
 def _cut(text: str, width: int) -> str:

@@ -45,6 +45,19 @@ def test_run_says_why_it_waits_and_follows_a_drained_job_to_another_node(make_cl
     assert (run.communicate(timeout=PATIENCE_S)[0], run.returncode) == ("n2\n", 0)
 
 
+def test_run_says_when_redis_is_away_and_carries_on_when_it_is_back(server, cluster):
+    script = sh("echo began; until test -e go; do sleep 0.05; done")
+    run = cluster.cli.start("run", *script, stdout=PIPE, stderr=PIPE)
+    assert run.stdout.readline() == "began\n"
+
+    server.kill()
+    assert "Redis is out of reach" in run.stderr.readline()
+    server.start()
+
+    (cluster.cli.folder / "go").touch()
+    assert run.wait(PATIENCE_S) == 0
+
+
 def test_ctrl_c_cancels_the_job_and_so_does_a_closed_pipe(cluster):
     run = cluster.cli.start("run", *sh("echo $$; exec sleep 60"), stdout=PIPE)
     pid = int(run.stdout.readline())

@@ -40,3 +40,8 @@ def test_states_are_coloured_unless_no_color_is_set(terminal, monkeypatch):
 
 def test_a_users_text_cannot_move_the_cursor_or_add_a_row():
     assert table(["NAME"], [["a\x1b[2J\r\nb"]]).splitlines() == ["NAME", r"a\x1b[2J\r\nb"]
+
+
+def test_a_table_that_could_not_fit_however_it_were_cut_is_left_whole(terminal):
+    terminal(columns=12)
+    assert table(["NAME", "DETAIL"], [["n" * 20, "x" * 20]]).splitlines()[1] == "n" * 20 + "  " + "x" * 20

@@ -24,4 +24,7 @@ def open_cluster(url: str | None = None, *, start: bool = False) -> Link:
                 start_detached(home, Settings(), lock, transient=True)
     if url := home.address():
         return connect(url, home.cluster)
-    raise Unreachable("The local cluster is down. Start it with `cohortq up --detach`, or set COHORTQ_URL.")
+    raise Unreachable(
+        "The local cluster is down. Start it with `cohortq up --detach`, or set COHORTQ_URL. "
+        "Any jobs, output and history are kept."
+    )
