@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -6,6 +7,8 @@ from rq import Worker
 from rq.command import send_stop_job_command
 from rq.serializers import JSONSerializer
 
+from cohortq.workers.rq.tickets import Ticket, Tickets
+from cohortq.workers.rq.upkeep import record_endings
 from tests.harness import eventually, is_running
 from tests.rq.conftest import HERE, Shop
 
@@ -62,19 +65,17 @@ def test_what_goes_wrong_with_one_job_harms_no_other(make_cluster, shop, start_b
     eventually(lambda: not shop.redis.keys("cohortq:*:rq:*"))
 
 
-def test_two_bridges_record_once_that_the_cluster_failed_a_job(make_cluster, shop, start_bridge):
-    cluster = make_cluster()
-    cluster.publish({"type": "node.cordoned", "node": "n1"})
-    start_bridge(cluster)
-    jobs = [shop.enqueue("add", 1, 1, meta={"cohortq": {"affinity": {"node": "n1"}}}) for _ in range(40)]
-    workload_of(cluster, jobs[-1])
-    start_bridge(cluster)
+def test_two_bridges_that_see_the_same_failures_record_each_once(link, shop):
+    jobs, tickets = [shop.enqueue("add", 1, 1) for _ in range(40)], Tickets(link)
+    issued = [Ticket(job.id, "default", job.id, job.to_dict()["enqueued_at"], 0, {}, None) for job in jobs]
+    endings = [(ticket, "failed", "Its node is dead.") for ticket in tickets.take(shop.queue, issued)]
+    bridges = [Worker([shop.queue], connection=shop.redis) for _ in range(2)]
 
-    cluster.publish({"type": "node.capacity_changed", "node": "n1", "resources": {"cpu": 0.5}})
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda worker: record_endings(worker, tickets, endings), bridges))
 
-    assert {shop.ended(job) for job in jobs} == {"failed"}
-    eventually(lambda: not shop.redis.keys("cohortq:*:rq:*"))
     assert {len(job.results()) for job in jobs} == {1}
+    assert not shop.redis.keys("cohortq:*:rq:*")
 
 
 def test_cancelling_works_from_either_side(make_cluster, shop, start_bridge):
