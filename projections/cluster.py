@@ -129,12 +129,9 @@ class Cluster:
         rank = (-shape.priority, shape.waiting.first_key()) if shape.waiting.members else None
         if rank == shape.rank:
             return
-        if shape.queue:
-            if shape.rank:
-                shape.queue.line.drop(shape.rank)
-            if rank:
-                shape.queue.line.put(rank, shape)
+        _step_out(shape)
         shape.rank = rank
+        _step_in(shape)
         if rank is None and shape.parking:
             self.park(shape, None)
 
@@ -145,6 +142,9 @@ class Cluster:
         if refiled:
             self._file(shape, -1)
         shape.parking = parking
+        if bool(before and before.never) != bool(parking and parking.never):
+            _step_out(shape)
+            _step_in(shape)
         if refiled:
             self._file(shape, 1)
         if queue and parking and parking.reserves:
@@ -184,8 +184,7 @@ class Cluster:
         before = {shape: (shape.parking, shape.reserved_seq, shape.queue) for shape in self.shapes.values()}
         for shape in before:
             self.park(shape, None)
-            if shape.queue and shape.rank:
-                shape.queue.line.drop(shape.rank)
+            _step_out(shape)
             shape.rank = None
         self.quotas.rebuild()
         for shape in before:
@@ -194,6 +193,17 @@ class Cluster:
         for shape, (parking, reserved_seq, queue) in before.items():
             if parking and (shape.queue is queue or parking.reason == "held"):
                 self.park(shape, parking, reserved_seq)
+
+
+def _step_in(shape: Shape) -> None:
+    if (queue := shape.queue) and shape.rank:
+        aside = shape.parking and shape.parking.never and queue.spec["strategy"] != "StrictFIFO"
+        (queue.hopeless if aside else queue.line).put(shape.rank, shape)
+
+
+def _step_out(shape: Shape) -> None:
+    if (queue := shape.queue) and shape.rank:
+        (queue.hopeless if shape.rank in queue.hopeless.members else queue.line).drop(shape.rank)
 
 
 def _set_member(index: dict[str, dict[Shape, None]], key: str, shape: Shape, member: bool) -> None:

@@ -119,6 +119,7 @@ class Queue(Member):
     inactive: str = ""  # Why it admits nothing.
     group_of: dict[str, ResourceGroup] = field(default_factory=dict)  # By resource, for those that are limited.
     line: Line[Rank, Shape] = field(default_factory=Line)  # Its waiting work, each shape at its first workload's rank.
+    hopeless: Line[Rank, Shape] = field(default_factory=Line)  # What could never fit steps aside, but in StrictFIFO.
     parked: dict[Wake, Parked] = field(default_factory=lambda: {wake: Parked() for wake in _WAKES_BY_QUEUE})
     reserver: Shape | None = None
     grants: dict[int, Grant] = field(default_factory=dict)  # All but the stopped.

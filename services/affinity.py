@@ -14,6 +14,7 @@ from ..projections.nodes import Node, room_of
 from ..projections.workloads import Shape
 from .constraints import unmatched_key, untolerated
 from .devices import share_out
+from .flavors import matching_by_group
 
 
 def preference(cluster: Cluster, shape: Shape) -> tuple[Node | None, bool]:
@@ -46,6 +47,10 @@ def _unusable(cluster: Cluster, shape: Shape) -> str | None:
         return "is dead"
     if key := unmatched_key(shape.needs.get("selector", {}), node.labels):
         return f"doesn't match its selector on {key}"
+    for options in matching_by_group(cluster, shape.queue, shape) if shape.queue else ():
+        flavors = [cluster.quotas.flavor(name) for option in options for name in option.flavors.values()]
+        if flavors and not any(flavor["labels"].items() <= node.labels.items() for flavor in flavors):
+            return "has the labels of no flavor that it can take"
     groups = shape.queue.spec["groups"] if shape.queue else ()
     lent = [
         each for group in groups for name in group["flavors"] for each in cluster.quotas.flavor(name)["tolerations"]

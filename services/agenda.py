@@ -7,7 +7,7 @@ at a time, in order, for as long as something is left. So a completion costs lit
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from heapq import heappop, heappush, heapreplace
+from heapq import heappop, heappush, heapreplace, nsmallest
 from itertools import count
 
 from ..projections.cluster import Cluster
@@ -16,8 +16,10 @@ from ..projections.parked import Parked
 from ..projections.quotas import Queue, Tree
 from ..projections.workloads import Parking, Rank, Shape
 from .flavors import options_by_group
+from .prey import Prey
 
 BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
+PASSERS_TRIED = 64
 
 _Key = tuple[float, ...]
 
@@ -40,7 +42,9 @@ class Agenda:
         self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
         self.tried_up_to: dict[Queue, Rank | tuple[()]] = {}  # Since its tree was last unparked.
+        self._revived: dict[Queue, list[tuple[Rank, int, Shape]]] = {}
         self._pushes = count()
+        self._prey = Prey(cluster)
         self._strict_heads: dict[Queue, Shape] = {}  # The last that was tried.
 
     def wake(self, shape: Shape, cause: int) -> None:
@@ -56,6 +60,14 @@ class Agenda:
         """Have a shape tried in its turn."""
         self.queues.setdefault(queue, self.awake.setdefault(shape, cause))
         heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), next(self._pushes), shape))
+        if shape.rank and shape.rank in queue.hopeless.members:
+            heappush(self._revived.setdefault(queue, []), (shape.rank, next(self._pushes), shape))
+
+    def likeliest(self, queue: Queue, shapes: list[Shape]) -> list[Shape]:
+        """Of shapes that are held back, Backfill tries a bounded number, and more whenever one of them passes."""
+        if queue.spec["strategy"] != "Backfill":
+            return shapes
+        return nsmallest(PASSERS_TRIED, shapes, key=partial(self._key, queue))
 
     def head(self, queue: Queue) -> Shape | None:
         """The shape to try next, or None if the queue rests."""
@@ -74,16 +86,16 @@ class Agenda:
         return self.next_awake(queue)
 
     def first_in_line(self, queue: Queue) -> Shape | None:
-        """Only StrictFIFO waits behind what could never fit."""
-        if not queue.line.members:
-            return None
-        first = queue.line.first()
-        if queue.spec["strategy"] == "StrictFIFO" or self._could_fit(first):
-            return first
-        return next((shape for _, shape in queue.line.in_order() if self._could_fit(shape)), None)
-
-    def _could_fit(self, shape: Shape) -> bool:
-        return shape in self.awake or not (shape.parking and shape.parking.never)
+        """A shape that could never fit is in line again for as long as it is awake."""
+        revived = self._revived.get(queue)
+        while revived:
+            rank, _, shape = revived[0]
+            if shape in self.awake and queue.hopeless.members.get(rank) is shape:
+                if not queue.line.members or rank < queue.line.first_key():
+                    return shape
+                break
+            heappop(revived)
+        return queue.line.first() if queue.line.members else None
 
     def next_awake(self, queue: Queue) -> Shape | None:
         heap = self._heaps.get(queue)
@@ -139,14 +151,18 @@ class Agenda:
 
     def has_room_for(self, shape: Shape) -> bool:
         """Victims may make up what a freed node lacks."""
-        assert shape.parking
-        preempts = "admission" in shape.parking.wakes
+        preempts = self.may_preempt(shape)
         return any(preempts or any(map(node.fits, shape.bundles)) for node in self.room)
+
+    def may_preempt(self, shape: Shape) -> bool:
+        return bool(shape.queue and shape.queue.preempts and self._prey.may_exist(shape.queue, shape.priority))
 
     def may_start(self, queue: Queue, shape: Shape) -> bool:
         """Far cheaper than a try: whether what a parked shape was short of is there now."""
         wakes = shape.parking.wakes if shape.parking else ()
-        if "admission" in wakes or ("nodes" in wakes and self.has_room_for(shape)):
+        if shape.parking and shape.parking.reason == "order":
+            return False  # Whatever frees quota wakes the likeliest of these itself.
+        if wakes and (self.may_preempt(shape) or ("nodes" in wakes and self.has_room_for(shape))):
             return True
         groups = options_by_group(self.cluster, queue, shape) if "quota" in wakes else [[]]
         return all(any(queue.fits(option.charge) for option in options) for options in groups)

@@ -30,6 +30,11 @@ def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
     lacks_quota: list[Choice] = []
     lacks_room: list[tuple[Choice, Ask]] = []
     lacks_nodes = False
+    if "affinity" in shape.needs and shape.on_nodes:  # Its node comes before the order of flavors.
+        for choice in choices(cluster, queue, shape.waiting.first()):
+            there = ask_of(cluster, shape, choice.option.flavors)
+            if not choice.short and (its_sites := place(cluster, there._replace(pinned=True))):
+                return Fits(choice, there, its_sites)
     for choice in choices(cluster, queue, shape.waiting.first()):
         ask = ask_of(cluster, shape, choice.option.flavors) if shape.on_nodes else None
         if not choice.short and (sites := place(cluster, ask) if ask else []) is not None:

@@ -1,10 +1,11 @@
 """Backfill's reservations: others may pass a blocked workload only if they can't delay it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, takewhile
 from math import inf
 
 from ..projections.cluster import Cluster
@@ -71,14 +72,23 @@ class Reservation:
 
     @cached_property
     def start(self) -> Start | None:
-        with Lifted() as gone:
-            time, found = self.now, self._sites()
-            for (ends_at, _), grant in self.cluster.ending.in_order():
-                if found and ends_at > time:
-                    break
-                gone.lift(grant)
-                time, found = max(time, ends_at), found or self._sites()
-            if found is None:
+        ending = ((ends_at, grant) for (ends_at, _), grant in self.cluster.ending.in_order())
+        ends: list[tuple[float, Grant]] = []
+
+        def fits_after(count: int) -> bool:
+            with Lifted(grant for _, grant in ends[:count]):
+                return self.fits()
+
+        too_few = 0
+        while not (fits_after(len(ends)) if ends else self.fits_now):
+            too_few = len(ends)
+            ends += islice(ending, too_few + 1)
+            if len(ends) == too_few:
+                return None
+        enough = bisect_left(range(len(ends)), True, lo=too_few, key=fits_after)
+        time = max(self.now, ends[enough - 1][0]) if enough else self.now
+        with Lifted(grant for _, grant in takewhile(lambda end: end[0] <= time, chain(ends, ending))) as gone:
+            if (found := self._sites()) is None:
                 return None
             ask, sites = found
             spare = {site.node: site.node.copy() for site in sites}

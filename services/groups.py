@@ -12,7 +12,7 @@ from .endings import abandon, return_bundles, stop, work_in
 from .launch import admit, launch, must_wait
 from .parking import park
 from .passes import ADMISSIONS_IN_PASS, Pass
-from .placement import place
+from .placement import could_ever_place, place
 from .suppose import Lifted
 
 WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
@@ -124,8 +124,11 @@ def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> li
         with Lifted(other for other in cluster.broken.values() if other is not group):
             return mendable(group)
 
+    younger = [group for group in younger if any(group.places)]
+    if not younger or not could_ever_place(cluster, ask_for_lost_bundles(cluster, grant)):
+        return []
     with Lifted(younger):
-        if not younger or not mendable(grant):
+        if not mendable(grant):
             return []
     with Lifted(list(filter(stuck, reversed(younger)))) as gone:
         return gone.spare(lambda: mendable(grant)) if mendable(grant) else []

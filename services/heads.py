@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 from ..projections.quotas import Member, Queue, Tree
 from ..projections.workloads import Rank, Shape
@@ -24,6 +25,10 @@ class Head:
         return self.verdict.choice.level if self.verdict.choice else 0, self.rank
 
 
+# Each member's pick, and how it stands with it. Both hold until a head below that member has its turn.
+_Standings = dict[Member, tuple[tuple[bool, Share, Rank], Head]]
+
+
 def in_order(heads: list[Head], fair_sharing: bool) -> Iterator[Head]:
     """Who borrows least goes first. With fair sharing, each next head is picked afresh, after the last one's turn."""
     if not fair_sharing:
@@ -32,24 +37,34 @@ def in_order(heads: list[Head], fair_sharing: bool) -> Iterator[Head]:
     by_tree: dict[Tree, list[Head]] = {}
     for head in heads:
         by_tree.setdefault(head.queue.tree, []).append(head)
-    picks = {tree: _fairest(tree.root, its_heads) for tree, its_heads in by_tree.items()}
+    standings: _Standings = {}
+    picks = {tree: _fairest(tree.root, its_heads, standings) for tree, its_heads in by_tree.items()}
     while picks:
         tree = min(picks, key=lambda tree: picks[tree].precedence())
-        yield picks[tree]
-        by_tree[tree].remove(picks.pop(tree))
+        yield (head := picks.pop(tree))
+        by_tree[tree].remove(head)
+        if isinstance(head.verdict, Fits) and head.verdict.victims:
+            standings.clear()
+        for member in head.queue.lineage():
+            standings.pop(member, None)
         if by_tree[tree]:
-            picks[tree] = _fairest(tree.root, by_tree[tree])
+            picks[tree] = _fairest(tree.root, by_tree[tree], standings)
 
 
-def _fairest(member: Member, heads: list[Head]) -> Head:
+def _fairest(member: Member, heads: list[Head], standings: _Standings) -> Head:
     """Each cohort picks among its children's picks."""
     if len(heads) == 1:
         return heads[0]
     by_child: dict[Member, list[Head]] = {}
     for head in heads:
-        by_child.setdefault(next(each for each in head.queue.lineage() if each.parent is member), []).append(head)
-    picks = {child: _fairest(child, its_heads) for child, its_heads in by_child.items()}
-    return picks[min(picks, key=lambda child: _standing(child, picks[child]))]
+        child: Member = head.queue
+        while child.parent and child.parent is not member:
+            child = child.parent
+        by_child.setdefault(child, []).append(head)
+    for child in by_child.keys() - standings.keys():
+        pick = _fairest(child, by_child[child], standings)
+        standings[child] = _standing(child, pick), pick
+    return min(map(standings.__getitem__, by_child), key=itemgetter(0))[1]
 
 
 def _standing(child: Member, pick: Head) -> tuple[bool, Share, Rank]:

@@ -38,7 +38,7 @@ class IdleTurns:
                     yield head
 
     def _next(self, queue: Queue, rival: Shape | None) -> Head | None:
-        if queue.inactive or not queue.line.members or queue.line.first() is rival:
+        if queue.inactive or not (queue.hopeless.members or (queue.line.members and queue.line.first() is not rival)):
             return None
         if (queue, rival) not in self._sleepers:
             self._sleepers[queue, rival] = _ahead_of(rival, queue)
@@ -60,6 +60,7 @@ def _ahead_of(rival: Shape | None, queue: Queue) -> list[tuple[Rank, Shape]]:
     def turns(shape: Shape) -> Iterator[tuple[Rank, Shape]]:
         return (((-shape.priority, turn), shape) for turn, _ in shape.waiting.in_order())
 
-    shapes = takewhile(lambda shape: shape is not rival, (shape for _, shape in queue.line.in_order()))
+    lined_up = merge(queue.line.in_order(), queue.hopeless.in_order())
+    shapes = takewhile(lambda shape: shape is not rival, (shape for _, shape in lined_up))
     first = islice(merge(*map(turns, islice(shapes, IDLE_TURNS))), IDLE_TURNS)
     return [(rank, shape) for rank, shape in first if not (rival and rival.rank and rival.rank < rank)]

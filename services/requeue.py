@@ -41,6 +41,18 @@ class _Requeueing:
                 self._note(shape.queue, cause)
             agenda.wake(shape, cause)
 
+    def wake_those_that_can(self, shapes: Iterable[Shape], cause: int) -> None:
+        """Those that may have a victim now, and those that are only held back."""
+        agenda = self.step.agenda
+        held_back: dict[Queue, list[Shape]] = {}
+        for shape in shapes:
+            if shape.queue and _is_held_back(shape):
+                held_back.setdefault(shape.queue, []).append(shape)
+            elif agenda.may_preempt(shape):
+                self.wake((shape,), cause)
+        for queue, its_shapes in held_back.items():
+            self.wake(agenda.likeliest(queue, its_shapes), cause)
+
     def stir(self, queue: Queue, cause: int) -> None:
         if queue not in self.step.agenda.stirred:
             self._note(queue, cause)
@@ -68,19 +80,20 @@ def requeue(step: Pass) -> None:
     triggers, step.triggers = step.triggers, Triggers()
     step.triggers.admitted = triggers.admitted
     for queue, cause in triggers.quotas_changed.items():
-        round_.wake(queue.line.members.values(), cause)
+        round_.wake([*queue.line.members.values(), *queue.hopeless.members.values()], cause)
     for queue, cause in _peers(triggers.quota_freed):
         if queue.parked["quota"].shapes:
             round_.stir(queue, cause)
+            round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
     for queue, _ in _peers(triggers.quota_freed | triggers.quotas_changed):
         if queue.spec["strategy"] == "BestEffortFIFO":
             agenda.tried_up_to[queue] = ()
     for queue, cause in _peers(triggers.outside):
-        round_.wake(queue.parked["admission"].shapes, cause)
+        round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
     for queue, cause in triggers.order_changed.items():
         agenda.queues.setdefault(queue, cause)
     for queue, cause in _peers(triggers.order_changed):
-        round_.wake(_held_back(queue.parked["admission"].shapes), cause)
+        round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
     for group, cause in triggers.bundle_freed.items():
         round_.wake(cluster.parked_in_group.get(group, ()), cause)
     for node, cause in triggers.node_changed.items():
@@ -89,7 +102,7 @@ def requeue(step: Pass) -> None:
         round_.wake((shape for shape in oversized if any(map(node.could_hold, shape.bundles))), cause)
     nodes = triggers.room_freed | triggers.node_changed
     if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
-        round_.wake(cluster.parked["order"].shapes, min(causes))
+        round_.wake_those_that_can(cluster.parked["order"].shapes, min(causes))
     if nodes and cluster.parked["nodes"].shapes:
         agenda.room |= {node: cause for node, cause in nodes.items() if node.ready}
         agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)
@@ -101,9 +114,9 @@ def requeue_after_admissions(step: Pass) -> bool:
     """Called when the cycles rest, so that a burst of admissions costs one retry. Says if there is more to do."""
     admitted, step.triggers.admitted, round_ = step.triggers.admitted, {}, _Requeueing(step)
     for queue, cause in _peers(admitted):
-        round_.wake(queue.parked["admission"].shapes, cause)
+        round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
     if admitted:
-        round_.wake(step.cluster.parked["order"].shapes, min(admitted.values()))
+        round_.wake_those_that_can(step.cluster.parked["order"].shapes, min(admitted.values()))
     round_.log(pardoned={})
     return bool(step.agenda.unsorted)
 
@@ -147,8 +160,8 @@ def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
     )
 
 
-def _held_back(shapes: Iterable[Shape]) -> list[Shape]:
-    return [shape for shape in shapes if shape.parking and shape.parking.reason == "order"]
+def _is_held_back(shape: Shape) -> bool:
+    return shape.parking is not None and shape.parking.reason == "order"
 
 
 def _trees(queues: dict[Queue, int]) -> dict[Tree, int]:

@@ -126,6 +126,8 @@ def _queue(cluster: Cluster, written: str | None) -> str:
     book, name = cluster.quotas, written or DEFAULT_QUEUE
     if name in book.declared or name in book.local_queues or (name == DEFAULT_QUEUE and not book.declared):
         return name
+    if name != DEFAULT_QUEUE and name in book.queues:
+        return name  # It is being deleted.
     known = sorted(book.declared | book.local_queues.keys())
     if name == DEFAULT_QUEUE:
         listed = ", ".join(known[:8]) + (", …" if len(known) > 8 else "")

@@ -68,3 +68,15 @@ def test_a_job_that_waits_for_its_own_queue_s_quota_holds_no_room_from_others():
     story.now += 2 * PATIENCE_S
     story.submit("stranger", queue="other", resources={"cpu": 2})
     assert story.job("stranger").granted
+
+
+def test_removing_a_group_that_lost_its_bundles_frees_what_was_held_for_them():
+    story = Story(STRANGERS, doomed={"cpu": 4}, other={"cpu": 4})
+    story.submit("group", queue="own", reserve=True, resources={"cpu": 4})
+    story.prepare("group", "doomed")
+    story.submit("running", queue="other", time="10m")
+    story.kill("doomed")
+    story.submit("held-back", queue="other")
+    assert not story.job("held-back").granted
+    story.publish(type="workload.cancelled", workload="group")
+    assert story.job("held-back").granted

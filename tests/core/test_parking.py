@@ -118,6 +118,17 @@ def test_a_completion_costs_the_same_however_many_shapes_wait_for_it(strategy, q
     assert cost(shapes=1000) == cost(shapes=10)
 
 
+def test_a_job_costs_the_same_however_many_shapes_could_never_fit():
+    def cost(shapes):
+        story = Story(n1={"cpu": 2}).unchecked()
+        job = {"type": "workload.submitted", "command": ["true"], "resources": {"cpu": 10}}
+        story.send([job | {"time": 60 + number} for number in range(shapes)])
+        story.submit("first")
+        return work_of(lambda: story.submit("second"))
+
+    assert cost(shapes=1000) == cost(shapes=10)
+
+
 def test_freed_room_is_offered_to_a_few_queues_and_not_to_all():
     story = Story({f"q{number}": {} for number in range(100)}, n1={"cpu": 1})
     story.submit("first", queue="q0")
