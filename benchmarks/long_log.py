@@ -43,7 +43,7 @@ def write_log(path: Path, events: int) -> None:
     """Named jobs of 1 to 4 CPUs, some with a GPU, that keep the cluster busy enough for many to wait."""
     chance, position = random.Random(1), Position()
     virtual = VirtualCluster(
-        now=time.time() - 30 * 86_400, keep_events=True, run_of=lambda *_: Run(chance.uniform(5, 115))
+        now=time.time() - 30 * 86_400, keep_events=True, run_of=lambda *_: Run(chance.randrange(10, 120, 10))
     )
     with virtual.one_pass() as step:
         accept(step, {"type": "term.started", "format": FORMAT, "rules": RULES, "scheduler": "benchmark"})
@@ -57,7 +57,7 @@ def write_log(path: Path, events: int) -> None:
             f"train-{chance.getrandbits(32):x}",
             chance.choice([{"cpu": 1}, {"cpu": 4}, {"cpu": 2, "gpu": 1}]),
         )
-        fields = {"name": name, "user": "ada", "queue": chance.choice(QUEUES), "resources": resources}
+        fields = {"name": name, "user": "someone", "queue": chance.choice(QUEUES), "resources": resources}
         return {"type": "workload.submitted", "command": ["python", "train.py", name], **fields}
 
     with path.open("wb") as file:

@@ -82,7 +82,7 @@ def parse_amounts(written: Mapping[str, object]) -> Amounts:
         if (resource := resource_name(str(key))) in amounts:
             raise Refused(f"{resource} is given twice, once as {key!r}.")
         amounts[resource] = parse_amount(resource, value)
-    return dict(sorted(amounts.items()))
+    return dict(sorted(amounts.items())) if len(amounts) > 1 else amounts
 
 
 def in_units(resource: str, amount: int) -> int | float:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from . import limits
-from .amounts import GPU, MILLI, Amounts, parse_amounts
+from .amounts import GPU, MILLI, PODS, Amounts, parse_amounts
 from .durations import parse_duration
 from .errors import Refused, suggestion
 from .quotas import Taint, Toleration
@@ -47,7 +47,9 @@ def _bundle(written: object) -> Amounts:
     amounts = _amounts(written)
     if (gpus := amounts.get(GPU, 0)) > MILLI and gpus % MILLI:
         raise Refused(f"{gpus / MILLI} gpu is above 1 and not whole, and a fraction can't span two devices")
-    return {resource: amount for resource, amount in amounts.items() if amount}
+    if amounts.get(PODS):
+        raise Refused("`pods` can't be asked for. Each bundle counts as one")
+    return {resource: amount for resource, amount in amounts.items() if amount} if 0 in amounts.values() else amounts
 
 
 def _capacity(written: object) -> Amounts:

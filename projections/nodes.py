@@ -159,7 +159,11 @@ class Nodes:
         for node in self._changed.values():
             self._refile(node)
         self._changed.clear()
-        return min((self._with_free.get(resource, {}) for resource in bundle), key=len, default=self._alike).values()
+        fewest = self._alike
+        for resource in bundle:
+            if len(some := self._with_free.get(resource, {})) < len(fewest):
+                fewest = some
+        return fewest.values()
 
     def _refile(self, node: Node) -> None:
         before, after = self._filed.pop(node.number, None), node.vacancy() if node.ready else None
@@ -181,4 +185,4 @@ class Nodes:
             insort(self._alike[after], node.number)
 
     def _indexes_of(self, vacancy: Vacancy) -> list[dict[Vacancy, list[int]]]:
-        return [self._alike, *(self._with_free.setdefault(name, {}) for name, free in vacancy[0] if free > 0)]
+        return [self._alike] + [self._with_free.setdefault(name, {}) for name, free in vacancy[0] if free > 0]

@@ -1,6 +1,6 @@
 """The scheduling cycle: admit what fits, and park the rest with its reason."""
 
-from contextlib import ExitStack
+from operator import attrgetter
 
 from ..projections.quotas import UNLIMITED, Charge, Queue
 from ..projections.workloads import Parking, Shape
@@ -19,7 +19,7 @@ from .passes import ADMISSIONS_IN_PASS, Pass
 from .pausing import pause
 from .placement import Site, place
 from .requeue import requeue, requeue_after_admissions
-from .suppose import Lifted, charged
+from .suppose import Lifted
 
 QUEUE_IS_STOPPED = Parking("held")
 
@@ -74,7 +74,7 @@ def _file_the_woken(step: Pass) -> None:
 def _heads(step: Pass, idle_turns: IdleTurns) -> list[Head]:
     """One from each queue that has something to try, all assessed against the same state."""
     agenda, shapes = step.agenda, {}
-    for queue in sorted(agenda.queues, key=lambda queue: queue.name):
+    for queue in sorted(agenda.queues, key=attrgetter("name")):
         step.cause = agenda.queues[queue]
         if not queue.inactive and (shape := _viable_head(step, queue)):
             shapes[queue] = shape, agenda.awake.get(shape, step.cause)
@@ -114,21 +114,23 @@ class _Cycle:
 
     def run(self, heads: list[Head]) -> None:
         losers = []
-        with ExitStack() as reserved:
-            for head in in_order(heads, self.cluster.quotas.fair_sharing):
-                self.step.cause = head.cause
-                match head.verdict:
-                    case _ if head.shape.rank != head.rank and not head.asleep:
-                        self.progress = True  # An earlier turn changed its line.
-                    case Blocked(parking, choice):
-                        self._park(head, parking)
-                        if choice and head.queue.spec["reclaim"] != "Any" and len(heads) > 1:
-                            reserved.enter_context(charged(head.queue, _borrowable(head.queue, choice.option.charge)))
-                            self.reservations.forget()
-                    case Fits() as fits:
-                        if not self._try(head, fits):
-                            losers.append(head)
-        if len(heads) > 1:
+        reserved: list[tuple[Queue, Charge]] = []  # Counted as used for the rest of the cycle.
+        for head in in_order(heads, self.cluster.quotas.fair_sharing) if len(heads) > 1 else heads:
+            self.step.cause = head.cause
+            match head.verdict:
+                case _ if head.shape.rank != head.rank and not head.asleep:
+                    self.progress = True  # An earlier turn changed its line.
+                case Fits() as fits:
+                    if not self._try(head, fits):
+                        losers.append(head)
+                case Blocked(parking, choice):
+                    self._park(head, parking)
+                    if choice and head.queue.spec["reclaim"] != "Any" and len(heads) > 1:
+                        reserved.append((head.queue, charge := _borrowable(head.queue, choice.option.charge)))
+                        head.queue.charge(charge)
+                        self.reservations.forget()
+        for queue, charge in reserved:
+            queue.charge(charge, -1)
             self.reservations.forget()
         # A loser stays the head, unless the next cycle would only repeat this one.
         for head in losers if not self.progress else ():
@@ -137,8 +139,9 @@ class _Cycle:
 
     def _try(self, head: Head, fits: Fits) -> bool:
         """False if it loses to an earlier head of this cycle, or to a reserved one whose turn is yet to come."""
-        if any(victim.stopped or victim.id not in self.cluster.grants for victim in fits.victims):
-            return False
+        for victim in fits.victims:
+            if victim.stopped or victim.id not in self.cluster.grants:
+                return False
         with Lifted(fits.victims):
             if not self._still_fits(head, fits):
                 return False
@@ -165,6 +168,8 @@ class _Cycle:
             group.queue is head.queue for group in self.cluster.broken.values()
         ):
             return None
+        if not (head.passing or self.cluster.reservers or self.cluster.broken):
+            return fits.sites
         reservations = Reservations(self.cluster, self.step.now) if fits.victims else self.reservations
         binding = [
             each

@@ -1,7 +1,6 @@
 """How grants, tasks and workloads end, and what follows."""
 
 from collections import deque
-from collections.abc import Iterator
 from typing import Literal
 
 from ..events import log
@@ -34,7 +33,7 @@ def stop(step: Pass, grant: Grant, reason: log.StopReason, by: Workload | None =
     """Take a grant out of the books, and have its processes ended. `by` is the workload that preempts it."""
     if grant.stopped:
         return
-    for member in list(work_in(step.cluster, grant)):
+    for member in work_in(step.cluster, grant):
         stop(step, member, "returned")
     step.triggers.released(grant, step.cause)
     event: log.GrantStopped = {"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason}
@@ -49,13 +48,17 @@ def stop(step: Pass, grant: Grant, reason: log.StopReason, by: Workload | None =
         abandon(step, grant, _EVICTIONS.get(reason, "It was stopped."))
 
 
-def work_in(cluster: Cluster, group: Grant, bundles: list[int] | None = None) -> Iterator[Grant]:
+def work_in(cluster: Cluster, group: Grant, bundles: list[int] | None = None) -> list[Grant]:
     """The grants that run in a group, or in some of its bundles."""
     workload = cluster.workloads.get(group.workload)
-    members = (cluster.workloads[member] for member in (workload and workload.members) or ())
-    for grant in {grant: None for member in members for grant in (member.grants or {}).values()}:
-        if not grant.stopped and (bundles is None or any(p and p.in_bundle in bundles for p in grant.places)):
-            yield grant
+    if not (workload and workload.members):
+        return []
+    grants = {grant: None for member in workload.members for grant in (cluster.workloads[member].grants or {}).values()}
+    return [
+        grant
+        for grant in grants
+        if not grant.stopped and (bundles is None or any(each and each.in_bundle in bundles for each in grant.places))
+    ]
 
 
 def abandon(step: Pass, grant: Grant, reason: str) -> None:
@@ -240,7 +243,8 @@ def _end_one(step: Pass, workload: Workload, outcome: log.Outcome, exit_code: in
         event["reason"] = reason
     step.triggers.leaving_line(workload, step.cause)
     step.record(event)
-    _stop_void_tasks(step, workload, None)
+    if workload.grants:
+        _stop_void_tasks(step, workload, None)
 
 
 def _stop_void_tasks(step: Pass, workload: Workload, indexes: list[int] | None) -> None:

@@ -70,7 +70,7 @@ def give_up_bundles(step: Pass, grant: Grant, bundles: list[int], reason: str) -
     if grant.broken_at is None and not grant.bundles_in("committed"):
         abandon(step, grant, reason)
         return
-    for member in list(work_in(step.cluster, grant, bundles)):
+    for member in work_in(step.cluster, grant, bundles):
         stop(step, member, "returned")
     return_bundles(step, grant, sorted({*bundles, *grant.bundles_in("placed", "prepared")}), reason)
 

@@ -140,10 +140,12 @@ def _best_node(cluster: Cluster, ask: Ask) -> Node | None:
     if not bundle:
         allowed = (node for node in cluster.nodes.by_name.values() if node.ready and ask.allows(node))
         return min(allowed, key=lambda node: node.weightless, default=None)
-    firsts = (node for alike in _alike_that_fit(cluster, ask, bundle) for node in islice(alike, 1))
+    firsts = [node for alike in _alike_that_fit(cluster, ask, bundle) if (node := next(alike, None))]
+    if len(firsts) < 2:
+        return firsts[0] if firsts else None
     demand = cluster.gpu_demand
-    per_gpu = [(name, demand[name] / demand[GPU]) for name in ("cpu", "memory") if demand[name]]
-    return min(firsts, key=lambda node: _cost(node, bundle, per_gpu), default=None)
+    per_gpu = [(name, demand[name] / demand[GPU]) for name in ("cpu", "memory") if name in demand]
+    return min(firsts, key=lambda node: _cost(node, bundle, per_gpu))
 
 
 def _cost(node: Node, bundle: Amounts, per_gpu: list[tuple[str, float]]) -> tuple[bool, bool, float, int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..events import log
-from ..events.amounts import MILLI, PODS, Amounts, format_amounts
+from ..events.amounts import MILLI, Amounts, format_amounts
 from ..events.arrays import parse_array
 from ..events.durations import format_duration
 from ..events.errors import Refused, unknown
@@ -16,6 +16,8 @@ from ..projections.workloads import Workload
 
 _SHELL = re.compile(r"(.*/)?(a|ba|da|k|mk|z|c|tc|fi)?sh", re.DOTALL)
 _SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file")
+
+_FLAGGED: tuple[log.Kind, ...] = ("group", "external", "actor", "rq")
 
 
 def submitted(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
@@ -72,16 +74,10 @@ def known_priority(cluster: Cluster, priority: int | str) -> int | str:
 
 
 def _kind(request: Submit) -> log.Kind:
-    flags: dict[log.Kind, bool] = {
-        "group": request.reserve,
-        "external": request.external,
-        "actor": request.actor,
-        "rq": request.rq,
-    }
-    kinds = [kind for kind, flag in flags.items() if flag]
-    if len(kinds) > 1:
+    flags = request.reserve, request.external, request.actor, request.rq
+    if sum(flags) > 1:
         raise Refused("A workload can be only one of `reserve`, `external`, `actor` and `rq`.")
-    kind = kinds[0] if kinds else "call" if request.payload else "command"
+    kind = _FLAGGED[flags.index(True)] if True in flags else "call" if request.payload else "command"
     if kind == "command" and not (request.command and request.command[0]):
         raise Refused('command: a workload needs one, such as ["echo", "hi"], unless it is `reserve` or `external`.')
     if kind in ("call", "actor", "rq") and not (request.payload and request.context):
@@ -99,8 +95,6 @@ def _bundles(request: Submit, kind: log.Kind) -> list[Amounts]:
         bundles = request.bundles
     else:
         raise Refused("Give `bundles`, or `resources` and `replicas`, but not both.")
-    if any(PODS in bundle for bundle in bundles):
-        raise Refused("resources: `pods` can't be asked for. Each bundle counts as one.")
     if len(bundles) > 1 and kind in ("call", "actor", "rq"):
         raise Refused(f"A workload of the kind {kind} has one bundle. To hold several, make a group.")
     if request.affinity and kind == "external":
@@ -172,14 +166,13 @@ def _group(cluster: Cluster, request: Submit, kind: log.Kind, bundles: list[Amou
 def _program(request: Submit) -> dict[str, object]:
     if request.env and (bad := next((name for name in request.env if "=" in name), None)):
         raise Refused(f"env: the name {bad.partition('=')[0]!r} is followed by `=`, which no name can hold.")
-    program = {
-        "command": request.command,
-        "chdir": request.chdir,
-        "env": request.env is not None,
-        "payload": request.payload,
-        "context": request.context,
-    }
-    return {name: value for name, value in program.items() if value}
+    program: dict[str, object] = {}
+    for name in "command", "chdir", "payload", "context":
+        if value := getattr(request, name):
+            program[name] = value
+    if request.env is not None:
+        program["env"] = True
+    return program
 
 
 def _tasks(request: Submit, kind: log.Kind) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """`cohortq worker`: one process of a cluster, in the foreground."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterable
@@ -51,6 +52,7 @@ def projector(rebuild: bool) -> None:
     """
     from ..workers.projector import run_projector
 
+    os.nice(5)  # Where cores are short, decisions go before views, which then catch up in larger, cheaper steps.
     run_projector(_link_until_signalled(), rebuild=rebuild)
 
 

@@ -53,6 +53,12 @@ def parse(entry_id: bytes, fields: dict[bytes, bytes]) -> Message:
 
 def is_too_deep(event: object) -> bool:
     """Whether lists and objects nest so deep that code which recurses could run out of stack."""
+    try:
+        written = orjson.dumps(event)
+    except orjson.JSONEncodeError:  # It writes fewer levels than it reads.
+        return True
+    if written.count(b"[") + written.count(b"{") <= NESTING:
+        return False
     level: Any = [[event]]
     for _ in range(NESTING + 1):
         values = (outer.values() if isinstance(outer, dict) else outer for outer in level)
