@@ -28,6 +28,7 @@ def replay(effort: Effort) -> Iterator[Row]:
             yield Row(
                 work, "events a second", [total / took_s for took_s in effort.repeat(seconds, read)], target=target
             )
+        yield Row("Fold it, once parsed", "events a second", _fold_rates(effort, export))
         export.index()
         yield Row(
             "Its state at 99%, once indexed", "s", effort.repeat(seconds, export.state_at, When(seq=total * 0.99))
@@ -46,6 +47,16 @@ def replay(effort: Effort) -> Iterator[Row]:
         yield Row("In the archive", "MB", [sum(file.stat().st_size for file in cluster.cli.home.rglob("*-*")) / 1e6])
     with collector_paused():
         yield from _snapshots(effort)
+
+
+def _fold_rates(effort: Effort, export: Export) -> list[float]:
+    def rate() -> float:
+        cluster = Cluster()
+        took_s = sum(seconds(fold, events, cluster) for _, events in export.batches())
+        return cluster.seq / took_s
+
+    with collector_paused():
+        return effort.repeat(rate)
 
 
 def _keep(link: Link) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -37,10 +38,23 @@ class Link:
         return {stream.decode(): entries for stream, entries in streams}
 
 
+class _Packer:
+    """redis-py's own encodes each argument in Python first, which is a tenth of a busy worker's time."""
+
+    def pack(self, name: str | bytes, *arguments: Any) -> list[bytes]:
+        try:
+            return [hiredis.pack_command((*name.split(), *arguments))]
+        except TypeError as error:
+            if bytearray not in map(type, arguments):
+                raise redis.DataError(str(error)) from None
+        return self.pack(name, *(bytes(each) if isinstance(each, bytearray) else each for each in arguments))
+
+
 def connect(url: str, cluster: str = "default") -> Link:
     """Nothing is sent yet. A failed command is never repeated for you, as only its caller knows if that is safe."""
     options: dict[str, Any] = {
         "protocol": 2,
+        "command_packer": _Packer(),
         "retry": Retry(NoBackoff(), 0),
         "socket_timeout": SOCKET_TIMEOUT_S,
         "socket_connect_timeout": 3,

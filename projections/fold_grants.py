@@ -66,7 +66,7 @@ def _hold(cluster: Cluster, grant: Grant, held: bool) -> None:
     else:
         cluster.held.pop(grant.id, None)
     if grant.shape.two_phase:
-        preparing = not held and grant.bundles_in("placed")
+        preparing = not held and grant.id not in cluster.broken
         set_deadline(cluster, grant, "prepare", cluster.now + PREPARE_TIMEOUT_S if preparing else None)
 
 
@@ -89,7 +89,8 @@ def set_deadline(cluster: Cluster, grant: Grant, purpose: str, at: float | None)
     if grant.deadlines and purpose in grant.deadlines:
         cluster.deadlines.drop((grant.deadlines.pop(purpose), grant.id, purpose))
     if at is not None:
-        grant.deadlines = {**(grant.deadlines or {}), purpose: at}
+        grant.deadlines = grant.deadlines or {}
+        grant.deadlines[purpose] = at
         cluster.deadlines.put((at, grant.id, purpose), grant)
 
 

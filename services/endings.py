@@ -35,7 +35,8 @@ def stop(step: Pass, grant: Grant, reason: log.StopReason, by: Workload | None =
         return
     for member in work_in(step.cluster, grant):
         stop(step, member, "returned")
-    step.triggers.released(grant, step.cause)
+    if by or grant.launched:
+        step.triggers.released(grant, step.cause)
     event: log.GrantStopped = {"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason}
     if by:
         step.record({**event, "type": "workload.preempted", "by": by.id, "rule": rule})
@@ -66,13 +67,13 @@ def abandon(step: Pass, grant: Grant, reason: str) -> None:
     if not grant.stopped:
         step.triggers.released(grant, step.cause)
     if grant.shape.two_phase:
-        return_bundles(step, grant, grant.bundles_in("placed", "prepared", "committed"), reason)
-    ran, unstarted = grant.indexes_by_workload("started"), grant.indexes_by_workload("granted")
+        return_bundles(step, grant, [number for number, place in enumerate(grant.places) if place], reason)
+    [((identity, index), state)] = grant.tasks.items()  # Only a launched grant is handed more.
     step.record({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
-    for identity, indexes in unstarted.items():
-        requeue_tasks(step, step.cluster.workloads[identity], indexes, reason, attempted=False)
-    for identity, indexes in ran.items():
-        _evicted(step, step.cluster.workloads[identity], indexes, reason)
+    if state == "granted":
+        requeue_tasks(step, step.cluster.workloads[identity], [index], reason, attempted=False)
+    elif state == "started":
+        _evicted(step, step.cluster.workloads[identity], [index], reason)
 
 
 def return_bundles(step: Pass, grant: Grant, bundles: list[int], reason: str) -> None:

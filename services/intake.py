@@ -21,7 +21,7 @@ from .passes import Pass
 from .reactions import accept
 from .reports import facts_of_report, known_node
 from .shortages import impossibility
-from .submission import known_job, known_priority, submitted
+from .submission import EACH_HINT, known_job, known_priority, submitted
 
 _REASON_LENGTH = 1000
 
@@ -55,7 +55,7 @@ def _receive(step: Pass, event: object, sender: str | None) -> Receipt:
     for fact in facts:
         accept(step, fact)
         if fact["type"] == "workload.submitted" and (warning := _warning(step, fact["workload"])):
-            receipt["notices"] = [f"{fact.get('name') or 'Job ' + fact['workload']} {warning}"]
+            receipt.setdefault("notices", []).append(f"{fact.get('name') or 'Job ' + fact['workload']} {warning}")
     return receipt
 
 
@@ -109,6 +109,8 @@ def _fact(step: Pass, request: requests.Request, receipt: Receipt) -> log.Event 
         case requests.Submit():
             fact = submitted(cluster, request)
             receipt["workload"] = fact["workload"]
+            if request.each and any("{}" in word and word != "{}" for word in request.command or ()):
+                receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
             if request.env is not None:
                 step.environments[fact["workload"]] = request.env
             return fact

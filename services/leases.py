@@ -7,8 +7,8 @@ from ..projections.workloads import Grant, Shape, Workload
 from .launch import tasks_of
 from .passes import Pass
 
-TARGET_S = 0.1  # The work that a lease is meant to hold: far above a round trip, and too short for people to notice.
-EXPIRY_S = 0.25  # When the node returns what it hasn't begun.
+TARGET_S = 0.2  # The work that a lease is meant to hold: far above a round trip, and too short for people to notice.
+EXPIRY_S = 0.3  # When the node returns what it hasn't begun.
 MOST_TASKS = 1000
 
 

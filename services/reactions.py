@@ -77,7 +77,7 @@ def _lease_returned(step: Pass, fact: log.LeaseReturned) -> None:
 def _prepared(step: Pass, fact: log.BundlesChanged) -> None:
     step.record(fact)
     grant = step.cluster.grants[fact["grant"]]
-    if not any(place and place.phase == "placed" for place in reversed(grant.places)):
+    if not grant.bundles_in("placed"):
         commit(step, grant)
 
 

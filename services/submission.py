@@ -1,7 +1,5 @@
 """Checking a submission against the cluster, and writing it as the log holds it."""
 
-import re
-from collections.abc import Iterator
 from typing import Any
 
 from ..events import log
@@ -14,8 +12,8 @@ from ..events.requests import Submit
 from ..projections.cluster import Cluster
 from ..projections.workloads import Workload
 
-_SHELL = re.compile(r"(.*/)?(a|ba|da|k|mk|z|c|tc|fi)?sh", re.DOTALL)
-_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file")
+# A line is never put inside an argument, which may be a script that would run it as code.
+EACH_HINT = """To use a line inside an argument, write sh -c '… --lr="$1"' sh {}"""
 
 _FLAGGED: tuple[log.Kind, ...] = ("group", "external", "actor", "rq")
 
@@ -184,32 +182,8 @@ def _tasks(request: Submit, kind: log.Kind) -> dict[str, object]:
     lines = len(request.each or ())
     spans, throttle = ([[0, lines, 1]], None) if request.array is None else parse_array(request.array)
     if request.each:
-        _check_placeholders(request.command or [])
+        if "{}" not in (request.command or ()):
+            raise Refused(f"each: the command has no argument {{}} for the lines to take the place of. {EACH_HINT}")
         if range(*spans[-1])[-1] >= lines:
             raise Refused(f"array: `each` has {lines} lines, so the last index is {lines - 1}.")
     return {"array": spans, "each": request.each, "throttle": request.throttle or throttle}
-
-
-def _check_placeholders(command: list[str]) -> None:
-    """A line must stay text. Only a script that is all `{}` says that the lines are meant as code."""
-    if not any("{}" in argument for argument in command):
-        raise Refused("each: the command has no {} for the lines to take the place of.")
-    words = iter(command)
-    for word in words:
-        if _SHELL.fullmatch(word) and "{}" in (script := _script_among(words)) and script != "{}":
-            raise Refused(
-                "each: a line in place of {} inside a shell's script would be run as code. "
-                """Pass it as an argument: sh -c '… "$1"' sh {}"""
-            )
-
-
-def _script_among(arguments: Iterator[str]) -> str:
-    """A shell's first operand, if it follows -c."""
-    inline = False
-    for argument in arguments:
-        if not argument.startswith(("-", "+")):
-            return argument if inline else ""
-        inline |= "c" in argument and not argument.startswith("--")
-        if _SHELL_OPTION_WITH_VALUE.fullmatch(argument):
-            next(arguments, None)
-    return ""

@@ -28,7 +28,7 @@ class Triggers:
             # A deleted queue leaves its tree with its last grant, and then no longer leads to it.
             for queue in grant.queue.tree.queues if grant.queue.deleted else (grant.queue,):
                 self.quota_freed.setdefault(queue, cause)
-            if grant.lost_bundles():  # Its reservation ends, though it may free no room.
+            if None in grant.places:  # Its reservation ends, though it may free no room.
                 self.order_changed.setdefault(grant.queue, cause)
         for place in filter(None, grant.places):
             if place.in_bundle is None:

@@ -6,10 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 from cohortq.events.connection import Link
 from cohortq.events.keys import Keys
 from tests.harness import Cli, LiveCluster, Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -100,14 +100,14 @@ def test_a_failed_dependency_fails_a_long_chain_and_says_so():
     assert story.logged("workload.ended")[1]["reason"] == "It was to run after step0, which failed."
 
 
-def leased(seconds=0.001, **fields):
+def leased(seconds=0.002, **fields):
     story = Story(n1={"cpu": 1, "gpu": 1})
     story.submit("array", array="0-999", **fields)
     story.finish("array", seconds=seconds)
     return story
 
 
-@pytest.mark.parametrize(("seconds", "tasks"), [(0.001, 101), (0.02, 6), (1, 1)])
+@pytest.mark.parametrize(("seconds", "tasks"), [(0.002, 101), (0.04, 6), (1, 1)])
 def test_a_lease_s_length_follows_observed_durations(seconds, tasks):
     story = leased(seconds)
     assert story.orders["n1"][0]["tasks"][0]["indexes"] == list(range(1, 1 + tasks))

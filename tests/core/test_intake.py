@@ -1,5 +1,3 @@
-import shlex
-
 import pytest
 
 from tests.core.stories import Story
@@ -31,7 +29,7 @@ def story():
         (JOB | {"name": "42"}, "could be taken for a job's id"),
         (JOB | {"after": "nobody"}, "There is no job named 'nobody'"),
         (JOB | {"array": "0-99999999"}, "the limit is 10,000,000"),
-        (JOB | {"each": ["a"]}, "has no {}"),
+        (JOB | {"each": ["a"]}, "has no argument {}"),
         ({"type": "node.capacity_changed", "node": "n2", "resources": {}}, "There is no node named 'n2'"),
         ({"type": "task.finished", "workload": "9"}, "There is no job 9"),
     ],
@@ -56,22 +54,11 @@ def test_a_job_that_no_node_could_hold_is_told_so_with_the_numbers(story):
     assert story.receipt["notices"] == ["train stays pending. It asks for 16 gpu, but the largest node (n1) has 8."]
 
 
-@pytest.mark.parametrize(
-    ("command", "refused"),
-    [
-        ("sh -c 'echo {}'", True),
-        ("/bin/bash -euo pipefail -c 'echo {}'", True),
-        ("env A=b zsh -lc -- 'echo {}' zsh {}", True),
-        ("""sh -c 'echo "$1"' sh out-{}.txt""", False),
-        ("sh score.sh -c x{}", False),
-        ("sh -c {}", False),
-        ("wc -c {}.txt", False),
-    ],
-)
-def test_a_line_is_never_spliced_into_a_shell_s_script(story, command, refused):
-    story.send([JOB | {"command": shlex.split(command), "each": ["a; b"]}])
-    assert ("""sh -c '… "$1"' sh {}""" in story.receipt.get("error", "")) == refused
-    assert ("workload" in story.receipt) != refused
+def test_braces_inside_an_argument_are_never_taken_for_a_line_in_silence(story):
+    story.send([JOB | {"command": ["echo", "--lr={}"], "each": ["a"]}])
+    assert "To use a line inside an argument" in story.receipt["error"]
+    story.send([JOB | {"command": ["python", "-c", "d = {}", "{}"], "each": ["a"]}])
+    assert "stays as it is" in story.receipt["notices"][0]
 
 
 def test_a_job_that_fails_as_it_arrives_is_told_so(story):

@@ -1,10 +1,9 @@
 import inspect
 import json
+import random
 import zlib
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from cohortq.events.codec import Position, position_of
 from cohortq.events.errors import DamagedLog
@@ -29,10 +28,9 @@ def edited(data, edit):
     return json.dumps(header).encode() + b"\n" + body
 
 
-@settings(max_examples=20, deadline=None)
-@given(st.integers(0, 1 << 32), st.floats(0, 1), st.booleans())
-def test_deciding_from_a_snapshot_equals_deciding_from_the_start(seed, share, was_deciding):
-    events = random_log(seed)
+@pytest.mark.parametrize("seed", range(20))
+def test_deciding_from_a_snapshot_equals_deciding_from_the_start(seed):
+    events, share, was_deciding = random_log(seed), random.Random(seed).random(), seed % 2
     cut = events[int(share * (len(events) - 1))]["pass"] - 1
     state = Cluster()
     verify(state, events[:cut]) if was_deciding else fold(events[:cut], state)
@@ -40,6 +38,8 @@ def test_deciding_from_a_snapshot_equals_deciding_from_the_start(seed, share, wa
     copy = copied(state)
 
     state.nodes.could_hold.clear()
+    for shape in state.shapes.values():
+        shape.options = None
     assert portrait(copy, sharing=True) == portrait(state, sharing=True)
     assert verify(copy, events[cut:]).difference is None
 
@@ -52,7 +52,7 @@ def test_every_class_of_the_state_can_be_stored():
         for name, kind in inspect.getmembers(module, inspect.isclass)
         if kind.__module__ == module.__name__
     }
-    assert defined - snapshot._CLASSES.keys() == {"Member"}  # Only its subclasses are made.
+    assert defined - snapshot._CLASSES.keys() == {"Member", "Option"}  # One is a base, and one is only cached.
 
 
 def test_a_snapshot_knows_its_position():

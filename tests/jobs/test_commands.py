@@ -89,10 +89,10 @@ def test_an_array_gets_a_summary_and_only_its_failed_tasks_run_again(cluster):
     assert "no failed task" in cluster.cli.refusal("rerun", "--failed", "words")
 
 
-def test_a_line_takes_the_place_of_braces_inside_an_argument_and_stays_text(cluster):
-    cluster.cli("run", "--name", "rates", "--each", "-", "--", "echo", "--lr={}", "{}.{}", input="0.1\n$(id) {}\n")
+def test_a_line_takes_the_place_of_an_argument_and_stays_text(cluster):
+    cluster.cli("run", "--name", "rates", "--each", "-", "--", "echo", "{}", "d = {}", input="0.1\n$(id) {}\n")
 
-    assert cluster.cli("logs", "rates").stdout == "--lr=0.1 0.1.0.1\n--lr=$(id) {} $(id) {}.$(id) {}\n"
+    assert cluster.cli("logs", "rates").stdout == "0.1 d = {}\n$(id) {} d = {}\n"
 
 
 @pytest.mark.parametrize("redirection", ["> /dev/full", ">&-"])

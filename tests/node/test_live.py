@@ -180,7 +180,7 @@ def test_a_node_stops_and_names_the_attempts_that_a_failover_forgot(make_cluster
     assert all_end(pids)
     assert any(f"Stopped: job {job} index 0 attempt 1" in line for line in node.stderr)
     eventually(lambda: len(cluster.events("node.joined")) == 2)
-    assert f"Stopped: job {job} index 0 attempt 1" in cluster.cli("status").stdout
+    assert f"Stopped: job {job} index 0 attempt 1" in cluster.cli("status", check=False).stdout
     assert cluster.outcome(cluster.submit("true")) == "succeeded"
 
 

@@ -45,7 +45,7 @@ class CommandRunner:
         if task.program.get("env") and task.workload not in environments:
             self._host.loop.call_soon(exited, Exit(126, 0, "unstartable", "Its environment is no longer in Redis."))
             return
-        argv = [word if task.each is None else word.replace("{}", task.each) for word in task.program["command"]]
+        argv = [task.each if word == "{}" and task.each is not None else word for word in task.program["command"]]
         environment = slot.environment(task, environments.get(task.workload))
         slot.process = self._host.spawn(argv, environment, task.program.get("chdir"), exited, output=slot.output(task))
         slot.started(task)
