@@ -161,6 +161,7 @@ class LargeCluster:
         self._running: deque[tuple[int, str]] = deque()  # Grants and their workloads.
         self._jobs = map(self._job, count())
         self._resizes = count()
+        self._now_s = 0.0  # On the nodes, where a job must take long enough not to be leased.
 
     def start(self) -> None:
         """Declare the queues, join the nodes, place the groups, and take all room that is left."""
@@ -184,8 +185,9 @@ class LargeCluster:
 
     def complete_one(self) -> None:
         """The oldest running job exits, and waiting work takes its place."""
-        self._nodes.finish(*self._running.popleft(), exit_code=0, now=0)
-        self._send(self._nodes.take_reports(now=0))
+        self._now_s += 60
+        self._nodes.finish(*self._running.popleft(), exit_code=0, now=self._now_s)
+        self._send(self._nodes.take_reports(now=self._now_s))
         if not (self._running and len(self._running) % 20):  # Reading every node's orders is slow for us.
             self._rest()
 
@@ -209,7 +211,7 @@ class LargeCluster:
     def _rest(self) -> None:
         """Have the nodes report and obey, until neither side has more to say."""
         while True:
-            reports = iter(self._nodes.take_reports(now=0).items())
+            reports = iter(self._nodes.take_reports(now=self._now_s).items())
             while some := dict(islice(reports, 100)):
                 self._send(some)
             if not (orders := self.scheduler.take_orders()):
@@ -219,7 +221,7 @@ class LargeCluster:
                     raise RuntimeError(f"The scheduler declared {name} dead, as its heartbeats came too late.")
                 if order["order"] == "start":
                     self._running.append((order["grant"], order["tasks"][0]["workload"]))
-                self._nodes.obey(name, order, now=0)
+                self._nodes.obey(name, order, now=self._now_s)
 
     def _send(self, messages: Messages) -> None:
         began = time.perf_counter()
