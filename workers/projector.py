@@ -99,7 +99,7 @@ class Projector:
         write_s = time.monotonic() - began
         self._keeper.keep(self._projection.cluster, self.position)
         if block_s and 0 < folded < EVENTS_IN_WRITE:
-            time.sleep(PAUSE_S + min(write_s, 0.2))
+            time.sleep(PAUSE_S + min(8 * write_s, 0.2))  # The server can serve no pass during a write.
 
     def _write(self) -> None:
         self._store.write(self._projection.take_changes(summary), self.position)
