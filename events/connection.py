@@ -54,7 +54,6 @@ def connect(url: str, cluster: str = "default") -> Link:
     """Nothing is sent yet. A failed command is never repeated for you, as only its caller knows if that is safe."""
     options: dict[str, Any] = {
         "protocol": 2,
-        "command_packer": _Packer(),
         "retry": Retry(NoBackoff(), 0),
         "socket_timeout": SOCKET_TIMEOUT_S,
         "socket_connect_timeout": 3,
@@ -63,10 +62,14 @@ def connect(url: str, cluster: str = "default") -> Link:
     if not url.startswith(("redis://", "rediss://", "unix://", "redis+sentinel://")):
         raise Refused(f"{redacted(url)!r} must start with redis://, rediss://, unix:// or redis+sentinel://.")
     try:
-        server = _through_sentinel(url, options) if "+" in url.split(":")[0] else redis.Redis.from_url(url, **options)
+        server = _through_sentinel(url, options) if "+" in url.split(":")[0] else _directly(url, options)
     except ValueError as error:
         raise Refused(f"{redacted(url)!r} is not a Redis address. Check its host, port and database.") from error
     return Link(server, Keys(cluster), url)
+
+
+def _directly(url: str, options: dict[str, Any]) -> redis.Redis:
+    return redis.Redis.from_url(url, command_packer=_Packer(), **options)
 
 
 def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
@@ -81,7 +84,7 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
         [(host.hostname or "", host.port or 26379) for host in hosts],
         sentinel_kwargs=options | {"socket_timeout": 1, "socket_connect_timeout": 1},
     )
-    server: redis.Redis = sentinel.master_for(service, db=int(database or 0), **options)
+    server: redis.Redis = sentinel.master_for(service, db=int(database or 0), command_packer=_Packer(), **options)
     return server
 
 

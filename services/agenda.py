@@ -44,6 +44,7 @@ class Agenda:
         self.tried_up_to: dict[Queue, Rank | tuple[()]] = {}  # Since its tree was last unparked.
         self._revived: dict[Queue, list[tuple[Rank, int, Shape]]] = {}
         self._pushes = count()
+        self._latest_push: dict[Shape, int] = {}  # Earlier entries of a shape in a heap are dropped.
         self._prey = Prey(cluster)
         self._strict_heads: dict[Queue, Shape] = {}  # The last that was tried.
 
@@ -59,9 +60,10 @@ class Agenda:
     def file(self, shape: Shape, queue: Queue, cause: int) -> None:
         """Have a shape tried in its turn."""
         self.queues.setdefault(queue, self.awake.setdefault(shape, cause))
-        heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), next(self._pushes), shape))
+        push = self._latest_push[shape] = next(self._pushes)
+        heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), push, shape))
         if shape.rank and shape.rank in queue.hopeless.members:
-            heappush(self._revived.setdefault(queue, []), (shape.rank, next(self._pushes), shape))
+            heappush(self._revived.setdefault(queue, []), (shape.rank, push, shape))
 
     def likeliest(self, queue: Queue, shapes: list[Shape]) -> list[Shape]:
         """Of shapes that are held back, Backfill tries a bounded number, and more whenever one of them passes."""
@@ -100,11 +102,11 @@ class Agenda:
     def next_awake(self, queue: Queue) -> Shape | None:
         heap = self._heaps.get(queue)
         while heap:
-            key, _, shape = heap[0]
-            if shape not in self.awake or not shape.waiting.members:
+            key, push, shape = heap[0]
+            if push != self._latest_push[shape] or shape not in self.awake or not shape.waiting.members:
                 heappop(heap)
             elif key != (fresh := self._key(queue, shape)):
-                heapreplace(heap, (fresh, next(self._pushes), shape))
+                heapreplace(heap, (fresh, push, shape))
             else:
                 return shape
         return None

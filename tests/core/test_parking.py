@@ -152,3 +152,13 @@ def test_as_in_kueue_a_job_that_cannot_fit_spends_its_queue_s_turn():
         story.submit(name, queue=name[0], external=True, resources={"cpu": cpus})
     story.finish("a-running")
     assert story.job("a-younger").granted
+
+
+def test_the_work_of_passing_a_blocked_job_grows_no_faster_than_those_that_pass():
+    def cost(jobs):
+        story = Story(n1={"cpu": 1}).unchecked()
+        story.submit("running")
+        story.submit("blocked")
+        return work_of(lambda: story.send([{"type": "workload.submitted", "external": True}] * jobs))
+
+    assert cost(jobs=400) < 10.5 * cost(jobs=40)
