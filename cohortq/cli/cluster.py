@@ -16,7 +16,7 @@ from ..workers.local.server import server_program
 from ..workers.local.supervisor import Supervisor
 from ..workers.notices import log_to_stderr
 from ..workers.scheduler.commit import load_of
-from . import given_url, url_option
+from .options import given_url, url_option
 from .terminal import notice, say
 from .worker import parse_resources
 

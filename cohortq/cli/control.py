@@ -4,12 +4,11 @@ import click
 
 from ..events.durations import format_duration, parse_duration
 from ..projections.views_records import FINISHED
-from ..workers.local import open_cluster
 from ..workers.views import Views
-from . import given_url, json_option, url_option
 from .asking import Request, demand
 from .following import fate, follow_all, say_jobs
 from .job_flags import blaming
+from .options import given_cluster, json_option, url_option
 from .terminal import notice
 
 _TIMED_OUT = 124  # As timeout(1) exits.
@@ -29,7 +28,7 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     """
     with blaming("timeout"):
         timeout_s = None if timeout is None else parse_duration(timeout)
-    views = Views(open_cluster(given_url()))
+    views = Views(given_cluster())
     records = [views.workload(job) for job in jobs]
     for latest in follow_all(views, [record["id"] for record in records], timeout_s):
         records = latest
@@ -95,7 +94,7 @@ def priority(job: str, value: str, as_json: bool) -> None:
 
 
 def _change(jobs: tuple[str, ...], request: Request, as_json: bool) -> None:
-    link = open_cluster(given_url())
+    link = given_cluster()
     receipts = demand(link, [request | {"workload": job} for job in dict.fromkeys(jobs)])
     if as_json:
         views = Views(link)

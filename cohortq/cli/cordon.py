@@ -2,10 +2,9 @@
 
 import click
 
-from ..workers.local import open_cluster
 from ..workers.views import Views
-from . import given_url, json_option, url_option
 from .asking import Request, demand
+from .options import given_cluster, json_option, url_option
 from .terminal import notice, say_json
 
 _reason_option = click.option("--reason", default="", help="Why, for whoever looks at `cohortq nodes`.")
@@ -53,7 +52,7 @@ def uncordon(node: str, as_json: bool) -> None:
 
 
 def _change(request: Request, as_json: bool) -> None:
-    link = open_cluster(given_url())
+    link = given_cluster()
     demand(link, [request])
     if as_json:
         views = Views(link)

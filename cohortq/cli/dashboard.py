@@ -7,7 +7,7 @@ from urllib.parse import quote
 import click
 
 from ..events.errors import Refused
-from . import given_url, url_option
+from .options import given_cluster, url_option
 from .terminal import notice, say
 
 USUAL_PORT = 8470
@@ -26,14 +26,13 @@ def dashboard(file: str | None, port: int) -> None:
     from ..workers.dashboard.server import HOST, listen, make_app, serve
     from ..workers.dashboard.source import Source
     from ..workers.history import Export
-    from ..workers.local import open_cluster
     from ..workers.views import Views
 
     token = os.environ.get("COHORTQ_DASHBOARD_TOKEN") or token_urlsafe(24)
     if len(token) < SHORTEST_TOKEN:
         raise Refused(f"COHORTQ_DASHBOARD_TOKEN has {len(token)} characters, and needs {SHORTEST_TOKEN} or more.")
     with listen(port) as listener:
-        source = Source(Export(file) if file else open_cluster(given_url()))
+        source = Source(Export(file) if file else given_cluster())
         if source.link:
             Views(source.link).catch_up(0)  # Refuses at once if Redis is out of reach.
         app = make_app(source, token)

@@ -17,8 +17,7 @@ from ..workers.history import LATEST, Export, History, LiveHistory, When, parse_
 from ..workers.history.export import origin_line
 from ..workers.history.history import Batch
 from ..workers.history.when import Expired, format_time
-from ..workers.local import open_cluster
-from . import given_url, json_option, url_option
+from .options import given_cluster, json_option, url_option
 from .terminal import say
 
 
@@ -76,7 +75,7 @@ def events(
 def open_history(file: str | None) -> History:
     """An export, or else the running cluster's log."""
     if file is None:
-        return LiveHistory(open_cluster(given_url()))
+        return LiveHistory(given_cluster())
     export = Export(file)
     if not (export.origin_seq() or any(export.events())):
         raise Refused(f"{export.name} holds no events. Make an export with `cohortq events --json`.")

@@ -9,10 +9,9 @@ import click
 
 from ..events.errors import Refused
 from ..projections.views_records import FINISHED, WorkloadRecord
-from ..workers.local import open_cluster
 from ..workers.output.reader import Attempt, NodeAway, OutputReader, Write
 from ..workers.views import Views
-from . import given_url, json_option, url_option
+from .options import given_cluster, json_option, url_option
 from .terminal import notice, say_json
 
 LOOK_AGAIN_S = 0.2
@@ -32,7 +31,7 @@ def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: i
 
     Example: cohortq logs -f train
     """
-    link = open_cluster(given_url())
+    link = given_cluster()
     views = Views(link)
     record = views.workload(job)
     _check_choice(record, index, None if follow and record["state"] not in FINISHED else attempt, rank)

@@ -6,9 +6,8 @@ import click
 
 from ..events.documents import Document, read_each
 from ..events.errors import Refused
-from ..workers.local import open_cluster
-from . import given_url, json_option, url_option
 from .asking import Request, ask, print_notices
+from .options import given_cluster, json_option, url_option
 from .terminal import notice, say, say_json
 
 
@@ -25,7 +24,7 @@ def publish(file: str, as_json: bool) -> None:
     """
     found = list(_events_in(file))
     requests = [each[0] for each in found if not isinstance(each, Refused)]
-    receipts = ask(open_cluster(given_url(), start=True), requests)
+    receipts = ask(given_cluster(start=True), requests)
     jobs, refusals = [], []
     for each in found:
         if isinstance(each, Refused):

@@ -9,9 +9,8 @@ from ..events.documents import Document, read_documents, source_name
 from ..events.errors import Refused
 from ..events.manifests import object_kind, quotas_in
 from ..events.orders import Receipt
-from ..workers.local import open_cluster
-from . import given_url, json_option, url_option
 from .asking import Request, ask, demand, print_notices
+from .options import given_cluster, json_option, url_option
 from .terminal import notice, say, say_json
 
 
@@ -31,7 +30,7 @@ def apply(files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     if not quotas:
         raise Refused(" ".join([f"There are no quota objects in {sources}.", *notices]))
     request = {"type": "quotas.applied", "manifests": [document.value for document in documents]}
-    link = open_cluster(given_url(), start=True)
+    link = given_cluster(start=True)
     receipt, effects = _rehearse(link, request) if dry_run else (next(ask(link, [request])), {})
     if "error" in receipt:
         raise Refused(f"{sources}: {receipt['error']}")
@@ -54,7 +53,7 @@ def delete(kind: str, name: str, as_json: bool) -> None:
     Example: cohortq delete queue research
     """
     object_kind(kind)  # A slip is refused here, and needs no cluster.
-    [receipt] = demand(open_cluster(given_url()), [{"type": "quotas.deleted", "kind": kind, "name": name}])
+    [receipt] = demand(given_cluster(), [{"type": "quotas.deleted", "kind": kind, "name": name}])
     _show(receipt["changes"], {}, as_json)
 
 

@@ -13,8 +13,8 @@ from ..services.explain import summary
 from ..workers.history import LATEST, History, When, parse_when
 from ..workers.history.history import collector_paused
 from ..workers.history.when import format_time
-from . import json_option, url_option
 from .events import open_history
+from .options import json_option, url_option
 from .terminal import notice, say, say_json
 from .views_text import jobs_table, nodes_table, queues_table
 

@@ -10,11 +10,10 @@ from ..events.errors import Refused
 from ..events.log import WorkloadSubmitted
 from ..events.quotas import Toleration
 from ..projections.views_records import FINISHED, WorkloadRecord, indexes_text
-from ..workers.local import open_cluster
 from ..workers.views import Views
-from . import given_url, json_option, url_option
 from .asking import Request, demand
 from .following import label
+from .options import given_cluster, json_option, url_option
 from .terminal import say, say_json
 
 _KEPT = ("name", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
@@ -30,7 +29,7 @@ def rerun(job: str, failed: bool, as_json: bool) -> None:
 
     Example: cohortq rerun --failed sweep
     """
-    link = open_cluster(given_url())
+    link = given_cluster()
     views = Views(link)
     record = views.workload(job)
     if record["kind"] != "command":

@@ -11,7 +11,7 @@ from ..events.amounts import all_in_units
 from ..events.errors import Refused
 from ..events.quotas import DEFAULT_QUEUE
 from ..workers.local import open_cluster
-from . import given_url, json_option, url_option
+from .options import given_cluster, given_url, json_option, url_option
 from .terminal import say, say_json
 
 _queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
@@ -80,7 +80,7 @@ def handback(queues: tuple[str, ...], as_json: bool) -> None:
     from ..workers.presence import is_present
     from ..workers.rq.handback import hand_back
 
-    link, queues = open_cluster(given_url()), queues or ("default",)
+    link, queues = given_cluster(), queues or ("default",)
     for worker in Worker.all(open_cluster(given_url()).redis):
         if set(queues) & set(worker.queue_names()) and is_present(link, worker.name):
             raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")

@@ -13,13 +13,12 @@ import click
 
 from ..events.connection import Link
 from ..projections.views_records import WorkloadRecord, runs_of
-from ..workers.local import open_cluster
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
-from . import given_url, json_option, url_option
 from .asking import ask
 from .following import attempt_of, exit_code, fate, label, say_jobs
 from .job_flags import job_options
+from .options import given_cluster, json_option, url_option
 from .progress import show_progress
 from .submission import JobCommand, read_submission
 from .terminal import Unwritable, notice, say
@@ -39,7 +38,7 @@ def run(command: list[str], file: str | None, as_json: bool, **flags: Any) -> No
     Example: cohortq run --gpus 1 --time 2h -- python train.py
     """
     submission = read_submission(command, file, flags)
-    link = open_cluster(given_url(), start=True)
+    link = given_cluster(start=True)
     ids: list[str] = []
     relay = _Relay(link, sys.stderr if as_json else sys.stdout)
     try:

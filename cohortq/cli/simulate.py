@@ -13,7 +13,7 @@ from ..events.quotas import QueueStrategy
 from ..services.simulation import swf
 from ..services.simulation.play import Played, play
 from ..services.simulation.scenarios import Scenario, State, Step, scenarios_in
-from . import json_option
+from .options import json_option
 from .terminal import notice, say, say_json
 
 

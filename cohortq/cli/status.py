@@ -18,7 +18,7 @@ from ..workers.scheduler.commit import load_of
 from ..workers.scheduler.durability import Durability, durability_of
 from ..workers.scheduler.election import leader_of
 from ..workers.views import PROJECTOR, Views
-from . import given_url, json_option, url_option
+from .options import given_url, json_option, url_option
 from .tables import fields
 from .terminal import say_json
 

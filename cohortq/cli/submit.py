@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..workers.local import open_cluster
-from . import given_url, json_option, url_option
 from .job_flags import job_options
+from .options import given_cluster, json_option, url_option
 from .submission import JobCommand, print_changes, read_submission
 from .terminal import say, say_json
 
@@ -26,7 +25,7 @@ def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, *
     Example: cohortq submit --name sweep --array 0-499%8 --mem 4G -- python sweep.py
     """
     submission = read_submission(command, file, flags)
-    link = open_cluster(given_url(), start=True)
+    link = given_cluster(start=True)
     if dry_run:
         rehearsal = submission.rehearse(link)
         print_changes(rehearsal.receipts[0])

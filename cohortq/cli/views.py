@@ -9,9 +9,8 @@ import click
 
 from ..events.errors import unknown
 from ..projections.views_records import FINISHED, UNFINISHED, State, WorkloadRecord, described
-from ..workers.local import open_cluster
 from ..workers.views import Views
-from . import given_url, json_option, url_option
+from .options import given_cluster, json_option, url_option
 from .terminal import notice, say_json
 from .views_text import job_details, jobs_table, nodes_table, queues_table
 
@@ -20,7 +19,7 @@ REDRAW_S = 0.25
 
 
 def _views() -> Views:
-    views = Views(open_cluster(given_url()))
+    views = Views(given_cluster())
     views.catch_up()
     return views
 
@@ -111,7 +110,7 @@ def show(job: str, as_json: bool) -> None:
 
     Example: cohortq show train
     """
-    record = Views(open_cluster(given_url())).workload(job)
+    record = Views(given_cluster()).workload(job)
     if as_json:
         say_json(described(record))
     else:

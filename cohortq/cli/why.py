@@ -14,8 +14,8 @@ from ..services.waits import Preemption, Start
 from ..workers.history import LATEST, parse_when
 from ..workers.history.when import format_time
 from ..workers.history.why import Why, why
-from . import json_option, url_option
 from .events import open_history
+from .options import json_option, url_option
 from .terminal import say, say_json
 
 _WAITED_FOR = {

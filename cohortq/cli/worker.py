@@ -16,7 +16,7 @@ from ..events.errors import Refused
 from ..events.streams import unreachable
 from ..workers.local import data_folder, open_cluster
 from ..workers.notices import log_to_stderr
-from . import given_url, url_option
+from .options import given_url, url_option
 from .rq import rq_worker
 
 

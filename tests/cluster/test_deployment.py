@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from cohortq.cli import cohortq
+from cohortq.cli.commands import cohortq
 from cohortq.events.connection import connect
 from tests.harness import ROOT, eventually, free_port, server_program
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from click.testing import CliRunner
 
-from cohortq.cli import cohortq
+from cohortq.cli.commands import cohortq
 from cohortq.events.errors import CohortqError, DamagedLog
 from cohortq.projections.cluster import Cluster
 from cohortq.projections.fold import fold

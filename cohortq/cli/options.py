@@ -1,0 +1,36 @@
+"""The flags that most commands share, and the cluster that they lead to."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from ..events.connection import Link
+
+
+def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> None:
+    if url:
+        ctx.meta["url"] = url
+
+
+url_option = click.option(
+    "--url",
+    metavar="URL",
+    expose_value=False,
+    callback=_remember_url,
+    help="The cluster's Redis. Default: COHORTQ_URL, or else the local cluster.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def given_url() -> str | None:
+    """What `--url` said, before or after the command's name."""
+    url: str | None = click.get_current_context().meta.get("url")
+    return url
+
+
+def given_cluster(*, start: bool = False) -> "Link":
+    """With `start`, the local cluster is started if it is the one meant, and is down."""
+    from ..workers.local import open_cluster
+
+    return open_cluster(given_url(), start=start)
