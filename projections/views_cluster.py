@@ -6,23 +6,29 @@ from ..events.amounts import GPU, MILLI, all_in_units, in_units
 from .cluster import Cluster
 from .nodes import Node
 from .quotas import Queue, Slot
-from .views_records import Gpu, NodeRecord, QueueRecord, QuotaUse, State
+from .views_records import Gpu, NodeRecord, QueueRecord, QuotaUse, State, clauses
 
 
 def node_record(cluster: Cluster, node: Node) -> NodeRecord:
     return {
         "name": node.name,
         "state": "ready" if node.ready else "cordoned" if node.alive else "dead",
-        "reason": "; ".join(filter(None, node.cordons.values())) or None,
+        "reason": _cordon_reason(node),
         "incarnation": node.incarnation,
         "address": node.address,
         "capacity": all_in_units(node.capacity),
-        "free": {name: in_units(name, max(0, node.free[name])) for name in node.capacity},
+        "free": {name: in_units(name, max(0, node.free[name]) * node.alive) for name in node.capacity},
         "gpus": _gpus(cluster, node),
         "running": len(node.grants),
         "labels": node.labels,
         "taints": node.taints,
     }
+
+
+def _cordon_reason(node: Node) -> str | None:
+    """A worker's own cordon ends with it, and a user's outlasts it."""
+    reasons = (reason for by, reason in node.cordons.items() if node.alive or by == "user")
+    return clauses(reasons) or None
 
 
 def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
@@ -35,7 +41,7 @@ def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
     return [
         {
             "device": device,
-            "free": in_units(GPU, max(0, node.devices[device])),
+            "free": in_units(GPU, max(0, node.devices[device]) * node.alive),
             "occupied": device in node.occupied,
             "jobs": list(jobs),
         }

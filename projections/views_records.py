@@ -76,7 +76,7 @@ class NodeRecord(TypedDict):
     incarnation: str
     address: str
     capacity: Units
-    free: Units
+    free: Units  # All zero once it is dead.
     gpus: list[Gpu]
     running: int  # Grants.
     labels: dict[str, str]
@@ -111,6 +111,12 @@ class QueueRecord(TypedDict):
 def runs_of(record: WorkloadRecord) -> list[Run]:
     """Those that ended, and then those that go on."""
     return [*record["ended_runs"], *record["open_runs"].values()]
+
+
+def clauses(parts: Iterable[str | None]) -> str:
+    """Phrases and sentences as one line. Those that are empty are left out."""
+    *first, last = [part for part in parts if part] or [""]
+    return "; ".join([*(part.removesuffix(".") for part in first), last])
 
 
 def indexes_text(spans: list[Span]) -> str:

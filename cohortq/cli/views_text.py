@@ -7,7 +7,7 @@ from datetime import datetime
 from ..events.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ..events.durations import format_duration
 from ..events.quotas import DEFAULT_FLAVOR
-from ..projections.views_records import NodeRecord, QueueRecord, Run, WorkloadRecord, indexes_text, runs_of
+from ..projections.views_records import NodeRecord, QueueRecord, Run, WorkloadRecord, clauses, indexes_text, runs_of
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -48,7 +48,7 @@ def _detail(record: WorkloadRecord) -> str:
         parts.append(f"on {_some(record['nodes'])}" if record["nodes"] else None)
     elif record["state"] != "succeeded" and "tasks" not in record:
         parts.append(record["reason"] or (f"exit code {record['exit_code']}" if record["exit_code"] else None))
-    return "; ".join(filter(None, parts))
+    return clauses(parts)
 
 
 def _wait(record: WorkloadRecord) -> str | None:
@@ -131,7 +131,7 @@ def nodes_table(nodes: Iterable[NodeRecord]) -> str:
             node["state"],
             node["running"],
             *(_free(node, resource) for resource in ("cpu", "memory", GPU)),
-            "; ".join(_node_notes(node)),
+            clauses(_node_notes(node)),
         )
         for node in nodes
     )
@@ -139,7 +139,7 @@ def nodes_table(nodes: Iterable[NodeRecord]) -> str:
 
 
 def _free(node: NodeRecord, resource: str) -> str | None:
-    if not node["capacity"].get(resource):
+    if node["state"] == "dead" or not node["capacity"].get(resource):
         return None
     return f"{_amount(resource, node['free'][resource])} of {_amount(resource, node['capacity'][resource])}"
 
