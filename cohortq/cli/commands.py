@@ -1,6 +1,5 @@
 """The `cohortq` command. A command's module is imported only when it runs, which keeps start-up short."""
 
-import signal
 import sys
 
 import click
@@ -8,7 +7,7 @@ import click
 from ..events.errors import CohortqError, suggestion
 from . import load
 from .options import url_option
-from .terminal import Unwritable, guard_stdout, notice
+from .terminal import READER_GONE, Unwritable, guard_stdout, notice
 
 # By section: the command, its module, and what it does.
 COMMANDS = {
@@ -92,7 +91,7 @@ def dispatch() -> None:
         sys.exit(130)
     except CohortqError as error:
         if isinstance(error, Unwritable) and error.unwanted:
-            sys.exit(128 + signal.SIGPIPE)
+            sys.exit(READER_GONE)
         _fail(str(error))
     except Exception as error:
         from redis import RedisError

@@ -18,7 +18,7 @@ from ..workers.history.export import origin_line
 from ..workers.history.history import Batch
 from ..workers.history.when import Expired, format_time
 from .options import given_cluster, json_option, url_option
-from .terminal import say
+from .terminal import exit_with_reader, say
 
 
 @click.command()
@@ -51,6 +51,8 @@ def events(
     kinds = _types_matching(types)
     if follow and (file or until):
         raise Refused("--follow reads a running cluster for ever, so it takes no FILE or --until.")
+    if follow:
+        exit_with_reader()
     with open_history(file) as history:
         workload = _find_job(history, job) if job else None
         start = _start(history, When(seq=int(workload)) if workload else first)

@@ -12,7 +12,7 @@ from ..projections.views_records import FINISHED, WorkloadRecord
 from ..workers.output.reader import Attempt, NodeAway, OutputReader, Write
 from ..workers.views import Views
 from .options import given_cluster, json_option, url_option
-from .terminal import notice, say_json
+from .terminal import exit_with_reader, notice, say_json
 
 LOOK_AGAIN_S = 0.2
 NODE_PATIENCE_S = 2.0  # For a node that is just starting, or connecting again.
@@ -31,6 +31,8 @@ def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: i
 
     Example: cohortq logs -f train
     """
+    if follow:
+        exit_with_reader()
     link = given_cluster()
     views = Views(link)
     record = views.workload(job)

@@ -3,6 +3,8 @@
 import io
 import os
 import re
+import signal
+import stat
 import sys
 from typing import Any
 
@@ -10,6 +12,8 @@ import click
 import orjson
 
 from ..events.errors import CohortqError
+
+READER_GONE = 128 + signal.SIGPIPE  # The exit code.
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -35,6 +39,22 @@ def guard_stdout() -> None:
     """From now on, a write that fails raises `Unwritable`. Every write to a closed stdout does."""
     raw = _Stdout(sys.stdout.fileno() if sys.stdout else os.open(os.devnull, os.O_RDONLY), "w", closefd=False)
     sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), errors="backslashreplace", line_buffering=True)
+
+
+def exit_with_reader() -> None:
+    """From now on, exit as soon as stdout's reader has gone. A follower may have nothing to write for hours."""
+    import select
+    import threading
+
+    def await_hang_up() -> None:
+        poller = select.poll()
+        poller.register(descriptor, 0)  # Errors and hang-ups are reported unasked.
+        poller.poll()
+        os._exit(READER_GONE)
+
+    descriptor = sys.stdout.fileno()
+    if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+        threading.Thread(target=await_hang_up, daemon=True).start()
 
 
 def inert(text: str) -> str:

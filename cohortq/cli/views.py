@@ -11,7 +11,7 @@ from ..events.errors import unknown
 from ..projections.views_records import FINISHED, UNFINISHED, State, WorkloadRecord, described
 from ..workers.views import Views
 from .options import given_cluster, json_option, url_option
-from .terminal import notice, say_json
+from .terminal import exit_with_reader, notice, say_json
 from .views_text import job_details, jobs_table, nodes_table, queues_table
 
 ROWS = 100
@@ -59,6 +59,8 @@ def list_jobs(
 
     Example: cohortq list --queue research --state pending
     """
+    if watch:
+        exit_with_reader()
     views, redraws = _views(), watch and sys.stdout.isatty() and not as_json
     if limit is None and not as_json:
         limit = max(1, shutil.get_terminal_size().lines - 3) if redraws else ROWS
@@ -96,7 +98,7 @@ def _queue_names(views: Views, asked: Sequence[str]) -> list[str]:
         for local in queue["local_queues"]:
             known.setdefault(local, [])
     for name in asked:
-        if name not in known and not views.workloads((*UNFINISHED, *FINISHED), queues=[name], limit=1)[1]:
+        if name not in known and not views.ids((*UNFINISHED, *FINISHED), [name], limit=1)[1]:
             raise unknown("queue", name, known)
     return [*asked, *(local for name in asked for local in known.get(name, ()))]
 

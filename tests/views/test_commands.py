@@ -1,12 +1,14 @@
 """`list`, `show`, `nodes`, `queues` and `completion`, against a real projector."""
 
+import os
+import re
 import subprocess
 
 import pytest
 
 from cohortq.workers.presence import count_present
 from cohortq.workers.views import PROJECTOR, Views
-from tests.harness import eventually
+from tests.harness import PATIENCE_S, eventually
 from tests.views.stage import Stage
 
 
@@ -108,3 +110,28 @@ def test_the_completion_script_completes_commands(cli):
     assert "_COHORTQ_COMPLETE" in cli("completion", "bash").stdout
     asked = {"_COHORTQ_COMPLETE": "bash_complete", "COMP_WORDS": "cohortq que", "COMP_CWORD": "1"}
     assert cli(env=asked).stdout.split() == ["plain,queues"]
+
+
+@pytest.mark.parametrize("command", ["events --follow", "list --watch", "logs --follow serve"])
+def test_a_follower_ends_with_its_reader_though_it_has_nothing_to_write(viewed, stage, command):
+    following = viewed.cli.start(*command.split(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert os.read(following.stdout.fileno(), 1 << 16)
+    following.stdout.close()
+    assert following.wait(PATIENCE_S) == 141
+
+
+def test_a_dead_node_has_nothing_free_and_keeps_only_a_users_cordon(viewed, stage):
+    def row():
+        stage.write_to(viewed.link)
+        return re.split(" {2,}", viewed.cli("nodes").stdout.splitlines()[-1])
+
+    stage.join("n2", {"cpu": 1, "gpu": 1}, labels={"zone": "a"})
+    draining = {"type": "node.cordoned", "reason": "Its worker is draining."}
+    stage.send([draining], stage.cluster.nodes.by_name["n2"].incarnation)
+    stage.tell("node.cordoned", node="n2", reason="New fan.")
+    assert row()[3:] == ["1 of 1", "-", "1 of 1", "Its worker is draining; New fan; zone=a"]
+
+    stage.kill("n2")
+    assert row() == ["n2", "dead", "0", "-", "-", "-", "New fan; zone=a"]
+    node = viewed.cli.json("nodes")[-1]
+    assert (node["reason"], node["free"], node["gpus"][0]["free"]) == ("New fan.", {"cpu": 0, "gpu": 0}, 0)
