@@ -36,6 +36,9 @@ def demand(link: Link, requests: Sequence[Request]) -> list[Receipt]:
     return receipts
 
 
-def print_notices(receipts: Sequence[Receipt]) -> None:
-    for text in dict.fromkeys(text for receipt in receipts for text in receipt.get("notices", ())):
+def print_notices(receipts: Sequence[Receipt]) -> list[str]:
+    """Print each once, and return them."""
+    texts = list(dict.fromkeys(text for receipt in receipts for text in receipt.get("notices", ())))
+    for text in texts:
         notice(text)
+    return texts

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ..projections.views_records import FINISHED, Run, WorkloadRecord, described, indexes_text
 from ..workers.output.reader import Attempt
 from ..workers.views import Views
-from .terminal import say_json
+from .terminal import notice, say_json
 
 _PAUSE_S = 0.05
 
@@ -51,6 +51,24 @@ def fate(record: WorkloadRecord) -> str:
     ended = f"{label(record)} {'was cancelled' if state == 'cancelled' else state}"
     why = f": {record['reason'].rstrip('.')}" if record["reason"] and state != "succeeded" else ""
     return f"{ended}{why}.{_failed_tasks(record)}"
+
+
+class WaitTeller:
+    """Says why a job waits when its reason is new, unless a notice at its submission had the same words."""
+
+    def __init__(self, notices: Sequence[str]) -> None:
+        self._notices = notices
+        self._reason: str | None = None
+
+    def tell(self, record: WorkloadRecord) -> None:
+        wait = record["waits"]
+        if wait["reason"] not in (None, self._reason):
+            self._reason = wait["reason"]
+            if not any(text.endswith(wait["text"]) for text in self._notices):
+                notice(fate(record))
+
+    def start_over(self) -> None:
+        self._notices, self._reason = (), None
 
 
 def _failed_tasks(record: WorkloadRecord) -> str:

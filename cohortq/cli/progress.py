@@ -11,7 +11,7 @@ from ..events.durations import format_duration
 from ..projections.views_records import FINISHED, WorkloadRecord
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
-from .following import attempt_of, fate, follow_all
+from .following import WaitTeller, attempt_of, fate, follow_all
 from .terminal import notice
 
 _PLAIN_EVERY_S = 5.0
@@ -23,10 +23,11 @@ _TAIL_LINES = 5
 Show = Callable[[int, int, str], None]  # How many are done, of how many, and the same in words.
 
 
-def show_progress(link: Link, ids: Sequence[str], say: Callable[[str], None]) -> list[WorkloadRecord]:
+def show_progress(
+    link: Link, ids: Sequence[str], waits: WaitTeller, say: Callable[[str], None]
+) -> list[WorkloadRecord]:
     """Follow jobs to their end, `say` how they went, and return their records."""
     began = ran_at = time.monotonic()
-    told = None
     with _bar() if sys.stderr.isatty() else _plain_lines() as show:
         for records in follow_all(Views(link), ids):
             tasks = _count_tasks(records)
@@ -34,9 +35,8 @@ def show_progress(link: Link, ids: Sequence[str], say: Callable[[str], None]) ->
             if any(record["state"] == "running" for record in records):
                 ran_at = time.monotonic()
             stuck = next((record for record in records if "waits" in record), None)
-            if stuck and time.monotonic() - ran_at > _STUCK_S and (reason := stuck["waits"]["reason"]) != told:
-                notice(fate(stuck))
-                told = reason
+            if stuck and time.monotonic() - ran_at > _STUCK_S:
+                waits.tell(stuck)
     _summarise(link, records, time.monotonic() - began, say)
     return records
 

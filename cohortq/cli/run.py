@@ -16,7 +16,7 @@ from ..projections.views_records import WorkloadRecord, runs_of
 from ..workers.output.reader import Attempt, NodeAway, OutputReader
 from ..workers.views import Views
 from .asking import ask
-from .following import attempt_of, exit_code, fate, label, say_jobs
+from .following import WaitTeller, attempt_of, exit_code, fate, label, say_jobs
 from .job_flags import job_options
 from .options import given_cluster, json_option, url_option
 from .progress import show_progress
@@ -43,11 +43,12 @@ def run(command: list[str], file: str | None, as_json: bool, **flags: Any) -> No
     relay = _Relay(link, sys.stderr if as_json else sys.stdout)
     try:
         with _signals_put_off():
-            ids = submission.send(link)
+            ids, notices = submission.send(link)
+        waits = WaitTeller(notices)
         if submission.from_file or submission.jobs[0].keys() & {"array", "each"}:
-            records = show_progress(link, ids, notice if as_json else say)
+            records = show_progress(link, ids, waits, notice if as_json else say)
         else:
-            records = [relay.follow(ids[0])]
+            records = [relay.follow(ids[0], waits)]
     except _Stopped as stopped:
         _on_stop_signals(signal.SIG_DFL)
         _cancel(link, ids)
@@ -104,14 +105,15 @@ class _Relay:
         self._threads: dict[Attempt, threading.Thread] = {}
         self._open: set[Attempt] = set()
 
-    def follow(self, identity: str) -> WorkloadRecord:
-        attempts, told = 1, None
+    def follow(self, identity: str, waits: WaitTeller) -> WorkloadRecord:
+        attempts = 1
         for record in Views(self._link).follow(identity):
             self._open = {attempt_of(record, run) for run in record["open_runs"].values()}
             for run in runs_of(record):
                 if run["attempt"] > attempts:
                     self._join()
-                    attempts, told = run["attempt"], None
+                    attempts = run["attempt"]
+                    waits.start_over()
                     why = f" The last one ended: {record['reason'].rstrip('.')}." if record["reason"] else ""
                     notice(f"{label(record)} starts attempt {attempts}, on {run['node']}.{why}")
                 if (attempt := attempt_of(record, run)) not in self._threads:
@@ -119,9 +121,8 @@ class _Relay:
                         target=self._copy, args=(run["node"], attempt), daemon=True
                     )
                     self._threads[attempt].start()
-            if record["state"] == "pending" and "waits" in record and record["waits"]["reason"] not in (None, told):
-                notice(fate(record))
-                told = record["waits"]["reason"]
+            if record["state"] == "pending" and "waits" in record:
+                waits.tell(record)
         self.finish()
         if self._unwritable:
             raise self._unwritable

@@ -68,14 +68,14 @@ class Submission:
     refusal: Callable[[int, str], Refused]  # Words the scheduler's error about a job in the user's terms.
     from_file: bool
 
-    def send(self, link: Link) -> list[str]:
-        """The ids of the jobs, once they are durably accepted."""
+    def send(self, link: Link) -> tuple[list[str], list[str]]:
+        """The ids of the jobs, once they are durably accepted, and the notices that were printed."""
         if len(self.quotas) + len(self.jobs) > 1:
             self.rehearse(link)  # So that one bad job keeps all from being sent.
         receipts = list(ask(link, self.quotas + self.jobs))
-        print_notices(receipts)
+        notices = print_notices(receipts)
         print_changes(receipts[0])
-        return self._accepted(receipts)
+        return self._accepted(receipts), notices
 
     def rehearse(self, link: Link) -> "DryRun":
         """What the scheduler would do with it now."""

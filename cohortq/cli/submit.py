@@ -33,7 +33,7 @@ def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, *
         result: object = {"jobs": forecasts}
         lines = [forecast["text"] for forecast in forecasts]
     else:
-        lines = submission.send(link)
+        lines, _ = submission.send(link)
         result = {"id": lines[0], "ids": lines}
     if as_json:
         say_json(result)

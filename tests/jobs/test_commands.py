@@ -45,6 +45,14 @@ def test_run_says_why_it_waits_and_follows_a_drained_job_to_another_node(make_cl
     assert (run.communicate(timeout=PATIENCE_S)[0], run.returncode) == ("n2\n", 0)
 
 
+def test_run_says_once_why_no_node_could_hold_a_job(cluster):
+    run = cluster.cli.start("run", "--cpus", "64", "--", "true", stderr=PIPE)
+    assert run.stderr.readline().endswith("It asks for 64 cpu, but the largest node (n1) has 2.\n")
+    job = cluster.await_event("workload.submitted")["workload"]
+    cluster.cli("hold", job)
+    assert run.stderr.readline() == f"Job {job} waits: It is held until it is released.\n"
+
+
 def test_run_says_when_redis_is_away_and_carries_on_when_it_is_back(server, cluster):
     script = sh("echo began; until test -e go; do sleep 0.05; done")
     run = cluster.cli.start("run", *script, stdout=PIPE, stderr=PIPE)
