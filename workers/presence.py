@@ -7,14 +7,19 @@ a thread. A *heartbeat* is a message each second, which stops when a process is 
 import os
 import socket
 import threading
+import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, Self
 
 import redis
 
-from ..events.connection import Link
+from ..events.connection import OUTAGES, Link, redacted
+from ..events.errors import Unreachable
+from ..events.streams import unreachable
 
 HEARTBEAT_S = 1.0
+START_UP_S = 3.0  # How long to wait for a worker that isn't there, as it may be starting.
 _PATIENCE_S = 3.0  # A silent connection is replaced well before its node would be declared dead.
 
 
@@ -76,3 +81,38 @@ def present(link: Link, prefix: str) -> list[str]:
     """The names that are present and start with a prefix."""
     channels: Any = link.redis.pubsub_channels(link.keys.presence(prefix) + "*")
     return sorted(channel.decode().removeprefix(link.keys.presence("")) for channel in channels)
+
+
+def led_clusters(link: Link) -> list[str]:
+    """The clusters on this server that have a scheduler."""
+    pattern = link.keys.presence("scheduler:*").replace(f"{{{link.keys.cluster}}}", "{*}")
+    channels: Any = link.redis.pubsub_channels(pattern)
+    return sorted({channel.decode().partition("{")[2].partition("}")[0] for channel in channels})
+
+
+def never_led(link: Link, led: list[str]) -> str:
+    """What to say of a cluster that has no log, given `led_clusters`."""
+    others = [name for name in led if name != link.keys.cluster]
+    named = ", ".join(map(repr, others[:10])) + ", …" * (len(others) > 10)
+    hint = f" Check COHORTQ_CLUSTER: this server has {named}." if others else ""
+    return f"The cluster {link.keys.cluster!r} at {redacted(link.url)} has never had a scheduler.{hint}"
+
+
+def check_cluster(link: Link, tell: Callable[[str], object]) -> None:
+    """`tell` at once of a cluster that has never had a scheduler, as its name may be mistyped.
+
+    On a server that has others, it is refused unless one starts in a moment. A server's first cluster never is.
+    """
+    try:
+        if link.redis.exists(link.keys.log) or link.keys.cluster in (led := led_clusters(link)):
+            return
+        tell(never_led(link, led))
+        give_up_at = time.monotonic() + START_UP_S
+        while led and link.keys.cluster not in led_clusters(link):
+            if time.monotonic() >= give_up_at:
+                raise Unreachable(f"There is no cluster {link.keys.cluster!r}. `cohortq worker scheduler` starts one.")
+            time.sleep(0.05)
+    except redis.BusyLoadingError:
+        pass  # Its data is still on the way.
+    except OUTAGES as error:
+        raise unreachable(link, error) from None

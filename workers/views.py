@@ -17,12 +17,11 @@ from ..events.keys import Keys
 from ..events.log import WorkloadSubmitted
 from ..events.streams import PATIENCE_S, log_head, unreachable
 from ..projections.views_records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, State, WorkloadRecord, with_loans
-from .presence import is_present
+from .presence import START_UP_S, is_present
 
 T = TypeVar("T")
 
 PROJECTOR = "projector"  # The name of its presence.
-_START_UP_S = 3.0  # How long a reader waits for a projector that isn't there.
 _RECORDS_IN_READ = 5000
 
 
@@ -65,7 +64,7 @@ class Views:
             wanted = log_head(self.link).seq if seq is None else seq
             (cursor, reached), moved_at = self._moved(b"0", 0), time.monotonic()
             while reached < wanted:
-                before, (cursor, reached) = cursor, self._moved(cursor, _START_UP_S)
+                before, (cursor, reached) = cursor, self._moved(cursor, START_UP_S)
                 if cursor == before:
                     wanted = min(wanted, log_head(self.link).seq)  # A failover may have lost the log's tail.
                     reached = self.position()

@@ -26,16 +26,12 @@ def dashboard(file: str | None, port: int) -> None:
     from ..workers.dashboard.server import HOST, listen, make_app, serve
     from ..workers.dashboard.source import Source
     from ..workers.history import Export
-    from ..workers.views import Views
 
     token = os.environ.get("COHORTQ_DASHBOARD_TOKEN") or token_urlsafe(24)
     if len(token) < SHORTEST_TOKEN:
         raise Refused(f"COHORTQ_DASHBOARD_TOKEN has {len(token)} characters, and needs {SHORTEST_TOKEN} or more.")
     with listen(port) as listener:
-        source = Source(Export(file) if file else given_cluster())
-        if source.link:
-            Views(source.link).catch_up(0)  # Refuses at once if Redis is out of reach.
-        app = make_app(source, token)
+        app = make_app(Source(Export(file) if file else given_cluster()), token)
         say(f"http://{HOST}:{listener.getsockname()[1]}/?token={quote(token, safe='')}")
         notice("Ctrl-C stops the dashboard.")
         serve(app, listener)

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .terminal import notice
+
 if TYPE_CHECKING:
     from ..events.connection import Link
 
@@ -32,5 +34,8 @@ def given_url() -> str | None:
 def given_cluster(*, start: bool = False) -> "Link":
     """With `start`, the local cluster is started if it is the one meant, and is down."""
     from ..workers.local import open_cluster
+    from ..workers.presence import check_cluster
 
-    return open_cluster(given_url(), start=start)
+    link = open_cluster(given_url(), start=start)
+    check_cluster(link, notice)
+    return link

@@ -81,7 +81,7 @@ def handback(queues: tuple[str, ...], as_json: bool) -> None:
     from ..workers.rq.handback import hand_back
 
     link, queues = given_cluster(), queues or ("default",)
-    for worker in Worker.all(open_cluster(given_url()).redis):
+    for worker in Worker.all(link.redis):
         if set(queues) & set(worker.queue_names()) and is_present(link, worker.name):
             raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")
     given = hand_back(link, queues, latest_state(link).cluster.live_keys)

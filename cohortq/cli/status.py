@@ -1,9 +1,11 @@
 """`cohortq status`: who runs, how far behind they are, and what is wrong."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from typing import Any
 
 import click
 
@@ -13,7 +15,7 @@ from ..events.errors import Unreachable
 from ..events.streams import log_head, unreachable
 from ..workers import incidents
 from ..workers.local import open_cluster
-from ..workers.presence import count_present, present
+from ..workers.presence import START_UP_S, count_present, led_clusters, never_led, present
 from ..workers.scheduler.commit import load_of
 from ..workers.scheduler.durability import Durability, durability_of
 from ..workers.scheduler.election import leader_of
@@ -39,6 +41,7 @@ class Status:
     projector_lag: int  # Events that the views lack.
     durability: Durability
     incidents: list[tuple[float, str]]  # Each with its time.
+    problems: list[str] = field(default_factory=list)
 
 
 @click.command("status")
@@ -56,17 +59,18 @@ def status(as_json: bool) -> int:
             say_json({"leader": None, "problems": [str(error)]})
         raise
     if as_json:
-        say_json(asdict(found) | {"problems": list(_problems(found))})
+        say_json(asdict(found))
     else:
-        click.echo(fields([*_in_words(found), *(("Problem", problem) for problem in _problems(found))]))
+        click.echo(fields(_in_words(found)))
     return 0 if found.leader else 1
 
 
 def _look(link: Link) -> Status:
     try:
+        _let_workers_reconnect(link)
         views, holder, schedulers = Views(link), leader_of(link), present(link, "scheduler:")
         projected, head = views.position(), log_head(link).seq
-        return Status(
+        found = Status(
             cluster=link.keys.cluster,
             url=redacted(link.url),
             leader=holder if holder in schedulers else None,  # A killed leader's lease outlives it.
@@ -80,8 +84,22 @@ def _look(link: Link) -> Status:
             durability=durability_of(link),
             incidents=incidents.recent(link),
         )
+        if not (head or schedulers):
+            found.problems.append(never_led(link, led_clusters(link)))
     except OUTAGES as error:
         raise unreachable(link, error) from None
+    found.problems.extend(_problems(found))
+    return found
+
+
+def _let_workers_reconnect(link: Link) -> None:
+    """A server that has just restarted knows of no worker, until each has noticed."""
+    server: Any = link.redis.info("server")
+    give_up_at = time.monotonic() + START_UP_S - server["uptime_in_seconds"]
+    while time.monotonic() < give_up_at and link.redis.exists(link.keys.log):
+        if leader_of(link) in present(link, "scheduler:") and count_present(link, PROJECTOR):
+            return
+        time.sleep(0.05)
 
 
 def _in_words(found: Status) -> Iterator[tuple[str, object]]:
@@ -102,6 +120,8 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
     yield "Durability", f"{appending}, maxmemory-policy {server.maxmemory_policy}"
     for when, text in found.incidents:
         yield "Incident", f"{datetime.fromtimestamp(when):%F %T} {text}"
+    for problem in found.problems:
+        yield "Problem", problem
 
 
 def _problems(found: Status) -> Iterator[str]:

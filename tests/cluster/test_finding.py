@@ -1,0 +1,69 @@
+"""Commands that meet a cluster that is mistyped, starting or restarting."""
+
+from contextlib import ExitStack
+from subprocess import PIPE
+from types import SimpleNamespace
+
+import orjson
+import pytest
+from click.testing import CliRunner
+from redis import Redis
+
+from cohortq.cli import status
+from cohortq.events.connection import connect
+from cohortq.workers import presence
+from cohortq.workers.presence import Presence, check_cluster
+from cohortq.workers.views import PROJECTOR
+from tests.harness import PATIENCE_S
+from tests.views.stage import Stage
+
+
+def test_a_mistyped_cluster_is_refused_with_the_servers_clusters_and_nothing_is_sent(make_cluster):
+    cluster, mistyped = make_cluster(nodes=0, projector=False), {"COHORTQ_CLUSTER": "defualt"}
+    never = f"The cluster 'defualt' at {cluster.url} has never had a scheduler."
+    told = f"{never} Check COHORTQ_CLUSTER: this server has 'default'."
+
+    assert cluster.cli.refusal("submit", "--", "true", env=mistyped).splitlines() == [
+        told,
+        "cohortq: There is no cluster 'defualt'. `cohortq worker scheduler` starts one.",
+    ]
+    assert cluster.cli.json("status", env=mistyped, check=False)["problems"][0] == told
+    assert cluster.link.redis.keys("*defualt*") == []
+
+
+def test_a_job_can_be_submitted_before_a_servers_first_scheduler_starts(make_cluster):
+    cluster = make_cluster(nodes=0, schedulers=0, projector=False)
+    submit = cluster.cli.start("submit", "--name", "early", "--", "true", stderr=PIPE)
+    assert submit.stderr.readline() == f"The cluster 'default' at {cluster.url} has never had a scheduler.\n"
+
+    cluster.start_scheduler()
+
+    assert submit.wait(PATIENCE_S) == 0 and cluster.await_event("workload.submitted")["name"] == "early"
+
+
+def test_a_cluster_that_is_starting_beside_another_is_waited_for(server, monkeypatch):
+    second, told = connect(server.url, "second"), []
+    with Presence(server.link, "scheduler:a"), ExitStack() as started:
+        clock = SimpleNamespace(
+            monotonic=lambda: 0, sleep=lambda _: started.enter_context(Presence(second, "scheduler:b"))
+        )
+        monkeypatch.setattr(presence, "time", clock)
+        check_cluster(second, told.append)
+        assert presence.led_clusters(second) == ["default", "second"] and len(told) == 1
+
+
+@pytest.mark.parametrize(("uptime_s", "leader"), [(0, "scheduler:a"), (60, None)])
+def test_status_lets_workers_reconnect_only_to_a_server_that_has_just_started(server, monkeypatch, uptime_s, leader):
+    def reconnect(_):
+        for name in ("scheduler:a", PROJECTOR):
+            workers.enter_context(Presence(server.link, name))
+
+    stage, info = Stage(), Redis.info
+    stage.submit()
+    stage.write_to(server.link)
+    server.link.redis.set(server.link.keys("leader"), "scheduler:a")
+    monkeypatch.setattr(Redis, "info", lambda *args: info(*args) | {"uptime_in_seconds": uptime_s})
+    monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: 0, sleep=reconnect))
+    with ExitStack() as workers:
+        shown = CliRunner().invoke(status.status, ["--json", "--url", server.url], catch_exceptions=False)
+    assert orjson.loads(shown.stdout)["leader"] == leader
