@@ -1,7 +1,7 @@
 """Connections to the Redis server of a cluster."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -20,6 +20,7 @@ LONGEST_BLOCK_S = 5.0
 # What passes once the server is back, has loaded its data, or has been replaced by a replica.
 OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError)
 
+Command = Sequence[Any]  # Such as `("GET", key)`.
 Entry = tuple[bytes, dict[bytes, bytes]]
 
 
@@ -33,9 +34,47 @@ class Link:
 
     def read(self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> dict[str, list[Entry]]:
         """The entries after each stream's cursor, waiting up to `block_s` for the first."""
-        block_ms = max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000)) if block_s > 0 else None
-        streams: Any = self.redis.xread({**cursors}, count=count, block=block_ms)  # type: ignore[dict-item]
-        return {stream.decode(): entries for stream, entries in streams}
+        block = ("BLOCK", max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000))) if block_s > 0 else ()
+        streams = self.call("XREAD", "COUNT", count, *block, "STREAMS", *cursors, *cursors.values())
+        return {
+            stream.decode(): [(entry, dict(zip(words[::2], words[1::2], strict=True))) for entry, words in entries]
+            for stream, entries in streams or ()
+        }
+
+    def call(self, *command: Any) -> Any:
+        """The reply as the server gives it."""
+        return checked(self.exchange([command]))[0]
+
+    def transact(self, commands: Sequence[Command]) -> list[Any]:
+        """Run all the commands or none. One that fails only once it runs has its error for a reply."""
+        replies: list[Any] = checked(self.exchange([("MULTI",), *commands, ("EXEC",)]))[-1]
+        return replies
+
+    def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """One round trip, with errors among the replies. It takes half the CPU time of redis-py's pipeline."""
+        pool, replies = self.redis.connection_pool, []
+        connection: Any = pool.get_connection()
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            for _ in commands:
+                try:
+                    replies.append(connection.read_response())
+                except redis.ResponseError as error:
+                    replies.append(error)
+        except BaseException:
+            connection.disconnect()  # Or its next user would get the replies that are still to come.
+            raise
+        finally:
+            pool.release(connection)
+        return replies
+
+
+def checked(replies: list[Any]) -> list[Any]:
+    """Raise the first that is an error."""
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
 
 
 class _Packer:

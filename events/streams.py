@@ -10,7 +10,7 @@ import redis
 
 from . import limits
 from .codec import Position, decode, position_of
-from .connection import OUTAGES, Link, redacted
+from .connection import OUTAGES, Command, Link, redacted
 from .errors import Refused, Unreachable
 from .log import Event
 from .orders import Reply
@@ -38,7 +38,7 @@ class Sender:
         self.count = 0
         self._mail_cursor = b"0"
 
-    def prepare(self, events: Sequence[Mapping[str, Any]], *, reply: bool) -> tuple[Any, ...]:
+    def prepare(self, events: Sequence[Mapping[str, Any]], *, reply: bool) -> Command:
         """The Redis command that sends the next message. It is safe to repeat, and can be part of a transaction."""
         try:
             body = orjson.dumps(events)
@@ -56,7 +56,7 @@ class Sender:
         give_up_at, sent = time.monotonic() + patience_s, False
         while (left_s := give_up_at - time.monotonic()) > 0:
             try:
-                self.link.redis.execute_command(*command)  # type: ignore[no-untyped-call]
+                self.link.call(*command)
                 sent = True
                 if reply := self._await_reply(left_s):
                     return reply

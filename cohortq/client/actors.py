@@ -7,10 +7,10 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from ..events.connection import Command
 from ..events.errors import suggestion
 from ..events.log import Event
 from ..workers.calls import pickles
-from ..workers.calls.storage import Command
 from ..workers.calls.wire import Call, Fate, pack
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned

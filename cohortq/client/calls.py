@@ -3,8 +3,8 @@
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..events.connection import Command
 from ..events.log import Event
-from ..workers.calls.storage import Command
 from ..workers.calls.wire import Call, Fate
 from .contexts import PackedContext
 from .outcomes import TaskFailed, raised, set_returned

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 import redis
 
-from ..events.connection import OUTAGES, Link
+from ..events.connection import OUTAGES, Command, Link, checked
 from ..events.errors import Refused
 from ..events.orders import Receipt, Reply
 from ..events.streams import Sender, unreachable
-from ..workers.calls.storage import KEPT_S, Command, calls_key
+from ..workers.calls.storage import KEPT_S, calls_key
 
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
 EVENTS_IN_MESSAGE = 1000
@@ -195,14 +195,10 @@ class Outbox:
 
     def _commit(self, commands: list[Command], number: int) -> int:
         """Write through any outage, as all of it is safe to repeat. Returns the last write that Redis knew before."""
-        warned = False
+        commands, warned = [("SET", self.writes_key, number, "EX", WRITES_KEPT_S, "GET"), *commands], False
         while not self._closed:
-            transaction: Any = self._link.redis.pipeline()
-            transaction.set(self.writes_key, number, ex=WRITES_KEPT_S, get=True)
-            for command in commands:
-                transaction.execute_command(*command)
             try:
-                return int(transaction.execute()[0] or 0)
+                return int(checked(self._link.transact(commands))[0] or 0)
             except redis.AuthenticationError:
                 raise
             except OUTAGES as error:
@@ -220,6 +216,6 @@ class Outbox:
                         self.post(request)
             write = write._replace(requests=[request for request in write.requests if request.adds_work])
             write.fail("Redis is out of memory, so it takes no new work. Raise its maxmemory.")
-        else:  # Only the end of its message is Redis's own: the start quotes the command.
-            write.fail(f"Redis didn't take the request: {str(error).rpartition('caused error: ')[2]}")
+        else:
+            write.fail(f"Redis didn't take the request: {error}")
         time.sleep(RETRY_S)

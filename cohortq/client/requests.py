@@ -4,10 +4,10 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
+from ..events.connection import Command
 from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.streams import PATIENCE_S
-from ..workers.calls.storage import Command
 
 
 class Plain:

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 
+from ..events.connection import Command
 from ..events.errors import Refused
 from ..events.log import Event
 from ..events.orders import Receipt
 from ..projections.views_records import FINISHED
-from ..workers.calls.storage import KEPT_S, Command, context_key, payload_key
+from ..workers.calls.storage import KEPT_S, context_key, payload_key
 from ..workers.calls.wire import Call, Fate, pack
 from .contexts import PackedContext
 from .requests import awaited, keep_first

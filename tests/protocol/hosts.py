@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-from cohortq.events.connection import Link
 from cohortq.events.errors import Unreachable
 from cohortq.events.streams import Sender
 from cohortq.workers.node.incarnation import Incarnation
@@ -10,7 +9,7 @@ from cohortq.workers.node.machine import Machine
 from cohortq.workers.node.runners import Exit
 from cohortq.workers.presence import Presence
 from cohortq.workers.scheduler.process import run_scheduler
-from tests.protocol.network import Connection
+from tests.protocol.network import Connection, SimulatedLink
 from tests.protocol.virtual import Event, Process, Queue, sleep
 
 
@@ -22,7 +21,7 @@ class Host:
     def boot(self):
         self.process = Process(self.world.timeline, self.name)
         self.connection = Connection(self.world, self.process)
-        self.link = Link(self.connection, self.world.keys)
+        self.link = SimulatedLink(self.connection, self.world.keys)
         self.process.start_thread(self.main)
 
     def crash(self):

@@ -4,6 +4,7 @@ from collections import deque
 
 import redis
 
+from cohortq.events.connection import Link
 from tests.protocol.virtual import Condition, sleep
 
 _INFO = {"redis_version": "8.0.0", "aof_enabled": 1, "maxmemory_policy": "noeviction", "maxmemory": 0, "used_memory": 0}
@@ -44,20 +45,29 @@ class Connection:
     def execute_command(self, *command):
         return self.round_trip(lambda: self.store.execute(self._process, *command))
 
-    def eval(self, script, keys, *words):
-        if self.before_commit and self._world.keys.log in words[:keys]:
-            fault, self.before_commit = self.before_commit, None
-            fault()
-            sleep(0)
-        return self.execute_command("EVAL", script, keys, *words)
+    def eval(self, *words):
+        return self.execute_command("EVAL", *words)
 
-    def pipeline(self, transaction):
-        return Pipeline(self, self._process)
+    def exchange(self, commands):
+        match commands:
+            case [("XREAD", "COUNT", count, "BLOCK", block, "STREAMS", *words)]:
+                return [self._xread(words, count, block)]
+            case [("XREAD", "COUNT", count, "STREAMS", *words)]:
+                return [self._xread(words, count, 0)]
+            case [("MULTI",), *queued, ("EXEC",)]:
+                return [self.exchange(queued)]
+            case [("EVAL", _, keys, *words)] if self.before_commit and self._world.keys.log in words[:keys]:
+                fault, self.before_commit = self.before_commit, None
+                fault()
+                sleep(0)
+        return self.round_trip(lambda: [self.store.execute(self._process, *each) for each in commands])
 
-    def xread(self, cursors, count, block):
+    def _xread(self, words, count, block):
+        cursors = dict(zip(words, words[len(words) // 2 :], strict=False))
+
         def read():
             found = ((key.encode(), self.store.stream(key).after(cursor, count)) for key, cursor in cursors.items())
-            return [(key, _with_fields(entries)) for key, entries in found if entries]
+            return [(key, entries) for key, entries in found if entries]
 
         if (reply := self.round_trip(read)) or not block:
             return reply
@@ -111,16 +121,9 @@ class Connection:
         pass
 
 
-class Pipeline:
-    def __init__(self, connection, process):
-        self._connection, self._process, self._commands = connection, process, []
-
-    def execute_command(self, *command):
-        self._commands.append(command)
-
-    def execute(self, raise_on_error):
-        store = self._connection.store
-        return self._connection.round_trip(lambda: [store.execute(self._process, *each) for each in self._commands])
+class SimulatedLink(Link):
+    def exchange(self, commands):
+        return self.redis.exchange(commands)
 
 
 class Subscription:

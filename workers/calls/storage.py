@@ -3,16 +3,12 @@
 A client deletes what it no longer needs, and renews the rest. So what a killed client leaves expires after `KEPT_S`.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
+from ...events.connection import Command
 from ...events.keys import Keys
 from ...events.streams import MAILBOX_TTL_S
 from .wire import Result, pack
 
 KEPT_S = MAILBOX_TTL_S
-
-Command = Sequence[Any]
 
 
 def payload_key(keys: Keys, name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ...events.connection import Link
+from ...events.connection import Command, Link
 from ...events.errors import Refused
 from ...events.log import Ending, Kind
 from ...events.orders import Order
@@ -20,7 +20,7 @@ from .environment import slot_environment, task_environment
 from .guards import Guards
 from .hardware import Gpus, free_port
 from .machine import Machine
-from .runners import Exit, Process, RedisCommand, Runner, Task, make_runner
+from .runners import Exit, Process, Runner, Task, make_runner
 from .uplink import Uplink
 
 GATHER_S = 0.02  # How long a report waits for others, unless a slot waits for the answer.
@@ -86,7 +86,7 @@ class Incarnation:
         self._runners: dict[Kind, Runner] = {}
         self._alarms: dict[tuple[do.Purpose, do.Work | None], asyncio.TimerHandle] = {}
         self._ports: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
-        self._writes: list[RedisCommand] = []
+        self._writes: list[Command] = []
         self._flush_timer: asyncio.TimerHandle | None = None
         self._acting_soon = False
         self._rejoin = False
@@ -111,10 +111,10 @@ class Incarnation:
     def tell_from_thread(self, event: Callable[..., None], *details: object) -> None:
         self._from_thread(self.tell, event, *details)
 
-    def fetch(self, commands: Sequence[RedisCommand], on_replies: Callable[[list[Any]], None]) -> None:
+    def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
         self._uplink.fetch(commands, partial(self._from_thread, on_replies))
 
-    def write(self, *commands: RedisCommand) -> None:
+    def write(self, *commands: Command) -> None:
         self._writes += commands
         self.writes_wait = False
         self._act_soon()

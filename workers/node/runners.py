@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
-from ...events.connection import Link
+from ...events.connection import Command, Link
 from ...events.log import Ending, Kind, Program
 from ...events.orders import Start
 
@@ -20,8 +20,6 @@ RUNNERS: dict[Kind, tuple[str, str]] = {
     "actor": ("..calls.actors", "ActorRunner"),
     "rq": ("..rq.runner", "RqRunner"),
 }
-
-RedisCommand = Sequence[Any]  # Such as `("GET", key)`.
 
 
 class Task(NamedTuple):
@@ -103,10 +101,10 @@ class Host(Protocol):
         stdout and stderr go to `output` (see `Slot.output`), and any standard stream that is left is /dev/null.
         """
 
-    def fetch(self, commands: Sequence[RedisCommand], on_replies: Callable[[list[Any]], None]) -> None:
+    def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
         """Read from Redis in one round trip, waiting out any outage. A command that fails replies with its error."""
 
-    def write(self, *commands: RedisCommand) -> None:
+    def write(self, *commands: Command) -> None:
         """Write in the transaction of the next reports, so call it before `finished`. An outage can repeat it."""
 
 

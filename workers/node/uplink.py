@@ -11,12 +11,11 @@ import orjson
 import redis
 
 from ...events.codec import Position, position_of
-from ...events.connection import LONGEST_BLOCK_S, Link
+from ...events.connection import LONGEST_BLOCK_S, Command, Link
 from ...events.keys import NODE_SENDER
 from ...events.orders import Order
 from ...events.streams import Sender
 from .outbox import Report
-from .runners import RedisCommand
 
 RETRY_S = 0.2
 TRIM_EVERY = 256  # Entries of the orders stream.
@@ -25,7 +24,7 @@ _RENEW_S = 86_400
 
 log = logging.getLogger("cohortq.node")
 
-Batch = tuple[list[RedisCommand], list[Report]]
+Batch = tuple[list[Command], list[Report]]
 
 
 class Listener(Protocol):
@@ -48,7 +47,7 @@ class Uplink:
         self._acknowledged = 0
         self._outcomes_sent = self._outcomes_written = 0
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()
-        self._fetches: SimpleQueue[tuple[Sequence[RedisCommand], Callable[[list[Any]], None]] | None] = SimpleQueue()
+        self._fetches: SimpleQueue[tuple[Sequence[Command], Callable[[list[Any]], None]] | None] = SimpleQueue()
         self._closed = threading.Event()
         self._away = False
 
@@ -56,7 +55,7 @@ class Uplink:
         for loop in self._write_batches, self._read_orders, self._serve_fetches:
             threading.Thread(target=loop, name=f"cohortq{loop.__name__}", daemon=True).start()
 
-    def send(self, commands: list[RedisCommand], reports: list[Report]) -> None:
+    def send(self, commands: list[Command], reports: list[Report]) -> None:
         self._outcomes_sent += _count_outcomes(reports)
         self._batches.put((commands, reports))
 
@@ -64,7 +63,7 @@ class Uplink:
     def owes_outcomes(self) -> bool:
         return self._outcomes_written < self._outcomes_sent
 
-    def fetch(self, commands: Sequence[RedisCommand], on_replies: Callable[[list[Any]], None]) -> None:
+    def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
         self._fetches.put((commands, on_replies))
 
     def finish(self) -> None:
@@ -93,11 +92,11 @@ class Uplink:
             self._link.redis.delete(self._orders, self._mailbox, self._count)
         self._listener.all_written()
 
-    def _write(self, commands: list[RedisCommand], reports: list[Report]) -> None:
+    def _write(self, commands: list[Command], reports: list[Report]) -> None:
         if reports:
             commands.append(self._sender.prepare(reports, reply=self._sender.count == 0))  # The first is the join.
         commands = [("GET", self._count), *commands, ("EXPIRE", self._count, COUNT_TTL_S)]
-        if replies := self._persist(commands, transaction=True):
+        if replies := self._persist(self._link.transact, commands):
             if int(replies[0] or 0) < self._acknowledged:
                 self._listener.history_lost()
             self._acknowledged = self._sender.count
@@ -108,17 +107,14 @@ class Uplink:
     def _serve_fetches(self) -> None:
         while fetch := self._fetches.get():
             commands, on_replies = fetch
-            if (replies := self._persist(commands, transaction=False)) is not None:
+            if (replies := self._persist(self._link.exchange, commands)) is not None:
                 on_replies(replies)
 
-    def _persist(self, commands: Sequence[RedisCommand], transaction: bool) -> list[Any] | None:
+    def _persist(self, send: Callable[[Sequence[Command]], list[Any]], commands: Sequence[Command]) -> list[Any] | None:
         """Try until Redis takes the commands, or else until the uplink is closed."""
         while not self._closed.is_set():
-            pipeline: Any = self._link.redis.pipeline(transaction)
-            for command in commands:
-                pipeline.execute_command(*command)
             try:
-                replies: list[Any] = pipeline.execute(raise_on_error=False)
+                replies = send(commands)
                 for reply in replies:
                     if isinstance(reply, redis.OutOfMemoryError | redis.ReadOnlyError):
                         raise reply  # A script meets these only once it runs.

@@ -86,6 +86,5 @@ class Commit:
     def send(self) -> None:
         """After a Redis error, it may or may not have been written."""
         keys = self._term.key, self._keys.log, self._keys.inbox
-        refusal: Any = self._term.link.redis.eval(_COMMIT, len(keys), *keys, *self._arguments)
-        if refusal:
+        if refusal := self._term.link.call("EVAL", _COMMIT, len(keys), *keys, *self._arguments):
             raise Deposed(refusal.decode())
