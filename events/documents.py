@@ -26,10 +26,10 @@ FILE_BYTES = 64 << 20
 YAML_CHARACTERS = 8 << 20
 NESTING = 64
 ALIASED_SIZE = 16 << 20  # What aliases may add to a file, in characters.
+GZIP_MAGIC = b"\x1f\x8b"
 
 FieldPath = Sequence[str | int]
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _GAP = re.compile(r"(?:\s+|(?:#|//)[^\n]*)*")
 _OPENS_AS_JSON = re.compile(r'[\[\s]*\{\s*"')
 _JSON_LINE = re.compile(r'^\{ *".*\} *$', re.MULTILINE)
@@ -92,7 +92,7 @@ def read_text(path: str | Path) -> str:
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             data = file.read(FILE_BYTES + 1)
-        if data.startswith(_GZIP_MAGIC) and len(data) <= FILE_BYTES:
+        if data.startswith(GZIP_MAGIC) and len(data) <= FILE_BYTES:
             with gzip.open(BytesIO(data)) as unzipped:
                 data = unzipped.read(FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:

@@ -2,16 +2,20 @@
 
 from contextlib import closing
 from http.client import HTTPConnection
+from unittest.mock import patch
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from cohortq.events.errors import DamagedLog
 from cohortq.workers.dashboard import source as sources
 from cohortq.workers.dashboard.source import Source
 from cohortq.workers.history import Export, When
+from cohortq.workers.history.retention import Retention
 from tests.dashboard.lab import Dashboard
 from tests.harness import PATIENCE_S
+from tests.history.logs import portrait
 from tests.views.stage import Stage
 
 
@@ -98,3 +102,22 @@ def test_a_moment_looks_the_same_from_whichever_side_the_slider_comes(lab, tmp_p
     first = look(200)
     assert look(300) != first and look(200) == first
     assert look(150) != first and look(200) == first
+
+
+def test_an_export_is_read_once_and_then_has_snapshots_for_the_slider(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(Retention, "events_between_snapshots", lambda *_: 50)
+    path = lab.export(tmp_path / "lab.jsonl")
+    export = Export(path)
+    with patch.object(export, "batches", wraps=export.batches) as batches:
+        Source(export)
+    assert batches.call_count == 1
+    assert export.snapshot_before(When(seq=200)).position.seq > 100
+    assert portrait(export.state_at(When(seq=200)).cluster) == portrait(Export(path).state_at(When(seq=200)).cluster)
+
+
+def test_an_export_that_no_scheduler_wrote_gets_a_message(tmp_path):
+    stage = Stage()
+    stage.submit()
+    del stage.events[-1]["pass"]
+    with pytest.raises(DamagedLog, match="no scheduler wrote"):
+        Source(Export(stage.export(tmp_path / "log.jsonl")))

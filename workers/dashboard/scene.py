@@ -1,14 +1,15 @@
 """The views of one moment, in memory, made by folding the history that leads up to it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...events.codec import position_of
+from ...events.log import Event
 from ...projections.snapshot import Snapshot
 from ...projections.views import Projection
 from ...projections.views_records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, State, WorkloadRecord
 from ...services.explain import summary
-from ..history import History, When
+from ..history import History
 from ..history.history import collector_paused
 from .charts import Timeline, Usage
 
@@ -23,16 +24,16 @@ class Scene:
         self._history, self._projection = history, Projection(self.cluster)
         self._records: dict[str, WorkloadRecord] | None = None
 
-    def advance(self, when: When) -> None:
+    def fold(self, events: Iterable[Event]) -> None:
+        """Move on by whole passes."""
         event = None
         with collector_paused():
-            for event in self._history.events_until(when, self.at):
+            for event in events:
                 self.usage.note(event)
                 try:
                     self._projection.apply(event)
                 except Exception as error:
-                    what = f"Event {event['seq']} can't follow those before it: {error!r}."
-                    raise self._history.damage(event["seq"], what) from error
+                    raise self._history.misfit(event, error) from error
                 self.timeline.note(event)
         if event:
             self.at, self.pass_seq, self._records = position_of(event), event["pass"], None
@@ -45,16 +46,8 @@ class Scene:
     def find(self, job: str) -> WorkloadRecord | None:
         return self._by_id().get(job) or self._by_id().get(self._projection.names.get(job, ""))
 
-    def ids(
-        self, states: Sequence[State], queues: Sequence[str] = (), user: str | None = None, limit: int | None = None
-    ) -> tuple[list[str], int]:
-        ids = [
-            identity
-            for identity, record in reversed(self._by_id().items())
-            if record["state"] in states
-            and (not queues or record["queue"] in queues)
-            and user in (None, record["user"])
-        ]
+    def ids(self, states: Sequence[State], *, limit: int | None) -> tuple[list[str], int]:
+        ids = [identity for identity, record in reversed(self._by_id().items()) if record["state"] in states]
         return ids[:limit], len(ids)
 
     def records(self, ids: Sequence[str]) -> list[WorkloadRecord]:

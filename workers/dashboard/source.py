@@ -1,5 +1,6 @@
 """What the dashboard looks at: a live cluster, or an export."""
 
+import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from ...events.connection import Link
 from ...events.streams import log_head
 from ..history import LATEST, Export, History, LiveHistory, When
+from ..history.history import collector_paused
 from ..views import Views
 from .scene import Scene
 
@@ -24,10 +26,7 @@ class Source:
         self._scenes: dict[bool, Scene] = {}  # By being the latest.
         self._locks = {False: threading.Lock(), True: threading.Lock()}
         if isinstance(of, Export):
-            of.index()
-            self._scenes[True] = whole = Scene(of, of.origin())
-            whole.advance(LATEST)
-            whole.counts()
+            self._scenes[True] = whole = _whole_of(of)
             self._span = whole.start_seq + 1, whole.at.seq
 
     def seq_of(self, when: When) -> int:
@@ -68,7 +67,7 @@ class Source:
         if not (scene and self._leads_to(scene, seq)):
             start = When(seq=min(seq, max(first_seq - 1, seq - LEAD_IN_EVENTS)))
             scene = Scene(self.history, self.history.snapshot_before(start))
-        scene.advance(When(seq=seq))
+        scene.fold(self.history.events_until(When(seq=seq), scene.at))
         return scene
 
     def _leads_to(self, scene: Scene, seq: int) -> bool:
@@ -77,3 +76,13 @@ class Source:
             return False
         near = scene.pass_seq <= seq <= scene.at.seq + 2 * LEAD_IN_EVENTS
         return near and scene.at.seq - scene.start_seq < LONGEST_SCENE_EVENTS
+
+
+def _whole_of(export: Export) -> Scene:
+    """One fold makes both the scene of its end and the snapshots from which the slider's scenes start."""
+    with export, collector_paused():
+        scene = Scene(export, export.origin())
+        scene.fold(export.indexing(scene.cluster))
+        scene.counts()  # Makes the records, so that the first page needn't wait for them.
+        gc.freeze()  # They last as long as the process, and walking them would stall a page.
+    return scene

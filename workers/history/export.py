@@ -16,6 +16,7 @@ from typing import NamedTuple
 import orjson
 
 from ...events.codec import Position, decode, position_of
+from ...events.documents import GZIP_MAGIC
 from ...events.errors import CohortqError, DamagedLog, Refused
 from ...events.log import Event
 from ...projections import snapshot
@@ -26,7 +27,6 @@ from .retention import Retention
 from .when import Expired, When
 
 CHUNK_BYTES = 1 << 16  # Small enough for the events to be folded while the processor still has them cached.
-_GZIP_MAGIC = b"\x1f\x8b"
 _ORIGIN_START = b'{"type":"snapshot",'
 
 
@@ -88,15 +88,19 @@ class Export(History):
 
     def index(self, retention: Retention | None = None) -> Snapshot:
         """Fold it all once, and keep snapshots in memory so that `state_at` is quick. Returns the last state."""
-        spacing = (retention or Retention()).events_between_snapshots
         with collector_paused():
-            state = snapshot.load(self._stored[-1].data)
-            while True:
-                due_seq = state.position.seq + spacing(len(state.cluster.workloads))
-                state = self.advance(state, When(seq=due_seq))
-                if state.position.seq < due_seq:
-                    return state
-                self._stored.append(_Stored(state.position.seq, state.cluster.now, snapshot.dump(*state)))
+            origin = self.origin()
+            return self._fold(origin, self.indexing(origin.cluster, retention))
+
+    def indexing(self, cluster: Cluster, retention: Retention | None = None) -> Iterator[Event]:
+        """As `index`, for a caller that folds each event into the origin's cluster before it takes the next."""
+        spacing = (retention or Retention()).events_between_snapshots
+        due_seq, last = self._stored[-1].seq + spacing(len(cluster.workloads)), None
+        for event in self.events():
+            if last and event["pass"] > due_seq:
+                self._stored.append(_Stored(cluster.seq, cluster.now, snapshot.dump(cluster, position_of(last))))
+                due_seq = cluster.seq + spacing(len(cluster.workloads))
+            yield (last := event)
 
     def batches(self, after: int | Position = 0) -> Iterator[Batch]:
         after_seq = after.seq if isinstance(after, Position) else after
@@ -123,7 +127,7 @@ class Export(History):
     @contextmanager
     def _open(self) -> Iterator[io.BufferedIOBase]:
         with self._reading(), self._path.open("rb") if self._piped is None else io.BytesIO(self._piped) as file:
-            compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+            compressed = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
             file.seek(0)
             yield io.BufferedReader(gzip.GzipFile(fileobj=file)) if compressed else file
 

@@ -67,7 +67,8 @@ class History(AbstractContextManager["History"]):
     def state_at(self, when: When = LATEST) -> Snapshot:
         """The cluster as it was."""
         with collector_paused():
-            return self.advance(self.snapshot_before(when), when)
+            start = self.snapshot_before(when)
+            return self._fold(start, self.events_until(when, start.position))
 
     def lead_up(self, when: When, count: int) -> tuple[Snapshot, list[Event]]:
         """The last `count` events up to a moment, or all that are kept if they are fewer, and the state before them."""
@@ -87,10 +88,6 @@ class History(AbstractContextManager["History"]):
             return recent.popleft()
 
         return self._fold(start, map(pushed_out, events)), list(recent)
-
-    def advance(self, state: Snapshot, when: When) -> Snapshot:
-        """Fold what follows into a state, which changes."""
-        return self._fold(state, self.events_until(when, state.position))
 
     def _fold(self, state: Snapshot, events: Iterable[Event]) -> Snapshot:
         cluster, event = state.cluster, None
