@@ -119,6 +119,10 @@ def test_a_wrong_flag_starts_nothing(cli, flags, cause):
     assert not cli.home.exists()
 
 
+def test_a_wrong_idle_timeout_is_named(cli):
+    assert "COHORTQ_IDLE_TIMEOUT: 'soon'" in cli.refusal("up", "--detach", env={"COHORTQ_IDLE_TIMEOUT": "soon"})
+
+
 def test_a_port_that_is_taken_is_named(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

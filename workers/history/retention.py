@@ -1,17 +1,13 @@
 """How much of the log is kept, and where."""
 
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Self, TypeVar
+from typing import Self
 
 from ...events.amounts import parse_amount
 from ...events.durations import parse_duration
 from ...events.errors import Refused
+from ..settings import setting
 from .catalog import Piece
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +20,9 @@ class Retention:
     def from_environment(cls) -> Self:
         usual = cls()
         return cls(
-            _setting("COHORTQ_LOG_EVENTS", _parse_count, usual.redis_events),
-            _setting("COHORTQ_ARCHIVE_TIME", parse_duration, usual.archive_s),
-            _setting("COHORTQ_ARCHIVE_SIZE", partial(parse_amount, "memory"), usual.archive_bytes),
+            setting("COHORTQ_LOG_EVENTS", _parse_count, usual.redis_events),
+            setting("COHORTQ_ARCHIVE_TIME", parse_duration, usual.archive_s),
+            setting("COHORTQ_ARCHIVE_SIZE", _parse_size, usual.archive_bytes),
         )
 
     @property
@@ -60,8 +56,8 @@ def _parse_count(written: str) -> int:
     return int(written)
 
 
-def _setting(name: str, parse: Callable[[str], T], usual: T) -> T:
+def _parse_size(written: str) -> int:
     try:
-        return parse(written) if (written := os.environ.get(name)) else usual
+        return parse_amount("memory", written)
     except Refused as error:
-        raise Refused(f"{name}: {str(error).removeprefix('memory: ')}") from None
+        raise Refused(str(error).removeprefix("memory: ")) from None

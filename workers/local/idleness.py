@@ -1,6 +1,5 @@
 """When a cluster that started by itself has gone unused for long enough to stop."""
 
-import os
 import time
 from typing import Any
 
@@ -10,15 +9,16 @@ from ...events.connection import Link
 from ...events.durations import parse_duration
 from ...events.streams import log_head
 from ..scheduler.commit import load_of
+from ..settings import setting
 from .home import Home
 
-IDLE_TIMEOUT_S = 60
+IDLE_TIMEOUT_S = 60.0
 OWN_CONNECTION = "cohortq-supervised"  # The name of the connections of the supervisor and its workers.
 _GLANCE_S = 2  # A connection younger than this may be only a look, such as `cohortq status`.
 
 
 def idle_timeout_s() -> float:
-    return parse_duration(os.environ.get("COHORTQ_IDLE_TIMEOUT") or IDLE_TIMEOUT_S)
+    return setting("COHORTQ_IDLE_TIMEOUT", parse_duration, IDLE_TIMEOUT_S)
 
 
 class Idleness:
