@@ -6,7 +6,7 @@ from . import limits
 from .errors import Refused
 
 _UNITS_S = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),

@@ -9,7 +9,7 @@ import pytest
 
 from cohortq.workers.files import FileServer, fetch
 from cohortq.workers.output.files import Attempt, OutputFiles
-from cohortq.workers.output.reader import NodeAway, OutputReader, stream_output
+from cohortq.workers.output.reader import NodeAway, OutputReader
 from cohortq.workers.output.server import answer_about_output
 from cohortq.workers.questions import CHUNK_BYTES, Answerer
 
@@ -41,8 +41,8 @@ def test_binary_output_arrives_whole_through_a_restart_of_redis_and_is_never_sto
         if len(out) == 2:
             server.restart()
 
-    with serving(server.link, files):
-        stream_output(server.link, "n1", Attempt("7"), take, err.append)
+    with serving(server.link, files), OutputReader(server.link) as reader:
+        reader.copy("n1", Attempt("7"), take, err.append, follow=True)
     assert (b"".join(out), err) == (data, [b"\xff\n\0"])
     assert server.link.redis.dbsize() == 0
 
@@ -56,8 +56,8 @@ def test_a_follower_gets_an_attempts_last_words(link, files):
         if running:
             write(files, running.pop(), b"last")
 
-    with serving(link, files, running):
-        stream_output(link, "n1", Attempt("7"), take, take)
+    with serving(link, files, running), OutputReader(link) as reader:
+        reader.copy("n1", Attempt("7"), take, take, follow=True)
     assert heard == [b"first", b"last"]
 
 

@@ -8,7 +8,7 @@ from ..questions import CHUNK_BYTES, PATIENCE_S, Asker
 from ..questions import NoAnswer as NodeAway
 from .files import Attempt
 
-__all__ = ["Attempt", "NodeAway", "OutputReader", "Write", "stream_output"]
+__all__ = ["Attempt", "NodeAway", "OutputReader"]
 
 TASKS_IN_ANSWER = 20_000
 
@@ -43,7 +43,10 @@ class OutputReader:
         return [attempt for attempt in news if only_task in (None, attempt.task)]
 
     def copy(self, node: str, attempt: Attempt, stdout: Write, stderr: Write, *, follow: bool = False) -> None:
-        """Pass on what the attempt has written since the last call. With `follow`, go on until it has ended."""
+        """Pass on what the attempt has written since the last call. With `follow`, go on until it has ended.
+
+        Follow an attempt only once its `task.started` is in the log. Raises `NodeAway` if its node stays silent.
+        """
         more = True
         while more:
             at_out, at_err = self._offsets.get(attempt, (0, 0))
@@ -61,12 +64,3 @@ class OutputReader:
         question = {"attempt": list(attempt), "offsets": offsets, "follow": follow}
         fields, chunks, _ = self._asker.ask(f"node {node}", question)
         return chunks[: fields["stdout_bytes"]], chunks[fields["stdout_bytes"] :], fields["more"]
-
-
-def stream_output(link: Link, node: str, attempt: Attempt, stdout: Write, stderr: Write) -> None:
-    """Pass on all that an attempt writes, until it ends. Call it once its `task.started` is in the log, or later.
-
-    Raises `NodeAway` if its node stays silent for `PATIENCE_S` while Redis answers.
-    """
-    with OutputReader(link) as reader:
-        reader.copy(node, attempt, stdout, stderr, follow=True)
