@@ -228,3 +228,8 @@ def test_a_users_projection_sees_each_event_once_and_is_rebuilt_after_a_cut(link
     assert projected() == {"names": "abcd"}
     lose_tail(link, survived, len(survived))
     assert projected() == {"names": "abxyz"}
+
+
+def test_a_follower_that_is_no_longer_wanted_ends_though_the_log_is_still(link, monkeypatch):
+    monkeypatch.setattr("cohortq.workers.history.live.LONGEST_BLOCK_S", 0.01)
+    assert list(LiveHistory(link).follow(wanted=iter([True, False]).__next__)) == []

@@ -67,10 +67,10 @@ class LiveHistory(History):
             yield batch
             position = position_of(batch.events[-1])
 
-    def follow(self, after_seq: int = 0) -> Iterator[Batch]:
-        """The log for ever. It waits out outages, and after a cut goes on from the last event that survived."""
+    def follow(self, after_seq: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[Batch]:
+        """The log, while it is wanted. It waits out outages, and after a cut goes on from the last surviving event."""
         passed = deque([self.nearest(after_seq)], FOLLOWED_EVENTS_KEPT)
-        while True:
+        while wanted():
             try:
                 batch = self._read_or_step_back(passed)
             except OUTAGES:
