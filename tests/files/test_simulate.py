@@ -3,10 +3,10 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from cohortq.services.invariants import violations
 
 from cohortq.cli.simulate import simulate
 from cohortq.events.errors import Refused
+from cohortq.services.invariants import violations
 from cohortq.services.simulation import Run, VirtualCluster
 
 SCENARIO = """\
