@@ -14,7 +14,8 @@ class Selection:
         on_node = cluster.nodes.by_name.get(node or "")
         self._grants_on_node = set(on_node.grants if on_node else ())
         self._queue_behind = {name: local["queue"] for name, local in cluster.quotas.local_queues.items()}
-        self._in_queue = {each.id for each in cluster.workloads.values() if self._leads_here(each.shape.needs["queue"])}
+        unfinished = cluster.workloads.values() if queue else ()
+        self._in_queue = {each.id for each in unfinished if self._leads_here(each.shape.needs["queue"])}
 
     def includes(self, event: Event) -> bool:
         on_node = not self._node or self._is_about_node(event)

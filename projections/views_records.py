@@ -134,14 +134,14 @@ _INTERNAL = frozenset(("submission", "open_runs", "ended_runs", "ended_seq", "ra
 def described(record: WorkloadRecord) -> dict[str, Any]:
     """A workload as `show --json` and `list --json` print it."""
     submission = record["submission"]
-    program, bundles = submission.get("program", {}), submission["bundles"]
+    program, bundles = submission.get("program", {}), list(map(all_in_units, submission["bundles"]))
     shown = {key: value for key, value in record.items() if key not in _INTERNAL}
     shown.update(
         waits=record.get("waits"),
         command=program.get("command"),
         chdir=program.get("chdir"),
-        resources=all_in_units(bundles[0]),
-        bundles=list(map(all_in_units, bundles)),
+        resources=bundles[0],
+        bundles=bundles,
         time_s=submission.get("time_s"),
         after=submission.get("after", []),
         runs=runs_of(record),

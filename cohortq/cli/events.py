@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from itertools import compress
 
 import click
 
-from ..events.errors import Refused, unknown
+from ..events.errors import Refused, Unreachable, unknown
 from ..events.log import Event
 from ..projections.fold import FOLDS
 from ..projections.narration import Narrator
@@ -15,8 +16,10 @@ from ..projections.selection import Selection
 from ..projections.snapshot import Snapshot
 from ..workers.history import LATEST, Export, History, LiveHistory, When, parse_when
 from ..workers.history.export import origin_line
-from ..workers.history.history import Batch
+from ..workers.history.history import Batch, collector_paused
 from ..workers.history.when import Expired, format_time
+from ..workers.presence import is_present
+from ..workers.views import PROJECTOR, Views
 from .options import given_cluster, json_option, url_option
 from .terminal import exit_with_reader, say
 
@@ -53,7 +56,7 @@ def events(
         raise Refused("--follow reads a running cluster for ever, so it takes no FILE or --until.")
     if follow:
         exit_with_reader()
-    with open_history(file) as history:
+    with open_history(file) as history, nullcontext() if follow else collector_paused():
         workload = _find_job(history, job) if job else None
         start = _start(history, When(seq=int(workload)) if workload else first)
         selection, narrator = Selection(start.cluster, workload, node, queue), Narrator(start.cluster)
@@ -95,11 +98,14 @@ def _types_matching(written: tuple[str, ...]) -> set[str]:
 
 
 def _find_job(history: History, job: str) -> str:
-    """An id needs no state, as it is the `seq` of the submission. So it is found however long ago that was."""
+    """An id is the `seq` of the submission, so it is found however long ago that was. The state is the last resort."""
     if job.isascii() and job.isdecimal() and len(job) < 19:
         event = next(history.events(max(0, int(job) - 1)), None)
         if event and event["type"] == "workload.submitted" and event["workload"] == job:
             return job
+    if isinstance(history, LiveHistory) and is_present(history.link, PROJECTOR):
+        with suppress(Refused, Unreachable):  # The log can be read without the views.
+            return Views(history.link).workload(job)["id"]
     cluster = history.state_at().cluster
     if identity := cluster.resolve(job):
         return identity

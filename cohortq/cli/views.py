@@ -1,5 +1,6 @@
 """`list`, `show`, `nodes` and `queues`."""
 
+import gc
 import shutil
 import sys
 import time
@@ -61,6 +62,8 @@ def list_jobs(
     """
     if watch:
         exit_with_reader()
+    else:
+        gc.disable()  # Records make no garbage, and the collector would walk all of them again and again.
     views, redraws = _views(), watch and sys.stdout.isatty() and not as_json
     if limit is None and not as_json:
         limit = max(1, shutil.get_terminal_size().lines - 3) if redraws else ROWS

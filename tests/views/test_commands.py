@@ -1,11 +1,15 @@
 """`list`, `show`, `nodes`, `queues` and `completion`, against a real projector."""
 
+import json
 import os
 import re
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 
+from cohortq.cli.events import events
+from cohortq.workers.history import History
 from cohortq.workers.presence import count_present
 from cohortq.workers.views import PROJECTOR, Views
 from tests.harness import PATIENCE_S, eventually
@@ -135,3 +139,18 @@ def test_a_dead_node_has_nothing_free_and_keeps_only_a_users_cordon(viewed, stag
     assert row() == ["n2", "dead", "0", "-", "-", "-", "New fan; zone=a"]
     node = viewed.cli.json("nodes")[-1]
     assert (node["reason"], node["free"], node["gpus"][0]["free"]) == ("New fan.", {"cpu": 0, "gpu": 0}, 0)
+
+
+def test_events_finds_the_latest_job_of_a_name_in_the_views_or_else_in_the_log(viewed, stage, monkeypatch):
+    def found():
+        flags = "--job", "done", "--type", "workload.submitted", "--json", "--url", viewed.url
+        return json.loads(CliRunner().invoke(events, flags, catch_exceptions=False).stdout)["workload"]
+
+    again = stage.submit("done", queue="web")
+    stage.write_to(viewed.link)
+    with monkeypatch.context() as patch:
+        patch.delattr(History, "state_at")
+        assert found() == again
+    viewed.projector.kill()
+    eventually(lambda: not count_present(viewed.link, PROJECTOR))
+    assert found() == again
