@@ -57,4 +57,4 @@ def _change(request: Request, as_json: bool) -> None:
     if as_json:
         views = Views(link)
         views.catch_up()
-        say_json(next(node for node in views.nodes() if node["name"] == request["node"]))
+        say_json(views.node(request["node"]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ..projections.views_records import FINISHED, Run, WorkloadRecord, described, indexes_text
 from ..workers.output.reader import Attempt
 from ..workers.views import Views
-from .terminal import notice, say_json
+from .terminal import job_label, notice, say_json
 
 _PAUSE_S = 0.05
 
@@ -38,7 +38,7 @@ def attempt_of(record: WorkloadRecord, run: Run) -> Attempt:
 
 
 def label(record: WorkloadRecord) -> str:
-    return f"{record['name']} (job {record['id']})" if record["name"] else f"Job {record['id']}"
+    return job_label(record["id"], record["name"])
 
 
 def fate(record: WorkloadRecord) -> str:

@@ -1,7 +1,6 @@
 """`cohortq worker rq`, which takes the place of `rq worker`, and the way back."""
 
 import os
-import signal
 import sys
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..events.errors import Refused
 from ..events.quotas import DEFAULT_QUEUE
 from ..workers.local import open_cluster
 from .options import given_cluster, given_url, json_option, url_option
-from .terminal import say, say_json
+from .terminal import on_stop_signals, say, say_json
 
 _queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
 
@@ -44,8 +43,7 @@ def rq_worker(
 
     Example: cohortq worker rq high default low --queue product
     """
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(0))
+    on_stop_signals(lambda *_: sys.exit(0))
     from ..workers.rq.application import Application
     from ..workers.rq.bridge import run_bridge
     from ..workers.rq.office import Terms

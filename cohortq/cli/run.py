@@ -21,9 +21,7 @@ from .job_flags import job_options
 from .options import given_cluster, json_option, url_option
 from .progress import show_progress
 from .submission import JobCommand, read_submission
-from .terminal import Unwritable, notice, say
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from .terminal import Unwritable, notice, on_stop_signals, say
 
 
 @click.command(cls=JobCommand)
@@ -50,7 +48,7 @@ def run(command: list[str], file: str | None, as_json: bool, **flags: Any) -> No
         else:
             records = [relay.follow(ids[0], waits)]
     except _Stopped as stopped:
-        _on_stop_signals(signal.SIG_DFL)
+        on_stop_signals(signal.SIG_DFL)
         _cancel(link, ids)
         relay.finish()
         raise SystemExit(128 + stopped.number) from None
@@ -68,11 +66,6 @@ def _stop(number: int, _: object = None) -> None:
     raise _Stopped(number)
 
 
-def _on_stop_signals(handler: Any) -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, handler)
-
-
 @contextmanager
 def _signals_put_off() -> Iterator[None]:
     """A job can't be cancelled until its id is known, so a first Ctrl-C waits for that. A second one doesn't."""
@@ -80,11 +73,11 @@ def _signals_put_off() -> Iterator[None]:
 
     def put_off(number: int, _: object) -> None:
         received.append(number)
-        _on_stop_signals(signal.SIG_DFL)
+        on_stop_signals(signal.SIG_DFL)
 
-    _on_stop_signals(put_off)
+    on_stop_signals(put_off)
     yield
-    _on_stop_signals(_stop)
+    on_stop_signals(_stop)
     if received:
         _stop(received[0])
 

@@ -27,10 +27,6 @@ _COLOURS = {
 }
 
 
-def say_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    click.echo(table(headers, rows))
-
-
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Text for stdout. None is shown as a dash, and a column named STATE is coloured."""
     lines = [list(headers), *([_one_line(cell) for cell in row] for row in rows)]

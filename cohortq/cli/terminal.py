@@ -1,4 +1,4 @@
-"""Writing to the terminal: results to stdout, notices to stderr, and users' text always as text."""
+"""The terminal: results to stdout, notices to stderr, users' text always as text, and the ways to be stopped."""
 
 import io
 import os
@@ -57,9 +57,18 @@ def exit_with_reader() -> None:
         threading.Thread(target=await_hang_up, daemon=True).start()
 
 
+def on_stop_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
 def inert(text: str) -> str:
     """The text with its control characters spelt out, but for line feeds and tabs."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def job_label(identity: str, name: str | None) -> str:
+    return f"{name} (job {identity})" if name else f"Job {identity}"
 
 
 def say(text: str) -> None:

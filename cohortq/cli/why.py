@@ -16,7 +16,7 @@ from ..workers.history.when import format_time
 from ..workers.history.why import Why, why
 from .events import open_history
 from .options import json_option, url_option
-from .terminal import say, say_json
+from .terminal import job_label, say, say_json
 
 _WAITED_FOR = {
     "quota": "for quota",
@@ -48,7 +48,7 @@ def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> No
     if as_json:
         say_json(answer)
         return
-    label = f"{answer['name']} (job {answer['id']})" if answer["name"] else f"Job {answer['id']}"
+    label = job_label(answer["id"], answer["name"])
     moment = f", at {format_time(answer['time'])} (after event {answer['seq']})" if at and answer["time"] else ""
     say("\n".join([f"{label}{moment}:", *_present(answer), *_past(answer)]))
     if not answer["obstacles"] and (seq := _end_of_longest_wait(answer)):
@@ -66,7 +66,7 @@ def _present(answer: Why) -> Iterator[str]:
 
 def _details(obstacle: Obstacle) -> Iterator[str]:
     for holder in obstacle.get("holders", ()):
-        who = f"{holder['name']} (job {holder['workload']})" if holder["name"] else f"Job {holder['workload']}"
+        who = job_label(holder["workload"], holder["name"])
         whose = f" of {holder['user']}" if holder["user"] else ""
         yield f"{who}{whose}, in {holder['queue']}, holds {format_amounts(parse_amounts(holder['holds']))}."
     if ruled_out := obstacle.get("ruled_out"):

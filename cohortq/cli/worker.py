@@ -1,7 +1,6 @@
 """`cohortq worker`: one process of a cluster, in the foreground."""
 
 import os
-import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from ..workers.local import data_folder, open_cluster
 from ..workers.notices import log_to_stderr
 from .options import given_url, url_option
 from .rq import rq_worker
+from .terminal import on_stop_signals
 
 
 @click.group("worker")
@@ -118,8 +118,7 @@ def _pairs(flag: str, lists: Iterable[str]) -> dict[str, str]:
 
 def _link_until_signalled() -> Link:
     """For a worker that has nothing to finish: it can end at any point. It waits out only later outages."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(0))
+    on_stop_signals(lambda *_: sys.exit(0))
     link = open_cluster(given_url())
     try:
         with suppress(redis.BusyLoadingError):
