@@ -34,11 +34,12 @@ def what_if(cluster: Cluster, events: Iterable[Event], changes: Changes) -> Comp
         happened.count(logged, cluster)
     recording.close()
     happened.close(cluster)
-    rerun = Rerun(recording, changes).play()
+    rerun = Rerun(recording, changes)
+    rerun.play()
     added = [name for name in changes.quotas.get("queues", ()) if name not in cluster.quotas.queues]
     return {
         "happened": happened.result(),
-        "what_if": rerun.result(),
-        "same_order": list(happened.admissions) == list(rerun.admissions),
+        "what_if": rerun.tally.result(),
+        "same_order": list(happened.admissions) == rerun.admissions(),
         "notes": recording.notes() + [f"The log has no queue {name}, so it was added." for name in added],
     }

@@ -1,7 +1,8 @@
 """What a log says about the work itself, apart from how it was scheduled: what came when, and how long it ran."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from ...events import log
 from ...projections.cluster import Cluster
@@ -13,8 +14,20 @@ from ..simulation import Run
 Fact = dict[str, Any]
 
 _ARRIVALS = ("workload.submitted", "workload.updated", "quotas.", "node.")
-_INSTANT_S = 0.001
 _INTERRUPTIONS = ("stopped", "lost", "node_fault")
+
+
+class Moment(NamedTuple):
+    """Arrivals of one moment are played in one pass."""
+
+    time: float
+    first_seq: int  # Of the recorded pass.
+    afterwards: bool = False  # The rerun gets the chance to come to this by itself.
+
+
+class Span(NamedTuple):
+    began_at: float
+    ended_at: float
 
 
 class Recording:
@@ -22,12 +35,15 @@ class Recording:
         self._cluster = cluster
         self._older = set(cluster.workloads)  # Submitted before the log's start, so left out.
         self.opening = _facts_that_make(cluster)
-        self.arrivals: list[tuple[float, Fact]] = []
+        self.arrivals: list[tuple[Moment, Fact]] = []
         self.runs: dict[Task, list[Run]] = {}  # The attempts that ended by themselves.
-        self.spans_s: dict[Task, float] = {}  # For a task with no such last attempt: from its first start to its end.
-        self.last_work_at = 0.0
+        self.spans: dict[Task, Span] = {}  # For a task with no such last attempt: from its first start to its end.
+        self.interrupted_s: dict[tuple[Task, int], float] = {}  # How far an attempt got, by those that came before.
+        self.last_work_pass = 0  # In which the last task ended that had begun.
+        self._pass = 0
         self.unstarted_tasks = 0
         self._first_starts: dict[Task, float] = {}
+        self._last_starts: dict[Task, float] = {}
         self._accounted_until: dict[int, float] = {}  # By grant.
         self._seconds: defaultdict[str, float] = defaultdict(float)  # By queue, as are the attempts.
         self._attempts: Counter[str] = Counter()
@@ -35,12 +51,12 @@ class Recording:
     def note(self, event: log.Event) -> None:
         """See an event, just before it is folded."""
         fields: Any = event
-        cluster, now = self._cluster, event["time"]
+        cluster, now, self._pass = self._cluster, event["time"], event["pass"]
         if fields.get("workload") in self._older:
             return
         workload = cluster.workloads.get(fields.get("workload"))
         if event["type"].startswith(_ARRIVALS) and "cause" not in event:
-            self.arrivals.append((now, unstamped(event)))
+            self.arrivals.append((Moment(now, self._pass), unstamped(event)))
         elif event["type"] == "grant.cleared":
             self._accounted_until[event["grant"]] = now
         elif workload is None:
@@ -48,16 +64,19 @@ class Recording:
         elif event["type"] == "task.started":
             for index in event["indexes"]:
                 self._first_starts.setdefault((workload.id, index), now)
+                self._last_starts[workload.id, index] = now
         elif event["type"] == "bundle.committed":
             self._first_starts.setdefault((workload.id, 0), now)
         elif event["type"] == "task.finished":
             self._finished(event, workload, cluster.grants[event["grant"]])
+        elif event["type"] == "task.requeued" and event["attempted"]:
+            self._requeued(workload, event["indexes"], now)
         elif event["type"] == "task.ended" and event["outcome"] == "cancelled":
-            self._cut_short(workload, event["indexes"], now)
+            self._cut_short(workload, event["indexes"], Moment(now, self._pass))
         elif event["type"] == "task.ended":
             self._note_spans(workload, event["indexes"], now)
         elif event["type"] == "workload.ended":
-            self._cut_short(workload, None, now)
+            self._cut_short(workload, None, Moment(now, self._pass, afterwards=event["outcome"] != "cancelled"))
 
     def _finished(self, event: log.TaskFinished, workload: Workload, grant: Grant) -> None:
         """An attempt lasts as long as it held its slot, so the delays of starting and reporting are played too."""
@@ -78,48 +97,57 @@ class Recording:
         for index in indexes:
             self.runs.setdefault((workload.id, index), []).append(Run(seconds, exit_code))
             self._first_starts.pop((workload.id, index), None)
+            self._last_starts.pop((workload.id, index), None)
         self._seconds[workload.shape.needs["queue"]] += held_s
         self._attempts[workload.shape.needs["queue"]] += len(indexes)
-        self.last_work_at = event["time"]
+        self.last_work_pass = self._pass
 
-    def _cut_short(self, workload: Workload, only: list[int] | None, now: float) -> None:
-        """Tasks end, though not by themselves. Those that weren't running are withdrawn at the same time."""
+    def _requeued(self, workload: Workload, indexes: list[int], now: float) -> None:
+        for index in indexes:
+            if (began_at := self._last_starts.pop((workload.id, index), None)) is not None:
+                self.interrupted_s[(workload.id, index), workload.past(index).attempts] = now - began_at
+
+    def _cut_short(self, workload: Workload, only: list[int] | None, moment: Moment) -> None:
+        """Tasks end, though not by themselves."""
+        if not workload.unfinished:
+            return
         granted = [
             index
             for grant in (workload.grants or {}).values()
             for identity, index in grant.tasks
             if identity == workload.id
         ]
-        begun = self._note_spans(workload, [*granted, *(workload.history or ()), 0] if only is None else only, now)
-        running = {index for index in begun if not workload.todo.holds(index)}
-        if only is None and workload.unfinished <= len(running) and workload.shape.kind != "group":
-            return
-        withdrawal: Fact = {"type": "workload.cancelled", "workload": workload.id}
-        if only is not None:
-            withdrawal["indexes"] = [index for index in only if index not in running]
+        indexes = [*granted, *(workload.history or ()), 0] if only is None else only
+        running = [
+            index for index in self._note_spans(workload, indexes, moment.time) if not workload.todo.holds(index)
+        ]
         self.unstarted_tasks += (workload.unfinished if only is None else len(only)) - len(running)
-        self.arrivals.append((now, withdrawal))
+        withdrawal: Fact = {"type": "workload.cancelled", "workload": workload.id}
+        self.arrivals.append((moment, withdrawal if only is None else withdrawal | {"indexes": only}))
 
     def _note_spans(self, workload: Workload, indexes: list[int], now: float) -> list[int]:
         """Returns those of the tasks that had begun."""
         begun = [index for index in dict.fromkeys(indexes) if (workload.id, index) in self._first_starts]
         for index in begun:
-            self.spans_s[workload.id, index] = now - self._first_starts.pop((workload.id, index))
-            self.last_work_at = now
+            self.spans[workload.id, index] = Span(self._first_starts.pop((workload.id, index)), now)
+            self.last_work_pass = self._pass
         return begun
 
     def close(self) -> None:
-        """The log ends, just after its last pass, so what arrived in that pass gets its chance."""
+        """The log ends after its last pass, so what arrived in that pass gets its chance."""
+        self._pass = self._cluster.seq + 1
+        end = Moment(self._cluster.now, self._pass, afterwards=True)
         for workload in self._cluster.workloads.values():
             if workload.id not in self._older:
-                self._cut_short(workload, None, self._cluster.now + _INSTANT_S)
+                self._cut_short(workload, None, end)
+        self.arrivals.sort(key=itemgetter(0))
 
     def usual_run_s(self, queue: str) -> float | None:
         return self._seconds[queue] / self._attempts[queue] if self._attempts[queue] else None
 
     def notes(self) -> list[str]:
         notes = [
-            f"Tasks that started and never finished ({len(self.spans_s):,}) were cancelled, lost or still running. "
+            f"Tasks that started and never finished ({len(self.spans):,}) were cancelled, lost or still running. "
             "Each runs for as long as the log shows.",
             f"Tasks that were still waiting when they were cancelled or the log ended ({self.unstarted_tasks:,}) leave "
             "at that same time. If they start before it, they take their queue's mean run time.",

@@ -1,6 +1,9 @@
-"""Playing a recording on the virtual cluster. Workloads keep their recorded ids."""
+"""Playing a recording on the virtual cluster."""
 
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import chain, groupby
 from math import inf
 from operator import itemgetter
 from typing import Any
@@ -11,34 +14,45 @@ from ..passes import Pass
 from ..reactions import accept
 from ..simulation import Run, VirtualCluster
 from .changes import Changes
-from .recording import Fact, Recording
+from .recording import Fact, Moment, Recording
 from .tally import Tally
+
+_INSTANT_S = 0.001
 
 
 class Rerun:
     def __init__(self, recording: Recording, changes: Changes) -> None:
         self._recording, self._changes = recording, changes
-        began_at = recording.arrivals[0][0] if recording.arrivals else 0.0
+        began_at = recording.arrivals[0][0].time if recording.arrivals else 0.0
         self._virtual = VirtualCluster(now=began_at, run_of=self._run_of, keep_events=True)
         self._cluster = self._virtual.cluster
-        self._tally = Tally()
+        self.tally = Tally()
+        # The core reads a workload's age from its id, so each gets the id that it would have had.
+        self._ids: dict[str, str] = {}
+        self._recorded_ids: dict[str, str] = {}
         self._span_ends: dict[Task, float] = {}  # When each task that never finished will have had its time.
-        self._closing: dict[str, None] = {}  # Groups that were removed by now, and go once they have had their time.
-        self._ran: dict[str, set[int]] = {}
-        for identity, index in (*recording.runs, *recording.spans_s):
-            self._ran.setdefault(identity, set()).add(index)
+        self._expiries: list[tuple[float, Task]] = []  # A heap of when to cancel them.
+        self._overdue: set[Task] = set()  # Withdrawn by now, but still owed what the log shows of them.
+        self._closing: dict[str, None] = {}  # Likewise for groups.
 
-    def play(self) -> Tally:
+    def play(self) -> None:
         self._set_up()
-        for at, arrivals in groupby(self._recording.arrivals, itemgetter(0)):
-            self._advance(at)
+        for moment, arrivals in groupby(self._recording.arrivals, itemgetter(0)):
+            self._advance(moment.time)
+            if moment.afterwards:
+                self._virtual.rest()
+                self._count()
             with self._virtual.one_pass() as step:
                 for _, fact in arrivals:
-                    self._arrive(step, fact)
+                    if not self._is_shutdown(fact, moment):
+                        self._arrive(step, fact)
             self._count()
         self._advance(inf)
-        self._tally.close(self._cluster)
-        return self._tally
+        self.tally.close(self._cluster)
+
+    def admissions(self) -> list[str]:
+        """The recorded ids of the workloads, in the order that they were first admitted."""
+        return [self._recorded_ids[identity] for identity in self.tally.admissions]
 
     def _set_up(self) -> None:
         with self._virtual.one_pass() as step:
@@ -56,32 +70,47 @@ class Rerun:
 
     def _advance(self, until: float) -> None:
         virtual = self._virtual
-        while (due_at := min([virtual.next_due(), *map(self._closes_at, self._closing)])) < until:
+        while (due_at := min(virtual.next_due(), self._next_expiry())) < until:
             virtual.advance(due_at)
-            with virtual.one_pass() as step:
-                self._close_groups(step)
+            virtual.rest()
             self._count()
+            if self._next_expiry() <= virtual.now:
+                with virtual.one_pass() as step:
+                    self._expire(step)
+                self._count()
         virtual.advance(until)
 
     def _count(self) -> None:
         for event in self._virtual.events:
-            if event["type"] == "bundle.committed":
+            if event["type"] == "bundle.committed" and self._is_group(event["workload"]):
                 self._span_end((event["workload"], 0))
-        self._tally.count(self._virtual.events, self._cluster)
+        self.tally.count(self._virtual.events, self._cluster)
         self._virtual.events.clear()
 
+    def _is_group(self, identity: str) -> bool:
+        return identity in self._cluster.workloads and self._cluster.workloads[identity].shape.kind == "group"
+
+    def _recorded(self, task: Task) -> Task:
+        return self._recorded_ids[task[0]], task[1]
+
     def _run_of(self, workload: Workload, index: int) -> Run:
-        task, now = (workload.id, index), self._virtual.now
-        runs, retries = self._recording.runs.get(task, []), workload.past(index).retries
-        if retries >= len(runs) and task in self._recording.spans_s:
-            return Run(max(0, self._span_end(task) - now))
-        if runs:
-            return runs[min(retries, len(runs) - 1)]
-        return Run(self._recording.usual_run_s(workload.shape.needs["queue"]) or inf)
+        recording, task, past = self._recording, (workload.id, index), workload.past(index)
+        runs = recording.runs.get(recorded := self._recorded(task), [])
+        if past.retries < len(runs):
+            seconds, exit_code = runs[past.retries]
+            if seconds <= (got_s := recording.interrupted_s.get((recorded, past.attempts), -1)):
+                # The attempt that finished was the shorter, so it went on from where this one was stopped.
+                seconds = min(got_s + max(seconds, _INSTANT_S), workload.shape.needs.get("time_s", inf))
+            return Run(seconds, exit_code)
+        if recorded in recording.spans or task in self._overdue:
+            heappush(self._expiries, (self._span_end(task), task))
+            return Run()
+        return runs[-1] if runs else Run(recording.usual_run_s(workload.shape.needs["queue"]) or inf)
 
     def _span_end(self, task: Task) -> float:
         """The span begins when this is first asked."""
-        return self._span_ends.setdefault(task, self._virtual.now + self._recording.spans_s.get(task, inf))
+        now, span = self._virtual.now, self._recording.spans.get(self._recorded(task))
+        return self._span_ends.setdefault(task, span.ended_at + (now - span.began_at) if span else now)
 
     def _arrive(self, step: Pass, recorded: Fact) -> None:
         """The rerun may have gone another way, so a fact is played only where it still makes sense."""
@@ -97,32 +126,63 @@ class Rerun:
                 return
             case {"node": name} if name in self._changes.nodes:
                 return
-            case {"type": "node.lost" | "node.cordoned"} if cluster.now >= self._recording.last_work_at:
-                return  # The cluster was shut down after its work, which may take longer now.
-            case {"type": "workload.submitted", "group": group} if group not in cluster.workloads:
+            case {"type": "node.joined", "node": name} if (node := cluster.nodes.by_name.get(name)) and node.alive:
+                return  # Its shutdown wasn't played.
+            case {"type": "workload.submitted"}:
+                self._submit(step, fact)
                 return
-            case {"type": "workload.updated" | "workload.cancelled", "workload": job} if job not in cluster.workloads:
-                return
-            case {"type": "workload.cancelled", "workload": job}:
-                self._withdraw(step, cluster.workloads[job], fact.get("indexes"))
-                return
+            case {"type": "workload.updated" | "workload.cancelled", "workload": job}:
+                if (workload := cluster.workloads.get(self._ids.get(job, ""))) is None:
+                    return
+                if fact["type"] == "workload.cancelled":
+                    self._withdraw(step, workload, fact.get("indexes"))
+                    return
+                fact = fact | {"workload": workload.id}
         accept(step, fact)
+
+    def _is_shutdown(self, fact: Fact, moment: Moment) -> bool:
+        """Whether a node leaves after the log's work, which takes longer now."""
+        if fact["type"] not in ("node.lost", "node.cordoned") or moment.first_seq < self._recording.last_work_pass:
+            return False
+        return any(map(self._is_owed_any, self._cluster.workloads.values()))
+
+    def _submit(self, step: Pass, recorded: Fact) -> None:
+        ids, identity = self._ids, str(self._cluster.seq + 1)
+        fact: Any = recorded | {"workload": identity}
+        if "group" in fact:
+            fact["group"] = ids.get(fact["group"])
+            if fact["group"] not in self._cluster.workloads:
+                return
+        if "after" in fact:
+            fact["after"] = [ids[each] for each in fact["after"] if each in ids]
+        ids[recorded["workload"]], self._recorded_ids[identity] = identity, recorded["workload"]
+        accept(step, fact)
+
+    def _is_owed(self, workload: Workload, index: int) -> bool:
+        """Whether the log shows more of a task than it has had."""
+        recorded = self._recorded(task := (workload.id, index))
+        if workload.past(index).retries < len(self._recording.runs.get(recorded, ())):
+            return True
+        return recorded in self._recording.spans and self._span_ends.get(task, inf) > self._virtual.now
+
+    def _is_owed_any(self, workload: Workload) -> bool:
+        members = map(self._cluster.workloads.__getitem__, workload.members or ())
+        return any(self._is_owed(each, index) for each in (workload, *members) for index in _unfinished(each))
 
     def _withdraw(self, step: Pass, workload: Workload, only: list[int] | None) -> None:
         """Cancel the tasks that never ran, or have had their time. The others get it, however late they start."""
-        ran = self._ran.get(workload.id, set())
-        cancellation: Any = {"type": "workload.cancelled", "workload": workload.id}
-        if ran and workload.shape.kind == "group":
+        if only is None and not self._is_owed_any(workload):
+            accept(step, {"type": "workload.cancelled", "workload": workload.id})
+        elif workload.shape.kind == "group" and self._is_owed_any(workload):
             self._closing[workload.id] = None
-            self._close_groups(step)
-        elif not ran and only is None:
-            accept(step, cancellation)
         else:
-            granted = (task for grant in (workload.grants or {}).values() for task in grant.tasks)
-            unfinished = {*workload.todo.in_order(), *(index for job, index in granted if job == workload.id)}
-            owed = {index for index in unfinished & ran if self._span_ends.get((workload.id, index), inf) > step.now}
-            if indexes := sorted((unfinished if only is None else unfinished.intersection(only)) - owed):
-                accept(step, cancellation | {"indexes": indexes})
+            meant = set(_unfinished(workload)) if only is None else _still_there(workload, only)
+            owed = {index for index in meant if self._is_owed(workload, index)}
+            self._overdue.update((workload.id, index) for index in owed)
+            _cancel(step, workload, meant - owed)
+
+    def _next_expiry(self) -> float:
+        return min([self._expiries[0][0] if self._expiries else inf, *map(self._closes_at, self._closing)])
 
     def _closes_at(self, identity: str) -> float:
         group = self._cluster.workloads.get(identity)
@@ -130,11 +190,37 @@ class Rerun:
             return self._virtual.now
         return inf if group.members else self._span_ends.get((identity, 0), inf)
 
-    def _close_groups(self, step: Pass) -> None:
-        for identity in [each for each in self._closing if self._closes_at(each) <= self._virtual.now]:
+    def _expire(self, step: Pass) -> None:
+        """Work that never finished is cancelled, so that nothing takes it for a success."""
+        workloads, expired = self._cluster.workloads, defaultdict(list)
+        while self._expiries and self._expiries[0][0] <= step.now:
+            identity, index = heappop(self._expiries)[1]
+            expired[identity].append(index)
+        for identity in [each for each in self._closing if self._closes_at(each) <= step.now]:
             del self._closing[identity]
-            if identity in self._cluster.workloads:
-                accept(step, {"type": "workload.cancelled", "workload": identity})
+            expired[identity].append(0)
+        for identity, indexes in expired.items():
+            if workload := workloads.get(identity):
+                _cancel(step, workload, _still_there(workload, indexes))
+
+
+def _granted(workload: Workload) -> Iterator[int]:
+    for grant in (workload.grants or {}).values():
+        yield from grant.indexes_by_workload("granted", "started").get(workload.id, ())
+
+
+def _unfinished(workload: Workload) -> Iterator[int]:
+    return chain(_granted(workload), workload.todo.in_order())
+
+
+def _still_there(workload: Workload, indexes: list[int]) -> set[int]:
+    granted = set(_granted(workload))
+    return {index for index in indexes if index in granted or workload.todo.holds(index)}
+
+
+def _cancel(step: Pass, workload: Workload, indexes: set[int]) -> None:
+    if indexes:
+        accept(step, {"type": "workload.cancelled", "workload": workload.id, "indexes": sorted(indexes)})
 
 
 def _overridden(recorded: Any, changed: Any) -> Any:

@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -8,7 +9,10 @@ from cohortq.projections.cluster import Cluster
 from cohortq.projections.fold import fold
 from cohortq.services.simulation import Run
 from cohortq.services.whatif import Changes, changes_in, what_if
-from tests.history.logs import STRATEGIES, export, job, new_cluster, random_log, read_back
+from tests.core.histories import RandomHistory
+from tests.history.logs import BEGAN_AT, STRATEGIES, export, job, new_cluster, random_log, read_back
+
+SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 60)))
 
 
 def recorded(*jobs, quota=1, cpus=4, run_s=10, until_s=None):
@@ -45,6 +49,33 @@ def test_with_nothing_changed_the_rerun_is_what_happened(seed):
     virtual.advance()
 
     comparison = what_if(Cluster(), read_back(virtual.events), Changes())
+
+    assert comparison["same_order"]
+    assert comparison["what_if"] == comparison["happened"]
+
+
+class HistoryWithoutTies(RandomHistory):
+    """As on real nodes, no two tasks end at the same instant, and attempts differ in length."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.virtual.advance(BEGAN_AT)
+
+    def _run_of(self, workload, index):
+        chance = random.Random(f"{self.seed} {workload.id} {index} {workload.past(index).attempts}")
+        return Run(chance.uniform(0, chance.choice([0.02, 5, 100, 2000])), chance.choice([0, 0, 0, 1]))
+
+    def _finish(self):
+        self._cancel()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_nothing_changed_cancellations_preemptions_and_lost_nodes_are_played_as_they_happened(seed):
+    history = HistoryWithoutTies(seed)
+    for _ in history.play(60):
+        history.virtual.advance(history.virtual.now + history.random.uniform(0, 2))
+
+    comparison = what_if(Cluster(), read_back(history.virtual.events), Changes())
 
     assert comparison["same_order"]
     assert comparison["what_if"] == comparison["happened"]
@@ -134,6 +165,20 @@ def test_a_job_that_was_cancelled_after_its_preemption_does_not_come_back():
     virtual.publish({"type": "workload.cancelled", "workload": "low"})
     virtual.advance()
     assert what_if(Cluster(), read_back(virtual.events), Changes())["same_order"]
+
+
+def test_a_job_that_was_cancelled_as_it_ran_is_no_success_to_its_dependants():
+    virtual = recorded(job("x"), job("cancelled"), job("next", after=["cancelled"]), until_s=14)
+    virtual.publish({"type": "workload.cancelled", "workload": "cancelled"})
+    assert [side["started"] for side in compared(virtual, "queues: {a: {quota: {cpu: 4}}}")] == [2, 2]
+
+
+def test_a_node_that_stays_for_longer_work_does_not_join_twice():
+    virtual = recorded(job("array", array="0-3"), quota=4)
+    virtual.kill("n1")
+    virtual.join("n1", {"cpu": 4})
+    _, rerun = compared(virtual, "queues: {a: {quota: {cpu: 1}}}")
+    assert (rerun["started"], rerun["worst_wait_s"]) == (4, 30)
 
 
 def test_a_group_is_held_for_as_long_as_it_was_however_late_it_starts():
