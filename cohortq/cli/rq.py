@@ -9,8 +9,7 @@ import click
 from ..events.amounts import all_in_units
 from ..events.errors import Refused
 from ..events.quotas import DEFAULT_QUEUE
-from ..workers.local import open_cluster
-from .options import given_cluster, given_url, json_option, url_option
+from .options import given_cluster, json_option, url_option
 from .terminal import on_stop_signals, say, say_json
 
 _queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
@@ -47,13 +46,13 @@ def rq_worker(
     from ..workers.rq.application import Application
     from ..workers.rq.bridge import run_bridge
     from ..workers.rq.office import Terms
-    from .worker import parse_resources
+    from .worker import cluster_to_join, parse_resources
 
     queues = tuple(dict.fromkeys(queues or ["default"]))
     asked = {"cpu": 1} | all_in_units(parse_resources(resources))
     terms = Terms(_routes(routes, queues), os.environ.get("COHORTQ_QUEUE") or DEFAULT_QUEUE, asked)
     sys.path[:0] = map(os.path.abspath, paths or ["."])
-    run_bridge(open_cluster(given_url()), Application(queues, **settings), terms, burst=burst)
+    run_bridge(cluster_to_join(), Application(queues, **settings), terms, burst=burst)
 
 
 def _routes(written: tuple[str, ...], queues: tuple[str, ...]) -> dict[str | None, str]:

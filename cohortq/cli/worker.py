@@ -15,9 +15,10 @@ from ..events.errors import Refused
 from ..events.streams import unreachable
 from ..workers.local import data_folder, open_cluster
 from ..workers.notices import log_to_stderr
+from ..workers.presence import led_clusters, never_led
 from .options import given_url, url_option
 from .rq import rq_worker
-from .terminal import on_stop_signals
+from .terminal import notice, on_stop_signals
 
 
 @click.group("worker")
@@ -91,7 +92,7 @@ def node(
         keep_output_s=parse_duration(keep_output) if keep_output else usual.keep_output_s,
         keep_output_bytes=parse_amount("memory", keep_output_size) if keep_output_size else usual.keep_output_bytes,
     )
-    run_node(open_cluster(given_url()), settings)
+    run_node(cluster_to_join(), settings)
 
 
 worker.add_command(rq_worker)
@@ -114,6 +115,15 @@ def _pairs(flag: str, lists: Iterable[str]) -> dict[str, str]:
             raise Refused(f"{flag}: {key} is given twice.")
         pairs[key] = value
     return pairs
+
+
+def cluster_to_join() -> Link:
+    """A worker may start long before its scheduler, so a name that looks mistyped only earns a notice."""
+    link = open_cluster(given_url())
+    with suppress(redis.RedisError):  # The worker has its own words for that.
+        if not link.redis.exists(link.keys.log) and (led := led_clusters(link)) and link.keys.cluster not in led:
+            notice(never_led(link, led))
+    return link
 
 
 def _link_until_signalled() -> Link:

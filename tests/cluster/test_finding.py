@@ -29,6 +29,7 @@ def test_a_mistyped_cluster_is_refused_with_the_servers_clusters_and_nothing_is_
     ]
     assert cluster.cli.json("status", env=mistyped, check=False)["problems"][0] == told
     assert cluster.link.redis.keys("*defualt*") == []
+    assert cluster.cli.start("worker", "node", env=mistyped, stderr=PIPE).stderr.readline() == f"{told}\n"
 
 
 def test_a_job_can_be_submitted_before_a_servers_first_scheduler_starts(make_cluster):
