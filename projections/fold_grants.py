@@ -25,7 +25,7 @@ def admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
     shape.running += 1
     grant.occupy()
     if queue:
-        queue.grants[grant.id] = grant
+        queue.add_grant(grant)
         if queue.reserver and queue.reserver is not shape:
             cluster.review_reservation(queue)
         if queue.spec["min_run_s"]:
@@ -185,7 +185,7 @@ def _release(cluster: Cluster, grant: Grant) -> None:
     grant.occupy(-1)
     grant.shape.running -= 1
     if grant.queue:
-        del grant.queue.grants[grant.id]
+        grant.queue.remove_grant(grant)
         if grant.queue.reserver:
             cluster.review_reservation(grant.queue)
     cluster.held.pop(grant.id, None)

@@ -77,6 +77,8 @@ def updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
             earlier.running -= not grant.stopped
             grant.shape.running += not grant.stopped
             cluster.release_shape(earlier)
+            if grant.queue:
+                grant.queue.by_priority = None
         cluster.release_shape(before)
     cluster.line_up(workload)
 

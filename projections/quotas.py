@@ -124,6 +124,28 @@ class Queue(Member):
     reserver: Shape | None = None
     grants: dict[int, Grant] = field(default_factory=dict)  # All but the stopped.
     leaving: int = 0  # The stopped.
+    by_priority: dict[int, dict[int, Grant]] | None = None  # An index of `grants`, kept once preemption has read it.
+
+    def add_grant(self, grant: Grant) -> None:
+        self.grants[grant.id] = grant
+        if self.by_priority is not None:
+            self.by_priority.setdefault(grant.shape.priority, {})[grant.id] = grant
+
+    def remove_grant(self, grant: Grant) -> None:
+        del self.grants[grant.id]
+        if self.by_priority is not None:
+            del (peers := self.by_priority[grant.shape.priority])[grant.id]
+            if not peers:
+                del self.by_priority[grant.shape.priority]
+
+    def least_deserving(self) -> Iterator[Grant]:
+        """Its grants by rising priority, and then the newest first."""
+        if self.by_priority is None:
+            self.by_priority = {}
+            for grant in self.grants.values():
+                self.add_grant(grant)
+        for _, peers in sorted(self.by_priority.items()):
+            yield from reversed(peers.values())
 
     def has_some(self, resource: str) -> bool:
         """Whether any of it is free, in any flavor."""
@@ -204,7 +226,7 @@ class QuotaBook:
                 self._prepare(queue)
 
     def _prepare(self, queue: Queue) -> None:
-        spec = queue.spec
+        spec, queue.by_priority = queue.spec, None  # A priority class may have changed.
         queue.group_of = {resource: group for group in spec["groups"] for resource in group["resources"]}
         if spec["open"]:
             borrowed: dict[tuple[str, ...], ResourceGroup] = {}

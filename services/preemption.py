@@ -1,8 +1,9 @@
 """Which running work gives way to a workload. No victim is needless."""
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from heapq import merge
 from itertools import takewhile
 
 from ..projections.cluster import Cluster
@@ -29,32 +30,34 @@ class Claim:
 
 def find_victims(cluster: Cluster, claim: Claim) -> Victims:
     """Empty if no allowed victims would let the claim start."""
-    candidates = _candidates(claim) if claim.queue.preempts else None
-    if not candidates:
+    queues = _queues_with_candidates(claim) if claim.queue.preempts else None
+    if not queues:
         return {}
-    return (_by_shares if cluster.quotas.fair_sharing else _by_priority)(claim, candidates)
+    return (_by_shares if cluster.quotas.fair_sharing else _by_priority)(claim, queues)
 
 
-def _candidates(claim: Claim) -> dict[Queue, list[Grant]]:
-    """By queue, each in victim order."""
-    ours, candidates = claim.queue, {}
-    for queue in ours.tree.queues if ours.spec["reclaim"] != "Never" else (ours,):
-        policy = ours.spec["within_queue"] if queue is ours else ours.spec["reclaim"]
-        if policy != "Never" and not queue.inactive and (queue is ours or is_over(queue, claim.short)):
-            grants = [grant for grant in queue.grants.values() if _is_candidate(claim, grant, policy)]
-            if grants:
-                candidates[queue] = sorted(grants, key=lambda grant: _victim_order(claim, grant))
-    return candidates
+def _queues_with_candidates(claim: Claim) -> list[Queue]:
+    ours = claim.queue
+    return [
+        queue
+        for queue in (ours.tree.queues if ours.spec["reclaim"] != "Never" else (ours,))
+        if not queue.inactive and (queue is ours or is_over(queue, claim.short)) and any(_candidates(claim, queue))
+    ]
 
 
-def _is_candidate(claim: Claim, grant: Grant, policy: str) -> bool:
-    theirs, ours = grant.shape.priority, claim.workload.shape.priority
-    newer_equal = theirs == ours and int(grant.workload) > claim.workload.submitted
-    if not (policy == "Any" or theirs < ours or (policy == "LowerOrNewerEqualPriority" and newer_equal)):
-        return False
-    if grant.deadlines and "min_run" in grant.deadlines:
-        return False
-    return not grant.charge.keys().isdisjoint(claim.contended) and claim.queue.tree.evicted.isdisjoint(grant.tasks)
+def _candidates(claim: Claim, queue: Queue) -> Iterator[Grant]:
+    """In victim order, and only as they are read, so that a few victims cost little however much runs."""
+    ours, spec = claim.workload.shape.priority, claim.queue.spec
+    policy = spec["within_queue"] if queue is claim.queue else spec["reclaim"]
+    for grant in queue.least_deserving() if policy != "Never" else ():
+        if policy != "Any" and grant.shape.priority >= ours:
+            if grant.shape.priority > ours or policy != "LowerOrNewerEqualPriority":
+                return
+            if int(grant.workload) <= claim.workload.submitted:
+                continue
+        protected = "min_run" in (grant.deadlines or ()) or not queue.tree.evicted.isdisjoint(grant.tasks)
+        if not (protected or grant.charge.keys().isdisjoint(claim.contended)):
+            yield grant
 
 
 def _victim_order(claim: Claim, grant: Grant) -> tuple[bool, int, int]:
@@ -68,22 +71,24 @@ def _sides(ours: Queue, theirs: Queue) -> tuple[list[Member], list[Member]]:
     return our_side, their_side
 
 
-def _by_priority(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Victims:
+def _by_priority(claim: Claim, queues: list[Queue]) -> Victims:
     ours, spec = claim.queue, claim.queue.spec
-    sides = {queue: _sides(ours, queue) for queue in candidates}
+    sides = {queue: _sides(ours, queue) for queue in queues}
 
     def counts(queue: Queue) -> bool:
         return all(is_over(member, claim.short) for member in sides[queue][1])
 
-    queues = list(filter(counts, candidates))
+    queues = list(filter(counts, queues))
     with charged(ours, claim.request):
         outranked = {q for q in queues if any(not is_over(member, claim.request) for member in sides[q][0])}
-    lined_up = sorted(
-        ((queue, grant) for queue in queues for grant in candidates[queue]),
-        key=lambda pair: (pair[0] not in outranked, _victim_order(claim, pair[1])),
-    )
 
-    def rule(queue: Queue, grant: Grant, borrowing: bool) -> str | None:
+    def order(grant: Grant) -> tuple[bool, tuple[bool, int, int]]:
+        return grant.queue not in outranked, _victim_order(claim, grant)
+
+    def rule(queue: Queue, borrowing: bool, grant: Grant) -> str | None:
+        """Once it allows none, it allows no later one of that queue."""
+        if not counts(queue):
+            return None
         if queue is ours:
             return "withinClusterQueue"
         if queue in outranked or not borrowing:
@@ -97,9 +102,10 @@ def _by_priority(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Victims:
             return (borrowing or ours.fits_own_quota(claim.request)) and claim.fits()
 
         rules = {}
+        lines = [takewhile(partial(rule, queue, borrowing), _candidates(claim, queue)) for queue in queues]
         with Lifted() as gone:
-            for queue, grant in lined_up:
-                if counts(queue) and (allowed_by := rule(queue, grant, borrowing)):
+            for grant in merge(*lines, key=order):
+                if grant.queue and (allowed_by := rule(grant.queue, borrowing, grant)):
                     gone.lift(grant)
                     rules[grant] = allowed_by
                     if enough():
@@ -114,10 +120,10 @@ def _by_priority(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Victims:
     return attempt(borrowing=True) or attempt(borrowing=False)
 
 
-def _by_shares(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Victims:
+def _by_shares(claim: Claim, queues: list[Queue]) -> Victims:
     rules = {}
     with Lifted() as gone:
-        for grant, rule in _fair_victims(claim, candidates):
+        for grant, rule in _fair_victims(claim, queues):
             gone.lift(grant)
             rules[grant] = rule
             if claim.fits():
@@ -125,31 +131,38 @@ def _by_shares(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Victims:
     return {}
 
 
-def _fair_victims(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Iterator[tuple[Grant, str]]:
+def _fair_victims(claim: Claim, queues: list[Queue]) -> Iterator[tuple[Grant, str]]:
     """Shares are taken afresh for each victim, with the request counted as used and the earlier victims gone."""
     ours = claim.queue
-    remaining = {queue: deque(grants) for queue, grants in candidates.items()}
-    set_aside: dict[Queue, deque[Grant]] = {}
+    lines = {queue: _candidates(claim, queue) for queue in queues}
+    upcoming = {queue: next(line) for queue, line in lines.items()}
+    set_aside: dict[Queue, Grant] = {}  # The first of each queue that the first rule spared.
     with charged(ours, claim.request):
         reclaiming = not is_over(ours, claim.short)
 
+    def take(queue: Queue) -> Grant:
+        grant = upcoming.pop(queue)
+        if following := next(lines[queue], None):
+            upcoming[queue] = following
+        return grant
+
     def leaves_them_no_worse_off() -> tuple[Grant, str] | None:
-        while queue := _richest(claim, ours.tree.root, remaining):
+        while queue := _richest(claim, ours.tree.root, upcoming):
             if queue is ours or reclaiming:
-                return remaining[queue].popleft(), "withinClusterQueue" if queue is ours else "reclaimWithinCohort"
+                return take(queue), "withinClusterQueue" if queue is ours else "reclaimWithinCohort"
             our_side, their_side = _sides(ours, queue)
             our_share = share(our_side[-1])
-            while remaining[queue]:
-                grant = remaining[queue].popleft()
+            while queue in upcoming:
+                grant = take(queue)
                 with Lifted([grant]):
                     if our_share <= share(their_side[-1]):
                         return grant, "LessThanOrEqualToFinalShare"
-                set_aside.setdefault(queue, deque()).append(grant)
+                set_aside.setdefault(queue, grant)
         return None
 
     def takes_from_the_better_off() -> tuple[Grant, str] | None:
         while queue := _richest(claim, ours.tree.root, set_aside):
-            grant, (our_side, their_side) = set_aside.pop(queue)[0], _sides(ours, queue)
+            grant, (our_side, their_side) = set_aside.pop(queue), _sides(ours, queue)
             if share(our_side[-1]) < share(their_side[-1]):
                 return grant, "LessThanInitialShare"
         return None
@@ -163,16 +176,16 @@ def _fair_victims(claim: Claim, candidates: dict[Queue, list[Grant]]) -> Iterato
             yield victim
 
 
-def _richest(claim: Claim, member: Member, remaining: dict[Queue, deque[Grant]]) -> Queue | None:
+def _richest(claim: Claim, member: Member, firsts: dict[Queue, Grant]) -> Queue | None:
     """Go down to the child with the highest share that still has candidates. On a tie, a cohort goes first."""
     if isinstance(member, Queue):
-        return member if remaining.get(member) else None
+        return member if member in firsts else None
     assert isinstance(member, Cohort)
     ours = set(claim.queue.lineage())
     picks = [
         (child, queue)
         for child in member.children
-        if (queue := _richest(claim, child, remaining)) and (child in ours or borrows(child))
+        if (queue := _richest(claim, child, firsts)) and (child in ours or borrows(child))
     ]
-    picks.sort(key=lambda pick: (pick[0] is pick[1], _victim_order(claim, remaining[pick[1]][0])))
+    picks.sort(key=lambda pick: (pick[0] is pick[1], _victim_order(claim, firsts[pick[1]])))
     return max(picks, key=lambda pick: share(pick[0]))[1] if picks else None

@@ -12,14 +12,13 @@ class Prey:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._seq = cluster, 0
-        self._lowest_priority: dict[Queue, float] = {}
         self._borrowers: dict[Tree, list[Queue]] = {}
 
     def may_exist(self, queue: Queue, priority: int) -> bool:
         if self._seq != self._cluster.seq:
-            self._seq, self._lowest_priority, self._borrowers = self._cluster.seq, {}, {}
+            self._seq, self._borrowers = self._cluster.seq, {}
         if (policy := queue.spec["within_queue"]) != "Never":
-            lowest = self._lowest(queue)
+            lowest = _lowest_priority(queue)
             if lowest < priority or (lowest == priority and policy == "LowerOrNewerEqualPriority"):
                 return True
         if (reclaim := queue.spec["reclaim"]) == "Never":
@@ -27,9 +26,8 @@ class Prey:
         if queue.tree not in self._borrowers:
             self._borrowers[queue.tree] = list(filter(borrows, queue.tree.queues))
         others = (each for each in self._borrowers[queue.tree] if each is not queue)
-        return any(reclaim == "Any" or self._lowest(other) < priority for other in others)
+        return any(reclaim == "Any" or _lowest_priority(other) < priority for other in others)
 
-    def _lowest(self, queue: Queue) -> float:
-        if queue not in self._lowest_priority:
-            self._lowest_priority[queue] = min((grant.shape.priority for grant in queue.grants.values()), default=inf)
-        return self._lowest_priority[queue]
+
+def _lowest_priority(queue: Queue) -> float:
+    return next(queue.least_deserving()).shape.priority if queue.grants else inf

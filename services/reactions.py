@@ -77,7 +77,8 @@ def _lease_returned(step: Pass, fact: log.LeaseReturned) -> None:
 def _prepared(step: Pass, fact: log.BundlesChanged) -> None:
     step.record(fact)
     grant = step.cluster.grants[fact["grant"]]
-    if not grant.bundles_in("placed"):
+    # From the end, as nodes tend to answer in order.
+    if not any(place and place.phase == "placed" for place in reversed(grant.places)):
         commit(step, grant)
 
 

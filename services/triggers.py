@@ -20,7 +20,7 @@ class Triggers:
 
     def __bool__(self) -> bool:
         """Whether there is any but of admissions, which are acted on last."""
-        return any(causes for causes in vars(self).values() if causes is not self.admitted)
+        return sum(map(len, vars(self).values())) > len(self.admitted)
 
     def released(self, grant: Grant, cause: int) -> None:
         """Call it while the grant still has its places."""

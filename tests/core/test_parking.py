@@ -162,3 +162,27 @@ def test_the_work_of_passing_a_blocked_job_grows_no_faster_than_those_that_pass(
         return work_of(lambda: story.send([{"type": "workload.submitted", "external": True}] * jobs))
 
     assert cost(jobs=400) < 10.5 * cost(jobs=40)
+
+
+@pytest.mark.parametrize("fair_sharing", [False, True])
+def test_choosing_a_victim_is_the_same_work_however_much_runs(fair_sharing):
+    def work_beside(running):
+        story = Story().unchecked()
+        queues = {"lender": {"cohort": "lab", "quota": {"cpu": running}, "reclaim": True}, "other": {"cohort": "lab"}}
+        story.publish(type="quotas.applied", queues=queues, fair_sharing=fair_sharing)
+        story.send([{"type": "workload.submitted", "queue": "other", "external": True}] * running)
+        story.submit("first", queue="lender", external=True)
+        work = work_of(lambda: story.submit("second", queue="lender", external=True))
+        assert len(story.logged("workload.preempted")) == 1
+        return work
+
+    assert work_beside(300) == work_beside(10)
+
+
+def test_a_running_job_whose_priority_was_lowered_is_the_next_victim():
+    story = Story({"team": {"quota": {"cpu": 3}, "preempt": True}})
+    for name in "oldest", "middle", "newest":
+        story.submit(name, queue="team", external=True)
+    story.submit("urgent", queue="team", external=True, priority=5)
+    story.publish(type="workload.updated", workload="oldest", priority=-1)
+    assert [event["workload"] for event in story.logged("workload.preempted")] == [story.job("oldest").id]
