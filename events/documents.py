@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from .errors import Refused
+from .limits import NESTING
 
 if TYPE_CHECKING:
     from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 FILE_BYTES = 64 << 20
 YAML_CHARACTERS = 8 << 20
-NESTING = 64
 ALIASED_SIZE = 16 << 20  # What aliases may add to a file, in characters.
 GZIP_MAGIC = b"\x1f\x8b"
 

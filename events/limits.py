@@ -2,6 +2,7 @@
 
 MESSAGE_BYTES = 64 << 20
 EVENTS_IN_MESSAGE = 100_000
+NESTING = 64
 NAME_LENGTH = 253
 TEXT_LENGTH = 128 << 10  # What Linux allows one argument or environment variable.
 ARRAY_TASKS = 10_000_000

@@ -90,5 +90,4 @@ class Receipt(TypedDict, total=False):
 class Reply(TypedDict):
     type: Literal["reply"]
     number: int  # The sender's count of the message.
-    seq: int  # The log's head, with the message in it.
     receipts: list[Receipt]

@@ -1,7 +1,7 @@
 """Writing to the inbox, and reading the log and a mailbox."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from secrets import token_hex
 from typing import Any
 
@@ -9,10 +9,9 @@ import orjson
 import redis
 
 from . import limits
-from .codec import Position, decode, position_of
+from .codec import Position, position_of
 from .connection import OUTAGES, Command, Link, redacted
 from .errors import Refused, Unreachable
-from .log import Event
 from .orders import Reply
 
 MAILBOX_TTL_S = 3600
@@ -94,14 +93,6 @@ def read_lines(link: Link, after_seq: int, count: int = 5000, block_s: float = 0
     """The next lines of the log in Redis, unchecked. An entry's id is `SEQ-0`, and its `event` is the line."""
     entries = link.read({link.keys.log: f"{after_seq}-0"}, count, block_s).get(link.keys.log, ())
     return [fields[b"event"] for _, fields in entries]
-
-
-def read_events(link: Link, after: Position) -> Iterator[Event]:
-    """The log in Redis, checked, from a position to its present end."""
-    while lines := read_lines(link, after.seq):
-        events = list(decode(lines, after))
-        yield from events
-        after = position_of(events[-1])
 
 
 def log_head(link: Link) -> Position:

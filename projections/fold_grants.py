@@ -4,7 +4,7 @@ from ..events import log
 from ..events.amounts import Amounts
 from .cluster import Cluster
 from .fold_quotas import finish_deletion
-from .fold_workloads import put_waiting, settle, take_waiting
+from .fold_workloads import count_as_ended, put_waiting, take_waiting
 from .nodes import Room, room_of
 from .workloads import Grant, Place, Workload
 
@@ -137,7 +137,7 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
         shape.task_s = task_s if shape.task_s is None else (shape.task_s + task_s) / 2
     workload, counted = _let_go(cluster, grant, event["workload"], event["indexes"])
     if workload and succeeded:
-        settle(workload, counted)
+        count_as_ended(workload, counted)
 
 
 def lease_returned(cluster: Cluster, event: log.LeaseReturned) -> None:

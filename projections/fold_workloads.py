@@ -18,6 +18,7 @@ def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     if "array" in event:
         todo = Indexes(range(*span) for span in reversed(event["array"]))
         tasks = sum(map(len, todo))
+    program = bytes(memoryview(orjson.dumps(event.get("program", {}))))  # The copy sheds orjson's spare buffer.
     workload = cluster.workloads[identity] = Workload(
         identity,
         shape,
@@ -26,9 +27,7 @@ def submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         event.get("key"),
         event.get("client"),
         event.get("detached", False),
-        bytes(
-            memoryview(orjson.dumps(event.get("program", {})))
-        ),  # The copy sheds the spare buffer that orjson leaves.
+        program,
         event.get("each"),
         event.get("throttle"),
         event.get("retries", 0),
@@ -108,7 +107,7 @@ def put_waiting(cluster: Cluster, workload: Workload, indexes: list[int]) -> Non
     cluster.line_up(workload)
 
 
-def settle(workload: Workload, indexes: list[int]) -> None:
+def count_as_ended(workload: Workload, indexes: list[int]) -> None:
     workload.unfinished -= len(indexes)
     if workload.history:
         for index in indexes:
@@ -135,7 +134,7 @@ def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
         _void(workload, set(indexes))
     if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
         workload.failure = event["outcome"], event["exit_code"], event["reason"]
-    settle(workload, indexes)
+    count_as_ended(workload, indexes)
     cluster.line_up(workload)
 
 

@@ -5,9 +5,7 @@ from typing import Any
 from ..events import log
 from ..projections.cluster import Cluster
 from ..projections.quotas import Queue
-from .endings import (
-    stop,
-)
+from .endings import stop
 from .passes import Pass
 
 

@@ -83,10 +83,8 @@ class Client(futures.Executor):
         """Make `cls(*args, **kwargs)` in a process of its own. It asks for no resources unless the options do."""
         session, (name, body) = self._open_session(), pickled(cls)
         state = ActorState(session, self._fields, self._group)
-        state.construction, state.context = (
-            [(body, pickles.dumps_arguments(args, kwargs, name))],
-            session.contexts.current(),
-        )
+        state.construction = [(body, pickles.dumps_arguments(args, kwargs, name))]
+        state.context = session.contexts.current()
         pickles.check_size(sum(map(len, state.construction[0])), f"{name} and its arguments")
         self._submit(state)
         return Actor(state, cls if isinstance(cls, type) else None)
@@ -154,11 +152,9 @@ class Client(futures.Executor):
         from ..workers.history import LiveHistory
 
         history = LiveHistory(self._open_session().link)
-        batches: Iterator[tuple[object, list[Any]]] = history.follow(after) if follow else history.batches(after)
+        batches: Any = history.follow(after, lambda: self._session.accepting) if follow else history.batches(after)
         for _, events in batches:
             yield from events
-            if follow and not self._session.accepting:
-                return
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and leave once the calls are done. `cancel_futures` also ends those that are running."""

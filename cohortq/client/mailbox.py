@@ -59,9 +59,8 @@ class Mailbox:
 
     def _read(self) -> None:
         block_s = TIDY_S if self.unneeded or self._trimmed != self._cursor else LONGEST_BLOCK_S
-        for entry, fields in self._link.read({self._stream: self._cursor}, ENTRIES_IN_READ, block_s).get(
-            self._stream, ()
-        ):
+        streams = self._link.read({self._stream: self._cursor}, ENTRIES_IN_READ, block_s)
+        for entry, fields in streams.get(self._stream, ()):
             self._cursor = entry
             if b"results" in fields:
                 for key, number, fate, body in unpack(fields[b"results"]):

@@ -5,10 +5,10 @@ import pytest
 
 from cohortq.events import limits
 from cohortq.events.codec import Position
-from cohortq.events.documents import NESTING
+from cohortq.events.limits import NESTING
 from cohortq.events.requests import REQUESTS
-from cohortq.events.streams import read_events
 from cohortq.projections.cluster import Cluster
+from cohortq.workers.history import LiveHistory
 from cohortq.workers.scheduler import leader as leading
 from cohortq.workers.scheduler.election import Term
 from cohortq.workers.scheduler.inbox import Inbox
@@ -27,7 +27,7 @@ def served(link, *entries):
     term.claim()
     leading.Leader(term, Cluster(), Position()).serve(1.0, Inbox(link).take(block_s=0))
     assert link.redis.xlen(link.keys.inbox) == 0
-    log = list(read_events(link, Position()))
+    log = list(LiveHistory(link).events())
     return (
         [event["name"] for event in log if event["type"] == "workload.submitted"],
         [event["reason"] for event in log if event["type"] == "event.rejected"],

@@ -192,6 +192,13 @@ def test_work_that_no_node_could_hold_is_warned_of(client, caplog):
     assert "99" in caplog.text and not call.done()
 
 
+def test_following_a_quiet_log_ends_when_the_client_shuts_down(client):
+    events = client.events(follow=True)
+    assert next(events)["seq"] == 1
+    client.shutdown()
+    assert "node.joined" in [event["type"] for event in events]
+
+
 def test_published_events_show_in_the_log(client):
     job = client.publish({"type": "workload.submitted", "command": ["true"]})
     ends = (event for event in client.events(follow=True) if event["type"] == "workload.ended")

@@ -90,19 +90,17 @@ class WarmProcess:
         self._began_at = 0.0  # When the running call did.
         self._reveal: TimerHandle | None = None
         self._spare = str(Path(slot.output(first.task)).parents[1] / "warm" / token_hex(8))
+        environment = slot.environment(first.task, first.context.environment)
         self._tokens_out, self._tokens_in = os.pipe()
         os.set_blocking(self._tokens_out, False)
-        environment = slot.environment(first.task, first.context.environment)
-        self._child = Child(
-            self._host,
-            "serve_calls",
-            first.context,
-            environment,
-            self._spare,
-            self._answered,
-            self._exited,
-            {TOKENS_FD: self._tokens_out},
-        )
+        fds = {TOKENS_FD: self._tokens_out}
+        try:
+            self._child = Child(
+                self._host, "serve_calls", first.context, environment, self._spare, self._answered, self._exited, fds
+            )
+        except OSError:
+            self._close_tokens()
+            raise
 
     def run(self, slot: Slot, lease: list[Work]) -> None:
         self._slot, slot.process = slot, self._child.process
@@ -127,6 +125,10 @@ class WarmProcess:
             return len(os.read(self._tokens_out, most)) if most > 0 else 0
         except BlockingIOError:
             return 0
+
+    def _close_tokens(self) -> None:
+        os.close(self._tokens_in)
+        os.close(self._tokens_out)
 
     def _reveal_prints(self) -> None:
         self._child.pass_on()
@@ -168,8 +170,7 @@ class WarmProcess:
 
     def _exited(self, exit: Exit) -> None:
         never_began = self._take_tokens(len(self._lease)) == len(self._lease)
-        os.close(self._tokens_in)
-        os.close(self._tokens_out)
+        self._close_tokens()
         if self._lease:
             self._leave_slot()
             if never_began and self._has_served and exit.ending != "stopped":

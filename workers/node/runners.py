@@ -79,7 +79,7 @@ class Slot(Protocol):
 
 
 class Host(Protocol):
-    """What the node does for its runners. Children never get the Redis password, so their data passes through here."""
+    """What the node does for its runners. Only RQ jobs get the Redis password. Others' data passes through here."""
 
     name: str
     loop: AbstractEventLoop  # For pipes (`add_reader`), timers, and results from threads.

@@ -16,9 +16,7 @@ def hand_back(link: Link, queues: Sequence[str], workloads: Mapping[str, str]) -
 
 
 def cancel(link: Link, workloads: Sequence[str]) -> None:
-    sender, requests = (
-        Sender(link),
-        [{"type": "workload.cancelled", "workload": job, "force": True} for job in workloads],
-    )
+    sender = Sender(link)
+    requests = [{"type": "workload.cancelled", "workload": job, "force": True} for job in workloads]
     for start in range(0, len(requests), IN_SCRIPT):
         sender.ask(requests[start : start + IN_SCRIPT])

@@ -7,7 +7,6 @@ import orjson
 
 from ...events import limits
 from ...events.connection import Entry, Link
-from ...events.documents import NESTING
 
 _ENTRIES_IN_READ = 1000
 _EVENTS_IN_BURST = 2000  # A burst ends with the message that passes this.
@@ -57,10 +56,10 @@ def is_too_deep(event: object) -> bool:
         written = orjson.dumps(event)
     except orjson.JSONEncodeError:  # It writes fewer levels than it reads.
         return True
-    if written.count(b"[") + written.count(b"{") <= NESTING:
+    if written.count(b"[") + written.count(b"{") <= limits.NESTING:
         return False
     level: Any = [[event]]
-    for _ in range(NESTING + 1):
+    for _ in range(limits.NESTING + 1):
         values = (outer.values() if isinstance(outer, dict) else outer for outer in level)
         if not (level := [inner for each in values for inner in each if isinstance(inner, _CONTAINERS)]):
             return False

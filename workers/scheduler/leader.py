@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...events.codec import Position
-from ...events.documents import NESTING
+from ...events.limits import NESTING
 from ...events.log import FORMAT
 from ...events.orders import Receipt, Reply
 from ...projections.cluster import Cluster
@@ -115,7 +115,7 @@ class Leader:
         mail: dict[str, list[object]] = {}
         for message, its_receipts in zip(messages, receipts, strict=True):
             if message.reply_number is not None:
-                reply = Reply(type="reply", number=message.reply_number, seq=cluster.seq, receipts=its_receipts)
+                reply = Reply(type="reply", number=message.reply_number, receipts=its_receipts)
                 mail.setdefault(message.sender, []).append(reply)
         for sender in mail | step.mail:
             commit.mail(sender, [*mail.get(sender, ()), *step.mail.get(sender, ())])

@@ -1,6 +1,5 @@
 """The leader's own pulse, and its ear for the heartbeats of nodes and clients."""
 
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from ...events.errors import Refused
 from ...events.keys import NODE_SENDER
 from ...projections.cluster import Cluster
 from ..presence import HEARTBEAT_S, is_present
+from ..settings import setting
 from .election import LEASE_S, Term
 
 NODE_TIMEOUT_S = 10.0
@@ -23,10 +23,7 @@ _ROUND_S = LEASE_S / 4
 
 
 def node_timeout_s() -> float:
-    try:
-        timeout_s = parse_duration(os.environ.get("COHORTQ_NODE_TIMEOUT") or NODE_TIMEOUT_S)
-    except Refused as error:
-        raise Refused(f"COHORTQ_NODE_TIMEOUT: {error}") from None
+    timeout_s = setting("COHORTQ_NODE_TIMEOUT", parse_duration, NODE_TIMEOUT_S)
     if timeout_s < 2 * HEARTBEAT_S:
         raise Refused(f"COHORTQ_NODE_TIMEOUT must be at least {2 * HEARTBEAT_S:g} s, which is two heartbeats.")
     return timeout_s
