@@ -31,6 +31,7 @@ class Obstacle(TypedDict):
     workloads: NotRequired[list[str]]  # Those that it waits for, or behind.
     holders: NotRequired[list[Holder]]
     selector: NotRequired[dict[str, list[str]]]  # The labels that a node needs, its flavors' included.
+    node: NotRequired[str]  # The only one that will do.
     ruled_out: NotRequired[dict[str, int]]  # How many nodes each constraint rules out.
 
 

@@ -1,17 +1,22 @@
 """What stands between a workload and its start, in words and numbers. Every check is the cycle's own."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from ..events.amounts import format_amounts
 from ..events.durations import format_duration
 from ..projections.cluster import Cluster
+from ..projections.nodes import room_of
 from ..projections.quotas import Queue
 from ..projections.workloads import Grant, Shape, Workload
-from .assess import Fits, assess
+from .assess import assess
 from .backfill import Reservation, Reservations, ask_for_lost_bundles, way_past
-from .groups import usable_bundles
+from .groups import spot_in_group, usable_bundles
+from .heads import Head, in_order
 from .obstacle import Obstacle, holders_of, listed
-from .shortages import no_room, shortages
+from .prospects import is_throttled, prospect
+from .shortages import no_room, room_lacking, shortages
+from .suppose import Lifted
 
 
 def obstacles(cluster: Cluster, workload: Workload) -> list[Obstacle]:
@@ -21,13 +26,23 @@ def obstacles(cluster: Cluster, workload: Workload) -> list[Obstacle]:
         return [each for grant in (workload.grants or {}).values() for each in _of_grant(cluster, grant)][:1]
     found = list(_of_workload(cluster, workload))
     if "group" in shape.needs:
-        return found + list(_in_group(cluster, shape))
+        found += _in_group(cluster, shape)
+    else:
+        found += _in_queue(cluster, workload)
+    return found or [{"reason": "order", "text": "It fits, and is yet to be tried.", "wakes": "the next pass"}]
+
+
+def _in_queue(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
+    shape = workload.shape
     if stopped := queue_trouble(cluster, shape):
-        found.append({"reason": "held", "text": stopped, "wakes": "a change of the queue"})
+        yield {"reason": "held", "text": stopped, "wakes": "a change of the queue"}
     if queue := cluster.quotas.queue_behind(shape.needs["queue"]):
-        lacks = shortages(cluster, queue, shape)
-        found += lacks + list(_order(cluster, queue, workload, fits=not lacks))
-    return found
+        lacks = shortages(cluster, queue, workload)
+        yield from lacks
+        if ahead := _behind(cluster, queue, workload) or _held_back(cluster, queue, workload, lacks):
+            yield ahead
+    else:
+        yield from room_lacking(cluster, shape, {})
 
 
 def queue_trouble(cluster: Cluster, shape: Shape) -> str | None:
@@ -46,7 +61,7 @@ def _of_workload(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
         before = [each for each in cluster.workloads.values() if each.dependants and workload.id in each.dependants]
         text = f"It runs after {listed(each.label for each in before)}."
         yield {"reason": "dependency", "text": text, "wakes": "their success", "workloads": [w.id for w in before]}
-    if workload.throttle and workload.granted >= workload.throttle:
+    if is_throttled(workload):
         text = f"It runs at most {workload.throttle} tasks at once."
         yield {"reason": "held", "text": text, "wakes": "the end of one of its tasks", "workloads": [workload.id]}
 
@@ -65,12 +80,26 @@ def _of_grant(cluster: Cluster, grant: Grant) -> Iterator[Obstacle]:
 
 
 def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
-    group, usable = cluster.workloads[shape.needs["group"]], usable_bundles(cluster, shape)
+    group = cluster.workloads[shape.needs["group"]]
+    usable = {
+        number: place
+        for number, place in usable_bundles(cluster, shape).items()
+        if room_of(place.bundle).fits(shape.request)
+    }
     which = f"bundle {shape.needs['bundle']}" if "bundle" in shape.needs else "a bundle"
     if not usable:
-        text = f"It waits for {which} of {group.label} to be placed where it can run."
-        yield {"reason": "group", "text": text, "wakes": "the group's commit", "workloads": [group.id]}
-    elif not any(each.inside and each.inside.fits(shape.request) for each in usable.values()):
+        selector, grant = shape.needs.get("selector", {}), group.own_grant()
+        labels = listed(f"{key}={'|'.join(values)}" for key, values in selector.items())
+        where = f"on a node with {labels}" if labels else "where it can run"
+        whole = grant and len(grant.bundles_in("committed")) == len(grant.places)
+        yield {
+            "reason": "group",
+            "text": f"It waits for {which} of {group.label} to be placed {where}.",
+            "wakes": "a change of the group's nodes" if whole else "the group's commit",
+            "workloads": [group.id],
+            "selector": selector,
+        }
+    elif spot_in_group(cluster, shape) is None:
         members = (cluster.workloads[member] for member in group.members or ())
         grants = (grant for member in members for grant in (member.grants or {}).values())
         inside = [grant for grant in grants if any(each and each.in_bundle in usable for each in grant.places)]
@@ -82,27 +111,53 @@ def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
         }
 
 
-def _order(cluster: Cluster, queue: Queue, workload: Workload, fits: bool) -> Iterator[Obstacle]:
+def _behind(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | None:
+    if queue.spec["strategy"] != "StrictFIFO":
+        return None
+    ahead = [cluster.workloads[group.workload] for group in cluster.broken.values() if group.queue is queue]
+    if queue.line and queue.line.first_key() < _rank(workload):
+        ahead.append(queue.line.first().waiting.first())
+    if not ahead:
+        return None
+    return _after(ahead, f"It is behind {listed(each.label for each in ahead)} in {queue.name}, which is StrictFIFO.")
+
+
+def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[Obstacle]) -> Obstacle | None:
+    """For whom it would be kept waiting even with the quota that it lacks. New room may change any reservation."""
     shape = workload.shape
-    if queue.spec["strategy"] == "StrictFIFO":
-        broken = [cluster.workloads[group.workload] for group in cluster.broken.values() if group.queue is queue]
-        first = queue.line.first() if queue.line else None
-        ahead = [first.waiting.first()] if first and first.rank and first.rank < _rank(workload) else []
-        if ahead := broken + ahead:
-            text = f"It is behind {ahead[0].label} in {queue.name}, which is StrictFIFO."
-            yield {"reason": "order", "text": text, "wakes": "that job's start or end", "workloads": [ahead[0].id]}
-            return
-    if not (fits and shape.waiting and shape.parking and shape.parking.reason == "order"):
-        return
-    if isinstance(verdict := assess(cluster, queue, shape), Fits):
-        binding = Reservations(cluster, cluster.now).binding(shape, queue.reserver is not shape, preempting=False)
-        way = way_past(cluster, shape, verdict, [each for each in binding if each.ways and not each.fits_now])
-        if isinstance(way, Reservation):
-            yield _reserved(cluster, way)
-            return
-    heads = [each.line.first().waiting.first() for each in queue.tree.strict_queues if each.line and each is not queue]
-    text = f"The quota that it needs is kept for {listed(each.label for each in heads) or 'work that goes first'}."
-    yield {"reason": "order", "text": text, "wakes": "that job's start or end", "workloads": [w.id for w in heads]}
+    if not all("resource" in each for each in lacks):
+        return None
+    with prospect(cluster, queue, workload, lacks) as fits:
+        if fits is None or shape.queue is None:
+            return None
+        first = queue.reserver.rank if queue.reserver else None
+        passing = queue.reserver is not shape and first is not None and first < _rank(workload)
+        with Lifted(fits.victims):
+            binding = Reservations(cluster, cluster.now).binding(shape, passing, bool(fits.victims))
+            way = way_past(cluster, shape, fits, [each for each in binding if each.ways and not each.fits_now])
+            if isinstance(way, Reservation):
+                return _reserved(cluster, way)
+        if lacks or not (shape.waiting and shape.parking and shape.parking.reason == "order"):
+            return None
+        ahead = _strict_heads_before(cluster, Head(queue, shape, _rank(workload), 0, fits))
+    if not (ahead or workload.turn):
+        return None
+    labels = listed(each.label for each in ahead) or "work that goes first"
+    return _after(ahead, f"The quota that it needs is kept for {labels}.")
+
+
+def _strict_heads_before(cluster: Cluster, ours: Head) -> list[Workload]:
+    heads = [ours]
+    for queue in ours.queue.tree.strict_queues:
+        if queue.line and not queue.inactive and queue is not ours.queue:
+            shape = queue.line.first()
+            heads.append(Head(queue, shape, queue.line.first_key(), 0, assess(cluster, queue, shape)))
+    before = takewhile(lambda head: head is not ours, in_order(heads, cluster.quotas.fair_sharing))
+    return [head.shape.waiting.first() for head in before if head.verdict.choice]
+
+
+def _after(ahead: list[Workload], text: str) -> Obstacle:
+    return {"reason": "order", "text": text, "wakes": "that job's start or end", "workloads": [w.id for w in ahead]}
 
 
 def _rank(workload: Workload) -> tuple[int, int]:
@@ -117,4 +172,4 @@ def _reserved(cluster: Cluster, reservation: Reservation) -> Obstacle:
     else:
         due = format_duration(reservation.start.time - cluster.now)
         text = f"It could delay {holder}, which is reserved a start in {due}. With a --time below that, it would pass."
-    return {"reason": "order", "text": text, "wakes": "that job's start or end", "workloads": [reservation.workload.id]}
+    return _after([reservation.workload], text)

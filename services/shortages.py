@@ -9,12 +9,14 @@ from ..events.quotas import DEFAULT_FLAVOR
 from ..projections.cluster import Cluster
 from ..projections.nodes import Node
 from ..projections.quotas import Option, Queue, Slot
-from ..projections.workloads import Shape
+from ..projections.workloads import Shape, Workload
+from .affinity import doom
 from .backfill import lacking_on_nodes
 from .constraints import unmatched_key, untolerated
 from .flavors import combinations, matching_by_group, uncovered
 from .obstacle import Obstacle, holders_of, listed
 from .placement import Ask, ask_of, could_ever_place, place
+from .prospects import prospect
 
 
 def impossibility(cluster: Cluster, shape: Shape) -> str | None:
@@ -31,17 +33,50 @@ def impossibility(cluster: Cluster, shape: Shape) -> str | None:
     return " ".join(texts[0]) if texts else _no_flavor(queue, shape)
 
 
-def shortages(cluster: Cluster, queue: Queue, shape: Shape) -> list[Obstacle]:
-    """Of the flavors in which it lacks the least."""
-    found = []
+def shortages(cluster: Cluster, queue: Queue, workload: Workload) -> list[Obstacle]:
+    """Of the flavors in which it lacks the least. What it could take by preempting isn't lacking."""
+    shape, found = workload.shape, []
     for option in combinations(matching_by_group(cluster, queue, shape)):
         lacks = [_no_quota(cluster, queue, *pair) for pair in option.charge.items() if not queue.fits(dict([pair]))]
-        if shape.on_nodes and place(cluster, ask := ask_of(cluster, shape, option.flavors)) is None:
-            lacks.append(no_room(cluster, ask))
-        found.append(lacks)
+        lacks += room_lacking(cluster, shape, option.flavors)
+        found.append((_needed(cluster, queue, workload, option, lacks), option))
     if not found:
-        return [{"reason": "quota", "text": _no_flavor(queue, shape), "wakes": "a change of quotas", "never": True}]
-    return min(found, key=lambda lacks: (any(each.get("never") for each in lacks), len(lacks)))
+        text = _no_flavor(queue, shape)
+        no_flavor: Obstacle = {"reason": "quota", "text": text, "wakes": "a change of quotas", "never": True}
+        return [no_flavor, *room_lacking(cluster, shape, {})]
+    lacks, option = min(found, key=lambda pair: (any(each.get("never") for each in pair[0]), len(pair[0])))
+    return _needed(cluster, queue, workload, option, lacks, any_flavor=True) if len(found) > 1 else lacks
+
+
+def _needed(
+    cluster: Cluster, queue: Queue, workload: Workload, option: Option, lacks: list[Obstacle], any_flavor: bool = False
+) -> list[Obstacle]:
+    """Leave out, last first, each shortage that it would get past once the others were lifted."""
+    for lack in reversed(lacks):
+        others = [each for each in lacks if each is not lack]
+        # New room has the labels of this option, so it is of no use to another.
+        free_to_choose = any_flavor and all("resource" in each for each in others)
+        with prospect(cluster, queue, workload, others, None if free_to_choose else option) as fits:
+            needless = fits is not None
+        if needless:
+            return _needed(cluster, queue, workload, option, others, any_flavor)
+    return lacks
+
+
+def room_lacking(cluster: Cluster, shape: Shape, flavors: dict[str, str]) -> list[Obstacle]:
+    if not shape.on_nodes:
+        return []
+    ask = ask_of(cluster, shape, flavors)
+    if fault := doom(cluster, shape):
+        node, text = shape.needs["affinity"]["node"], f"{fault} It will fail in its turn, unless that changes."
+        return [
+            {"reason": "nodes", "text": text, "wakes": f"a change of {node}", "node": node, "selector": _labels(ask)}
+        ]
+    return [] if place(cluster, ask) is not None else [no_room(cluster, ask)]
+
+
+def _labels(ask: Ask) -> dict[str, list[str]]:
+    return {key: list(values) for key, values in ask.selector.items()}
 
 
 def _no_flavor(queue: Queue, shape: Shape) -> str:
@@ -116,10 +151,13 @@ def _asked(ask: Ask) -> str:
 
 def no_room(cluster: Cluster, ask: Ask) -> Obstacle:
     obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "ruled_out": _ruled_out(cluster, ask)}
-    obstacle["selector"] = {key: list(values) for key, values in ask.selector.items()}
+    obstacle["selector"] = _labels(ask)
+    reshaping, freeing = "a node that joins, grows or is uncordoned", "room that frees on such a node, or a new node"
+    if ask.pinned and ask.preferred:
+        obstacle["node"] = name = ask.preferred.name
+        reshaping, freeing = f"a change of {name}, or its uncordoning", f"room that frees on {name}"
     if not could_ever_place(cluster, ask):
-        text = _too_much_for_nodes(cluster, ask)
-        return {**obstacle, "text": text, "wakes": "a node that joins, grows or is uncordoned", "never": True}
+        return {**obstacle, "text": _too_much_for_nodes(cluster, ask), "wakes": reshaping, "never": True}
     nodes, names = list(filter(ask.could_use, cluster.nodes.by_name.values())), sorted(lacking_on_nodes(cluster, ask))
     most = format_amounts({name: max(0, *(node.free.get(name, 0) for node in nodes)) for name in names})
     text = f"It needs {_asked(ask)}; the most that is free on a node that could hold it is {most}."
@@ -127,7 +165,7 @@ def no_room(cluster: Cluster, ask: Ask) -> Obstacle:
         text += " Some of that is shares of different GPUs."
     grants = {number: cluster.grants[number] for node in nodes for number in node.grants}
     holders = holders_of(cluster, [grant for grant in grants.values() if grant.queue], names)
-    return {**obstacle, "text": text, "wakes": "room that frees on such a node, or a new node", "holders": holders}
+    return {**obstacle, "text": text, "wakes": freeing, "holders": holders}
 
 
 def _ruled_out(cluster: Cluster, ask: Ask) -> dict[str, int]:
