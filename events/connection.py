@@ -10,6 +10,7 @@ import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 
 from .errors import Refused
 from .keys import Keys
@@ -89,6 +90,17 @@ class _Packer:
         return self.pack(name, *(bytes(each) if isinstance(each, bytearray) else each for each in arguments))
 
 
+class _Sentinels(redis.Sentinel):
+    def discover_master(self, service_name: str) -> Any:
+        """redis-py's error spells out every setting of every connection, each before the reason that it failed."""
+        try:
+            return super().discover_master(service_name)
+        except MasterNotFoundError as error:
+            reasons = re.findall(r"> - (?:\S+: )?(.*?)\.?(?=, <|$)", str(error))
+            told = f" ({'; '.join(dict.fromkeys(reasons))})" if reasons else ""
+            raise MasterNotFoundError(f"No sentinel names a working primary for {service_name!r}{told}") from None
+
+
 def connect(url: str, cluster: str = "default") -> Link:
     """Nothing is sent yet. A failed command is never repeated for you, as only its caller knows if that is safe."""
     options: dict[str, Any] = {
@@ -119,7 +131,7 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
         raise ValueError("no service")
     hosts = [urlsplit("//" + host) for host in parts.netloc.rpartition("@")[2].split(",")]
     options = options | {"username": unquote(parts.username or "") or None, "password": unquote(parts.password or "")}
-    sentinel: Any = redis.Sentinel(
+    sentinel: Any = _Sentinels(
         [(host.hostname or "", host.port or 26379) for host in hosts],
         sentinel_kwargs=options | {"socket_timeout": 1, "socket_connect_timeout": 1},
     )

@@ -136,6 +136,7 @@ class Program(TypedDict, total=False):
     env: bool  # Whether `Keys.environment` holds one.
     payload: str  # Names what a call, an actor or an RQ job runs.
     context: str  # Names the interpreter, directory and environment that runs it.
+    function: str  # For listings. A batch of calls has that of its first.
 
 
 class WorkloadSubmitted(Envelope, Needs):

@@ -114,6 +114,7 @@ class Submit(Request):
     rq: bool = False
     payload: Name | None = None
     context: Name | None = None
+    function: Name | None = None
     client: Name | None = None
     detached: bool = False
 

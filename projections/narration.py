@@ -31,7 +31,7 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
     "capacity": format_amounts,
     "bundles": lambda bundles: _bundles(bundles) if bundles and isinstance(bundles[0], dict) else _plain(bundles),
     "spots": lambda spots: " ".join(map(_spot, spots)),
-    "program": lambda program: shlex.join(program.get("command", ())),
+    "program": lambda program: program.get("function") or shlex.join(program.get("command", ())),
     "array": lambda spans: f"{count_tasks(spans):,} tasks",
     "indexes": lambda indexes: "" if indexes == [0] else _plain(indexes),
     "index": lambda index: str(index or ""),
@@ -49,24 +49,29 @@ class Narrator:
         self._pass = 0
         self._facts: dict[int, str] = {}  # Of the present pass.
 
+    def note(self, event: Event) -> None:
+        """See an event that is not to be told."""
+        if event["pass"] != self._pass:
+            self._pass, self._facts = event["pass"], {}
+        if "cause" not in event:
+            self._facts[event["seq"]] = event["type"]
+        if event["type"] == "workload.submitted" and "name" in event:
+            self._names[event["workload"]] = event["name"]
+        elif event["type"] == "workload.ended":
+            self._names.pop(event["workload"], None)
+
     def tell(self, event: Event) -> str:
         """One line, in which users' text is not yet made inert."""
         fields: Any = event
         kind, workload = event["type"], fields.get("workload")
-        if event["pass"] != self._pass:
-            self._pass, self._facts = event["pass"], {}
-        if kind == "workload.submitted" and "name" in fields:
-            self._names[workload] = fields["name"]
-        words = [f"{kind:<21}", self._job(workload) if workload else fields.get("name", "")]
+        subject = self._job(workload) if workload else fields.get("name", "")  # Its end forgets its name.
+        self.note(event)
+        words = [f"{kind:<21}", self._job(workload) if kind == "workload.submitted" else subject]
         for name, value in fields.items():
             if name not in _UNTOLD and (text := self._value(kind, name, value)):
                 words.append(f"{name}={text[:_LONGEST_VALUE]}{'…' * (len(text) > _LONGEST_VALUE)}")
         if "cause" in event:
             words.append(f"(cause: {event['cause']} {self._facts.get(event['cause'], '')}".rstrip() + ")")
-        else:
-            self._facts[event["seq"]] = kind
-        if kind == "workload.ended":
-            self._names.pop(workload, None)
         return "  ".join(filter(None, words)).replace("\n", "\\n").replace("\t", "\\t")
 
     def _job(self, identity: str) -> str:

@@ -139,6 +139,7 @@ def described(record: WorkloadRecord) -> dict[str, Any]:
     shown.update(
         waits=record.get("waits"),
         command=program.get("command"),
+        function=program.get("function"),
         chdir=program.get("chdir"),
         resources=bundles[0],
         bundles=bundles,

@@ -116,6 +116,8 @@ class _Cycle:
         losers = []
         reserved: list[tuple[Queue, Charge]] = []  # Counted as used for the rest of the cycle.
         for head in in_order(heads, self.cluster.quotas.fair_sharing) if len(heads) > 1 else heads:
+            if self.step.admissions >= ADMISSIONS_IN_PASS:
+                break
             self.step.cause = head.cause
             match head.verdict:
                 case _ if head.shape.rank != head.rank and not head.asleep:

@@ -57,7 +57,7 @@ def _with_a_task_ended(cluster: Cluster, workload: Workload) -> Iterator[None]:
     ends_at = grant.ends_at
     set_end(cluster, grant, None)  # Or a reservation would count on its end once more.
     try:
-        with Lifted([grant]), _set(grant.queue, grants=others):
+        with Lifted([grant]), _set(grant.queue, grants=others, by_priority=None):
             yield
     finally:
         set_end(cluster, grant, ends_at)

@@ -165,7 +165,7 @@ def _program(request: Submit) -> dict[str, object]:
     if request.env and (bad := next((name for name in request.env if "=" in name), None)):
         raise Refused(f"env: the name {bad.partition('=')[0]!r} is followed by `=`, which no name can hold.")
     program: dict[str, object] = {}
-    for name in "command", "chdir", "payload", "context":
+    for name in "command", "chdir", "payload", "context", "function":
         if value := getattr(request, name):
             program[name] = value
     if request.env is not None:

@@ -1,7 +1,7 @@
 """`cohortq events`: the log, for people or as an export."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from itertools import compress
@@ -72,7 +72,7 @@ def events(
             if as_json:
                 _print_lines(list(compress(batch.lines, wanted)))
             else:
-                _print_told(compress(zip(batch.events, map(narrator.tell, batch.events), strict=True), wanted))
+                _print_told(narrator, batch.events, wanted)
             if not last.is_after(batch.events[-1]):
                 return
 
@@ -133,6 +133,12 @@ def _print_lines(lines: list[bytes]) -> None:
         click.echo(b"\n".join(lines))
 
 
-def _print_told(told: Iterable[tuple[Event, str]]) -> None:
-    if lines := [f"{event['seq']:>7}  {format_time(event['time'])}  {text}" for event, text in told]:
+def _print_told(narrator: Narrator, events: list[Event], wanted: list[bool]) -> None:
+    lines = []
+    for event, is_wanted in zip(events, wanted, strict=True):
+        if is_wanted:
+            lines.append(f"{event['seq']:>7}  {format_time(event['time'])}  {narrator.tell(event)}")
+        else:
+            narrator.note(event)
+    if lines:
         say("\n".join(lines))

@@ -65,7 +65,7 @@ def _documents_of(file: str) -> list[Document]:
 
 def _rehearse(link: Link, request: Request) -> tuple[Receipt, dict[str, list[str]]]:
     """What the scheduler would answer, and the workloads that it would touch."""
-    from ..services.explain import dry_run
+    from ..services.dry_run import dry_run
     from ..workers.history import latest_state
 
     cluster, _ = latest_state(link)

@@ -17,7 +17,7 @@ from .job_flags import read_flags
 from .terminal import notice
 
 if TYPE_CHECKING:
-    from ..services.explain import DryRun
+    from ..services.dry_run import DryRun
 
 _DOCUMENTS = (".yaml", ".yml", ".json", ".jsonl")
 
@@ -79,7 +79,7 @@ class Submission:
 
     def rehearse(self, link: Link) -> "DryRun":
         """What the scheduler would do with it now."""
-        from ..services.explain import dry_run
+        from ..services.dry_run import dry_run
         from ..workers.history import latest_state
 
         cluster, _ = latest_state(link)

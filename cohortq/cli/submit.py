@@ -11,7 +11,7 @@ from .submission import JobCommand, print_changes, read_submission
 from .terminal import say, say_json
 
 if TYPE_CHECKING:
-    from ..services.explain import DryRun
+    from ..services.dry_run import DryRun
 
 
 @click.command(cls=JobCommand)

@@ -27,10 +27,16 @@ def _command(record: WorkloadRecord) -> str | None:
     return shlex.join(record["submission"].get("program", {}).get("command", ())) or None
 
 
+def _function(record: WorkloadRecord) -> str | None:
+    return record["submission"].get("program", {}).get("function")
+
+
 def _label(record: WorkloadRecord) -> str:
+    if record["kind"] == "rq" and _function(record):  # Its name is its id in RQ, which says little.
+        return f"{record['name']} ({_function(record)})"
     if record["name"]:
         return record["name"]
-    command = _command(record) or f"({record['kind']})"
+    command = _command(record) or _function(record) or f"({record['kind']})"
     return command if len(command) <= _COMMAND_SHOWN else command[: _COMMAND_SHOWN - 1] + "…"
 
 
@@ -85,6 +91,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "tasks": _tasks(record),
             "failed": indexes_text(record.get("failed_indexes", [])) or None,
             "command": _command(record),
+            "function": _function(record),
             "directory": submission.get("program", {}).get("chdir"),
             "user": record["user"],
             "queue": record["queue"],

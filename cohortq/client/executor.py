@@ -66,6 +66,7 @@ class Client(futures.Executor):
             if batch and (future := batch.add(function, arguments, self)):
                 return future
             batch = Batch(session, self._fields, self._group, context)
+            batch.name_function(name)
             session.open_batches[batch.alike] = batch
             future = batch.add(function, arguments, self)
             session.submit(batch)
@@ -86,6 +87,7 @@ class Client(futures.Executor):
         state.construction = [(body, pickles.dumps_arguments(args, kwargs, name))]
         state.context = session.contexts.current()
         pickles.check_size(sum(map(len, state.construction[0])), f"{name} and its arguments")
+        state.name_function(name)
         self._submit(state)
         return Actor(state, cls if isinstance(cls, type) else None)
 

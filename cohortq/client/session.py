@@ -18,7 +18,7 @@ from ..events.orders import Receipt
 from ..events.streams import unreachable
 from ..workers.calls.storage import context_key, keys_of
 from ..workers.local import open_cluster
-from ..workers.presence import Presence
+from ..workers.presence import Presence, check_cluster
 from ..workers.submitter import user_name
 from .contexts import Contexts
 from .mailbox import Mailbox
@@ -40,6 +40,7 @@ class Session:
             link.redis.ping()
         except redis.RedisError as error:
             raise unreachable(link, error) from None
+        check_cluster(link, logger.warning)
         self.link = link
         self.address = redacted(link.url), link.keys.cluster
         self.outbox = Outbox(link)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 
+from ..events import limits
 from ..events.connection import Command
 from ..events.errors import Refused
 from ..events.log import Event
@@ -49,6 +50,10 @@ class Submission:
     @property
     def detached(self) -> bool:
         return bool(self.fields.get("detached"))
+
+    def name_function(self, name: str) -> None:
+        if name and name.isprintable():
+            self.fields["function"] = name[: limits.NAME_LENGTH]
 
     def await_id(self) -> str:
         first = awaited(self.receipt)

@@ -64,7 +64,7 @@ class Rerun:
             for name, node in self._changes.nodes.items():
                 if node:
                     joined: Any = {"type": "node.joined", "node": name, "address": "", "capacity": node.resources}
-                    joined |= {"labels": node.labels or {}, "taints": node.taints or []}
+                    joined |= {"labels": node.labels or {}, "taints": [each.logged() for each in node.taints or ()]}
                     accept(step, joined | {"incarnation": f"node-added-{name}"})
         self._count()
 

@@ -1,5 +1,6 @@
 """Commands that meet a cluster that is mistyped, starting or restarting."""
 
+import re
 from contextlib import ExitStack
 from subprocess import PIPE
 from types import SimpleNamespace
@@ -9,12 +10,13 @@ import pytest
 from click.testing import CliRunner
 from redis import Redis
 
+from cohortq import Client, Unreachable
 from cohortq.cli import status
 from cohortq.events.connection import connect
 from cohortq.workers import presence
 from cohortq.workers.presence import Presence, check_cluster
 from cohortq.workers.views import PROJECTOR
-from tests.harness import PATIENCE_S
+from tests.harness import PATIENCE_S, free_port
 from tests.views.stage import Stage
 
 
@@ -68,3 +70,21 @@ def test_status_lets_workers_reconnect_only_to_a_server_that_has_just_started(se
     with ExitStack() as workers:
         shown = CliRunner().invoke(status.status, ["--json", "--url", server.url], catch_exceptions=False)
     assert orjson.loads(shown.stdout)["leader"] == leader
+
+
+def test_a_wrong_sentinel_address_is_one_line_with_each_reason(cli, make_server):
+    closed, plain = free_port(), make_server(port=free_port(), requirepass="other").options["port"]
+    hosts = f"127.0.0.1:{closed},127.0.0.1:{plain}"
+
+    assert re.fullmatch(
+        rf"cohortq: Redis at redis\+sentinel://\S+@{hosts}/main is out of reach: No sentinel names a working primary "
+        rf"for 'main' \(Error \d+ connecting to 127.0.0.1:{closed}. Connection refused; invalid username[^<]*\)\.\n",
+        cli.refusal("list", "--url", f"redis+sentinel://:secret@{hosts}/main"),
+    )
+
+
+def test_a_client_is_refused_a_mistyped_cluster_too(server, monkeypatch):
+    monkeypatch.setenv("COHORTQ_CLUSTER", "defualt")
+    monkeypatch.setattr(presence, "START_UP_S", 0)
+    with Presence(server.link, "scheduler:a"), pytest.raises(Unreachable, match="There is no cluster 'defualt'"):
+        Client(server.url)

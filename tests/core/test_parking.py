@@ -3,6 +3,7 @@ import sys
 import orjson
 import pytest
 
+from cohortq.services.passes import ADMISSIONS_IN_PASS
 from cohortq.services.requeue import QUEUES_OFFERED_AT_ONCE
 from tests.core.stories import Story
 
@@ -141,7 +142,7 @@ def test_freed_room_is_offered_to_a_few_queues_and_not_to_all():
 def test_a_long_pass_pauses_and_the_next_goes_on_where_it_stopped():
     story = Story(n1={"cpu": 1200})
     story.submit("array", array="0-1999")
-    assert len(story.logged("pass.paused")) == 2
+    assert len(story.logged("pass.paused")) == 1200 // ADMISSIONS_IN_PASS
     assert [event["index"] for event in story.logged("workload.admitted")] == list(range(1200))
 
 

@@ -9,8 +9,9 @@ import pytest
 from cohortq.events.quotas import plain_queue
 from cohortq.projections.fold import fold
 from cohortq.services.cycle import settle
+from cohortq.services.dry_run import dry_run
 from cohortq.services.endings import stop
-from cohortq.services.explain import dry_run, explain
+from cohortq.services.explain import explain
 from cohortq.services.invariants import violations
 from cohortq.services.passes import Pass
 from cohortq.services.reactions import accept

@@ -205,3 +205,10 @@ def test_the_command_prints_both_sides_and_how_unfinished_jobs_are_treated(cli, 
     (tmp_path / "more.yaml").write_text("queues: {a: {quota: {cpu: 4}}}")
     said = cli("replay", log, "--with", "more.yaml").stdout
     assert all(words in said for words in ("happened", "what if", "30s", "100% cpu", "never finished"))
+
+
+def test_an_added_node_with_a_taint_takes_no_work_that_does_not_tolerate_it():
+    virtual = recorded(job("array", array="0-7"), quota=8)
+    happened, tainted = compared(virtual, "nodes: {more: {resources: {cpu: 8}, taints: [spot]}}")
+    _, plain = compared(virtual, "nodes: {more: {resources: {cpu: 8}}}")
+    assert plain["worst_wait_s"] == 0 < tainted["worst_wait_s"] == happened["worst_wait_s"]

@@ -206,3 +206,10 @@ def test_published_events_show_in_the_log(client):
     assert next(client.events(after=int(job) - 1))["program"]["command"] == ["true"]
     with pytest.raises(Refused, match="comand"):
         client.publish({"type": "workload.submitted", "comand": ["true"]})
+
+
+def test_a_call_is_listed_by_its_function(client, shared_cluster):
+    future = client.submit(pow, 2, 10)
+    assert shared_cluster.cli.json("show", future.job)["function"] == "pow"
+    rows = [line.split()[:2] for line in shared_cluster.cli("list", "--all").stdout.splitlines()]
+    assert [future.job, "pow"] in rows

@@ -194,3 +194,12 @@ def test_jobs_run_changed_code_and_the_password_is_in_no_environment_or_command_
     shop.open("gate")
     module.write_text("def price(): return 2")
     assert shop.result(shop.queue.enqueue("prices.price")) == 2
+
+
+def test_a_job_is_listed_by_its_function_without_its_arguments(cluster, shop, start_bridge):
+    start_bridge(cluster)
+    job, described = shop.enqueue("add", "s3cret", ""), shop.enqueue("add", 1, 2, description="For Ann (s3cret)")
+
+    assert [workload_of(cluster, each)["program"].get("function") for each in (job, described)] == ["shop.add", None]
+    assert f"{job.id} (shop.add)" in cluster.cli("list", "--all").stdout
+    assert "s3cret" not in cluster.cli("events", "--json").stdout

@@ -154,3 +154,15 @@ def test_events_finds_the_latest_job_of_a_name_in_the_views_or_else_in_the_log(v
     viewed.projector.kill()
     eventually(lambda: not count_present(viewed.link, PROJECTOR))
     assert found() == again
+
+
+def test_events_that_are_filtered_out_still_lend_their_names_and_causes(cli, tmp_path):
+    stage = Stage()
+    stage.join("n1", {"cpu": 1})
+    stage.finish(job := stage.submit("train"))
+    export = stage.export(tmp_path / "log.jsonl")
+
+    [ended] = cli("events", export, "--type", "workload.ended").stdout.splitlines()
+
+    assert f"job {job} (train)" in ended and ended.endswith(" task.finished)")
+    assert ended in cli("events", export).stdout.splitlines()

@@ -150,7 +150,7 @@ def test_a_projector_notices_that_its_writes_were_lost(stage, fake_link, views):
 
 
 def test_a_reader_says_so_when_no_projector_runs(stage, fake_link, views, monkeypatch):
-    monkeypatch.setattr(reader, "_START_UP_S", 0.01)
+    monkeypatch.setattr(reader, "START_UP_S", 0.01)
     stage.write_to(fake_link)
     with pytest.raises(Unreachable, match="No projector runs"):
         views.catch_up()

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import re
 import sys
 import time
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 # How far in priority an RQ queue is behind the one before it. Jobs that are put `at_front` use the room between.
 PRIORITY_STEP = 100
+_CALLED = re.compile(rb"[\w.]{1,200}(?=\()")  # How RQ starts a description. Its arguments follow, and are not logged.
 APPLICATION_KEPT_S = 30 * 86_400  # From when a bridge last had a ticket of it.
 
 
@@ -90,16 +92,18 @@ class TicketOffice:
         """Tickets for the first jobs of a queue, of which the first `in_front` were put there `at_front`."""
         reads = self._link.redis.pipeline(transaction=False)
         for job in ids:
-            reads.hmget(queue.job_class.key_for(job), ["enqueued_at", "meta", "status"])
+            reads.hmget(queue.job_class.key_for(job), ["enqueued_at", "meta", "status", "description"])
         issued, leads = f"rq-{time.time_ns():x}-{token_hex(4)}", self._leads[queue.name]
         ahead_of = max(leads.values(), default=0)
         tickets = []
-        for place, (job, (enqueued_at, meta, status)) in enumerate(zip(ids, reads.execute(), strict=True)):
+        for place, (job, (enqueued_at, meta, status, description)) in enumerate(zip(ids, reads.execute(), strict=True)):
             identity, fault = f"{issued}-{place:04}", None if status else "It has expired."
             lead = min(ahead_of + in_front - place, PRIORITY_STEP - 1) if place < in_front else 0
             if lead:
                 leads[identity] = lead
             request = self._request(queue.name, job, identity, lead)
+            if called := _CALLED.match(description or b""):
+                request["function"] = called[0].decode()
             try:
                 wishes = wishes_in(meta, self._serializer)
                 request |= wishes | {"resources": request["resources"] | wishes.get("resources", {})}

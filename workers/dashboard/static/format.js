@@ -42,4 +42,4 @@ export function tick(seconds, span) {
 
 const quoted = (word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
 export const command = (job) => job.command?.map(quoted).join(" ");
-export const label = (job) => job.name ?? command(job) ?? `(${job.kind})`;
+export const label = (job) => job.name ?? command(job) ?? job.function ?? `(${job.kind})`;

@@ -21,16 +21,17 @@ function card(node) {
     ...Object.entries(node.labels).map(([key, value]) => `${key}=${value}`),
     ...node.taints.map(({ key, value, effect }) => `taint ${key}=${value}:${effect}`),
   ];
+  const alive = node.state !== "dead";
   const name = h("h2", {}, h("a", { href: link("timeline", { search: node.name }) }, node.name));
   return h(
     `section.card.node.${node.state}`,
     {},
     h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
     node.reason && note(node.reason),
-    Object.entries(node.capacity).map(
+    Object.entries(alive ? node.capacity : {}).map(
       ([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole),
     ),
-    node.gpus.length > 0 && h("ul.gpus", { "aria-label": "GPUs" }, node.gpus.map(gpu)),
+    alive && node.gpus.length > 0 && h("ul.gpus", { "aria-label": "GPUs" }, node.gpus.map(gpu)),
     tags.length > 0 &&
       h(
         ".tags",
