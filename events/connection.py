@@ -35,12 +35,15 @@ class Link:
 
     def read(self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> dict[str, list[Entry]]:
         """The entries after each stream's cursor, waiting up to `block_s` for the first."""
-        block = ("BLOCK", max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000))) if block_s > 0 else ()
-        streams = self.call("XREAD", "COUNT", count, *block, "STREAMS", *cursors, *cursors.values())
         return {
             stream.decode(): [(entry, dict(zip(words[::2], words[1::2], strict=True))) for entry, words in entries]
-            for stream, entries in streams or ()
+            for stream, entries in self.read_words(cursors, count, block_s)
         }
+
+    def read_words(self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> Any:
+        """As the server gives them: pairs of a stream and its entries, each an id and its fields' names and values."""
+        block = ("BLOCK", max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000))) if block_s > 0 else ()
+        return self.call("XREAD", "COUNT", count, *block, "STREAMS", *cursors, *cursors.values()) or ()
 
     def call(self, *command: Any) -> Any:
         """The reply as the server gives it."""

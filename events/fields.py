@@ -24,8 +24,13 @@ def any_case(literal: Any) -> BeforeValidator:
     def bare(word: str) -> str:
         return re.sub(r"[-_ ]", "", word).lower()
 
-    choices = {bare(choice): choice for choice in get_args(literal)}
-    return BeforeValidator(lambda written: choices.get(bare(written), written) if isinstance(written, str) else written)
+    exact = get_args(literal)
+    choices = {bare(choice): choice for choice in exact}
+
+    def choose(written: object) -> object:
+        return choices.get(bare(written), written) if isinstance(written, str) and written not in exact else written
+
+    return BeforeValidator(choose)
 
 
 def _without_nul(text: str) -> str:

@@ -91,8 +91,8 @@ def unreachable(link: Link, error: Exception) -> Unreachable:
 
 def read_lines(link: Link, after_seq: int, count: int = 5000, block_s: float = 0) -> list[bytes]:
     """The next lines of the log in Redis, unchecked. An entry's id is `SEQ-0`, and its `event` is the line."""
-    entries = link.read({link.keys.log: f"{after_seq}-0"}, count, block_s).get(link.keys.log, ())
-    return [fields[b"event"] for _, fields in entries]
+    streams = link.read_words({link.keys.log: f"{after_seq}-0"}, count, block_s)
+    return [line for _, entries in streams for _, (_, line) in entries]
 
 
 def log_head(link: Link) -> Position:

@@ -19,7 +19,7 @@ from .calls import Batch, CallFuture
 from .functions import pickled
 from .groups import Group, GroupState
 from .options import Options, Resources, submission_fields
-from .requests import Plain, awaited
+from .requests import Plain
 from .session import Session
 from .submissions import Submission
 
@@ -96,9 +96,8 @@ class Client(futures.Executor):
         merged = self._options | options | {"resources": None}
         if merged.get("group"):
             raise Refused("A group can't be inside another group.")
-        state = GroupState(
-            self._open_session(), submission_fields(merged, bundles=bundles, strategy=strategy, reserve=True)
-        )
+        fields = submission_fields(merged, bundles=bundles, strategy=strategy, reserve=True)
+        state = GroupState(self._open_session(), fields)
         self._submit(state)
         return Group(state)
 
@@ -146,7 +145,7 @@ class Client(futures.Executor):
             session.require_open()
             for request in requests:
                 session.outbox.post(request)
-        ids = [awaited(request.receipt).get("workload") for request in requests]
+        ids = [request.answer.accepted().get("workload") for request in requests]
         return ids[0] if isinstance(events, Mapping) else ids
 
     def events(self, follow: bool = False, *, after: int = 0) -> Iterator[dict[str, Any]]:

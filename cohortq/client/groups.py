@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 from copy import copy
 from typing import Any, Self
 
@@ -72,8 +71,7 @@ class Group:
         return True
 
     def _why(self) -> str:
-        with suppress(TimeoutError):
-            self._state.receipt.result(1)
+        self._state.answer.wait(1)
         if not self._state.id:
             return "No scheduler has accepted it. See `cohortq status`."
         try:

@@ -3,10 +3,10 @@
 import atexit
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import lru_cache, partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
@@ -51,7 +51,7 @@ class Session:
         self.mailbox = Mailbox(link, self.id, self.outbox)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._counter = count()
-        self._warn_once = lru_cache(100)(partial(logger.warning, "%s"))
+        self._warnings: deque[str] = deque(maxlen=100)  # What holds for many jobs is said of the first alone.
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._has_left = False
@@ -92,13 +92,13 @@ class Session:
                 self.outbox.post(submission)
                 return
 
-        def follow_group(receipt: Future[Receipt]) -> None:
-            if error := receipt.result().get("error"):
+        def follow_group(receipt: Receipt) -> None:
+            if error := receipt.get("error"):
                 submission.on_receipt({"error": f"Its group was refused: {error}"})
             else:
                 self.post(submission)
 
-        group.receipt.add_done_callback(follow_group)
+        group.answer.then(follow_group)
 
     def post(self, request: Submission | Plain) -> None:
         with self.outbox.lock:
@@ -114,14 +114,14 @@ class Session:
                         self.outbox.post(request := Plain({**self._cancellation(batch), "indexes": []}), batch)
                     request.event["indexes"].append(index)
 
-        batch.receipt.add_done_callback(send)
+        batch.answer.then(send)
 
     def remove(self, submission: Submission) -> Future[None]:
         removed: Future[None] = Future()
         removed.set_running_or_notify_cancel()
 
-        def answered(receipt: Future[Receipt]) -> None:
-            if error := receipt.result().get("error"):
+        def answered(receipt: Receipt) -> None:
+            if error := receipt.get("error"):
                 removed.set_exception(Refused(error))
             else:
                 removed.set_result(None)
@@ -131,9 +131,9 @@ class Session:
                 removed.set_result(None)
             else:
                 self.post(request := Plain(self._cancellation(submission)))
-                request.receipt.add_done_callback(answered)
+                request.answer.then(answered)
 
-        submission.receipt.add_done_callback(send)
+        submission.answer.then(send)
         return removed
 
     def _cancellation(self, submission: Submission) -> dict[str, Any]:
@@ -159,7 +159,9 @@ class Session:
         submission.id = receipt["workload"]
         self.mailbox.by_id[submission.id] = submission
         for notice in receipt.get("notices", ()):
-            self._warn_once(notice)
+            if (gist := notice.removeprefix(f"Job {submission.id} ")) not in self._warnings:
+                self._warnings.append(gist)
+                logger.warning("%s", notice)
 
     def _drop_id(self, submission: Submission) -> None:
         if self.mailbox.by_id.get(submission.id or "") is submission:  # After a failover, an id can be given again.
@@ -186,7 +188,7 @@ class Session:
             with self.outbox.lock:
                 self.accepting = False
                 self.outbox.post(farewell := Plain({"type": "client.left", "client": self.id}))
-            wait([farewell.receipt], FAREWELL_S)
+            farewell.answer.wait(FAREWELL_S)
             self._has_left = True
             self.outbox.close()
             for submission in self.submissions():

@@ -1,6 +1,5 @@
 """What a client knows of each workload that it submitted or holds a handle to."""
 
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
@@ -13,8 +12,8 @@ from ..events.orders import Receipt
 from ..projections.views_records import FINISHED
 from ..workers.calls.storage import KEPT_S, context_key, payload_key
 from ..workers.calls.wire import Call, Fate, pack
+from .answer import Answer
 from .contexts import PackedContext
-from .requests import awaited, keep_first
 
 if TYPE_CHECKING:
     from .session import Session
@@ -43,7 +42,7 @@ class Submission:
         self.group = group
         self.key = session.new_key()  # Also the name of its payload.
         self.id: str | None = None
-        self.receipt: Future[Receipt] = Future()
+        self.answer = Answer()
         self.futures: dict[int, Any] = {}  # Whichever thread takes a future out of this settles it.
         self.has_ended = False
 
@@ -56,7 +55,7 @@ class Submission:
             self.fields["function"] = name[: limits.NAME_LENGTH]
 
     def await_id(self) -> str:
-        first = awaited(self.receipt)
+        first = self.answer.accepted()
         return self.id or first["workload"]
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
@@ -77,7 +76,7 @@ class Submission:
             self.end(Refused(receipt["error"]))
         elif not self.has_ended:
             self.session.note_accepted(self, receipt)
-        keep_first(self.receipt, receipt)
+        self.answer.give(receipt)
 
     def on_event(self, event: Event) -> None:
         if event["type"] == "workload.ended":

@@ -190,6 +190,8 @@ def test_work_that_no_node_could_hold_is_warned_of(client, caplog):
     call = client.options(resources={"cpu": 99}).submit(abs, 1)
     assert call.job
     assert "99" in caplog.text and not call.done()
+    assert client.options(resources={"cpu": 99}).submit(abs, 2).job != call.job
+    assert caplog.text.count("stays pending") == 1
 
 
 def test_following_a_quiet_log_ends_when_the_client_shuts_down(client):
