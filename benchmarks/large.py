@@ -157,6 +157,7 @@ class LargeCluster:
     def __init__(self, scheduler: Scheduler, size: Size) -> None:
         self.scheduler, self.size = scheduler, size
         self.longest_wait_s = 0.0  # For the answer to any message.
+        self.most_cpu_s = 0.0  # The scheduler's, during any such wait.
         self._nodes = VirtualNodes(lambda workload, index: Run())
         self._running: deque[tuple[int, str]] = deque()  # Grants and their workloads.
         self._jobs = map(self._job, count())
@@ -224,6 +225,7 @@ class LargeCluster:
                 self._nodes.obey(name, order, now=self._now_s)
 
     def _send(self, messages: Messages) -> None:
-        began = time.perf_counter()
+        began_cpu_s, began = self.scheduler.cpu_s(), time.perf_counter()
         self.scheduler.send(messages)
         self.longest_wait_s = max(self.longest_wait_s, time.perf_counter() - began)
+        self.most_cpu_s = max(self.most_cpu_s, self.scheduler.cpu_s() - began_cpu_s)

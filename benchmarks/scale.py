@@ -21,6 +21,7 @@ class Costs(NamedTuple):
     cpu_us: dict[str, list[float]]  # By event.
     bytes_each: float
     longest_wait_s: float
+    most_cpu_s: float
 
 
 def scale(effort: Effort) -> Iterator[Row]:
@@ -51,7 +52,8 @@ def _compare(costs_at: Callable[[Size], Costs], effort: Effort) -> Iterator[Row]
         work, flat = f"{event}, with {size.waiting:,} waiting", Target("at most", 1.5, "ratio")
         yield Row(work, "µs of CPU", large.cpu_us[event], "the small cluster", small.cpu_us[event], flat)
     yield Row("Memory for each waiting workload", "bytes", [large.bytes_each], target=Target("at most", 1000))
-    yield Row("The longest stall", "ms", [large.longest_wait_s * 1000], target=Target("at most", 200))
+    yield Row("The longest wait for an answer", "ms", [large.longest_wait_s * 1000], target=Target("at most", 200))
+    yield Row("The most CPU time in any wait", "ms", [large.most_cpu_s * 1000], target=Target("at most", 200))
 
 
 def _costs(scheduler: Scheduler, size: Size, effort: Effort) -> Costs:
@@ -68,4 +70,4 @@ def _costs(scheduler: Scheduler, size: Size, effort: Effort) -> Costs:
     cluster.add_waiting()
     bytes_each = (scheduler.memory_bytes() - before_bytes) / size.waiting
     costs = {event: effort.repeat(cpu_us, cause) for event, cause in EVENTS.items()}
-    return Costs(costs, bytes_each, cluster.longest_wait_s)
+    return Costs(costs, bytes_each, cluster.longest_wait_s, cluster.most_cpu_s)

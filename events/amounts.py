@@ -4,7 +4,7 @@ Sizes are counted in bytes and everything else in thousandths, so no accounting 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
 
@@ -30,6 +30,14 @@ def resource_name(written: str) -> str:
     if not _NAME.fullmatch(name) or len(name) > limits.NAME_LENGTH:
         raise Refused(f"{written[:80]!r} is no resource name. Use letters, digits and . _ / -, as in cpu or gpu.")
     return _ALIASES.get(name, name)
+
+
+def sum_of(bundles: Iterable[Amounts]) -> Amounts:
+    total: Amounts = {}
+    for bundle in bundles:
+        for resource, amount in bundle.items():
+            total[resource] = total.get(resource, 0) + amount
+    return total
 
 
 def is_size(resource: str) -> bool:

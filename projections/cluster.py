@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from ..events.amounts import Amounts
+from ..events.amounts import sum_of
 from ..events.log import Needs, Outcome, Wake
 from .line import Line
 from .nodes import Nodes
@@ -84,11 +84,7 @@ class Cluster:
         if shape is None:
             fields: Any = event
             needs: Any = {name: fields[name] for name in _NEEDS if name in fields}
-            request: Amounts = {}
-            for bundle in event["bundles"]:
-                for resource, amount in bundle.items():
-                    request[resource] = request.get(resource, 0) + amount
-            shape = self.shapes[key] = Shape(key, needs, event["kind"], event["bundles"], request)
+            shape = self.shapes[key] = Shape(key, needs, event["kind"], event["bundles"], sum_of(event["bundles"]))
             self._bind(shape)
             if "affinity" in event:
                 _set_member(self.preferring, event["affinity"]["node"], shape, True)

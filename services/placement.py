@@ -110,7 +110,10 @@ def _arrange(ask: Ask, nodes: Sequence[Node], rooms: Sequence[Room]) -> list[Sit
     sites: dict[int, Site] = {}
     for room, numbers in loads.items():
         bundles = [ask.bundles[number] for number in numbers]
-        devices = share_out(rooms[room], bundles, nodes[room].occupied) or share_out(rooms[room], bundles)
+        if rooms[room].devices:
+            devices = share_out(rooms[room], bundles, nodes[room].occupied) or share_out(rooms[room], bundles)
+        else:
+            devices = [[] for _ in bundles]
         assert devices is not None
         sites.update((number, Site(nodes[room], own)) for number, own in zip(numbers, devices, strict=True))
     return [sites[number] for number in range(len(ask.bundles))]

@@ -4,11 +4,11 @@ A greedy answer stands when it is plainly the best. Otherwise an exact search ru
 always covers 8 bundles on 8 nodes, and much more when bundles are alike.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 
-from ..events.amounts import Amounts
+from ..events.amounts import GPU, Amounts, sum_of
 from ..events.log import Spread
 from ..projections.nodes import Room
 from .devices import pick_devices, share_out
@@ -21,9 +21,7 @@ Loads = dict[int, list[int]]  # The numbers of the bundles in each room that has
 
 def search(bundles: Sequence[Amounts], rooms: Sequence[Room], strategy: Spread, kept: Collection[int]) -> Loads | None:
     """`kept` are the rooms that hold other bundles of the same group already."""
-    total: Counter[str] = Counter()
-    for bundle in bundles:
-        total.update(bundle)
+    total = sum_of(bundles)
     if any(sum(max(0, room.free.get(name, 0)) for room in rooms) < amount for name, amount in total.items()):
         return None
     problem = _Problem(bundles, rooms, kept, total)
@@ -64,8 +62,8 @@ class _Problem:
     def in_one_room(self) -> Loads | None:
         everything = list(range(len(self.bundles)))
         for room in sorted(self.kept) or range(len(self.rooms)):
-            free = self.rooms[room].free
-            if all(free.get(name, 0) >= amount for name, amount in self.total.items()) and self.holds(room, everything):
+            has_enough = all(self.rooms[room].free.get(name, 0) >= amount for name, amount in self.total.items())
+            if has_enough and (GPU not in self.total or self.holds(room, everything)):
                 return {room: everything}
         return None
 

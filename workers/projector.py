@@ -18,7 +18,7 @@ from .presence import Presence
 from .views import PROJECTOR, Views
 from .views_store import Deposed, Diverged, ViewStore
 
-EVENTS_IN_WRITE = 20_000
+EVENTS_IN_WRITE = 5000  # The server can serve no pass during a write.
 PAUSE_S = 0.02  # After a write, so that the events of a busy moment share the next.
 STALL_S = 5.0  # A standby takes over views that stay behind the log, unmoved, for this long.
 RETRY_S = 0.5
@@ -99,7 +99,7 @@ class Projector:
         write_s = time.monotonic() - began
         self._keeper.keep(self._projection.cluster, self.position)
         if block_s and 0 < folded < EVENTS_IN_WRITE:
-            time.sleep(PAUSE_S + min(8 * write_s, 0.2))  # The server can serve no pass during a write.
+            time.sleep(PAUSE_S + min(8 * write_s, 0.2))
 
     def _write(self) -> None:
         self._store.write(self._projection.take_changes(summary), self.position)

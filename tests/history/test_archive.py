@@ -180,6 +180,16 @@ def test_snapshots_are_spaced_further_apart_as_more_work_waits():
     assert Retention().events_between_snapshots(1_000_000) == 2_000_000
 
 
+def test_a_snapshot_is_taken_sooner_while_the_log_is_still(link, monkeypatch):
+    monkeypatch.setattr("cohortq.workers.history.keeper.LOOK_EVERY_S", 0)
+    append(link, events := long_log())
+    keeper, catalog = Keeper(link, Retention(redis_events=4 * len(events))), LiveHistory(link).catalog
+    keeper.keep(*latest_state(link))
+    assert catalog.marks().snapshot_seq == 0
+    keeper.keep(*latest_state(link))
+    assert catalog.marks().snapshot_seq == len(events)
+
+
 def test_a_wrong_setting_is_named(monkeypatch):
     monkeypatch.setenv("COHORTQ_ARCHIVE_SIZE", "lots")
     with pytest.raises(Refused, match="COHORTQ_ARCHIVE_SIZE: 'lots'"):

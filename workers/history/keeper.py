@@ -4,6 +4,7 @@ import gzip
 import logging
 import time
 from contextlib import ExitStack
+from math import ceil
 from typing import Any, Self
 
 import redis
@@ -22,6 +23,7 @@ from .retention import Retention
 
 LOOK_EVERY_S = 1.0
 EXPIRE_EVERY_S = 3600.0
+SOONER_AT_REST = 8  # A snapshot then delays nothing, and spares each `why` and restart a long fold.
 NEARLY_FULL = 0.8  # Of `maxmemory`.
 
 logger = logging.getLogger(__name__)
@@ -52,10 +54,13 @@ class Keeper:
         """Do what is due. `cluster` is the state at `position`, which is the end of a pass."""
         if time.monotonic() < self._look_at and position.seq < self._looked_seq + self._retention.segment_events:
             return
+        resting = position.seq == self._looked_seq
         self._look_at, self._looked_seq = time.monotonic() + LOOK_EVERY_S, position.seq
         pressed = self._log_crowds_redis()
         try:
             spacing = 1 if pressed else self._retention.events_between_snapshots(len(cluster.workloads))
+            if resting:
+                spacing = ceil(spacing / SOONER_AT_REST)
             if position.seq - self._catalog.marks().snapshot_seq >= spacing:
                 self._take_snapshot(cluster, position)
                 self._expire_at = 0.0

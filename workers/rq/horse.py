@@ -41,9 +41,10 @@ class Horse:
 
     def give(self, *job: object) -> bool:
         """Returns whether it took the job, which it doesn't if it has died or is no longer sound."""
+        message = b"." + framed((job, {name: os.environ[name] for name in _JOB_VARIABLES}))
         try:
-            socket.send_fds(self._socket, [b"."], _OUTPUTS)  # Each job has output files of its own.
-            self._socket.sendall(framed((job, {name: os.environ[name] for name in _JOB_VARIABLES})))
+            sent = socket.send_fds(self._socket, [message], _OUTPUTS)  # Each job has output files of its own.
+            self._socket.sendall(message[sent:])
             return bool(self._socket.recv(1))
         except ConnectionError:
             return False

@@ -23,7 +23,7 @@ from rq.job import Job
 from rq.utils import now
 from rq.worker import WorkerStatus
 
-from ...events.connection import OUTAGES, Link, connect
+from ...events.connection import OUTAGES, Link, checked, connect
 from .application import Application, close_databases
 from .horse import Horse
 from .tickets import Fields, Tickets
@@ -61,7 +61,7 @@ class SlotWorker(Worker):
     def __init__(self, application: Application, link: Link) -> None:
         name = f"cohortq-{token_hex(8)}"
         super().__init__(**application.load(), name=name, connection=link.redis, worker_ttl=WORKER_TTL_S)
-        self._application = application
+        self._application, self._link = application, link
         self._queues = {queue.name: queue for queue in self.queues}
         self._tickets = Tickets(link)
         self._claim = "", 0  # The ticket and grant of the job in hand.
@@ -95,13 +95,13 @@ class SlotWorker(Worker):
 
     def prepare_execution(self, job: Job) -> Execution:
         """All that RQ writes before a job, in one transaction where it takes two. Each would wait for the disk."""
-        with self.connection.pipeline() as transaction:
-            execution = Execution.create(job, self.get_heartbeat_ttl(job), transaction, self.name)
-            job.prepare_for_execution(self.name, transaction)
-            transaction.persist(job.key)
-            self.set_state(WorkerStatus.BUSY, transaction)
-            self.heartbeat(pipeline=transaction)
-            transaction.execute()
+        writes = self.connection.pipeline()
+        execution = Execution.create(job, self.get_heartbeat_ttl(job), writes, self.name)
+        job.prepare_for_execution(self.name, writes)
+        writes.persist(job.key)
+        self.set_state(WorkerStatus.BUSY, writes)
+        self.heartbeat(pipeline=writes)
+        checked(self._link.transact([command for command, _ in writes.command_stack]))
         self.executions = {execution.id: execution}
         return execution
 

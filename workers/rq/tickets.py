@@ -134,13 +134,12 @@ class Claim(NamedTuple):
 
 class Tickets:
     def __init__(self, link: Link) -> None:
+        self._link = link
         self._redis: Any = link.redis
         self._tickets, self._claims = link.keys("rq", "tickets"), link.keys("rq", "claims")
-        sources = _TAKE, _CLAIM, _REVOKE, _STATUSES, _GIVE_BACK
-        self._scripts = {source: self._redis.register_script(_PRELUDE + source) for source in sources}
 
     def _run(self, source: str, *arguments: Any) -> Any:
-        return self._scripts[source]([self._tickets, self._claims], [RQ_KEY_PREFIX, *arguments])
+        return self._link.call("EVAL", _PRELUDE + source, 2, self._tickets, self._claims, RQ_KEY_PREFIX, *arguments)
 
     def take(self, queue: Queue, tickets: Sequence[Ticket]) -> list[Ticket]:
         """Move jobs out of their queue. Returns the tickets of those that were still in it."""
@@ -184,7 +183,7 @@ class Tickets:
         return Claim(verdict.decode(), job.decode(), dict(zip(fields[::2], fields[1::2], strict=True)))
 
     def is_claimed_by(self, ticket_id: str, grant: int) -> bool:
-        return bool(self._redis.hget(self._claims, ticket_id) == b"%d" % grant)
+        return bool(self._link.call("HGET", self._claims, ticket_id) == b"%d" % grant)
 
     def release(self, ticket_id: str, transaction: Any) -> None:
         """End a claim, in the transaction that records its outcome."""
