@@ -40,6 +40,8 @@ def test_deciding_from_a_snapshot_equals_deciding_from_the_start(seed):
     state.nodes.could_hold.clear()
     for shape in state.shapes.values():
         shape.options = None
+    for queue in state.quotas.queues.values():
+        queue.by_priority = None
     assert portrait(copy, sharing=True) == portrait(state, sharing=True)
     assert verify(copy, events[cut:]).difference is None
 
