@@ -37,7 +37,7 @@ def settle(step: Pass) -> None:
             requeue(step)
         if agenda.unsorted:
             _file_the_woken(step)
-        if step.admissions >= ADMISSIONS_IN_PASS:
+        if step.admissions >= ADMISSIONS_IN_PASS:  # Only between cycles, or the last queues would lose their turn.
             pause(step, last_fact)
             return
         if heads := _heads(step, idle_turns):
@@ -116,8 +116,6 @@ class _Cycle:
         losers = []
         reserved: list[tuple[Queue, Charge]] = []  # Counted as used for the rest of the cycle.
         for head in in_order(heads, self.cluster.quotas.fair_sharing) if len(heads) > 1 else heads:
-            if self.step.admissions >= ADMISSIONS_IN_PASS:
-                break
             self.step.cause = head.cause
             match head.verdict:
                 case _ if head.shape.rank != head.rank and not head.asleep:

@@ -12,7 +12,7 @@ from .agenda import Agenda
 from .triggers import Triggers
 
 RULES = 1  # Raise it with any change that could decide the same facts differently.
-ADMISSIONS_IN_PASS = 250  # A pass pauses after this many, so that nothing else waits for it.
+ADMISSIONS_IN_PASS = 500  # A pass pauses after this many, so that nothing else waits for it.
 
 _MAILED = frozenset({"task.ended", "task.requeued", "workload.ended", "bundle.committed", "bundle.returned"})
 

@@ -112,7 +112,7 @@ def check_cluster(link: Link, tell: Callable[[str], object]) -> None:
             if time.monotonic() >= give_up_at:
                 raise Unreachable(f"There is no cluster {link.keys.cluster!r}. `cohortq worker scheduler` starts one.")
             time.sleep(0.05)
-    except redis.BusyLoadingError:
-        pass  # Its data is still on the way.
+    except (redis.BusyLoadingError, redis.exceptions.NoPermissionError):
+        pass  # Its data is still on the way, or this user may not look.
     except OUTAGES as error:
         raise unreachable(link, error) from None

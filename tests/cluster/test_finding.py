@@ -83,6 +83,13 @@ def test_a_wrong_sentinel_address_is_one_line_with_each_reason(cli, make_server)
     )
 
 
+def test_a_user_who_may_not_list_channels_is_let_through(server):
+    server.link.redis.execute_command("ACL", "SETUSER", "default", "-pubsub|channels")
+    told = []
+    check_cluster(server.link, told.append)
+    assert told == []
+
+
 def test_a_client_is_refused_a_mistyped_cluster_too(server, monkeypatch):
     monkeypatch.setenv("COHORTQ_CLUSTER", "defualt")
     monkeypatch.setattr(presence, "START_UP_S", 0)

@@ -1,4 +1,5 @@
 import sys
+from collections import Counter
 
 import orjson
 import pytest
@@ -144,6 +145,15 @@ def test_a_long_pass_pauses_and_the_next_goes_on_where_it_stopped():
     story.submit("array", array="0-1999")
     assert len(story.logged("pass.paused")) == 1200 // ADMISSIONS_IN_PASS
     assert [event["index"] for event in story.logged("workload.admitted")] == list(range(1200))
+
+
+def test_a_pause_costs_no_queue_its_turn(monkeypatch):
+    monkeypatch.setattr("cohortq.services.cycle.ADMISSIONS_IN_PASS", 4)
+    queues = {f"q{number}": {"quota": {"cpu": 10}} for number in range(6)}
+    story = Story(queues, n1={"cpu": 18})
+    story.send([{"type": "workload.submitted", "queue": name, "command": ["true"], "array": "0-9"} for name in queues])
+    assert story.logged("pass.paused")
+    assert Counter(event["queue"] for event in story.logged("workload.admitted")) == dict.fromkeys(queues, 3)
 
 
 def test_as_in_kueue_a_job_that_cannot_fit_spends_its_queue_s_turn():

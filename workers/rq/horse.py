@@ -44,7 +44,8 @@ class Horse:
         message = b"." + framed((job, {name: os.environ[name] for name in _JOB_VARIABLES}))
         try:
             sent = socket.send_fds(self._socket, [message], _OUTPUTS)  # Each job has output files of its own.
-            self._socket.sendall(message[sent:])
+            if sent < len(message):  # Even an empty send fails if it has already run the job and exited.
+                self._socket.sendall(message[sent:])
             return bool(self._socket.recv(1))
         except ConnectionError:
             return False
