@@ -157,6 +157,7 @@ def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.Bund
 def _bundles_returned(record: WorkloadRecord, cluster: Cluster, event: log.BundlesChanged) -> None:
     if record["kind"] == "group":
         _close_runs(record, [_run_key(0, number) for number in event["bundles"]], event["time"])
+        record["nodes"] = sorted({node for run in record["open_runs"].values() if (node := run["node"])})
 
 
 def _grant_ended(record: WorkloadRecord, cluster: Cluster, event: log.GrantEnded) -> None:

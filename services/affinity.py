@@ -51,7 +51,7 @@ def _unusable(cluster: Cluster, shape: Shape) -> str | None:
         flavors = [cluster.quotas.flavor(name) for option in options for name in option.flavors.values()]
         if flavors and not any(flavor["labels"].items() <= node.labels.items() for flavor in flavors):
             return "has the labels of no flavor that it can take"
-    groups = shape.queue.spec["groups"] if shape.queue else ()
+    groups = shape.queue.group_of.values() if shape.queue else ()
     lent = [
         each for group in groups for name in group["flavors"] for each in cluster.quotas.flavor(name)["tolerations"]
     ]

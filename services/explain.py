@@ -25,7 +25,9 @@ def explain(cluster: Cluster, identity: str) -> Explanation:
         return {"reason": None, "text": text, "obstacles": []}
     found = obstacles(cluster, workload)
     if not found:
-        return {"reason": None, "text": "It is running.", "obstacles": []}
+        stops = [grant.stopped for grant in (workload.grants or {}).values()]
+        text = f"It was stopped ({stops[0]}), and is exiting." if stops and all(stops) else "It is running."
+        return {"reason": None, "text": text, "obstacles": []}
     if parking := workload.shape.parking if workload.turn else None:
         found.sort(key=lambda obstacle: obstacle["reason"] != parking.reason)
     return {"reason": found[0]["reason"], "text": " ".join(each["text"] for each in found), "obstacles": found}

@@ -17,6 +17,7 @@ from ..projections.fold import FOLDS
 from ..projections.workloads import Workload
 from . import configuration
 from .affinity import doom
+from .obstacles import queue_trouble
 from .passes import Pass
 from .reactions import accept
 from .reports import facts_of_report, known_node
@@ -83,6 +84,8 @@ def _warning(step: Pass, identity: str) -> str | None:
     shape = workload.shape
     if reason := doom(step.cluster, shape):
         return f"will fail{'' if workload.turn else ' unless this changes before its turn'}. {reason}"
+    if "group" not in shape.needs and (trouble := queue_trouble(step.cluster, shape)):
+        return f"stays pending. {trouble}"
     if shape not in step.warnings:
         known_possible = shape.running or (shape.parking and shape.parking.wakes and not shape.parking.never)
         step.warnings[shape] = None if known_possible else impossibility(step.cluster, shape)
@@ -212,6 +215,7 @@ def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) 
     short_form = request.model_dump(include={"queues", "fair_sharing"}, exclude_none=True)
     quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
     configuration.check_cohorts(cluster.quotas, quotas)
+    receipt["notices"] += configuration.missing_flavors(cluster.quotas, quotas)
     receipt["changes"] = list(configuration.changes(cluster.quotas, quotas))
     fact: Any = {"type": "quotas.applied", **quotas}
     return fact if receipt["changes"] else None

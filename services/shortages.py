@@ -143,10 +143,11 @@ def _largest(allowed: list[Node], largest: Node, name: str, has: int) -> str:
 
 
 def _asked(ask: Ask) -> str:
-    if len(ask.bundles) == 1:
+    if len(ask.bundles) == 1 and not ask.kept:
         return format_amounts(ask.bundles[0])
     kinds = Counter(format_amounts(bundle) for bundle in ask.bundles)
-    return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {ask.strategy}"
+    beside = f" beside its bundles on {listed(node.name for node in ask.kept)}" if ask.kept else ""
+    return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {ask.strategy}{beside}"
 
 
 def no_room(cluster: Cluster, ask: Ask) -> Obstacle:

@@ -1,4 +1,4 @@
-"""A workload's past waits: how long for each reason, what let it in, and who preempted it."""
+"""A workload's past waits: how long for each reason, what let it in, and what sent it back."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -29,16 +29,29 @@ class Preemption(TypedDict):
     rule: str
 
 
+class Requeue(TypedDict):
+    """An attempt ended, and its task waits again."""
+
+    seq: int
+    time: float
+    reason: str
+
+
 class Waits(TypedDict):
     starts: list[Start]
     preemptions: list[Preemption]
+    requeues: list[Requeue]
     waiting_s: dict[Reason, float]  # Since its last start, if it waits.
     ended: NotRequired[Event]
 
 
+def no_waits() -> Waits:
+    return {"starts": [], "preemptions": [], "requeues": [], "waiting_s": {}}
+
+
 def waits_of(identity: str, cluster: Cluster, events: Iterable[Event]) -> Waits:
     """Fold the events, from before its submission, into a state that changes."""
-    waits: Waits = {"starts": [], "preemptions": [], "waiting_s": {}}
+    waits = no_waits()
     reason: Reason | None = None
     for _, grouped in groupby(events, itemgetter("pass")):
         logged = list(grouped)
@@ -72,6 +85,8 @@ def _note(waits: Waits, cluster: Cluster, identity: str, event: Event, logged: l
         waits["preemptions"].append(
             Preemption(seq=seq, time=time, by=by.id, by_label=by.label, by_queue=queue, rule=rule)
         )
+    elif event["type"] == "task.requeued":
+        waits["requeues"].append({"seq": seq, "time": time, "reason": event["reason"]})
     elif event["type"] == "workload.ended":
         waits["ended"] = event
 

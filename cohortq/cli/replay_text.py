@@ -14,7 +14,14 @@ _HEADERS = ("QUEUE", "", "STARTED", "NEVER", "MEAN WAIT", "P95", "WORST", "PREEM
 def comparison_text(comparison: Comparison) -> str:
     took, would_take = (format_duration(comparison[side]["makespan_s"]) for side in ("happened", "what_if"))
     order = "the same" if comparison["same_order"] else "another"
-    notes = [f"The work took {took}. It would take {would_take}, admitted in {order} order.", *comparison["notes"]]
+    unstarted, would_not_start = (
+        sum(queue["never_started"] for queue in comparison[side]["queues"].values()) for side in ("happened", "what_if")
+    )
+    if (more := would_not_start - unstarted) > 0:
+        outcome = f"{more:,} more of its tasks would never start, so the times don't compare."
+    else:
+        outcome = f"It would take {would_take}, admitted in {order} order."
+    notes = [f"The work took {took}. {outcome}", *comparison["notes"]]
     return "\n".join([table(_HEADERS, _rows(comparison)), "", *(textwrap.fill(note, 100) for note in notes)])
 
 

@@ -38,7 +38,7 @@ _PAST_SHOWN = 10
 def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> None:
     """Say why JOB waits: what it lacks, who holds that, and what would wake it.
 
-    For a job that has started, say how long it waited for what, what let it in, and who preempted it.
+    For a job that has started, say how long it waited for what, what let it in, and what sent it back.
 
     Example: cohortq why train --at 03:10
     """
@@ -78,9 +78,10 @@ def _past(answer: Why) -> Iterator[str]:
     lines = sorted(
         [(start["seq"], start["time"], _started(start)) for start in answer["starts"]]
         + [(each["seq"], each["time"], _preempted(each)) for each in answer["preemptions"]]
+        + [(each["seq"], each["time"], f"Requeued. {each['reason']}") for each in answer["requeues"]]
     )
     if len(lines) > _PAST_SHOWN:
-        yield f"  ({len(lines) - _PAST_SHOWN} earlier starts and preemptions are in --json.)"
+        yield f"  ({len(lines) - _PAST_SHOWN} earlier steps are in --json.)"
     for _, time, text in lines[-_PAST_SHOWN:]:
         yield f"  {format_time(time)}  {text}"
 

@@ -8,6 +8,7 @@ from typing import TypedDict
 from ...events.log import Event
 from ...projections.cluster import Cluster
 from ...projections.fold import apply
+from ..reports import known_node
 from .changes import Changes, changes_in
 from .recording import Recording
 from .rerun import Rerun
@@ -34,6 +35,9 @@ def what_if(cluster: Cluster, events: Iterable[Event], changes: Changes) -> Comp
         happened.count(logged, cluster)
     recording.close()
     happened.close(cluster)
+    for name, node in changes.nodes.items():
+        if node is None:
+            known_node(cluster, name)
     rerun = Rerun(recording, changes)
     rerun.play()
     added = [name for name in changes.quotas.get("queues", ()) if name not in cluster.quotas.queues]

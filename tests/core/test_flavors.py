@@ -35,3 +35,25 @@ def test_a_job_for_a_queue_that_is_being_deleted_waits():
     story.publish(type="quotas.deleted", kind="queue", name="q")
     story.submit("late", queue="q")
     assert story.job("late").shape.parking.reason == "held"
+
+
+def test_a_job_may_name_a_tainted_node_that_a_borrowed_flavor_tolerates():
+    story = pools("spot")
+    story.publish(type="node.capacity_changed", node="spot", resources={}, taints=["spot"])
+    flavor = manifest("ResourceFlavor", "spot", {"tolerations": [{"key": "spot", "operator": "Exists"}]})
+    flavors = [{"name": "spot", "resources": [{"name": "cpu", "nominalQuota": 2}]}]
+    spec = {"cohortName": "lab", "resourceGroups": [{"coveredResources": ["cpu"], "flavors": flavors}]}
+    manifests = [flavor, manifest("ClusterQueue", "q", spec)]
+    story.publish(type="quotas.applied", manifests=manifests, queues={"short": {"cohort": "lab"}})
+    story.submit("job", queue="short", affinity={"node": "spot"})
+    assert story.grant("job").places[0].node.name == "spot"
+
+
+def test_a_missing_flavor_is_told_to_whoever_applies_it_and_whoever_submits():
+    story = pools("spot")
+    flavors = [{"name": "spott", "resources": [{"name": "cpu", "nominalQuota": 2}]}]
+    queue = manifest("ClusterQueue", "q", {"resourceGroups": [{"coveredResources": ["cpu"], "flavors": flavors}]})
+    story.publish(type="quotas.applied", manifests=[queue])
+    assert story.receipt["notices"][-1].startswith("The queue q admits nothing until the flavor spott is applied. Did")
+    story.submit("job", queue="q")
+    assert story.receipt["notices"] == ["job stays pending. The queue q names the missing flavor spott."]

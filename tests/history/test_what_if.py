@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from cohortq.cli.replay_text import comparison_text
 from cohortq.events.documents import parse_documents
 from cohortq.events.errors import Refused
 from cohortq.projections.cluster import Cluster
@@ -212,3 +213,14 @@ def test_an_added_node_with_a_taint_takes_no_work_that_does_not_tolerate_it():
     happened, tainted = compared(virtual, "nodes: {more: {resources: {cpu: 8}, taints: [spot]}}")
     _, plain = compared(virtual, "nodes: {more: {resources: {cpu: 8}}}")
     assert plain["worst_wait_s"] == 0 < tainted["worst_wait_s"] == happened["worst_wait_s"]
+
+
+def test_removing_a_node_that_the_log_lacks_is_refused():
+    with pytest.raises(Refused, match="n9"):
+        compared(recorded(job("one")), "nodes: {n9: null}")
+
+
+def test_a_rerun_that_starts_fewer_tasks_is_not_called_faster():
+    changes = changes_in(parse_documents("nodes: {n1: null}", "f"))
+    comparison = what_if(Cluster(), read_back(recorded(job("array", array="0-3")).events), changes)
+    assert "The work took 40s. 4 more of its tasks would never start" in comparison_text(comparison)

@@ -6,7 +6,7 @@ from typing import Any
 from ...events.errors import Refused, unknown
 from ...projections.cluster import Cluster
 from ...services.explain import Explanation, explain
-from ...services.waits import Waits, waits_of
+from ...services.waits import Waits, no_waits, waits_of
 from .history import History, collector_paused
 from .when import LATEST, When, format_time
 
@@ -23,7 +23,7 @@ def why(history: History, job: str, when: When = LATEST) -> Why:
     identity = cluster.resolve(job) or _elsewhere_in_time(history, cluster, job, when)
     workload, ended = cluster.workloads.get(identity), cluster.ended.get(identity)
     explanation = explain(cluster, identity)
-    waits: Waits = {"starts": [], "preemptions": [], "waiting_s": {}}
+    waits = no_waits()
     name = workload.name if workload else ended and ended.name
     if int(identity) > cluster.seq:
         submitted: Any = next(history.events(int(identity) - 1))

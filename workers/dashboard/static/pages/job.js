@@ -60,7 +60,7 @@ function obstacle({ reason, text, wakes, holders = [], ruled_out = {} }) {
   );
 }
 
-function pastWaits({ starts, preemptions }) {
+function pastWaits({ starts, preemptions, requeues }) {
   const admission = ({ waited_s, let_in_by: cause }) => {
     const split = Object.entries(waited_s).map(([reason, seconds]) => `${format.duration(seconds)} (${reason})`);
     if (!split.length) return "Admitted at once.";
@@ -74,11 +74,9 @@ function pastWaits({ starts, preemptions }) {
     h("a", { href: link("job", { job: by }) }, by_label),
     ` of ${by_queue}, under the rule ${rule}.`,
   ];
-  const turns = [...starts, ...preemptions].sort((a, b) => a.seq - b.seq).slice(-RUNS_SHOWN);
-  const rows = turns.map((turn) => [
-    format.moment(turn.time),
-    h("span.detail", {}, (turn.by ? preemption : admission)(turn)),
-  ]);
+  const told = (turn) => (turn.reason ? `Requeued. ${turn.reason}` : (turn.by ? preemption : admission)(turn));
+  const turns = [...starts, ...preemptions, ...requeues].sort((a, b) => a.seq - b.seq).slice(-RUNS_SHOWN);
+  const rows = turns.map((turn) => [format.moment(turn.time), h("span.detail", {}, told(turn))]);
   return rows.length > 0 && section("How it waited", table(["Time.wide", "What happened"], rows));
 }
 
