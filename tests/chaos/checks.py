@@ -1,5 +1,6 @@
 """What must be true after a chaos run. Each check yields what is wrong."""
 
+import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ class Run(NamedTuple):
 class Evidence:
     def __init__(self, producer, events, journal):
         self.producer, self.events = producer, events
-        self.lines = [(what, Run(*who)) for what, *who in map(str.split, journal.read_text().splitlines())]
+        whole = re.findall(r"\[([^][]*)]", journal.read_text())  # SIGKILL can cut a write short, at a page's end.
+        self.lines = [(what, Run(*who)) for what, *who in map(str.split, whole)]
         self.starts = [run for what, run in self.lines if what == "start"]
         self.complete = {run for what, run in self.lines if what == "end"}
         self.jobs = producer.jobs | {call.job: job for call, job, _ in producer.calls}

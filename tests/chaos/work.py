@@ -70,7 +70,7 @@ class Producer:
         self.count += 1
         queue, restarts = self._random.choice(list(QUEUES)), self._pick({0: 15, ENOUGH_RESTARTS: 85})
         body = self._pick(_BODIES[restarts])
-        script = f"echo start {_WHO} >> {self._journal}; {body}; echo end {_WHO} >> {self._journal}"
+        script = f"echo [start {_WHO}] >> {self._journal}; {body}; echo [end {_WHO}] >> {self._journal}"
         job = Job(queue, restarts, {"succeeded"} if restarts else {"succeeded", "failed"})
         options = {"queue": queue, "restarts": restarts, "priority": self._pick({0: 9, 5: 1})}
         plain = {"type": "workload.submitted", "key": (key := f"job-{self.count}")}
