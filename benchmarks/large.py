@@ -23,7 +23,7 @@ from cohortq.services.simulation.nodes import Run, VirtualNodes
 from cohortq.workers.presence import HEARTBEAT_S
 from tests.harness import PATIENCE_S, LiveCluster
 
-from .rig import scheduler_cpu_s
+from .rig import require_accepted, scheduler_cpu_s
 
 NODE_CPUS = 64
 JOB_CPUS = (4, 8, 16)  # Too many for a real node of two slots, if the cluster has one.
@@ -68,7 +68,7 @@ class BareScheduler:
         if (deadline := self.cluster.next_deadline()) is not None and deadline <= step.now:
             accept(step, {"type": "deadline.reached"})
         for name, events in messages.items():
-            _require_accepted(receive(step, events, name if name == PRODUCER else NODE_SENDER + name))
+            require_accepted(receive(step, events, name if name == PRODUCER else NODE_SENDER + name))
         settle(step)
         self._cpu_s += time.process_time() - began
         for incarnation, orders in step.orders.items():
@@ -101,7 +101,7 @@ class LiveScheduler:
             for name, events in others:
                 pipeline.execute_command(*self._sender(name).prepare(events, reply=False))
             pipeline.execute()
-        _require_accepted(self._sender(last).ask(last_events, PATIENCE_S)["receipts"])
+        require_accepted(self._sender(last).ask(last_events, PATIENCE_S)["receipts"])
 
     def _sender(self, name: str) -> Sender:
         if name == PRODUCER:
@@ -143,12 +143,6 @@ def live_scheduler(cluster: LiveCluster) -> Iterator[LiveScheduler]:
     finally:
         stop.set()
         heart.join()
-
-
-def _require_accepted(receipts: Sequence[Mapping[str, Any]]) -> None:
-    for receipt in receipts:
-        if "error" in receipt:
-            raise RuntimeError(receipt["error"])
 
 
 class LargeCluster:

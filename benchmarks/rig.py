@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import psutil
 
+from cohortq.events.orders import Receipt
 from tests.harness import LiveCluster, Server
 
 SLOTS = 2
@@ -38,12 +39,16 @@ def live_cluster(
 
 
 def publish(cluster: LiveCluster, *events: dict[str, object]) -> list[str]:
-    """The id of each event's workload. A refusal is an error, as it would make a benchmark look fast."""
-    receipts = cluster.publish(*events)
+    """The id of each event's workload."""
+    require_accepted(receipts := cluster.publish(*events))
+    return [receipt.get("workload", "") for receipt in receipts]
+
+
+def require_accepted(receipts: Iterable[Receipt]) -> None:
+    """A refusal is an error, as it would make a benchmark look fast."""
     for receipt in receipts:
         if "error" in receipt:
             raise RuntimeError(receipt["error"])
-    return [receipt.get("workload", "") for receipt in receipts]
 
 
 def scheduler_cpu_s(cluster: LiveCluster) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from operator import le
 from typing import TYPE_CHECKING, NamedTuple
@@ -84,6 +84,10 @@ class Member:
         if self.parent is None:
             return self.quota.get(slot, 0)
         return min(self.ceiling.get(slot, UNLIMITED), self.kept.get(slot, 0) + self.parent.most(slot))
+
+    def could_fit(self, charge: Charge) -> bool:
+        """Whether it would fit if nothing ran."""
+        return all(amount <= self.most(slot) for slot, amount in charge.items())
 
     def is_over(self, slot: Slot) -> bool:
         return self.used.get(slot, 0) > self.quota.get(slot, 0)
@@ -236,15 +240,21 @@ class QuotaBook:
                     group = borrowed.setdefault(tuple(usable), {"resources": [], "flavors": usable})
                     group["resources"].append(resource)
                     queue.group_of[resource] = group
-        missing = [name for group in spec["groups"] for name in group["flavors"] if name not in self.flavors]
+        missing = missing_flavors(spec, self.flavors)
         if queue.deleted:
             queue.inactive = "is being deleted"
         elif spec["stop"] != "None":
             queue.inactive = f"has the stop policy {spec['stop']}"
         else:
-            queue.inactive = f"names the missing flavor {missing[0]}" if missing and not spec["open"] else ""
+            queue.inactive = f"names the missing flavor {missing[0]}" if missing else ""
         if spec["strategy"] == "StrictFIFO":
             queue.tree.strict_queues.append(queue)
+
+
+def missing_flavors(spec: QueueSpec, known: Container[str]) -> list[str]:
+    """Those without which a queue admits nothing. The short form's needs no declaring."""
+    named = dict.fromkeys(name for group in spec["groups"] for name in group["flavors"])
+    return [] if spec["open"] else [name for name in named if name not in known]
 
 
 def _sum_up(member: Member, tree: Tree, specs: dict[Member, MemberSpec]) -> None:

@@ -49,11 +49,7 @@ _RECORDS = (
     Place,
 )
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_FROZEN, *_CONTAINERS, *_RECORDS)}
-_CACHES = {
-    "could_hold",
-    "options",
-    "by_priority",
-}  # Left out, as other rules might fill them differently.
+_CACHES = {"could_hold", "options", "by_priority"}  # Left out, as other rules might fill them differently.
 
 Column = list[Any]  # A tag, and what it calls for. See `_Writer.column`.
 

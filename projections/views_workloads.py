@@ -66,9 +66,8 @@ def recovered_record(workload: Workload) -> WorkloadRecord:
 
 def _unfinished_spans(workload: Workload) -> list[Span]:
     spans = sorted([span.start, span.stop, span.step] for span in workload.todo)
-    for grant in (workload.grants or {}).values():
-        for index in grant.indexes_by_workload("granted", "started").get(workload.id, ()):
-            _add_span(spans, [index, index + 1, 1])
+    for index in workload.granted_indexes():
+        _add_span(spans, [index, index + 1, 1])
     return spans
 
 

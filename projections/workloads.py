@@ -1,5 +1,6 @@
 """Workloads, their shapes, and the grants under which their tasks run."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -112,6 +113,15 @@ class Workload:
 
     def past(self, index: int) -> History:
         return (self.history and self.history.get(index)) or History()
+
+    def granted_indexes(self) -> Iterator[int]:
+        """Its tasks that are in grants, and have no outcome yet."""
+        for grant in (self.grants or {}).values():
+            yield from grant.indexes_by_workload("granted", "started").get(self.id, ())
+
+    def unfinished_among(self, indexes: Iterable[int]) -> set[int]:
+        granted = set(self.granted_indexes())
+        return {index for index in indexes if index in granted or self.todo.holds(index)}
 
     def own_grant(self) -> "Grant | None":
         """A group's grant, unless it waits or was stopped."""

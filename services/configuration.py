@@ -7,7 +7,7 @@ from ..events import limits
 from ..events.amounts import format_amount
 from ..events.errors import Refused, suggestion, unknown
 from ..events.quotas import DEFAULT_FLAVOR, ObjectKind, Quotas
-from ..projections.quotas import QuotaBook
+from ..projections.quotas import QuotaBook, missing_flavors
 
 NOUNS: dict[ObjectKind, str] = {
     "flavors": "flavor",
@@ -50,14 +50,12 @@ def check_cohorts(book: QuotaBook, quotas: Quotas) -> None:
                 raise Refused(f"The cohort {name} would be more than {limits.COHORT_DEPTH} levels deep.")
 
 
-def missing_flavors(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
-    """As in Kueue, that is no error: the flavor may be applied later."""
+def flavor_notices(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
+    """As in Kueue, a missing flavor is no error: it may be applied later."""
     known = book.flavors | quotas.get("flavors", {})
     for name, spec in quotas.get("queues", {}).items():
-        for flavor in dict.fromkeys(flavor for group in spec["groups"] for flavor in group["flavors"]):
-            if flavor not in known and not spec["open"]:
-                hint = suggestion(flavor, known)
-                yield f"The queue {name} admits nothing until the flavor {flavor} is applied.{hint}"
+        for flavor in missing_flavors(spec, known):
+            yield f"The queue {name} admits nothing until the flavor {flavor} is applied.{suggestion(flavor, known)}"
 
 
 def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:

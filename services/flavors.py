@@ -39,7 +39,7 @@ def options_by_group(cluster: Cluster, queue: Queue, shape: Shape) -> list[list[
     """For each resource group that is asked something of, the flavors that match and could ever fit, in order."""
     if shape.options is None:
         shape.options = [
-            [each for each in options if all(amount <= queue.most(slot) for slot, amount in each.charge.items())]
+            [each for each in options if queue.could_fit(each.charge)]
             for options in matching_by_group(cluster, queue, shape)
         ]
     return shape.options

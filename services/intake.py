@@ -161,14 +161,7 @@ def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> 
     if request.user:
         fact["user"] = request.user
     if request.indexes is not None:
-        granted = {
-            index
-            for grant in (workload.grants or {}).values()
-            for index in grant.indexes_by_workload("granted", "started").get(identity, ())
-        }
-        fact["indexes"] = [
-            index for index in sorted({*request.indexes}) if index in granted or workload.todo.holds(index)
-        ]
+        fact["indexes"] = sorted(workload.unfinished_among({*request.indexes}))
         if not fact["indexes"]:
             return None
     return fact
@@ -215,7 +208,7 @@ def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) 
     short_form = request.model_dump(include={"queues", "fair_sharing"}, exclude_none=True)
     quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
     configuration.check_cohorts(cluster.quotas, quotas)
-    receipt["notices"] += configuration.missing_flavors(cluster.quotas, quotas)
+    receipt["notices"] += configuration.flavor_notices(cluster.quotas, quotas)
     receipt["changes"] = list(configuration.changes(cluster.quotas, quotas))
     fact: Any = {"type": "quotas.applied", **quotas}
     return fact if receipt["changes"] else None

@@ -37,7 +37,7 @@ def prospect(
                 shape.kind = "external"  # Which needs no node.
             else:
                 supposed.enter_context(_with_plenty(queue, (obstacle["flavor"], obstacle["resource"])))
-        hopeless = option and any(amount > queue.most(slot) for slot, amount in option.charge.items())
+        hopeless = option and not queue.could_fit(option.charge)
         verdict = None if hopeless or (shape.on_nodes and doom(cluster, shape)) else assess(cluster, queue, shape)
         yield verdict if isinstance(verdict, Fits) else None
 

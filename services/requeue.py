@@ -14,6 +14,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from ..events.log import CohortRequeued
 from ..projections.cluster import Cluster
 from ..projections.quotas import Queue, Tree
 from ..projections.workloads import Shape
@@ -66,12 +67,10 @@ class _Requeueing:
         causes = pardoned | self.causes
         for tree in sorted(causes, key=lambda tree: (tree.root.name, tree.root.height)):
             self.step.cause, queues = causes[tree], sorted(self.queues.get(tree, ()))
+            event: CohortRequeued = {"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues}
             if tree in pardoned:
-                self.step.record(
-                    {"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues, "pardons": True}
-                )
-            else:
-                self.step.record({"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues})
+                event["pardons"] = True
+            self.step.record(event)
 
 
 def requeue(step: Pass) -> None:

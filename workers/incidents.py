@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..events.connection import Link
+from ..events.connection import Command, Link
 from ..events.keys import Keys
 
 KEPT = 100
 KEPT_S = 86_400
 
 
-def record(keys: Keys, text: str) -> list[tuple[Any, ...]]:
+def record(keys: Keys, text: str) -> list[Command]:
     """The Redis commands that do so."""
     stream = keys("incidents")
     return [("XADD", stream, "MAXLEN", KEPT, "*", "text", text), ("EXPIRE", stream, KEPT_S)]

@@ -176,7 +176,7 @@ class Rerun:
         elif workload.shape.kind == "group" and self._is_owed_any(workload):
             self._closing[workload.id] = None
         else:
-            meant = set(_unfinished(workload)) if only is None else _still_there(workload, only)
+            meant = set(_unfinished(workload)) if only is None else workload.unfinished_among(only)
             owed = {index for index in meant if self._is_owed(workload, index)}
             self._overdue.update((workload.id, index) for index in owed)
             _cancel(step, workload, meant - owed)
@@ -201,21 +201,11 @@ class Rerun:
             expired[identity].append(0)
         for identity, indexes in expired.items():
             if workload := workloads.get(identity):
-                _cancel(step, workload, _still_there(workload, indexes))
-
-
-def _granted(workload: Workload) -> Iterator[int]:
-    for grant in (workload.grants or {}).values():
-        yield from grant.indexes_by_workload("granted", "started").get(workload.id, ())
+                _cancel(step, workload, workload.unfinished_among(indexes))
 
 
 def _unfinished(workload: Workload) -> Iterator[int]:
-    return chain(_granted(workload), workload.todo.in_order())
-
-
-def _still_there(workload: Workload, indexes: list[int]) -> set[int]:
-    granted = set(_granted(workload))
-    return {index for index in indexes if index in granted or workload.todo.holds(index)}
+    return chain(workload.granted_indexes(), workload.todo.in_order())
 
 
 def _cancel(step: Pass, workload: Workload, indexes: set[int]) -> None:
