@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from playwright.sync_api import Browser, sync_playwright
 
-from cohortq.events.streams import log_head
-from cohortq.workers.views import Views
-from tests.dashboard.lab import Dashboard
+from cohortq.events.transport.streams import log_head
+from cohortq.workers.access.views import Views
 from tests.harness import eventually
+from tests.workers.dashboard.lab import Dashboard
 
 from .figures import Effort, Row, Target, seconds
 from .long_log import long_log

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple, Protocol, Self
 import orjson
 import psutil
 
-from cohortq.events.keys import NODE_SENDER
-from cohortq.events.orders import Order
-from cohortq.events.streams import Sender
-from cohortq.projections.cluster import Cluster
-from cohortq.services.cycle import settle
-from cohortq.services.intake import receive
-from cohortq.services.passes import Pass
-from cohortq.services.reactions import accept
+from cohortq.events.orders import NODE_SENDER, Order
+from cohortq.events.transport.streams import Sender
+from cohortq.projections.state.cluster import Cluster
+from cohortq.services.cycle.cycle import schedule
+from cohortq.services.intake.receive import receive
+from cohortq.services.lifecycle.reactions import record_fact
+from cohortq.services.passes.current import Pass
 from cohortq.services.simulation.nodes import Run, VirtualNodes
-from cohortq.workers.presence import HEARTBEAT_S
+from cohortq.workers.access.presence import HEARTBEAT_S
 from tests.harness import PATIENCE_S, LiveCluster
 
 from .rig import require_accepted, scheduler_cpu_s
@@ -64,14 +63,14 @@ class BareScheduler:
         self._cpu_s = 0.0
 
     def send(self, messages: Messages) -> None:
-        began, step = time.process_time(), Pass(self.cluster, self.cluster.now + 0.001)
-        if (deadline := self.cluster.next_deadline()) is not None and deadline <= step.now:
-            accept(step, {"type": "deadline.reached"})
+        began, pass_ = time.process_time(), Pass(self.cluster, self.cluster.now + 0.001)
+        if (deadline := self.cluster.next_deadline()) is not None and deadline <= pass_.now:
+            record_fact(pass_, {"type": "deadline.reached"})
         for name, events in messages.items():
-            require_accepted(receive(step, events, name if name == PRODUCER else NODE_SENDER + name))
-        settle(step)
+            require_accepted(receive(pass_, events, name if name == PRODUCER else NODE_SENDER + name))
+        schedule(pass_)
         self._cpu_s += time.process_time() - began
-        for incarnation, orders in step.orders.items():
+        for incarnation, orders in pass_.orders.items():
             self._orders += [(incarnation.removeprefix(NODE_SENDER), order) for order in orders]
 
     def take_orders(self) -> list[tuple[str, Order]]:

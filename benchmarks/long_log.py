@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cohortq.events.codec import Position, encode
-from cohortq.events.log import FORMAT
-from cohortq.services.cycle import settle
-from cohortq.services.intake import receive
-from cohortq.services.passes import RULES, Pass
-from cohortq.services.reactions import accept
+from cohortq.events.log import LOG_FORMAT
+from cohortq.services.cycle.cycle import schedule
+from cohortq.services.intake.receive import receive
+from cohortq.services.lifecycle.reactions import record_fact
+from cohortq.services.passes.current import RULES, Pass
 from cohortq.services.simulation import Run, VirtualCluster
-from cohortq.workers.history import Export
+from cohortq.workers.access.history import Export
 from tests.harness import LiveCluster
 
 from .rig import live_cluster
@@ -45,8 +45,8 @@ def write_log(path: Path, events: int) -> None:
     virtual = VirtualCluster(
         now=time.time() - 30 * 86_400, keep_events=True, run_of=lambda *_: Run(chance.randrange(10, 120, 10))
     )
-    with virtual.one_pass() as step:
-        accept(step, {"type": "term.started", "format": FORMAT, "rules": RULES, "scheduler": "benchmark"})
+    with virtual.one_pass() as pass_:
+        record_fact(pass_, {"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "benchmark"})
     queue = {"cohort": "lab", "quota": {"cpu": 64, "gpu": 16}, "strategy": "BestEffortFIFO"}
     virtual.publish({"type": "quotas.applied", "queues": dict.fromkeys(QUEUES, queue)})
     for number in range(NODES):
@@ -73,10 +73,10 @@ def _add_waiting(path: Path, jobs: int) -> None:
     cluster, position = Export(path).state_at()
     with path.open("ab") as file:
         for first in range(0, jobs, JOBS_IN_PASS):
-            step = Pass(cluster, cluster.now + 1)
+            pass_ = Pass(cluster, cluster.now + 1)
             job = {"type": "workload.submitted", "command": ["python", "sweep.py"], "resources": {"cpu": 16, "gpu": 1}}
             numbers = range(first, min(jobs, first + JOBS_IN_PASS))
-            receive(step, [job | {"name": f"sweep-{at}", "queue": QUEUES[at % len(QUEUES)]} for at in numbers])
-            settle(step)
-            lines, position = encode(step.events, position)
+            receive(pass_, [job | {"name": f"sweep-{at}", "queue": QUEUES[at % len(QUEUES)]} for at in numbers])
+            schedule(pass_)
+            lines, position = encode(pass_.events, position)
             file.write(b"\n".join([*lines, b""]))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from cohortq.workers.local.server import server_program
+from cohortq.workers.access.local.server import server_program
 from tests.harness import ROOT
 
 from .figures import Row

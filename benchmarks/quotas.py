@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import orjson
 
-from cohortq.events.streams import log_head, read_lines
+from cohortq.events.transport.streams import log_head, read_lines
 from tests.harness import LiveCluster, eventually
 
 from .figures import Effort, Row, Target, seconds

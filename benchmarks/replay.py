@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from cohortq.events.codec import Position, position_of
-from cohortq.events.connection import Link
-from cohortq.events.streams import log_head
+from cohortq.events.moments import When
+from cohortq.events.transport.connection import Link
+from cohortq.events.transport.streams import log_head
 from cohortq.projections import snapshot
-from cohortq.projections.cluster import Cluster
 from cohortq.projections.fold import apply, fold
-from cohortq.workers.history import Export, Keeper, LiveHistory, When, latest_state
-from cohortq.workers.history.history import collector_paused
+from cohortq.projections.state.cluster import Cluster
+from cohortq.workers.access.history import Export, LiveHistory, latest_state
+from cohortq.workers.access.history.history import collector_paused
+from cohortq.workers.projector.archiver import Archiver
 
 from .figures import Effort, Row, Target, seconds
 from .long_log import long_log
@@ -36,7 +38,7 @@ def replay(effort: Effort) -> Iterator[Row]:
 
         _keep(cluster.link)
         yield Row("Rebuild the state, as a restart does", "s", effort.repeat(seconds, latest_state, cluster.link))
-        snapshots = [piece.seq for piece in LiveHistory(cluster.link).catalog.snapshots()] or [total]
+        snapshots = [archive_file.seq for archive_file in LiveHistory(cluster.link).catalog.snapshots()] or [total]
         for place, seq in ("midway", snapshots[len(snapshots) // 2]), ("near the end", snapshots[-1]):
             at = seq - 1000  # Nearly the furthest that a moment can be from a snapshot.
             job = max(export.state_at(When(seq=at)).cluster.workloads, key=int)
@@ -61,10 +63,10 @@ def _fold_rates(effort: Effort, export: Export) -> list[float]:
 
 def _keep(link: Link) -> None:
     """Snapshot, archive and trim the log, as a projector would."""
-    history, keeper = LiveHistory(link), Keeper(link)
+    history, archiver = LiveHistory(link), Archiver(link)
     cluster, position = history.origin()
     while events := history.read(position):
-        keeper.keep(fold(events, cluster), position := position_of(events[-1]))
+        archiver.keep(fold(events, cluster), position := position_of(events[-1]))
 
 
 def _snapshots(effort: Effort) -> Iterator[Row]:

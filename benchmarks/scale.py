@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from cohortq.workers.history.history import collector_paused
+from cohortq.workers.access.history.history import collector_paused
 
 from .figures import Effort, Row, Target
 from .large import BareScheduler, LargeCluster, Scheduler, Size, live_scheduler

@@ -10,7 +10,7 @@ from subprocess import Popen
 import psutil
 
 from cohortq import Client
-from cohortq.workers.views import Views
+from cohortq.workers.access.views import Views
 from tests.harness import LiveCluster
 
 from .figures import Effort, Row, Target

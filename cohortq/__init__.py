@@ -7,13 +7,13 @@ __all__ = ["Actor", "ActorDied", "Client", "CohortqError", "Group", "Refused", "
 
 if TYPE_CHECKING:
     from .client import Actor, ActorDied, Client, CohortqError, Group, Refused, TaskFailed, Unreachable
-    from .workers.history.projection import project
+    from .client.projection import project
 else:
     # Every command and every warm process imports this package, and most have no use for Redis.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(".workers.history.projection" if name == "project" else ".client", __name__), name)
+        return getattr(import_module(".client.projection" if name == "project" else ".client", __name__), name)
 
     def __dir__() -> list[str]:
         return [*globals(), *__all__]

@@ -11,7 +11,7 @@ from zlib import crc32
 import orjson
 
 from .errors import DamagedLog
-from .log import FORMAT, Event
+from .log import LOG_FORMAT, Event
 
 _SEAL = b',"crc":"%08x"}'
 _SEAL_BYTES = len(_SEAL % 0)
@@ -43,9 +43,9 @@ def decode(lines: Iterable[bytes], after: Position) -> Iterator[Event]:
         if not line.endswith(_SEAL % crc):
             raise DamagedLog(_damage(line, seq))
         event: Event = orjson.loads(line)
-        if event["type"] == "term.started" and event["format"] > FORMAT:
+        if event["type"] == "term.started" and event["format"] > LOG_FORMAT:
             raise DamagedLog(
-                f"The log has format {event['format']}, and this cohortq reads up to {FORMAT}. Upgrade it."
+                f"The log has format {event['format']}, and this cohortq reads up to {LOG_FORMAT}. Upgrade it."
             )
         yield event
 

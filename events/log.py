@@ -6,11 +6,11 @@ one as its `cause`. Amounts are integers (see `amounts`), and times are seconds 
 
 from typing import Literal, NotRequired, TypedDict
 
-from .amounts import Amounts
-from .arrays import Span
-from .quotas import ObjectKind, Quotas, Taint, Toleration
+from .quota_specs import ObjectKind, Quotas, Taint, Toleration
+from .values.amounts import Amounts
+from .values.arrays import Span
 
-FORMAT = 1
+LOG_FORMAT = 1
 
 Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
@@ -112,7 +112,7 @@ class Affinity(TypedDict):
     fail_on_busy: bool
 
 
-class Needs(TypedDict):
+class Requirements(TypedDict):
     """What decides when and where a workload can run. Workloads with equal needs have one shape."""
 
     kind: Kind
@@ -139,7 +139,7 @@ class Program(TypedDict, total=False):
     function: str  # For listings. A batch of calls has that of its first.
 
 
-class WorkloadSubmitted(Envelope, Needs):
+class WorkloadSubmitted(Envelope, Requirements):
     type: Literal["workload.submitted"]
     workload: str  # Its id, which is this event's `seq`.
     name: NotRequired[str]
@@ -202,7 +202,7 @@ class PassPaused(Envelope):
     nodes: list[str]  # Those with freed room.
 
 
-class Spot(TypedDict):
+class LoggedPlacement(TypedDict):
     """Where one bundle goes."""
 
     node: str
@@ -219,7 +219,7 @@ class WorkloadAdmitted(Envelope):
     attempt: int
     queue: str
     flavors: dict[str, str]
-    spots: list[Spot]
+    spots: list[LoggedPlacement]
     borrows: NotRequired[bool]
     held: NotRequired[bool]  # It waits for `grant.cleared`, as stopped work may still be in its place.
 
@@ -281,7 +281,7 @@ class BundlesPlaced(Envelope):
     grant: int
     workload: str
     bundles: list[int]
-    spots: list[Spot]
+    spots: list[LoggedPlacement]
     held: NotRequired[bool]
 
 

@@ -2,8 +2,8 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from .amounts import Amounts
 from .log import Kind, Program
+from .values.amounts import Amounts
 
 
 class Tasks(TypedDict):
@@ -24,7 +24,7 @@ class Gang(TypedDict):
     port: int
 
 
-class Start(TypedDict):
+class StartOrder(TypedDict):
     """Run these tasks back to back in one slot. Each gets a `task.finished` or a `lease.returned` report."""
 
     order: Literal["start"]
@@ -39,7 +39,7 @@ class Start(TypedDict):
     gang: NotRequired[Gang]
 
 
-class Stop(TypedDict):
+class StopOrder(TypedDict):
     """End what runs, and report it as `stopped`. Return what hasn't begun. An unknown grant is ignored."""
 
     order: Literal["stop"]
@@ -48,7 +48,7 @@ class Stop(TypedDict):
     indexes: NotRequired[list[int]]  # or only these of them.
 
 
-class Prepare(TypedDict):
+class PrepareOrder(TypedDict):
     """Set these bundles aside, and report `bundle.prepared` or `bundle.refused`."""
 
     order: Literal["prepare"]
@@ -57,15 +57,15 @@ class Prepare(TypedDict):
     port: NotRequired[bool]  # Report a free port too.
 
 
-class Conclude(TypedDict):
-    """Keep prepared bundles, or give bundles up. A gang's commit is its `Start`, and its bundles end with its ranks."""
+class ConcludeOrder(TypedDict):
+    """Keep prepared bundles, or give bundles up. A gang's commit is its `StartOrder` instead."""
 
     order: Literal["commit", "return"]
     grant: int
     bundles: list[int]
 
 
-class Standing(TypedDict):
+class MembershipOrder(TypedDict):
     """`welcome` answers a join, and `cordoned` a node's own cordon: no new work is placed on it after that.
 
     `dismissed` ends an incarnation that was declared dead: it must kill what it runs, and join anew.
@@ -74,7 +74,7 @@ class Standing(TypedDict):
     order: Literal["welcome", "cordoned", "dismissed"]
 
 
-Order = Start | Stop | Prepare | Conclude | Standing
+Order = StartOrder | StopOrder | PrepareOrder | ConcludeOrder | MembershipOrder
 
 
 class Receipt(TypedDict, total=False):
@@ -91,3 +91,6 @@ class Reply(TypedDict):
     type: Literal["reply"]
     number: int  # The sender's count of the message.
     receipts: list[Receipt]
+
+
+NODE_SENDER = "node-"  # Starts the sender id, or incarnation, of every node.

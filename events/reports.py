@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from . import limits
-from .fields import Capacity, Count, Int32, Labels, Model, Name, Taints, Text
 from .log import Ending
+from .values.fields import Capacity, Count, Int32, Labels, Model, Name, Taints, Text
 
 
 class Report(Model):

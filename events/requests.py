@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from . import limits
 from .errors import Refused
-from .fields import (
+from .log import DEFAULT_RESTARTS, Spread
+from .values.fields import (
     Bundle,
     Capacity,
     Count,
@@ -21,7 +22,6 @@ from .fields import (
     Tolerations,
     any_case,
 )
-from .log import DEFAULT_RESTARTS, Spread
 
 
 def _listed(written: object) -> object:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from ..events import log
 from ..events.orders import Receipt
-from ..projections.cluster import Cluster
-from .cycle import settle
-from .explain import Explanation, explain
-from .intake import receive
-from .passes import Pass
-from .reactions import accept
+from ..projections.state.cluster import Cluster
+from .cycle.cycle import schedule
+from .explain.explain import Explanation, explain
+from .intake.receive import receive
+from .lifecycle.reactions import record_fact
+from .passes.current import Pass
 
 
 @dataclass
@@ -25,16 +25,16 @@ class DryRun:
 
 def dry_run(cluster: Cluster, events: Iterable[object], now: float = 0) -> DryRun:
     """Decide on the events as the scheduler would. This spends the state: throw it away afterwards."""
-    labels = {identity: workload.label for identity, workload in cluster.workloads.items()}
-    step = Pass(cluster, max(now, cluster.now))
-    outcome = DryRun(receive(step, events), labels)
-    settle(step)
-    logged = step.events
+    labels = {workload_id: workload.label for workload_id, workload in cluster.workloads.items()}
+    pass_ = Pass(cluster, max(now, cluster.now))
+    outcome = DryRun(receive(pass_, events), labels)
+    schedule(pass_)
+    logged = pass_.events
     while cluster.paused:
-        step = Pass(cluster, step.now)
-        accept(step, {"type": "deadline.reached"})
-        settle(step)
-        logged += step.events
+        pass_ = Pass(cluster, pass_.now)
+        record_fact(pass_, {"type": "deadline.reached"})
+        schedule(pass_)
+        logged += pass_.events
     for event in logged:
         if event["type"] == "workload.submitted":
             labels[event["workload"]] = event.get("name", "the job")

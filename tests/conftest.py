@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from cohortq.events.connection import Link
-from cohortq.events.keys import Keys
+from cohortq.events.transport.connection import Link
+from cohortq.events.transport.keys import Keys
 from tests.harness import Cli, LiveCluster, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None)

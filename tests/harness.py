@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 import redis
 
-from cohortq.events.connection import connect
-from cohortq.events.streams import Sender
-from cohortq.workers.history import LiveHistory
-from cohortq.workers.local.server import DURABLE, configuration, server_program
+from cohortq.events.transport.connection import connect
+from cohortq.events.transport.streams import Sender
+from cohortq.workers.access.history import LiveHistory
+from cohortq.workers.access.local.server import DURABLE, configuration, server_program
 
 ROOT = Path(__file__).parent.parent
 COHORTQ = [sys.executable, "-P", "-m", "cohortq"]

@@ -7,10 +7,10 @@ from types import ModuleType
 
 
 def main() -> None:
-    load("commands").dispatch()
+    import_quietly("dispatch").dispatch()
 
 
-def load(module: str) -> ModuleType:
+def import_quietly(module: str) -> ModuleType:
     """Import a module of this package, and exit in silence at a Ctrl-C meanwhile.
 
     `KeyboardInterrupt` can't be relied on there: an import can swallow it, or turn it into another error.

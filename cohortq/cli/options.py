@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .terminal import notice
+from .render.terminal import notice
 
 if TYPE_CHECKING:
-    from ..events.connection import Link
+    from ..events.transport.connection import Link
 
 
 def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> None:
@@ -33,8 +33,7 @@ def given_url() -> str | None:
 
 def given_cluster(*, start: bool = False) -> "Link":
     """With `start`, the local cluster is started if it is the one meant, and is down."""
-    from ..workers.local import open_cluster
-    from ..workers.presence import check_cluster
+    from ..workers.access.locate import check_cluster, open_cluster
 
     link = open_cluster(given_url(), start=start)
     check_cluster(link, notice)

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from ..events.connection import Command
 from ..events.errors import suggestion
 from ..events.log import Event
-from ..workers.calls import pickles
-from ..workers.calls.wire import Call, Fate, pack
+from ..events.transport.connection import Command
+from ..workers.access.calls import pickles
+from ..workers.access.calls.wire import Call, Fate, pack
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
 from .session import Session
@@ -103,5 +103,5 @@ class Actor:
         return f"<cohortq.Actor {self._state.fields.get('name') or self._state.id or '(being submitted)'}>"
 
 
-def _unpickled(address: tuple[str, str], identity: str, payload: str) -> Actor:
-    return Actor(Session.reaching(address).attach(ActorState, identity, payload))
+def _unpickled(address: tuple[str, str], workload_id: str, payload: str) -> Actor:
+    return Actor(Session.reaching(address).attach(ActorState, workload_id, payload))

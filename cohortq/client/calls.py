@@ -3,9 +3,9 @@
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..events.connection import Command
 from ..events.log import Event
-from ..workers.calls.wire import Call, Fate
+from ..events.transport.connection import Command
+from ..workers.access.calls.wire import Call, Fate
 from .contexts import PackedContext
 from .outcomes import TaskFailed, raised, set_returned
 from .submissions import Submission, told
@@ -23,7 +23,7 @@ BATCH_BYTES = 256 << 10
 class CallFuture(Future[T]):
     """It stays pending until it is done, even while its task runs, so that it can always be cancelled."""
 
-    def __init__(self, batch: "Batch", index: int, executor: object) -> None:
+    def __init__(self, batch: "CallBatch", index: int, executor: object) -> None:
         super().__init__()
         self._batch, self.index, self.executor = batch, index, executor
 
@@ -41,7 +41,7 @@ class CallFuture(Future[T]):
         return True
 
 
-class Batch(Submission):
+class CallBatch(Submission):
     def __init__(self, session: "Session", fields: bytes, group: Submission | None, context: PackedContext) -> None:
         super().__init__(session, fields, group)
         self.context = context

@@ -5,10 +5,10 @@ import sys
 from hashlib import blake2b
 from typing import NamedTuple
 
-from ..events.connection import redacted
 from ..events.errors import Refused
-from ..workers.calls.wire import Context, pack
-from ..workers.submitter import portable_environment
+from ..events.transport.connection import redacted
+from ..workers.access.calls.wire import Context, pack
+from ..workers.access.submitter import portable_environment
 
 
 class PackedContext(NamedTuple):

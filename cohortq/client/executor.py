@@ -10,12 +10,12 @@ import orjson
 
 from ..events.errors import Refused
 from ..events.log import Kind, Spread
-from ..projections.views_records import FINISHED
-from ..workers.calls import pickles
-from ..workers.local import open_cluster
-from ..workers.views import Views
+from ..projections.views.records import FINISHED
+from ..workers.access.calls import pickles
+from ..workers.access.locate import open_cluster
+from ..workers.access.views import Views
 from .actors import Actor, ActorState
-from .calls import Batch, CallFuture
+from .calls import CallBatch, CallFuture
 from .functions import pickled
 from .groups import Group, GroupState
 from .options import Options, Resources, submission_fields
@@ -62,10 +62,10 @@ class Client(futures.Executor):
         with session.outbox.lock:
             session.outbox.make_room(len(arguments))
             session.require_open()
-            batch: Batch | None = session.open_batches.get((self._fields, self._group, context.name))
+            batch: CallBatch | None = session.open_batches.get((self._fields, self._group, context.name))
             if batch and (future := batch.add(function, arguments, self)):
                 return future
-            batch = Batch(session, self._fields, self._group, context)
+            batch = CallBatch(session, self._fields, self._group, context)
             batch.name_function(name)
             session.open_batches[batch.alike] = batch
             future = batch.add(function, arguments, self)
@@ -150,7 +150,7 @@ class Client(futures.Executor):
 
     def events(self, follow: bool = False, *, after: int = 0) -> Iterator[dict[str, Any]]:
         """The log, from the event after this `seq`. With `follow`, it goes on until the client shuts down."""
-        from ..workers.history import LiveHistory
+        from ..workers.access.history import LiveHistory
 
         history = LiveHistory(self._open_session().link)
         batches: Any = history.follow(after, lambda: self._session.accepting) if follow else history.batches(after)
@@ -165,7 +165,7 @@ class Client(futures.Executor):
         calls, actor_calls = [], []
         for submission in self._session.submissions():
             unsettled = list(submission.futures.values())
-            if not isinstance(submission, Batch):
+            if not isinstance(submission, CallBatch):
                 actor_calls += unsettled
             elif not submission.detached:
                 calls += [call for call in unsettled if call.executor is self or not self._is_view]

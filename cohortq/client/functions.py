@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ..workers.calls import pickles
+from ..workers.access.calls import pickles
 
 _IMMUTABLE = frozenset((NoneType, bool, int, float, complex, str, bytes, range, ModuleType))
 _REMEMBERED = 256

@@ -9,10 +9,10 @@ import redis
 
 from ..events.errors import CohortqError
 from ..events.log import Event
-from ..workers.views import Views
+from ..workers.access.views import Views
 from .outcomes import TaskFailed
 from .session import Session
-from .submissions import Standing, Submission, told
+from .submissions import Submission, WorkloadStatus, told
 
 
 class GroupState(Submission):
@@ -32,7 +32,7 @@ class GroupState(Submission):
         self._note(whole=len(self._committed) == len(self.fields["bundles"]))
         super().on_event(event)
 
-    def on_standing(self, standing: Standing) -> None:
+    def on_standing(self, standing: WorkloadStatus) -> None:
         self._note(whole=standing.is_whole)
         super().on_standing(standing)
 
@@ -99,5 +99,5 @@ class Group:
         return f"<cohortq.Group {self._state.fields.get('name') or self._state.id or '(being submitted)'}>"
 
 
-def _unpickled(address: tuple[str, str], identity: str) -> Group:
-    return Group(Session.reaching(address).attach(GroupState, identity))
+def _unpickled(address: tuple[str, str], workload_id: str) -> Group:
+    return Group(Session.reaching(address).attach(GroupState, workload_id))

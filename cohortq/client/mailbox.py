@@ -9,13 +9,13 @@ from typing import Any
 import orjson
 import redis
 
-from ..events.connection import LONGEST_BLOCK_S, Link
 from ..events.errors import Refused
-from ..workers.calls.storage import KEPT_S, calls_key, context_key, payload_key
-from ..workers.calls.wire import pack, unpack
-from ..workers.views import Views
+from ..events.transport.connection import LONGEST_BLOCK_S, Link
+from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key
+from ..workers.access.calls.wire import pack, unpack
+from ..workers.access.views import Views
 from .outbox import RETRY_S, WRITES_KEPT_S, Outbox, logger
-from .submissions import Standing, Submission
+from .submissions import Submission, WorkloadStatus
 
 ENTRIES_IN_READ = 256
 TIDY_S = 0.25  # Deleting what is no longer needed takes a write, so it is done for many calls at once.
@@ -69,7 +69,7 @@ class Mailbox:
             elif b"mail" in fields:
                 self._take_mail(orjson.loads(fields[b"mail"]))
             elif b"standing" in fields:
-                standing = Standing(*unpack(fields[b"standing"]))
+                standing = WorkloadStatus(*unpack(fields[b"standing"]))
                 if submission := self.by_id.get(standing.workload):
                     submission.on_standing(standing)
 
@@ -110,17 +110,17 @@ class Mailbox:
         pipeline.execute()
         self._renewed_at = time.monotonic()
 
-    def follow(self, identity: str, payload: str | None) -> None:
+    def follow(self, workload_id: str, payload: str | None) -> None:
         """The scheduler tells only a workload's own client how it fares, so any other watches the views."""
-        threading.Thread(target=self._follow, args=[identity, payload], name="cohortq-follow", daemon=True).start()
+        threading.Thread(target=self._follow, args=[workload_id, payload], name="cohortq-follow", daemon=True).start()
 
-    def _follow(self, identity: str, payload: str | None) -> None:
+    def _follow(self, workload_id: str, payload: str | None) -> None:
         """The news goes by way of the mailbox, to arrive after the results that were sent before it."""
         told = None
-        while identity in self.by_id:
+        while workload_id in self.by_id:
             try:
-                for standing in _standings(self._link, identity, payload):
-                    if standing != told and identity in self.by_id:
+                for standing in _standings(self._link, workload_id, payload):
+                    if standing != told and workload_id in self.by_id:
                         self._link.redis.xadd(self._stream, {"standing": pack(tuple(standing))})
                         self._link.redis.expire(self._stream, KEPT_S)
                         told = standing
@@ -131,13 +131,13 @@ class Mailbox:
             self._link.redis.close()
 
 
-def _standings(link: Link, identity: str, payload: str | None) -> Iterator[Standing]:
+def _standings(link: Link, workload_id: str, payload: str | None) -> Iterator[WorkloadStatus]:
     try:
-        for record in Views(link).follow(identity, LONGEST_BLOCK_S):
+        for record in Views(link).follow(workload_id, LONGEST_BLOCK_S):
             submission = record["submission"]
             if submission.get("program", {}).get("payload") != payload:
                 raise Refused("Its handle is from another cluster.")
             is_whole = len(record["open_runs"]) == len(submission["bundles"])
-            yield Standing(identity, record["state"], record["reason"], is_whole)
+            yield WorkloadStatus(workload_id, record["state"], record["reason"], is_whole)
     except Refused as error:
-        yield Standing(identity, "failed", str(error))
+        yield WorkloadStatus(workload_id, "failed", str(error))

@@ -77,8 +77,8 @@ def _validate(written: bytes) -> None:
     """By the scheduler's own model, so that a mistake is raised on the line that makes it."""
     from pydantic import ValidationError
 
-    from ..events.fields import first_problem
     from ..events.requests import Submit
+    from ..events.values.fields import first_problem
 
     try:
         Submit.model_validate(orjson.loads(written))

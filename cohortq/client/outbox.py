@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Protocol
 
 import redis
 
-from ..events.connection import OUTAGES, Command, Link, checked
 from ..events.errors import Refused
 from ..events.orders import Receipt, Reply
-from ..events.streams import Sender, unreachable
-from ..workers.calls.storage import KEPT_S, calls_key
+from ..events.transport.connection import OUTAGES, Command, Link, checked
+from ..events.transport.streams import Sender, unreachable
+from ..workers.access.calls.storage import KEPT_S, calls_key
 
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
-EVENTS_IN_MESSAGE = 1000
+_EVENTS_IN_MESSAGE = 1000
 RETRY_S = 0.1
 # A client numbers its writes, to learn which of them a failover lost. An expired count would look like a loss.
 WRITES_KEPT_S = 86_400
@@ -34,7 +34,7 @@ redis.call('SET', KEYS[2], ARGV[1], 'EX', ARGV[2])
 logger = logging.getLogger("cohortq")
 
 
-class Request(Protocol):
+class Sendable(Protocol):
     adds_work: bool  # A full Redis refuses these. The others wait for room, as they make some.
 
     @property
@@ -55,7 +55,7 @@ class ActorCall(NamedTuple):
 
 @dataclass(slots=True)
 class _Load:
-    requests: list[Request] = field(default_factory=list)
+    requests: list[Sendable] = field(default_factory=list)
     open: dict[Hashable, Any] = field(default_factory=dict)  # Those of the requests that can still grow.
     actor_calls: dict[str, list[tuple[bytes, ActorCall]]] = field(default_factory=dict)
     size_bytes: int = 0
@@ -64,7 +64,7 @@ class _Load:
 
 class _Write(NamedTuple):
     number: int
-    requests: list[Request]
+    requests: list[Sendable]
     actor_calls: list[ActorCall]
     messages: range  # Their numbers.
 
@@ -90,7 +90,7 @@ class Outbox:
         self.writes_key = link.keys.sent(self.sender.id + "-writes")
         self._link = link
         self._load = _Load()
-        self._asked: dict[int, Sequence[Request]] = {}  # By message, for as long as its write is remembered.
+        self._asked: dict[int, Sequence[Sendable]] = {}  # By message, for as long as its write is remembered.
         self._append_numbers = count(1)
         self._written = 0
         self._remembered: list[_Write] = []
@@ -103,7 +103,7 @@ class Outbox:
             self.lock.wait()
         self._load.size_bytes += size_bytes
 
-    def post(self, request: Request, key: Hashable = None) -> None:
+    def post(self, request: Sendable, key: Hashable = None) -> None:
         """With a key, `unsent` finds the request until it is sealed."""
         self._load.requests.append(request)
         self._load.open[key] = request
@@ -152,7 +152,7 @@ class Outbox:
         sealed = [(request, event) for request in load.requests if (event := request.seal(writes))]
         calls = [call for calls in load.actor_calls.values() for _, call in calls]
         first = self.sender.count + 1
-        messages = range(first, first + ceil(len(sealed) / EVENTS_IN_MESSAGE))
+        messages = range(first, first + ceil(len(sealed) / _EVENTS_IN_MESSAGE))
         write = _Write(self._written + 1, [request for request, _ in sealed], calls, messages)
         try:
             survived = self._commit([*writes.values(), *self._messages(sealed), *self._appends(load)], write.number)
@@ -182,9 +182,9 @@ class Outbox:
         for number in write.messages:
             self._asked.pop(number, None)
 
-    def _messages(self, sealed: list[tuple[Request, dict[str, Any]]]) -> Iterator[Command]:
-        for start in range(0, len(sealed), EVENTS_IN_MESSAGE):
-            requests, events = zip(*sealed[start : start + EVENTS_IN_MESSAGE], strict=True)
+    def _messages(self, sealed: list[tuple[Sendable, dict[str, Any]]]) -> Iterator[Command]:
+        for start in range(0, len(sealed), _EVENTS_IN_MESSAGE):
+            requests, events = zip(*sealed[start : start + _EVENTS_IN_MESSAGE], strict=True)
             yield self.sender.prepare(events, reply=True)
             self._asked[self.sender.count] = requests
 

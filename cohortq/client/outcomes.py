@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..events.errors import CohortqError
-from ..workers.calls import pickles
-from ..workers.calls.wire import Failure, unpack
+from ..workers.access.calls import pickles
+from ..workers.access.calls.wire import Failure, unpack
 
 
 class TaskFailed(CohortqError, RuntimeError):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..events.connection import Command
 from ..events.orders import Receipt
-from .answer import Answer
+from ..events.transport.connection import Command
+from .receipts import PendingReceipt
 
 
 class Plain:
@@ -13,7 +13,7 @@ class Plain:
     def __init__(self, event: dict[str, Any]) -> None:
         self.event = event
         self.adds_work = event.get("type") not in ("workload.cancelled", "client.left")
-        self.answer = Answer()
+        self.answer = PendingReceipt()
 
     @property
     def has_ended(self) -> bool:

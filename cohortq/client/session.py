@@ -12,14 +12,14 @@ from typing import Any, ClassVar, TypeVar
 
 import redis
 
-from ..events.connection import Link, connect, redacted
 from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
-from ..events.streams import unreachable
-from ..workers.calls.storage import context_key, keys_of
-from ..workers.local import open_cluster
-from ..workers.presence import Presence, check_cluster
-from ..workers.submitter import user_name
+from ..events.transport.connection import Link, connect, redacted
+from ..events.transport.streams import unreachable
+from ..workers.access.calls.storage import context_key, keys_of
+from ..workers.access.locate import check_cluster, open_cluster
+from ..workers.access.presence import Presence
+from ..workers.access.submitter import user_name
 from .contexts import Contexts
 from .mailbox import Mailbox
 from .outbox import Outbox, logger
@@ -139,17 +139,17 @@ class Session:
     def _cancellation(self, submission: Submission) -> dict[str, Any]:
         return {"type": "workload.cancelled", "workload": submission.id, "user": self.signature["user"]}
 
-    def attach(self, kind: Callable[["Session"], S], identity: str, payload: str | None = None) -> S:
+    def attach(self, kind: Callable[["Session"], S], workload_id: str, payload: str | None = None) -> S:
         """Our record of a workload, which another client may have submitted."""
         with self.outbox.lock:
             self.require_open()
-            known: Any = self.mailbox.by_id.get(identity)
+            known: Any = self.mailbox.by_id.get(workload_id)
             if known is None:
                 known = kind(self)
                 known.key, known.is_ours = payload or known.key, False
                 self.mailbox.by_key[known.key] = known
-                known.on_receipt({"workload": identity})
-                self.mailbox.follow(identity, payload)
+                known.on_receipt({"workload": workload_id})
+                self.mailbox.follow(workload_id, payload)
             submission: S = known
             return submission
 

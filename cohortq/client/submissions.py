@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import orjson
 
 from ..events import limits
-from ..events.connection import Command
 from ..events.errors import Refused
 from ..events.log import Event
 from ..events.orders import Receipt
-from ..projections.views_records import FINISHED
-from ..workers.calls.storage import KEPT_S, context_key, payload_key
-from ..workers.calls.wire import Call, Fate, pack
-from .answer import Answer
+from ..events.transport.connection import Command
+from ..projections.views.records import FINISHED
+from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
+from ..workers.access.calls.wire import Call, Fate, pack
 from .contexts import PackedContext
+from .receipts import PendingReceipt
 
 if TYPE_CHECKING:
     from .session import Session
 
 
-class Standing(NamedTuple):
+class WorkloadStatus(NamedTuple):
     """How another client's workload fares, by the views."""
 
     workload: str
@@ -42,7 +42,7 @@ class Submission:
         self.group = group
         self.key = session.new_key()  # Also the name of its payload.
         self.id: str | None = None
-        self.answer = Answer()
+        self.answer = PendingReceipt()
         self.futures: dict[int, Any] = {}  # Whichever thread takes a future out of this settles it.
         self.has_ended = False
 
@@ -82,7 +82,7 @@ class Submission:
         if event["type"] == "workload.ended":
             self.on_end(event["outcome"], event.get("reason"))
 
-    def on_standing(self, standing: Standing) -> None:
+    def on_standing(self, standing: WorkloadStatus) -> None:
         if standing.state in FINISHED:
             self.on_end(standing.state, standing.reason)
 

@@ -7,15 +7,14 @@ from math import inf
 from typing import Any
 
 from ...events.errors import Refused
-from ...events.keys import NODE_SENDER
 from ...events.log import Event
-from ...events.orders import Receipt
-from ...projections.cluster import Cluster
-from ...projections.workloads import Task, Workload
-from ..cycle import settle
-from ..intake import receive
-from ..passes import Pass
-from ..reactions import accept
+from ...events.orders import NODE_SENDER, Receipt
+from ...projections.state.cluster import Cluster
+from ...projections.state.workloads import TaskId, Workload
+from ..cycle.cycle import schedule
+from ..intake.receive import receive
+from ..lifecycle.reactions import record_fact
+from ..passes.current import Pass
 from .nodes import Run, VirtualNodes
 
 _PRODUCER = "producer-virtual"
@@ -41,7 +40,7 @@ class VirtualCluster:
         self._keep_events = keep_events
         self._run_of = run_of
         self._nodes = VirtualNodes(self._run_of_task)
-        self._external_ends: list[tuple[float, int, Task, int]] = []  # A heap of time, grant, task and exit code.
+        self._external_ends: list[tuple[float, int, TaskId, int]] = []  # A heap of time, grant, task and exit code.
         self._joins = 0
 
     def publish(self, *events: Mapping[str, Any]) -> list[Receipt]:
@@ -49,8 +48,8 @@ class VirtualCluster:
         return self.send(events, _PRODUCER)
 
     def send(self, events: Sequence[Mapping[str, Any]], sender: str) -> list[Receipt]:
-        with self.one_pass() as step:
-            return receive(step, list(events), sender)
+        with self.one_pass() as pass_:
+            return receive(pass_, list(events), sender)
 
     def join(self, node: str, resources: Mapping[str, object], **more: object) -> None:
         """Add a node. `more` may have its `labels` and `taints`."""
@@ -65,8 +64,8 @@ class VirtualCluster:
 
     def kill(self, node: str) -> None:
         self._nodes.kill(self.cluster.nodes.by_name[node].incarnation)
-        with self.one_pass() as step:
-            accept(step, {"type": "node.lost", "node": node, "reason": "it was killed"})
+        with self.one_pass() as pass_:
+            record_fact(pass_, {"type": "node.lost", "node": node, "reason": "it was killed"})
 
     def finish(self, job: str, exit_code: int = 0) -> None:
         """Have the running tasks of a workload exit."""
@@ -97,10 +96,10 @@ class VirtualCluster:
 
     @contextmanager
     def one_pass(self) -> Iterator[Pass]:
-        """A pass to `receive` events or `accept` facts in. It is settled on leaving."""
-        step = self._open()
-        yield step
-        self._close(step)
+        """A pass to `receive` events or `record_fact` facts in. It is settled on leaving."""
+        pass_ = self._open()
+        yield pass_
+        self._close(pass_)
         self.rest()
 
     def next_due(self) -> float:
@@ -110,34 +109,34 @@ class VirtualCluster:
 
     def _open(self) -> Pass:
         """Ends come before deadlines, so work that takes exactly its time limit succeeds."""
-        step = Pass(self.cluster, self.now)
+        pass_ = Pass(self.cluster, self.now)
         for incarnation, reports in self._nodes.take_reports(self.now).items():
-            receive(step, reports, incarnation)
+            receive(pass_, reports, incarnation)
         while self._external_ends and self._external_ends[0][0] <= self.now:
             _, grant, (workload, index), exit_code = heappop(self._external_ends)
             if grant in self.cluster.grants:
                 finished = {"type": "task.finished", "workload": workload, "index": index, "exit_code": exit_code}
-                receive(step, [finished], _PRODUCER)
+                receive(pass_, [finished], _PRODUCER)
         if (deadline := self.cluster.next_deadline()) is not None and deadline <= self.now:
-            accept(step, {"type": "deadline.reached"})
-        return step
+            record_fact(pass_, {"type": "deadline.reached"})
+        return pass_
 
-    def _close(self, step: Pass) -> None:
-        settle(step)
-        for incarnation, orders in step.orders.items():
+    def _close(self, pass_: Pass) -> None:
+        schedule(pass_)
+        for incarnation, orders in pass_.orders.items():
             for order in orders:
                 self._nodes.obey(incarnation, order, self.now)
-        for event in step.events:
+        for event in pass_.events:
             if event["type"] == "task.started" and "node" not in event:
                 self._run_externally(event["grant"], (event["workload"], event["indexes"][0]))
         if self._keep_events:
-            self.events += step.events
+            self.events += pass_.events
 
-    def _run_externally(self, grant: int, task: Task) -> None:
+    def _run_externally(self, grant: int, task: TaskId) -> None:
         seconds, exit_code = self._run_of_task(*task)
         if seconds < inf:
             heappush(self._external_ends, (self.now + seconds, grant, task, exit_code))
 
-    def _run_of_task(self, identity: str, index: int) -> Run:
-        workload = self.cluster.workloads.get(identity)  # None if it was cancelled in the pass that started it.
+    def _run_of_task(self, workload_id: str, index: int) -> Run:
+        workload = self.cluster.workloads.get(workload_id)  # None if it was cancelled in the pass that started it.
         return self._run_of(workload, index) if workload else Run()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
-from ...events.orders import Order, Start, Stop
-from ...projections.line import Line
-from ...projections.workloads import Task
+from ...events.orders import Order, StartOrder, StopOrder
+from ...projections.state.keyed_heap import KeyedHeap
+from ...projections.state.workloads import TaskId
 
 GANG_PORT = 29500
 STOPPED_EXIT_CODE = 128 + 15
@@ -27,10 +27,10 @@ class Run(NamedTuple):
 class _Slot:
     number: int
     incarnation: str
-    order: Start
-    todo: deque[Task]
+    order: StartOrder
+    todo: deque[TaskId]
     lease_ends_at: float
-    task: Task = ("", 0)
+    task: TaskId = ("", 0)
     run: Run = field(default_factory=Run)
     began_at: float = 0.0
     ends_at: float = inf
@@ -41,7 +41,7 @@ class VirtualNodes:
     def __init__(self, run_of: Callable[[str, int], Run]) -> None:
         self._run_of = run_of
         self._slots: dict[int, list[_Slot]] = {}  # By grant. A gang has one a rank.
-        self._agenda: Line[tuple[float, int], _Slot] = Line()
+        self._agenda: KeyedHeap[tuple[float, int], _Slot] = KeyedHeap()
         self._opened = 0
         self._reports: Reports = {}
 
@@ -81,7 +81,7 @@ class VirtualNodes:
         for slot in [slot for slots in self._slots.values() for slot in slots if slot.incarnation == incarnation]:
             self._close(slot)
 
-    def _start(self, incarnation: str, order: Start, now: float) -> None:
+    def _start(self, incarnation: str, order: StartOrder, now: float) -> None:
         self._opened += 1
         todo = deque((tasks["workload"], index) for tasks in order["tasks"] for index in tasks["indexes"])
         slot = _Slot(self._opened, incarnation, order, todo, now + order.get("lease_s", inf))
@@ -108,8 +108,8 @@ class VirtualNodes:
         else:
             self._end_task(slot, now, exit_code=slot.run.exit_code)
 
-    def _stop(self, slot: _Slot, order: Stop, now: float) -> None:
-        def is_meant(task: Task) -> bool:
+    def _stop(self, slot: _Slot, order: StopOrder, now: float) -> None:
+        def is_meant(task: TaskId) -> bool:
             workload, index = task
             return workload == order.get("workload", workload) and index in order.get("indexes", [index])
 
@@ -117,7 +117,7 @@ class VirtualNodes:
         if is_meant(slot.task):
             self._end_task(slot, now, exit_code=STOPPED_EXIT_CODE, ending="stopped")
 
-    def _give_back(self, slot: _Slot, is_meant: Callable[[Task], bool]) -> None:
+    def _give_back(self, slot: _Slot, is_meant: Callable[[TaskId], bool]) -> None:
         for task in filter(is_meant, slot.todo):
             self._tell(slot, "lease.returned", task)
         slot.todo = deque(task for task in slot.todo if not is_meant(task))
@@ -126,7 +126,7 @@ class VirtualNodes:
         self._tell(slot, "task.finished", slot.task, seconds=now - slot.began_at, **outcome)
         self._begin_next(slot, now)
 
-    def _tell(self, slot: _Slot, what: str, task: Task, **details: object) -> None:
+    def _tell(self, slot: _Slot, what: str, task: TaskId, **details: object) -> None:
         if gang := slot.order.get("gang"):
             details["rank"] = gang["rank"]
         report = {"type": what, "grant": slot.order["grant"], "workload": task[0], "indexes": [task[1]]}

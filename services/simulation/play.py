@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...events.errors import Refused, unknown
-from ...events.fields import BadField
-from ...events.manifests import to_quotas
-from ...events.manifests.sections import within
-from ...projections.workloads import Grant, Workload
+from ...events.files.manifests import to_quotas
+from ...events.files.sections import within
+from ...events.values.fields import BadField
+from ...projections.state.workloads import Grant, Workload
 from .cluster import VirtualCluster
-from .scenarios import NodeChange, Scenario, State, Step
+from .scenarios import NodeChange, Scenario, ScenarioState, Step
 
 STEP_S = 1.0
 
@@ -17,7 +17,7 @@ STEP_S = 1.0
 class Played(NamedTuple):
     number: int  # From 0.
     step: Step
-    state: State | None  # None where nobody needs it.
+    state: ScenarioState | None  # None where nobody needs it.
     differences: list[str]
     notices: list[str]
 
@@ -71,15 +71,15 @@ class Stage:
         self._note_failures()
         return self._notices
 
-    def state(self) -> State:
-        state: State = {"running": [], "pending": [], "failed": list(self._failed), "flavors": {}, "nodes": {}}
+    def state(self) -> ScenarioState:
+        state: ScenarioState = {"running": [], "pending": [], "failed": list(self._failed), "flavors": {}, "nodes": {}}
         for workload in self.virtual.cluster.workloads.values():
             name, grant = self._names[workload.id], workload.own_grant()
             state["running" if _holds_all(grant) else "pending"].append(name)
             if grant and grant.flavors:
                 state["flavors"][name] = dict(grant.flavors)
-            if grant and grant.places:
-                state["nodes"][name] = [place.node.name if place else None for place in grant.places]
+            if grant and grant.placements:
+                state["nodes"][name] = [placement.node.name if placement else None for placement in grant.placements]
         return state
 
     def _publish(self, event: dict[str, Any]) -> None:
@@ -158,4 +158,4 @@ def _stand_ins(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _holds_all(grant: Grant | None) -> bool:
-    return grant is not None and not grant.held and not grant.lost_bundles()
+    return grant is not None and not grant.awaiting_exit and not grant.lost_bundles()

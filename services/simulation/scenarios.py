@@ -5,17 +5,17 @@ from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from ...events.amounts import resource_name
-from ...events.documents import Document
 from ...events.errors import Refused, suggestion
-from ...events.fields import BadField, Count, Duration, Name, Text
-from ...events.manifests.sections import FieldPath, Section, validated, within
+from ...events.files.documents import Document
+from ...events.files.sections import FieldPath, Section, validated, within
 from ...events.requests import OneOrMore, Submit
+from ...events.values.amounts import resource_name
+from ...events.values.fields import BadField, Count, Duration, Name, Text
 
 _Names = Annotated[list[Name], OneOrMore]
 
 
-class State(TypedDict):
+class ScenarioState(TypedDict):
     running: list[str]
     pending: list[str]
     failed: list[str]
@@ -31,7 +31,7 @@ class Expectation(Section):
     nodes: dict[Name, list[Annotated[list[Name | None], OneOrMore]]] = Field(default_factory=dict)
     distinct: dict[Name, Count] = Field(default_factory=dict)
 
-    def differences(self, state: State) -> Iterator[str]:
+    def differences(self, state: ScenarioState) -> Iterator[str]:
         for key, expected, found in (
             ("running", self.running, state["running"]),
             ("pending", self.pending, state["pending"]),

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypedDict
 
 from ...events import limits
 from ...events.errors import Refused
-from ...events.quotas import QueueStrategy
-from ...projections.workloads import Workload
+from ...events.quota_specs import QueueStrategy
+from ...projections.state.workloads import Workload
 from .cluster import VirtualCluster
 from .nodes import Run
 

@@ -19,9 +19,9 @@ import psutil
 import redis
 
 from cohortq import Client
-from cohortq.events.streams import log_head
-from cohortq.workers.scheduler.commit import load_of
-from cohortq.workers.views import Views
+from cohortq.events.transport.streams import log_head
+from cohortq.workers.access.health import load_of
+from cohortq.workers.access.views import Views
 from tests.chaos.checks import CHECKS, Evidence
 from tests.chaos.faults import NODE_TIMEOUT_S, Faults
 from tests.chaos.work import NODES, Producer

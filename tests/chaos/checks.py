@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from cohortq.projections.cluster import Cluster
 from cohortq.projections.fold import apply
-from cohortq.services.invariants import overdrafts, violations
+from cohortq.projections.state.cluster import Cluster
+from cohortq.services.replay.invariants import overdrafts, violations
 from tests.chaos.work import MOST_CPUS, NODE_CPUS
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from redis import RedisError
 
-from cohortq.workers.scheduler.election import leader_of
+from cohortq.workers.access.health import leader_of
 from tests.chaos.work import NODE_CPUS, NODE_GPUS, NODES
 from tests.harness import server_program
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from cohortq.events.errors import Unreachable
-from cohortq.events.streams import Sender
+from cohortq.events.transport.streams import Sender
 
 NODES = "n1", "n2", "n3"
 NODE_CPUS, NODE_GPUS = 4, 2

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 
 import orjson
 
-from cohortq.events.amounts import GPU, MILLI
 from cohortq.events.codec import Position, decode, position_of
-from cohortq.projections.cluster import Cluster
+from cohortq.events.values.amounts import GPU, MILLI
 from cohortq.projections.fold import apply, fold
-from cohortq.services.cycle import settle
-from cohortq.services.invariants import overdrafts, violations
-from cohortq.services.passes import Pass
-from cohortq.services.replay import verify
+from cohortq.projections.state.cluster import Cluster
+from cohortq.services.cycle.cycle import schedule
+from cohortq.services.passes.current import Pass
+from cohortq.services.replay.invariants import overdrafts, violations
+from cohortq.services.replay.verify import verify
 
 MOST_ADMISSIONS = 30  # Far more than a task's retries, restarts and preemptions add up to.
 
@@ -117,7 +117,7 @@ class Audit:
         step.cause = cluster.seq
         for shape in cluster.shapes.values():
             step.agenda.wake(shape, cluster.seq)
-        settle(step)
+        schedule(step)
         for event in step.events:
             require(event["type"] != "workload.admitted", f"Job {event.get('workload')} fits, but nothing woke it.")
 

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from tests.core.histories import COHORTS, RandomHistory, manifest
+from tests.services.histories import COHORTS, RandomHistory, manifest
 
 
 class Demand(RandomHistory):

@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 from cohortq.events.errors import Unreachable
-from cohortq.events.streams import Sender
+from cohortq.events.transport.streams import Sender
+from cohortq.services.node.machine import Machine
+from cohortq.workers.access.presence import Presence
 from cohortq.workers.node.incarnation import Incarnation
-from cohortq.workers.node.machine import Machine
-from cohortq.workers.node.runners import Exit
-from cohortq.workers.presence import Presence
+from cohortq.workers.node.runners.protocol import Exit
 from cohortq.workers.scheduler.process import run_scheduler
 from tests.protocol.network import Connection, SimulatedLink
 from tests.protocol.virtual import Event, Process, Queue, sleep

@@ -4,7 +4,7 @@ from collections import deque
 
 import redis
 
-from cohortq.events.connection import Link
+from cohortq.events.transport.connection import Link
 from tests.protocol.virtual import Condition, sleep
 
 _INFO = {"redis_version": "8.0.0", "aof_enabled": 1, "maxmemory_policy": "noeviction", "maxmemory": 0, "used_memory": 0}

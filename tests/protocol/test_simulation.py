@@ -6,8 +6,10 @@ import re
 import pytest
 
 from cohortq.events.reports import TaskReport
-from cohortq.services import intake, launch, reports
-from cohortq.services.triggers import Triggers
+from cohortq.services.intake import node_reports as reports
+from cohortq.services.intake import receive as intake
+from cohortq.services.lifecycle import launch
+from cohortq.services.passes.triggers import Triggers
 from cohortq.workers.scheduler import commit
 from tests.protocol.audit import Broken
 from tests.protocol.world import simulate
@@ -56,7 +58,7 @@ def test_it_finds_a_report_that_is_not_checked_against_its_attempt(monkeypatch):
             for grant in cluster.grants.values():
                 if (report.workload, report.indexes[0]) in grant.tasks and grant.launched:
                     report = report.model_copy(update={"grant": grant.id})
-                    incarnation = grant.places[0].node.incarnation
+                    incarnation = grant.placements[0].node.incarnation
         return reports.facts_of_report(cluster, report, incarnation)
 
     monkeypatch.setattr(intake, "facts_of_report", credit_the_present_attempt)

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from cohortq.events.keys import Keys
+from cohortq.events.transport.keys import Keys
 from tests.protocol.audit import Audit, Broken, require
 from tests.protocol.demand import Demand
 from tests.protocol.hosts import Client, Node, Scheduler
@@ -118,7 +118,7 @@ class World:
                 yield {"type": "node.uncordoned", "node": node.name}
         for workload in cluster.workloads.values():
             about, parking = {"workload": workload.id}, workload.shape.parking
-            if workload.held:
+            if workload.on_hold:
                 yield {"type": "workload.updated", "held": False, **about}
             elif workload.granted and workload.shape.kind == "external":
                 yield {"type": "task.finished", **about}
@@ -147,7 +147,7 @@ class World:
                 return f"{node.name} still holds {held}"
         for grant in cluster.grants.values():
             soon_due = (grant.deadlines or {}).keys() - {"limit"}
-            if grant.shape.kind not in ("group", "external") or grant.held or soon_due:
+            if grant.shape.kind not in ("group", "external") or grant.awaiting_exit or soon_due:
                 return f"grant {grant.id} has not ended"
         if cluster.clients.keys() - {client.id for client in self.clients}:
             return "a dead client has jobs"
@@ -173,9 +173,9 @@ def _virtual_workers(complaints, small_batches):
             for name in STAND_INS.keys() & vars(module).keys():
                 patch.setattr(module, name, STAND_INS[name])
         if small_batches:  # So that a small cluster meets what large ones do.
-            patch.setattr("cohortq.services.requeue.QUEUES_OFFERED_AT_ONCE", 1)
-            patch.setattr("cohortq.services.cycle.ADMISSIONS_IN_PASS", 2)
-            patch.setattr("cohortq.services.groups.ADMISSIONS_IN_PASS", 2)
+            patch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
+            patch.setattr("cohortq.services.cycle.cycle.ADMISSIONS_IN_PASS", 2)
+            patch.setattr("cohortq.services.lifecycle.groups.ADMISSIONS_IN_PASS", 2)
         patch.setenv("COHORTQ_NODE_TIMEOUT", str(NODE_TIMEOUT_S))
         patch.setattr(logger, "handlers", [_Errors(complaints)])
         patch.setattr(logger, "propagate", False)

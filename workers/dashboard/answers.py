@@ -7,21 +7,21 @@ from itertools import islice
 from typing import Any
 
 from ...events.errors import Refused, unknown
-from ...events.streams import log_head
-from ...projections.views_records import FINISHED, UNFINISHED, WorkloadRecord, described, runs_of
-from ..history import LATEST, When, parse_when
-from ..history.why import Why, why
-from ..output.reader import Attempt, OutputReader
-from ..views import Views
-from .scene import Scene
+from ...events.moments import LATEST, When, parse_when
+from ...events.transport.streams import log_head
+from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, described, runs_of
+from ..access.history.why import Why, why
+from ..access.output import Attempt, OutputReader
+from ..access.views import Views
+from .job_events import JobEvents
+from .moment import ViewsAtMoment
 from .source import Source
-from .story import Story
 
 JOBS_SHOWN = 200
 QUEUES_SHOWN = 30
 NODES_SHOWN = 200
 OUTPUT_BYTES = 64 << 10
-HOLD_S = 2.0  # How long a page's wait for news is held.
+LONG_POLL_S = 2.0  # How long a page's wait for news is held.
 _RECORDS_IN_SEARCH_STEP = 2000
 
 Query = dict[str, str]
@@ -31,8 +31,10 @@ class Answers:
     def __init__(self, source: Source) -> None:
         self._source = source
         # A failover can give an id to another job, which its time tells apart.
-        self._why = lru_cache(16)(lambda identity, submitted_at, seq: why(source.history, identity, When(seq=seq)))
-        self._story = lru_cache(16)(lambda identity, submitted_at, when: Story(source.history, identity))
+        self._why = lru_cache(16)(
+            lambda workload_id, submitted_at, seq: why(source.history, workload_id, When(seq=seq))
+        )
+        self._story = lru_cache(16)(lambda workload_id, submitted_at, when: JobEvents(source.history, workload_id))
 
     def by_name(self) -> dict[str, Callable[[Query], object]]:
         answers = self.moment, self.news, self.queues, self.usage, self.nodes, self.timeline, self.jobs, self.job
@@ -43,7 +45,9 @@ class Answers:
         source, when = self._source, _when(query)
         first_seq, last_seq = source.span()
         with source.views(when) as views:
-            seq, now = (views.at.seq, views.cluster.now) if isinstance(views, Scene) else (last_seq, time.time())
+            seq, now = (
+                (views.at.seq, views.cluster.now) if isinstance(views, ViewsAtMoment) else (last_seq, time.time())
+            )
             shown = {"seq": seq, "time": now, "counts": views.counts()}
         return {"name": source.name, "live": bool(source.link), "first": first_seq, "last": last_seq, **shown}
 
@@ -51,7 +55,7 @@ class Answers:
         """The log's last `seq`, once it isn't `seq` or a while has passed."""
         if not (link := self._source.link):
             return self._source.span()[1]
-        heads = Views(link).watch(lambda: log_head(link).seq, HOLD_S)
+        heads = Views(link).watch(lambda: log_head(link).seq, LONG_POLL_S)
         return next((seq for seq in heads if str(seq) != query.get("seq")), None) or log_head(link).seq
 
     def queues(self, query: Query) -> dict[str, Any]:
@@ -110,7 +114,7 @@ class Answers:
         for run in runs_of(record):
             attempt = Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
             if run["node"] and query.get("run") == "-".join(map(str, attempt[1:])):
-                with OutputReader(link, HOLD_S) as reader:
+                with OutputReader(link, LONG_POLL_S) as reader:
                     out, err = reader.tail(run["node"], attempt, OUTPUT_BYTES)
                 return {"stdout": out.decode(errors="replace"), "stderr": err.decode(errors="replace")}
         raise Refused("That run is no longer on record. `cohortq logs` prints the output of all.")
@@ -133,7 +137,7 @@ def _matches(query: Query, *texts: str | None) -> bool:
     return all(word in joined for word in query.get("search", "").casefold().split())
 
 
-def _search(views: Views | Scene, ids: list[str], query: Query) -> Iterator[WorkloadRecord]:
+def _search(views: Views | ViewsAtMoment, ids: list[str], query: Query) -> Iterator[WorkloadRecord]:
     for start in range(0, len(ids), _RECORDS_IN_SEARCH_STEP):
         for record in views.records(ids[start : start + _RECORDS_IN_SEARCH_STEP]):
             command = record["submission"].get("program", {}).get("command", ())

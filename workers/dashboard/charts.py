@@ -5,10 +5,10 @@ from collections.abc import Container
 from typing import Any, NamedTuple, TypedDict
 
 from ...events.log import Event
-from ...projections.cluster import Cluster
-from ...projections.views_cluster import queue_record
-from ...projections.views_records import with_loans
-from ...projections.workloads import Grant
+from ...projections.state.cluster import Cluster
+from ...projections.state.workloads import Grant
+from ...projections.views.cluster import queue_record
+from ...projections.views.records import with_loans
 
 BARS_KEPT = 2000
 SAMPLES_KEPT = 600
@@ -46,7 +46,7 @@ class Timeline:
         if fate := grant.stopped if grant and grant.stopped else "failed" if failed else None:
             for bar in bars.values():
                 bar["fate"] = bar["fate"] or fate
-        for number in [number for number in bars if not (grant and grant.places[number])]:
+        for number in [number for number in bars if not (grant and grant.placements[number])]:
             self._closed.append({**bars.pop(number), "end": event["time"]})
         if not grant:
             self._open.pop(identity, None)
@@ -55,12 +55,18 @@ class Timeline:
 
     def _follow(self, grant: Grant, start: float) -> None:
         workload = self._cluster.workloads.get(grant.workload)
-        label, queue = workload.label if workload else f"job {grant.workload}", grant.shape.needs["queue"]
+        label, queue = workload.label if workload else f"job {grant.workload}", grant.shape.requirements["queue"]
         bars = self._open.setdefault(grant.id, {})
-        for number, place in enumerate(grant.places):
-            if place and number not in bars:
+        for number, placement in enumerate(grant.placements):
+            if placement and number not in bars:
                 bars[number] = Bar(
-                    job=grant.workload, label=label, queue=queue, node=place.node.name, start=start, end=None, fate=None
+                    job=grant.workload,
+                    label=label,
+                    queue=queue,
+                    node=placement.node.name,
+                    start=start,
+                    end=None,
+                    fate=None,
                 )
 
     def bars(self) -> list[Bar]:

@@ -6,14 +6,14 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...events.connection import Link
-from ...events.streams import log_head
-from ...projections.views_records import NodeRecord, QueueRecord
-from ...projections.views_totals import WAIT_BOUNDS_S, Total, parsed
-from ..history import LATEST
-from ..scheduler.election import leader_of
-from ..views import Views
-from .scene import Scene
+from ...events.moments import LATEST
+from ...events.transport.connection import Link
+from ...events.transport.streams import log_head
+from ...projections.views.records import NodeRecord, QueueRecord
+from ...projections.views.totals import WAIT_BOUNDS_S, Total, parsed
+from ..access.health import leader_of
+from ..access.views import Views
+from .moment import ViewsAtMoment
 from .source import Source
 
 _QUOTA_GAUGES = {
@@ -57,7 +57,7 @@ def _lags(link: Link) -> Iterator[Metric]:
     yield CounterMetricFamily("cohortq_events", "Events logged.", head)
 
 
-def _of_views(views: Views | Scene) -> Iterator[Metric]:
+def _of_views(views: Views | ViewsAtMoment) -> Iterator[Metric]:
     totals = list(parsed(views.totals()))
     yield from _of_queues(views.queues())
     yield _of_nodes(views.nodes())

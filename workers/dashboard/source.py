@@ -5,12 +5,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...events.connection import Link
-from ...events.streams import log_head
-from ..history import LATEST, Export, History, LiveHistory, When
-from ..history.history import collector_paused
-from ..views import Views
-from .scene import Scene
+from ...events.moments import LATEST, When
+from ...events.transport.connection import Link
+from ...events.transport.streams import log_head
+from ..access.history import Export, History, LiveHistory
+from ..access.history.history import collector_paused
+from ..access.views import Views
+from .moment import ViewsAtMoment
 
 LEAD_IN_EVENTS = 50_000  # A scene starts at least this far back, for its charts and its finished jobs.
 LONGEST_SCENE_EVENTS = 1_000_000  # Then it starts anew, which bounds its memory.
@@ -23,7 +24,7 @@ class Source:
         self.link = of if isinstance(of, Link) else None
         self.history: History = LiveHistory(of) if isinstance(of, Link) else of
         self.name = of.keys.cluster if isinstance(of, Link) else of.name
-        self._scenes: dict[bool, Scene] = {}  # By being the latest.
+        self._scenes: dict[bool, ViewsAtMoment] = {}  # By being the latest.
         self._locks = {False: threading.Lock(), True: threading.Lock()}
         if isinstance(of, Export):
             self._scenes[True] = whole = _whole_of(of)
@@ -42,7 +43,7 @@ class Source:
         return self.history.origin_seq() + 1, log_head(self.link).seq
 
     @contextmanager
-    def views(self, when: When) -> Iterator[Views | Scene]:
+    def views(self, when: When) -> Iterator[Views | ViewsAtMoment]:
         """The stored views where they will do, as they need no folding."""
         if self.link and when == LATEST:
             views = Views(self.link)
@@ -53,7 +54,7 @@ class Source:
                 yield scene
 
     @contextmanager
-    def scene(self, when: When) -> Iterator[Scene]:
+    def scene(self, when: When) -> Iterator[ViewsAtMoment]:
         latest = when == LATEST
         with self._locks[latest]:
             scene = self._scenes.pop(latest, None)  # One whose fold fails is not put back.
@@ -62,15 +63,15 @@ class Source:
             self._scenes[latest] = scene
             yield scene
 
-    def _moved(self, scene: Scene | None, when: When) -> Scene:
+    def _moved(self, scene: ViewsAtMoment | None, when: When) -> ViewsAtMoment:
         first_seq, seq = self.span()[0], self.seq_of(when)
         if not (scene and self._leads_to(scene, seq)):
             start = When(seq=min(seq, max(first_seq - 1, seq - LEAD_IN_EVENTS)))
-            scene = Scene(self.history, self.history.snapshot_before(start))
+            scene = ViewsAtMoment(self.history, self.history.snapshot_before(start))
         scene.fold(self.history.events_until(When(seq=seq), scene.at))
         return scene
 
-    def _leads_to(self, scene: Scene, seq: int) -> bool:
+    def _leads_to(self, scene: ViewsAtMoment, seq: int) -> bool:
         """Whether to go on from this scene is right, and quicker than to start anew."""
         if isinstance(self.history, LiveHistory) and not self.history.holds(scene.at):
             return False
@@ -78,10 +79,10 @@ class Source:
         return near and scene.at.seq - scene.start_seq < LONGEST_SCENE_EVENTS
 
 
-def _whole_of(export: Export) -> Scene:
+def _whole_of(export: Export) -> ViewsAtMoment:
     """One fold makes both the scene of its end and the snapshots from which the slider's scenes start."""
     with export, collector_paused():
-        scene = Scene(export, export.origin())
+        scene = ViewsAtMoment(export, export.origin())
         scene.fold(export.indexing(scene.cluster))
         scene.counts()  # Makes the records, so that the first page needn't wait for them.
         gc.freeze()  # They last as long as the process, and walking them would stall a page.

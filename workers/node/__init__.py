@@ -1,6 +1,6 @@
 """The node worker: it runs the tasks that the scheduler grants to one machine."""
 
-from ...events.connection import Link
+from ...events.transport.connection import Link
 from .settings import NodeSettings
 
 __all__ = ["NodeSettings", "run_node"]

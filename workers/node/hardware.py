@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 import pynvml
 
-from ...events.amounts import GPU, MILLI, Amounts
-from ...events.connection import Link
 from ...events.errors import Refused
+from ...events.transport.connection import Link
+from ...events.values.amounts import GPU, MILLI, Amounts
 
 GPU_MODEL_LABEL = "gpu-model"
 OCCUPIED_SHARE = 0.1  # Of a GPU's memory. A desktop or the driver takes less.

@@ -8,30 +8,33 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ...events.connection import Command, Link
 from ...events.errors import Refused
 from ...events.log import Ending, Kind
 from ...events.orders import Order
-from .. import incidents
-from ..output.files import Attempt, OutputFiles
-from ..presence import Presence
-from . import instructions as do
-from .environment import slot_environment, task_environment
-from .guards import Guards
+from ...events.transport.connection import Command, Link
+from ...services.node import instructions as do
+from ...services.node.instructions import Task
+from ...services.node.machine import Machine
+from ..access import incidents
+from ..access.output import Attempt
+from ..access.presence import Presence
 from .hardware import Gpus, free_port
-from .machine import Machine
-from .runners import Exit, Process, Runner, Task, make_runner
+from .output.files import OutputFiles
+from .processes.environment import slot_environment, task_environment
+from .processes.guard_pool import GuardPool
+from .runners.protocol import Exit, Process, Runner
+from .runners.registry import make_runner
 from .uplink import Uplink
 
 GATHER_S = 0.02  # How long a report waits for others, unless a slot waits for the answer.
 LAST_REPORTS_S = 2.0  # How long a worker that leaves waits for Redis.
 _PORTS_REMEMBERED = 1000
 
-log = logging.getLogger("cohortq.node")
+logger = logging.getLogger("cohortq.node")
 
 
-class Slot:
-    """A `runners.Slot`."""
+class NodeSlot:
+    """A `runners.NodeSlot`."""
 
     def __init__(self, life: "Incarnation", work: do.Work, tasks: list[Task]) -> None:
         self.order, self.tasks = work.order, tasks
@@ -55,10 +58,10 @@ class Slot:
         return {**self._defaults, **(submitted or {}), **self._fixed, **task_environment(task)}
 
     def output(self, task: Task) -> str:
-        return self._life.files.stem(attempt_of(self._work, task))
+        return self._life.files.stem(attempt_of_task(self._work, task))
 
 
-def attempt_of(work: do.Work, task: Task) -> Attempt:
+def attempt_of_task(work: do.Work, task: Task) -> Attempt:
     return Attempt(task.workload, task.number, task.attempt, work.rank or 0)
 
 
@@ -70,7 +73,7 @@ class Incarnation:
         name: str,
         link: Link,
         machine: Machine,
-        guards: Guards,
+        guards: GuardPool,
         gpus: Gpus,
         files: OutputFiles,
         presence: Presence,
@@ -78,7 +81,7 @@ class Incarnation:
         self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, files
         self.loop = asyncio.get_running_loop()
         self.spawn = guards.spawn
-        self.slots: dict[do.Work, Slot] = {}
+        self.slots: dict[do.Work, NodeSlot] = {}
         self.ended: asyncio.Future[bool] = self.loop.create_future()
         self.writes_wait = False  # They belong to a task that finished, and go when its report does.
         self._presence = presence
@@ -138,7 +141,7 @@ class Incarnation:
 
     def _abandon_unless_owing(self) -> None:
         if self._uplink.owes_outcomes:
-            log.warning("Waiting for Redis to take the outcomes of jobs. Interrupt again to have them run anew.")
+            logger.warning("Waiting for Redis to take the outcomes of jobs. Interrupt again to have them run anew.")
         else:
             self.abandon()
 
@@ -171,7 +174,7 @@ class Incarnation:
             try:
                 self._carry_out(instructions.popleft())
             except Exception:
-                log.exception("An instruction failed. Other jobs go on.")
+                logger.exception("An instruction failed. Other jobs go on.")
         if outbox.urgent or (self._writes and not self.writes_wait):
             self._flush()
         elif (outbox or self._writes) and not self._flush_timer:
@@ -185,7 +188,7 @@ class Incarnation:
 
     def _carry_out(self, instruction: do.Instruction) -> None:
         match instruction:
-            case do.Run(work, tasks):
+            case do.RunTasks(work, tasks):
                 self._run(work, tasks)
             case do.Recall(work) if work.tasks:
                 self._runners[work.order["kind"]].recall(self.slots[work])
@@ -207,9 +210,9 @@ class Incarnation:
                 self.machine.port_found(order, port)
             case do.Beat():
                 self._presence.sender = self._uplink.incarnation
-                log.info("Node %s has joined.", self.name)
+                logger.info("Node %s has joined.", self.name)
             case do.Say(text, is_incident):
-                log.warning("%s", text)
+                logger.warning("%s", text)
                 if is_incident:
                     self.write(*incidents.record(self.link.keys, f"Node {self.name}: {text}"))
             case do.End(rejoin):
@@ -220,7 +223,7 @@ class Incarnation:
                     self.loop.call_later(LAST_REPORTS_S, self._abandon_unless_owing)
 
     def _run(self, work: do.Work, tasks: list[Task]) -> None:
-        slot = self.slots[work] = Slot(self, work, tasks)
+        slot = self.slots[work] = NodeSlot(self, work, tasks)
         try:
             if (kind := work.order["kind"]) not in self._runners:
                 self._runners[kind] = make_runner(kind, self)

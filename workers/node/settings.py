@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...events.amounts import Amounts
+from ...events.values.amounts import Amounts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

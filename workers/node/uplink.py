@@ -11,20 +11,19 @@ import orjson
 import redis
 
 from ...events.codec import Position, position_of
-from ...events.connection import LONGEST_BLOCK_S, Command, Link
-from ...events.keys import NODE_SENDER
-from ...events.orders import Order
-from ...events.streams import Sender
-from .outbox import Report
+from ...events.orders import NODE_SENDER, Order
+from ...events.transport.connection import LONGEST_BLOCK_S, Command, Link
+from ...events.transport.streams import Sender
+from ...services.node.report_queue import Report
 
 RETRY_S = 0.2
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.
 _RENEW_S = 86_400
 
-log = logging.getLogger("cohortq.node")
+logger = logging.getLogger("cohortq.node")
 
-Batch = tuple[list[Command], list[Report]]
+_Batch = tuple[list[Command], list[Report]]
 
 
 class Listener(Protocol):
@@ -46,7 +45,7 @@ class Uplink:
         self._count = link.keys.sent(self.incarnation)
         self._acknowledged = 0
         self._outcomes_sent = self._outcomes_written = 0
-        self._batches: SimpleQueue[Batch | None] = SimpleQueue()
+        self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
         self._fetches: SimpleQueue[tuple[Sequence[Command], Callable[[list[Any]], None]] | None] = SimpleQueue()
         self._closed = threading.Event()
         self._away = False
@@ -77,7 +76,7 @@ class Uplink:
 
     def _write_batches(self) -> None:
         """What piles up during one write goes in the next."""
-        batches: list[Batch | None] = []
+        batches: list[_Batch | None] = []
         while None not in batches:
             try:
                 batches = [self._batches.get(timeout=_RENEW_S)]
@@ -102,7 +101,7 @@ class Uplink:
             self._acknowledged = self._sender.count
             self._outcomes_written += _count_outcomes(reports)
             for error in (reply for reply in replies if isinstance(reply, Exception)):
-                log.error("Redis refused a write: %s", error)
+                logger.error("Redis refused a write: %s", error)
 
     def _serve_fetches(self) -> None:
         while fetch := self._fetches.get():
@@ -127,7 +126,7 @@ class Uplink:
 
     def _wait_out(self, error: Exception) -> None:
         if not (self._away or self._closed.is_set()):
-            log.warning("Waiting for Redis, while jobs go on: %s", error)
+            logger.warning("Waiting for Redis, while jobs go on: %s", error)
         self._away = True
         if isinstance(error, redis.TimeoutError):  # The idle connections may be as silent, at a timeout each.
             self._link.redis.connection_pool.disconnect(inuse_connections=False)

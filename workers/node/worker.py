@@ -13,19 +13,20 @@ from secrets import token_hex
 import redis
 
 from ...events import limits
-from ...events.amounts import GPU, MILLI, all_in_units, format_amounts
-from ...events.connection import OUTAGES, Link
 from ...events.errors import Refused
-from ...events.streams import unreachable
-from ..output.files import Attempt, OutputFiles, history_id
-from ..output.server import answer_about_output
-from ..presence import Presence
-from ..questions import Answer, Answerer, Asker, Question
-from .guards import Child, Guards
+from ...events.transport.connection import OUTAGES, Link
+from ...events.transport.streams import unreachable
+from ...events.values.amounts import GPU, MILLI, all_in_units, format_amounts
+from ...services.node.machine import SHUTDOWN_GRACE_S, Machine
+from ..access.output import Attempt
+from ..access.presence import Presence
+from ..access.rpc import RpcClient, RpcRequest, RpcResponse, RpcServer
 from .hardware import Gpus, detect_cpu_and_memory, own_address
-from .incarnation import LAST_REPORTS_S, Incarnation, attempt_of
-from .machine import SHUTDOWN_GRACE_S, Machine
-from .memory import tree_bytes
+from .incarnation import LAST_REPORTS_S, Incarnation, attempt_of_task
+from .output.files import OutputFiles, history_id
+from .output.server import answer_about_output
+from .processes.guard_pool import GuardedProcess, GuardPool
+from .processes.memory import tree_bytes
 from .settings import NodeSettings
 from .uplink import RETRY_S
 
@@ -33,7 +34,7 @@ MEASURE_MEMORY_EVERY_S = 0.2
 LOOK_AT_GPUS_EVERY_S = 5.0
 SWEEP_OUTPUT_EVERY_S = 300.0
 
-log = logging.getLogger("cohortq.node")
+logger = logging.getLogger("cohortq.node")
 
 
 class Worker:
@@ -54,10 +55,10 @@ class Worker:
             self._settings.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self._settings.folder / "output").mkdir(0o700, exist_ok=True)
         except OSError as error:
-            log.warning("Can't make the folder for jobs' output: %s", error)  # The probe will cordon the node.
+            logger.warning("Can't make the folder for jobs' output: %s", error)  # The probe will cordon the node.
         files, address = self._prepare_once_loaded()
         with (
-            Answerer(self._link, f"node {self._name}", self._answer),
+            RpcServer(self._link, f"node {self._name}", self._answer),
             Presence(self._link, f"node:{self._name}") as presence,
         ):
             asyncio.run(self._live(files, address, presence))
@@ -74,7 +75,7 @@ class Worker:
 
     def _prepare_to_join(self) -> tuple[OutputFiles, str]:
         """Of two workers that pass this at once, the scheduler dismisses one, which then fails it."""
-        with closing(Asker(self._link)) as asker:
+        with closing(RpcClient(self._link)) as asker:
             rivals = asker.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=bool(self._life))
         if rivals:
             raise Refused(f"A node named {self._name} is running already. Give this one another, with --name.")
@@ -86,8 +87,8 @@ class Worker:
         loop.add_signal_handler(signal.SIGTERM, self._signalled, Machine.interrupted)
         loop.add_signal_handler(signal.SIGINT, self._signalled, Machine.interrupted)
         loop.add_signal_handler(signal.SIGUSR1, self._signalled, Machine.suspended)
-        log.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
-        with closing(Guards(loop, self._name, self._settings.folder.absolute() / "scratch")) as guards:
+        logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
+        with closing(GuardPool(loop, self._name, self._settings.folder.absolute() / "scratch")) as guards:
             while not self._leaving:
                 life = Incarnation(self._name, self._link, self._machine(address), guards, self._gpus, files, presence)
                 with closing(life):
@@ -122,15 +123,15 @@ class Worker:
             if impatient:
                 life.loop.call_later(SHUTDOWN_GRACE_S + LAST_REPORTS_S, life.abandon)
 
-    def _answer(self, question: Question) -> Answer | None:
+    def _answer(self, question: RpcRequest) -> RpcResponse | None:
         if "rival_of" in question:
-            return None if question["rival_of"] == self._token else Answer({})
+            return None if question["rival_of"] == self._token else RpcResponse({})
         return answer_about_output(question, self._life.files, self._running) if self._life else None
 
     def _running(self) -> set[Attempt]:
         """What has begun or may yet. Other threads call this, so it reads copies."""
         works = self._life.machine.works() if self._life else ()
-        return {attempt_of(work, task) for work in works for task in list(work.tasks.values())}
+        return {attempt_of_task(work, task) for work in works for task in list(work.tasks.values())}
 
     def _start_chores(self, life: Incarnation) -> None:
         def repeat(chore: Callable[[Incarnation], None], every_s: float) -> None:
@@ -146,7 +147,7 @@ class Worker:
     def _measure_memory(self, life: Incarnation) -> None:
         for work, slot in list(life.slots.items()):
             task, process, limit = work.running, slot.process, work.order["amounts"].get("memory")
-            if task and limit and isinstance(process, Child) and (guard := process.guard):
+            if task and limit and isinstance(process, GuardedProcess) and (guard := process.guard):
                 life.tell_from_thread(Machine.memory_measured, work, task, tree_bytes(guard.process.pid, limit))
 
     def _look_at_gpus(self, life: Incarnation) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from rq.serializers import resolve_serializer
 from rq.utils import import_attribute, import_job_class, import_queue_class
 
-from ...events.connection import Link
 from ...events.errors import Refused, unknown
+from ...events.transport.connection import Link
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from typing import Any
 import redis
 from rq import Queue
 
-from ...events.connection import SOCKET_TIMEOUT_S, Link
+from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
 
 logger = logging.getLogger(__name__)
 

@@ -18,19 +18,19 @@ from rq.suspension import is_suspended
 from rq.worker import WorkerStatus
 
 from ...events.codec import Position, position_of
-from ...events.connection import OUTAGES, Link, connect
 from ...events.errors import Refused, Unreachable
 from ...events.log import Outcome
-from ...events.streams import Sender, unreachable
-from ..history import HistoryCut, LiveHistory, latest_state
-from ..presence import Presence, worker_name
+from ...events.transport.connection import OUTAGES, Link, connect
+from ...events.transport.streams import Sender, unreachable
+from ..access.history import HistoryCut, LiveHistory, latest_state
+from ..access.presence import Presence, worker_name
 from .application import Application
 from .arrivals import Arrivals
-from .handback import cancel, hand_back
-from .office import Terms, TicketOffice
+from .handback import cancel_workloads, hand_back
 from .slot import WORKER_TTL_S
+from .submissions import BridgeOptions, SubmissionBuilder
 from .tickets import IN_SCRIPT, OPEN, Ticket, Tickets
-from .upkeep import apart, enqueue_due_jobs, has_due_jobs, record_endings
+from .upkeep import enqueue_due_jobs, has_due_jobs, record_endings, run_in_fork
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,10 @@ TICK_S = 1.0  # RQ's scheduled jobs and suspension send no word, so they are loo
 _GATHER_S = 0.02  # After a batch, so that a stream of jobs shares round trips.
 
 
-def run_bridge(link: Link, application: Application, terms: Terms, *, burst: bool = False) -> None:
+def run_bridge(link: Link, application: Application, options: BridgeOptions, *, burst: bool = False) -> None:
     """Until it is interrupted or, with `burst`, no job is left."""
     try:
-        bridge = Bridge(link, application, terms)
+        bridge = Bridge(link, application, options)
     except OUTAGES as error:
         raise unreachable(link, error) from None
     with Presence(link, bridge.worker.name), closing(bridge):
@@ -54,16 +54,16 @@ def run_bridge(link: Link, application: Application, terms: Terms, *, burst: boo
 
 
 class Bridge:
-    def __init__(self, link: Link, application: Application, terms: Terms) -> None:
+    def __init__(self, link: Link, application: Application, options: BridgeOptions) -> None:
         self._link, self._history, self._tickets = link, LiveHistory(link), Tickets(link)
         own_client = connect(link.url).redis  # RQ changes its client's timeouts.
         name = worker_name("rq")
         self.worker: Any = Worker(**application.load(), name=name, connection=own_client, worker_ttl=WORKER_TTL_S)
         self.worker.log.setLevel(logging.WARNING)
         application.check_server(link)
-        self._office = TicketOffice(link, application, terms, self.worker.serializer)
-        self._office.open(latest_state(link).cluster, [])
-        self._office.check()
+        self._builder = SubmissionBuilder(link, application, options, self.worker.serializer)
+        self._builder.open(latest_state(link).cluster, [])
+        self._builder.check()
         self._position = Position()
         self._held: OrderedDict[str, Ticket] = OrderedDict()  # By workload.
         self._unrecorded: list[tuple[Ticket, Outcome, str]] = []
@@ -101,7 +101,7 @@ class Bridge:
         """Pick up the tickets of these queues, whichever bridge left them, and wherever it left off."""
         tickets = self._tickets.of_queues(self.worker.queue_names())
         cluster, self._position = latest_state(self._link)
-        self._office.open(cluster, tickets)
+        self._builder.open(cluster, tickets)
         self._held.clear()
         unsent = []
         for ticket in tickets:
@@ -119,9 +119,9 @@ class Bridge:
 
     def _take(self, arrivals: Arrivals, queue: Queue, suspended: bool) -> bool:
         ids, in_front = arrivals.peek(queue, IN_SCRIPT)
-        if suspended or not ids or not self._office.routes.get(queue.name):
+        if suspended or not ids or not self._builder.routes.get(queue.name):
             return False
-        self._submit(self._tickets.take(queue, self._office.issue(queue, ids, in_front)))
+        self._submit(self._tickets.take(queue, self._builder.issue(queue, ids, in_front)))
         return True
 
     def _submit(self, tickets: Sequence[Ticket]) -> None:
@@ -145,7 +145,7 @@ class Bridge:
                 if event["type"] == "task.requeued" and (ticket := self._held.get(event["workload"])):
                     self._tickets.revoke(ticket.id, event["seq"])
                 elif event["type"] == "workload.ended" and (ticket := self._held.pop(event["workload"], None)):
-                    self._office.forget(ticket)
+                    self._builder.forget(ticket)
                     if event["outcome"] == "succeeded":
                         succeeded.append(ticket)
                     else:
@@ -160,7 +160,9 @@ class Bridge:
         endings, self._unrecorded = self._unrecorded, []
         unsettled = {ticket.id for ticket in self._drop_settled([ticket for ticket, _, _ in endings])}
         if unsettled:
-            apart(record_endings, self.worker, self._tickets, [each for each in endings if each[0].id in unsettled])
+            run_in_fork(
+                record_endings, self.worker, self._tickets, [each for each in endings if each[0].id in unsettled]
+            )
 
     def _drop_settled(self, tickets: Sequence[Ticket]) -> list[Ticket]:
         """Returns the others, whose jobs still await an outcome."""
@@ -180,14 +182,14 @@ class Bridge:
     def _tick(self) -> None:
         worker = self.worker
         if any(map(has_due_jobs, worker.queues)):
-            apart(enqueue_due_jobs, worker)
+            run_in_fork(enqueue_due_jobs, worker)
         if not worker.last_heartbeat or time.time() - worker.last_heartbeat.timestamp() > WORKER_TTL_S:
             worker.heartbeat()
         self._cancel_withdrawn()
         if worker.should_run_maintenance_tasks:
             if worker.last_cleaned_at:
                 self._take_stock()
-            apart(worker.run_maintenance_tasks)
+            run_in_fork(worker.run_maintenance_tasks)
             worker.last_cleaned_at = worker.last_heartbeat
 
     def _cancel_withdrawn(self) -> None:
@@ -196,4 +198,6 @@ class Bridge:
         for workload in checked:
             self._held.move_to_end(workload)
         statuses = self._tickets.statuses(list(checked.values())) if checked else []
-        cancel(self._link, [each for each, status in zip(checked, statuses, strict=True) if status == "withdrawn"])
+        cancel_workloads(
+            self._link, [each for each, status in zip(checked, statuses, strict=True) if status == "withdrawn"]
+        )

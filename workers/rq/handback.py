@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...events.connection import Link
-from ...events.streams import Sender
+from ...events.transport.connection import Link
+from ...events.transport.streams import Sender
 from .tickets import IN_SCRIPT, Tickets
 
 
@@ -11,11 +11,11 @@ def hand_back(link: Link, queues: Sequence[str], workloads: Mapping[str, str]) -
     """Returns how many jobs went back. `workloads` has each ticket's, which is cancelled, as it has nothing to run."""
     tickets = Tickets(link)
     given = tickets.give_back(tickets.of_queues(queues))
-    cancel(link, [workloads[ticket.id] for ticket in given if ticket.id in workloads])
+    cancel_workloads(link, [workloads[ticket.id] for ticket in given if ticket.id in workloads])
     return len(given)
 
 
-def cancel(link: Link, workloads: Sequence[str]) -> None:
+def cancel_workloads(link: Link, workloads: Sequence[str]) -> None:
     sender = Sender(link)
     requests = [{"type": "workload.cancelled", "workload": job, "force": True} for job in workloads]
     for start in range(0, len(requests), IN_SCRIPT):

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ..calls.sources import Sources
-from ..calls.wire import Frames, framed
+from ..access.calls.wire import Frames, framed
+from ..call_process.sources import Sources
 
 GROWTH_BYTES = 64 << 20  # A horse that has grown by more is replaced, so that no leak adds up.
 _SOURCES_CHECKED_EVERY_S = 0.5

@@ -23,7 +23,7 @@ from rq.job import Job
 from rq.utils import now
 from rq.worker import WorkerStatus
 
-from ...events.connection import OUTAGES, Link, checked, connect
+from ...events.transport.connection import OUTAGES, Link, checked, connect
 from .application import Application, close_databases
 from .horse import Horse
 from .tickets import Fields, Tickets

@@ -13,7 +13,7 @@ from rq import Queue
 from rq.defaults import RQ_KEY_PREFIX
 from rq.suspension import WORKERS_SUSPENDED
 
-from ...events.connection import Link
+from ...events.transport.connection import Link
 
 _PRELUDE = """
 local tickets, claims, rq = KEYS[1], KEYS[2], ARGV[1]

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _PATIENCE_S = 300.0
 
 
-def apart(chore: Callable[..., object], *args: Any) -> None:
+def run_in_fork(chore: Callable[..., object], *args: Any) -> None:
     """A chore that fails has said why on stderr, and is due again later."""
     close_databases()
     process = multiprocessing.get_context("fork").Process(target=chore, args=args, daemon=True)

@@ -1,14 +1,14 @@
 """Writing all that a pass produced in one Lua call, or none of it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
 from ...events.codec import Position, encode
-from ...events.connection import Link
 from ...events.log import Event
-from ...events.streams import MAILBOX_TTL_S
+from ...events.transport.streams import MAILBOX_TTL_S
+from ..access.health import Load
 from .election import Deposed, Term
 
 DEAD_ORDERS_TTL_S = 600
@@ -39,18 +39,6 @@ while at <= #ARGV do
   at = last + 1
 end
 """
-
-
-class Load(NamedTuple):
-    """How much the cluster held at the last commit."""
-
-    workloads: int = 0  # Unfinished.
-    grants: int = 0
-
-
-def load_of(link: Link) -> Load:
-    counts: Any = link.redis.hmget(link.keys("load"), Load._fields)
-    return Load(*(int(count or 0) for count in counts))
 
 
 class Commit:

@@ -6,9 +6,9 @@ a standby may start a new term. A leader whose lease ran out still leads if none
 
 from secrets import token_hex
 
-from ...events.connection import Link
+from ...events.transport.connection import Link
 
-LEASE_S = 2.0
+LEADER_TTL_S = 2.0
 
 # Deleting first lets it run when Redis is full. See `commit`.
 _CLAIM = """
@@ -53,10 +53,4 @@ class Term:
 
     def _run(self, script: str) -> bool:
         keys = self.key, self.link.keys("leader")
-        return bool(self.link.redis.eval(script, 2, *keys, self.token, self.scheduler, round(LEASE_S * 1000)))
-
-
-def leader_of(link: Link) -> str | None:
-    """The name of the scheduler that holds the lease."""
-    name = link.redis.get(link.keys("leader"))
-    return name.decode() if isinstance(name, bytes) else None
+        return bool(self.link.redis.eval(script, 2, *keys, self.token, self.scheduler, round(LEADER_TTL_S * 1000)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from ...events import limits
-from ...events.connection import Entry, Link
+from ...events.transport.connection import Entry, Link
 
 _ENTRIES_IN_READ = 1000
 _EVENTS_IN_BURST = 2000  # A burst ends with the message that passes this.

@@ -8,15 +8,16 @@ from typing import Any, NoReturn
 
 from ...events.codec import Position
 from ...events.limits import NESTING
-from ...events.log import FORMAT
+from ...events.log import LOG_FORMAT
 from ...events.orders import Receipt, Reply
-from ...projections.cluster import Cluster
-from ...services.cycle import settle
-from ...services.intake import receive, reject
-from ...services.passes import RULES, Pass
-from ...services.reactions import accept
-from ..history import latest_state
-from .commit import Commit, Load
+from ...projections.state.cluster import Cluster
+from ...services.cycle.cycle import schedule
+from ...services.intake.receive import receive, reject
+from ...services.lifecycle.reactions import record_fact
+from ...services.passes.current import RULES, Pass
+from ..access.health import Load
+from ..access.history import latest_state
+from .commit import Commit
 from .election import Term
 from .inbox import Inbox, Message, is_too_deep
 from .liveness import Watch
@@ -53,7 +54,7 @@ class Leader:
     def lead(self, watch: Watch) -> NoReturn:
         """It ends with `Deposed`, or with an error of Redis."""
         inbox, clock = Inbox(self.term.link), self._clock
-        started = {"type": "term.started", "format": FORMAT, "rules": RULES, "scheduler": self.term.scheduler}
+        started = {"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": self.term.scheduler}
         self._observe(clock.now(), [started])
         sweep_at = paused_until = 0.0
         while True:
@@ -102,14 +103,14 @@ class Leader:
         self, now: float, messages: Sequence[Message] = (), facts: Sequence[Any] = (), dismissed: Sequence[str] = ()
     ) -> Commit:
         cluster = self.cluster
-        step = Pass(cluster, max(now, cluster.now))
+        pass_ = Pass(cluster, max(now, cluster.now))
         for fact in facts:
-            accept(step, fact)
-        receipts = [_take_in(step, message) for message in messages]
-        settle(step)
+            record_fact(pass_, fact)
+        receipts = [_take_in(pass_, message) for message in messages]
+        schedule(pass_)
 
-        commit = Commit(self.term, self.position, step.events, messages[-1].id if messages else b"0-0")
-        for incarnation, orders in ({each: [{"order": "dismissed"}] for each in dismissed} | step.orders).items():
+        commit = Commit(self.term, self.position, pass_.events, messages[-1].id if messages else b"0-0")
+        for incarnation, orders in ({each: [{"order": "dismissed"}] for each in dismissed} | pass_.orders).items():
             commit.order(incarnation, orders, alive=incarnation in cluster.nodes.by_incarnation)
         # Replies go first: they tell a client the ids that its other mail speaks of.
         mail: dict[str, list[object]] = {}
@@ -117,9 +118,9 @@ class Leader:
             if message.reply_number is not None:
                 reply = Reply(type="reply", number=message.reply_number, receipts=its_receipts)
                 mail.setdefault(message.sender, []).append(reply)
-        for sender in mail | step.mail:
-            commit.mail(sender, [*mail.get(sender, ()), *step.mail.get(sender, ())])
-        for workload, environment in step.environments.items():
+        for sender in mail | pass_.mail:
+            commit.mail(sender, [*mail.get(sender, ()), *pass_.mail.get(sender, ())])
+        for workload, environment in pass_.environments.items():
             commit.store_environment(workload, environment)
         commit.store_load(Load(len(cluster.workloads), len(cluster.grants)))
         return commit
@@ -137,11 +138,11 @@ class Leader:
             gc.unfreeze()
 
 
-def _take_in(step: Pass, message: Message) -> list[Receipt]:
+def _take_in(pass_: Pass, message: Message) -> list[Receipt]:
     if message.fault is not None:
-        return [reject(step, message.fault)] * max(1, len(message.events))
+        return [reject(pass_, message.fault)] * max(1, len(message.events))
     too_deep = f"An event may nest lists and objects {NESTING} deep, and this one nests deeper."
     return [
-        reject(step, too_deep) if is_too_deep(event) else receive(step, [event], message.sender)[0]
+        reject(pass_, too_deep) if is_too_deep(event) else receive(pass_, [event], message.sender)[0]
         for event in message.events
     ]

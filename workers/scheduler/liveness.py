@@ -8,18 +8,18 @@ from typing import Any, Self
 
 import redis
 
-from ...events.connection import SOCKET_TIMEOUT_S, Link
-from ...events.durations import format_duration, parse_duration
 from ...events.errors import Refused
-from ...events.keys import NODE_SENDER
-from ...projections.cluster import Cluster
-from ..presence import HEARTBEAT_S, is_present
-from ..settings import setting
-from .election import LEASE_S, Term
+from ...events.orders import NODE_SENDER
+from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
+from ...events.values.durations import format_duration, parse_duration
+from ...projections.state.cluster import Cluster
+from ..access.presence import HEARTBEAT_S, is_present
+from ..access.settings import setting
+from .election import LEADER_TTL_S, Term
 
 NODE_TIMEOUT_S = 10.0
 CLIENT_TIMEOUT_S = 4.0
-_ROUND_S = LEASE_S / 4
+_ROUND_S = LEADER_TTL_S / 4
 
 
 def node_timeout_s() -> float:
@@ -41,7 +41,7 @@ class Silences:
 
     def hear(self, senders: Iterable[str], now: float) -> None:
         """These are all the senders that were heard since the last call."""
-        if now - self._now > LEASE_S:
+        if now - self._now > LEADER_TTL_S:
             self._heard_at.clear()
         self._now = now
         self._heard_at.update(dict.fromkeys(senders, now))

@@ -9,20 +9,20 @@ from typing import NoReturn
 import redis
 
 from ...events.codec import Position, position_of
-from ...events.connection import Link
 from ...events.errors import Refused, Unreachable
-from ...projections.cluster import Cluster
+from ...events.transport.connection import Link
 from ...projections.fold import fold
-from ..history import HistoryCut, LiveHistory, latest_state
-from ..presence import Presence, worker_name
-from .durability import durability_of
-from .election import LEASE_S, Deposed, Term
+from ...projections.state.cluster import Cluster
+from ..access.health import durability_of
+from ..access.history import HistoryCut, LiveHistory, latest_state
+from ..access.presence import Presence, worker_name
+from .election import LEADER_TTL_S, Deposed, Term
 from .leader import Leader
 from .liveness import Watch, node_timeout_s
 
 logger = logging.getLogger(__name__)
 
-_CLAIM_EVERY_S = LEASE_S / 8
+_CLAIM_EVERY_S = LEADER_TTL_S / 8
 _RETRY_S = 0.2
 _YOUNG_OBJECTS = 50_000  # A pass makes many that die with it, and collecting sooner only finds them alive.
 

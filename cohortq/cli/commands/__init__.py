@@ -1,0 +1,1 @@
+"""The commands. `dispatch.COMMANDS` names the module of each."""

@@ -1,0 +1,120 @@
+"""`cohortq replay`: the cluster as it was, a check of its decisions, or its history under other quotas."""
+
+from typing import Any
+
+import click
+import orjson
+
+from ...events.errors import DamagedLog, Refused
+from ...events.files.documents import read_documents
+from ...events.moments import LATEST, When, format_time, parse_when
+from ...projections.views.projection import Projection
+from ...projections.views.records import described
+from ...services.explain.explain import summary
+from ...workers.access.history import History
+from ...workers.access.history.history import collector_paused
+from ..history import open_history
+from ..options import json_option, url_option
+from ..render.records import jobs_table, nodes_table, queues_table
+from ..render.terminal import notice, say, say_json
+
+RECENT_EVENTS = 10_000  # A job that ended is shown if it did so within this many events.
+ENDED_JOBS_SHOWN = 50
+UNFINISHED_JOBS_SHOWN = 200
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option("--until", metavar="WHEN", help="Stop at this sequence number or time: 1234, 03:10, '2h ago', ISO 8601.")
+@click.option("--verify", is_flag=True, help="Decide again, and exit 1 at the first difference from the log.")
+@click.option("--with", "changes", metavar="FILE", multiple=True, help="Rerun under this file's quotas and nodes.")
+@json_option
+@url_option
+def replay(file: str | None, until: str | None, verify: bool, changes: tuple[str, ...], as_json: bool) -> int:
+    """Show the cluster as it was, from its log or from FILE, an export made by `cohortq events --json`.
+
+    Example: cohortq replay --until 03:10
+    """
+    when = parse_when(until) if until else LATEST
+    if verify and changes:
+        raise Refused("--verify checks what happened, and --with plays what didn't. Give one of them.")
+    with collector_paused():
+        if verify:
+            return _verify(file, when, as_json)
+        with open_history(file) as history:
+            if changes:
+                _compare(history, when, changes, as_json)
+            else:
+                _show(history, when, as_json)
+    return 0
+
+
+def _show(history: History, when: When, as_json: bool) -> None:
+    state, recent = history.lead_up(when, RECENT_EVENTS)
+    views = Projection(cluster := state.cluster)
+    for event in recent:
+        try:
+            views.apply(event)
+        except Exception as error:
+            raise history.misfit(event, error) from error
+    jobs = views.workloads(summary)
+    if as_json:
+        moment = {"seq": cluster.seq, "time": cluster.now}
+        say_json(moment | {"nodes": views.nodes(), "queues": views.queues(), "jobs": list(map(described, jobs))})
+        return
+    ended = sorted((job for job in jobs if job["ended_seq"]), key=lambda job: job["ended_seq"] or 0)
+    unfinished = sorted((job for job in jobs if not job["ended_seq"]), key=lambda job: job["state"] != "running")
+    shown = sorted(ended[-ENDED_JOBS_SHOWN:] + unfinished[:UNFINISHED_JOBS_SHOWN], key=lambda job: int(job["id"]))
+    heading = f"After event {cluster.seq}, at {format_time(cluster.now)}:" if cluster.seq else "Before the first event:"
+    click.echo(
+        "\n\n".join([heading, nodes_table(views.nodes()), queues_table(views.queues()), jobs_table(shown, cluster.now)])
+    )
+    if len(shown) < len(jobs):
+        notice(f"{len(jobs) - len(shown):,} more jobs are left out. --json has them.")
+
+
+def _verify(file: str | None, when: When, as_json: bool) -> int:
+    from ...services.replay.verify import Verdict, verify
+
+    verdict, failure = Verdict(), None
+    try:
+        with open_history(file) as history:
+            cluster, position = history.origin()
+            verdict = verify(cluster, history.events_until(when, position))
+            failure = verdict.difference and str(history.damage(verdict.difference.seq, verdict.difference.what))
+    except DamagedLog as error:
+        failure = str(error)
+    difference = verdict.difference
+    if as_json:
+        result: dict[str, Any] = {"verified": not failure, "error": failure, "stretches": verdict.stretches}
+        say_json(result | ({"difference": difference._asdict(), "around": verdict.around} if difference else {}))
+    elif not failure:
+        for each in verdict.stretches:
+            how = "every decision was made again" if each.decided_again else "only the invariants were checked"
+            say(f"Events {each.first_seq} to {each.last_seq}, under rules {each.rules}: {how}.")
+        say("Verified: there is no difference.")
+    else:
+        say(failure)
+        if difference:
+            for label, event in (("logged: ", difference.logged), ("decided:", difference.decided)):
+                if event:
+                    say(f"  {label} {orjson.dumps(event).decode()}")
+            say("\nThe log around it:")
+            for event in verdict.around:
+                say(f"{'>' if event['seq'] == difference.seq else ' '} {orjson.dumps(event).decode()}")
+    return 1 if failure else 0
+
+
+def _compare(history: History, when: When, files: tuple[str, ...], as_json: bool) -> None:
+    from ...services.replay.whatif import overrides_in, what_if
+    from ..render.comparison import comparison_text
+
+    changes = overrides_in([document for file in files for document in read_documents(file)])
+    for text in changes.notices:
+        notice(text)
+    cluster, position = history.origin()
+    comparison = what_if(cluster, history.events_until(when, position), changes)
+    if as_json:
+        say_json(comparison)
+    else:
+        click.echo(comparison_text(comparison))

@@ -1,0 +1,86 @@
+"""Running a job again."""
+
+from typing import Any
+
+import click
+import orjson
+
+from ...events.errors import Refused
+from ...events.log import WorkloadSubmitted
+from ...events.quota_specs import Toleration
+from ...events.values.amounts import all_in_units
+from ...projections.views.records import FINISHED, WorkloadRecord, indexes_text
+from ...workers.access.views import Views
+from ..options import given_cluster, json_option, url_option
+from ..render.following import label
+from ..render.terminal import say, say_json
+from ..requests import RawEvent, demand
+
+_KEPT = ("name", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
+
+
+@click.command()
+@click.argument("job")
+@click.option("--failed", is_flag=True, help="Only the tasks that failed, under the same indexes.")
+@url_option
+@json_option
+def rerun(job: str, failed: bool, as_json: bool) -> None:
+    """Submit an ended JOB again, with its name, flags, directory and environment, and print the new id.
+
+    Example: cohortq rerun --failed sweep
+    """
+    link = given_cluster()
+    views = Views(link)
+    record = views.workload(job)
+    if record["kind"] != "command":
+        raise Refused(f"{label(record)} is not a command, so only its producer can run it again.")
+    if record["state"] not in FINISHED:
+        raise Refused(f"{label(record)} is still {record['state']}. Wait for it, or cancel it first.")
+    submitted = views.submission(record)
+    request = _as_requested(submitted) | {"priority": record["priority"], "after": _unmet(views, submitted)}
+    if failed:
+        request |= _only_failed(record)
+    if submitted["program"].get("env"):
+        stored: Any = link.redis.get(link.keys.environment(record["id"]))
+        if stored is None:
+            raise Refused(f"{label(record)} ended so long ago that its environment is gone. Submit it anew.")
+        request["env"] = orjson.loads(stored)
+    [receipt] = demand(link, [request])
+    if as_json:
+        say_json({"id": receipt["workload"]})
+    else:
+        say(receipt["workload"])
+
+
+def _as_requested(submitted: WorkloadSubmitted) -> RawEvent:
+    """A logged submission, as a producer would write it."""
+    request = {field: value for field, value in submitted.items() if field in _KEPT}
+    return request | {
+        "type": "workload.submitted",
+        "command": submitted["program"]["command"],
+        "chdir": submitted["program"].get("chdir"),
+        "queue": None if "group" in submitted else submitted["queue"],
+        "group": submitted.get("group"),
+        "bundles": list(map(all_in_units, submitted["bundles"])),
+        "tolerations": list(map(_toleration, submitted.get("tolerations", ()))),
+        "time": submitted.get("time_s"),
+        "array": indexes_text(submitted["array"]) if "array" in submitted else None,
+    }
+
+
+def _toleration(logged: Toleration) -> dict[str, object]:
+    return {**logged, "operator": "Exists", "value": ""} if logged["value"] is None else {**logged}
+
+
+def _unmet(views: Views, submitted: WorkloadSubmitted) -> list[str]:
+    """The dependencies that didn't succeed. A name now means its latest job, which may be a rerun too."""
+    dependencies = views.records(submitted.get("after", []))
+    return [each["name"] or each["id"] for each in dependencies if each["state"] != "succeeded"]
+
+
+def _only_failed(record: WorkloadRecord) -> RawEvent:
+    if spans := record.get("failed_indexes"):
+        return {"array": indexes_text(spans)}
+    if record["state"] != "failed":
+        raise Refused(f"{label(record)} has no failed task. Leave --failed out to run all of it again.")
+    return {}

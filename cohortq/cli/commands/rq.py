@@ -1,0 +1,88 @@
+"""`cohortq worker rq`, which takes the place of `rq worker`, and the way back."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from ...events.errors import Refused
+from ...events.quota_specs import DEFAULT_QUEUE
+from ...events.values.amounts import all_in_units
+from ..options import given_cluster, json_option, url_option
+from ..render.terminal import on_stop_signals, say, say_json
+
+_queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
+
+
+@click.command("rq")
+@_queues_argument
+@click.option("--queue", "routes", metavar="[RQ=]QUEUE", multiple=True, help="The cohortq queue for all, or for one.")
+@click.option("--resources", metavar="K=V,…", multiple=True, help="What each job asks for. Default: cpu=1.")
+@click.option("--preload", metavar="MODULE", multiple=True, help="Import this once in each slot, before any job.")
+@click.option("--fork-each-job", is_flag=True, help="Give every job a process of its own, as `rq worker` does.")
+@click.option("-b", "--burst", is_flag=True, help="Exit once no job waits or runs.")
+@click.option("-P", "--path", "paths", metavar="DIR", multiple=True, help="Where to import from. Default: here.")
+@click.option("-S", "--serializer", metavar="NAME", help="json, pickle, or an import path.")
+@click.option("-j", "--job-class", metavar="CLASS", help="The import path of RQ's job class.")
+@click.option("--queue-class", metavar="CLASS", help="The import path of RQ's queue class.")
+@click.option("--exception-handler", "exception_handlers", metavar="FUNCTION", multiple=True, help="An import path.")
+@click.option("--results-ttl", "result_ttl_s", metavar="SECONDS", type=int, help="For jobs that set none.")
+@click.option("-s", "--with-scheduler", is_flag=True, expose_value=False, help="Always on.")
+@url_option
+def rq_worker(
+    queues: tuple[str, ...],
+    routes: tuple[str, ...],
+    resources: tuple[str, ...],
+    burst: bool,
+    paths: tuple[str, ...],
+    **settings: Any,
+) -> None:
+    """Run the jobs of RQ queues on the cluster, in place of `rq worker`. RQ must use the cluster's Redis.
+
+    Example: cohortq worker rq high default low --queue product
+    """
+    on_stop_signals(lambda *_: sys.exit(0))
+    from ...workers.rq.application import Application
+    from ...workers.rq.bridge import run_bridge
+    from ...workers.rq.submissions import BridgeOptions
+    from ..worker_options import cluster_to_join, parse_resources
+
+    queues = tuple(dict.fromkeys(queues or ["default"]))
+    asked = {"cpu": 1} | all_in_units(parse_resources(resources))
+    options = BridgeOptions(_routes(routes, queues), os.environ.get("COHORTQ_QUEUE") or DEFAULT_QUEUE, asked)
+    sys.path[:0] = map(os.path.abspath, paths or ["."])
+    run_bridge(cluster_to_join(), Application(queues, **settings), options, burst=burst)
+
+
+def _routes(written: tuple[str, ...], queues: tuple[str, ...]) -> dict[str | None, str]:
+    routes = {name or None: queue for name, _, queue in (route.rpartition("=") for route in written)}
+    if strangers := [name for name in routes if name and name not in queues]:
+        raise Refused(f"--queue: {strangers[0]!r} is not among the RQ queues to serve: {', '.join(queues)}.")
+    return routes
+
+
+@click.command()
+@_queues_argument
+@url_option
+@json_option
+def handback(queues: tuple[str, ...], as_json: bool) -> None:
+    """Put the waiting jobs of RQ queues back in them, in order, for `rq worker` to run. Stop the bridge first.
+
+    Example: cohortq handback high default low
+    """
+    from rq import Worker
+
+    from ...workers.access.history import latest_state
+    from ...workers.access.presence import is_present
+    from ...workers.rq.handback import hand_back
+
+    link, queues = given_cluster(), queues or ("default",)
+    for worker in Worker.all(link.redis):
+        if set(queues) & set(worker.queue_names()) and is_present(link, worker.name):
+            raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")
+    given = hand_back(link, queues, latest_state(link).cluster.live_keys)
+    if as_json:
+        say_json({"handed_back": given})
+    else:
+        say(f"Handed {given:,} job{'s' * (given != 1)} back to RQ.")

@@ -1,0 +1,109 @@
+"""`cohortq simulate`: scenarios and traces on the real core, with no cluster."""
+
+from typing import get_args
+
+import click
+
+from ...events.errors import Refused
+from ...events.files.documents import Document, parse_documents, read_text, source_name
+from ...events.files.sections import FieldPath, within
+from ...events.quota_specs import QueueStrategy
+from ...events.values.durations import format_duration
+from ...events.values.fields import BadField
+from ...services.simulation import swf
+from ...services.simulation.play import Played, play
+from ...services.simulation.scenarios import Scenario, ScenarioState, Step, scenarios_in
+from ..options import json_option
+from ..render.terminal import notice, say, say_json
+
+
+@click.command()
+@click.argument("file", type=click.Path(allow_dash=True))
+@click.option("--final", is_flag=True, help="Print only each scenario's last state.")
+@click.option(
+    "--strategy",
+    type=click.Choice(get_args(QueueStrategy), case_sensitive=False),
+    help="How a trace's jobs queue. Default: Backfill.",
+)
+@json_option
+def simulate(file: str, final: bool, strategy: QueueStrategy | None, as_json: bool) -> int:
+    """Play scenarios (YAML or JSON Lines) or an SWF trace on a virtual clock.
+
+    Exits 1 if a scenario's `expect` doesn't hold.
+
+    \b
+    Examples:
+      cohortq simulate borrowing.yaml
+      cohortq simulate trace.swf.gz --strategy StrictFIFO
+    """
+    text, source = read_text(file), source_name(file)
+    if swf.looks_like_trace(text) or source.lower().endswith((".swf", ".swf.gz")):
+        _play_trace(swf.parse_trace(text, source), strategy or "Backfill", as_json)
+        return 0
+    if strategy:
+        raise Refused("--strategy is for SWF traces. In a scenario, set each queue's own strategy.")
+    scenarios = [(document, *found) for document in parse_documents(text, source) for found in scenarios_in(document)]
+    if not scenarios:
+        raise Refused(f"{source} has no scenario.")
+    differing = sum(not _play_scenario(*found, final=final, as_json=as_json) for found in scenarios)
+    if differing:
+        notice(f"{differing} of {len(scenarios)} scenarios didn't go as expected.")
+    return 1 if differing else 0
+
+
+def _play_trace(trace: swf.Trace, strategy: QueueStrategy, as_json: bool) -> None:
+    for text in swf.left_out_notices(trace):
+        notice(text)
+    figures = swf.play_trace(trace, strategy)
+    if as_json:
+        say_json(figures)
+        return
+    say(f"{figures['jobs']:,} jobs on {figures['processors']:,} processors, by {strategy}")
+    say(f"mean bounded slowdown  {figures['mean_bounded_slowdown']:.1f}")
+    say(f"mean wait              {format_duration(figures['mean_wait_s'])}")
+    say(f"worst wait             {format_duration(figures['worst_wait_s'])}")
+    say(f"utilisation            {figures['utilisation']:.1%}")
+
+
+def _play_scenario(document: Document, path: FieldPath, scenario: Scenario, *, final: bool, as_json: bool) -> bool:
+    """Print how it went, and say whether that was as expected."""
+    try:
+        steps = list(play(scenario, final=final))
+    except BadField as error:
+        raise document.refusal(within(path, error)) from None
+    shown = steps[-1:] if final else steps
+    if as_json:
+        say_json({"name": scenario.name, "states": [played.state for played in shown]})
+    else:
+        say(f"{scenario.name}: {scenario.about}" if scenario.about else scenario.name)
+        for played in shown:
+            say(_in_words(played))
+    for played in steps:
+        step = f"{scenario.name}, step {played.number + 1}"
+        for text in played.notices:
+            notice(f"{step}: {text}")
+        for difference in played.differences:
+            notice(f"{document.where((*path, 'steps', played.number, 'expect'))}: {step}: {difference}")
+    return not any(played.differences for played in steps)
+
+
+def _in_words(played: Played) -> str:
+    state = _state_in_words(played.state) if played.state else ""
+    return f"{played.number + 1:>4}  {_step_in_words(played.step):<24}  {state}".rstrip()
+
+
+def _step_in_words(step: Step) -> str:
+    if step.wait is not None:
+        return f"wait {format_duration(step.wait)}"
+    named = step.delete or step.node
+    subject = step.submit["name"] if step.submit else named.name if named else step.finish or step.cancel or step.kill
+    return f"{step.action} {subject or ''}"
+
+
+def _state_in_words(state: ScenarioState) -> str:
+    def placed(name: str) -> str:
+        nodes = state["nodes"].get(name)
+        return f"{name} ({' '.join(node or 'lost' for node in nodes)})" if nodes else name
+
+    lists = {"running": state["running"], "pending": state["pending"], "failed": state["failed"]}
+    return "; ".join(f"{title}: {', '.join(map(placed, names))}" for title, names in lists.items() if names)

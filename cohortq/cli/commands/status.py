@@ -1,0 +1,143 @@
+"""`cohortq status`: who runs, how far behind they are, and what is wrong."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any
+
+import click
+
+from ...events.errors import Unreachable
+from ...events.transport.connection import OUTAGES, Link, redacted
+from ...events.transport.streams import log_head, unreachable
+from ...events.values.amounts import format_amount
+from ...workers.access import incidents
+from ...workers.access.health import Durability, durability_of, leader_of, load_of
+from ...workers.access.locate import led_clusters, never_led, open_cluster
+from ...workers.access.presence import START_UP_S, count_present, present
+from ...workers.access.views import PROJECTOR, Views
+from ..options import given_url, json_option, url_option
+from ..render.tables import fields
+from ..render.terminal import say_json
+
+_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True)
+class Status:
+    cluster: str
+    url: str
+    leader: str | None
+    standbys: list[str]
+    projectors: int
+    nodes: dict[str, int]  # How many, by state.
+    unfinished: int
+    seq: int
+    scheduler_lag: int  # Messages in the inbox.
+    projector_lag: int  # Events that the views lack.
+    durability: Durability
+    incidents: list[tuple[float, str]]  # Each with its time.
+    problems: list[str] = field(default_factory=list)
+
+
+@click.command("status")
+@json_option
+@url_option
+def status(as_json: bool) -> int:
+    """Show the leader, workers, lag and durability, and what is wrong. Exits 0 only if a scheduler leads.
+
+    Example: cohortq status --json
+    """
+    try:
+        found = _look(open_cluster(given_url()))
+    except Unreachable as error:
+        if as_json:
+            say_json({"leader": None, "problems": [str(error)]})
+        raise
+    if as_json:
+        say_json(asdict(found))
+    else:
+        click.echo(fields(_in_words(found)))
+    return 0 if found.leader else 1
+
+
+def _look(link: Link) -> Status:
+    try:
+        _let_workers_reconnect(link)
+        views, holder, schedulers = Views(link), leader_of(link), present(link, "scheduler:")
+        projected, head = views.position(), log_head(link).seq
+        found = Status(
+            cluster=link.keys.cluster,
+            url=redacted(link.url),
+            leader=holder if holder in schedulers else None,  # A killed leader's lease outlives it.
+            standbys=[name for name in schedulers if name != holder],
+            projectors=count_present(link, PROJECTOR),
+            nodes=dict(Counter(node["state"] for node in views.nodes())),
+            unfinished=load_of(link).workloads,
+            seq=head,
+            scheduler_lag=link.redis.xlen(link.keys.inbox),
+            projector_lag=max(0, head - projected),
+            durability=durability_of(link),
+            incidents=incidents.recent(link),
+        )
+        if not (head or schedulers):
+            found.problems.append(never_led(link, led_clusters(link)))
+    except OUTAGES as error:
+        raise unreachable(link, error) from None
+    found.problems.extend(_problems(found))
+    return found
+
+
+def _let_workers_reconnect(link: Link) -> None:
+    """A server that has just restarted knows of no worker, until each has noticed."""
+    server: Any = link.redis.info("server")
+    give_up_at = time.monotonic() + START_UP_S - server["uptime_in_seconds"]
+    while time.monotonic() < give_up_at and link.redis.exists(link.keys.log):
+        if leader_of(link) in present(link, "scheduler:") and count_present(link, PROJECTOR):
+            return
+        time.sleep(0.05)
+
+
+def _in_words(found: Status) -> Iterator[tuple[str, object]]:
+    server = found.durability
+    limit = f" of {format_amount('memory', server.maxmemory_bytes)}" if server.maxmemory_bytes else ""
+    yield "Cluster", f"{found.cluster}, at {found.url}"
+    yield "Leader", found.leader or "none"
+    yield "Standbys", ", ".join(found.standbys) or "none"
+    yield "Projectors", found.projectors
+    yield "Nodes", ", ".join(f"{count:,} {state}" for state, count in found.nodes.items()) or "none"
+    yield "Jobs", f"{found.unfinished:,} unfinished"
+    yield "Log", f"{found.seq:,} events"
+    yield "Lag", f"scheduler {found.scheduler_lag:,} messages, projector {found.projector_lag:,} events"
+    yield "Redis", f"{server.version}, using {format_amount('memory', server.used_memory_bytes)}{limit}"
+    appending = (
+        f"appendonly yes, appendfsync {server.appendfsync or 'hidden'}" if server.appendonly else "appendonly no"
+    )
+    yield "Durability", f"{appending}, maxmemory-policy {server.maxmemory_policy}"
+    for when, text in found.incidents:
+        yield "Incident", f"{datetime.fromtimestamp(when):%F %T} {text}"
+    for problem in found.problems:
+        yield "Problem", problem
+
+
+def _problems(found: Status) -> Iterator[str]:
+    server = found.durability
+    if reason := server.unfit():
+        yield reason
+    if not found.leader:
+        yield "No scheduler leads, so nothing starts. Run `cohortq worker scheduler`."
+    if not found.projectors:
+        yield "No projector runs, so views go stale and the log is not trimmed. Run `cohortq worker projector`."
+    elif "ready" not in found.nodes and not found.projector_lag:
+        yield "No node is ready. Run `cohortq worker node`, or see `cohortq nodes`."
+    if not server.appendonly:
+        yield "Redis doesn't persist each write, so its restart loses jobs. Set appendonly to yes."
+    elif server.appendfsync not in ("always", None):
+        yield f"With appendfsync {server.appendfsync}, a power cut can lose the latest jobs. Set it to always."
+    if server.writes_fail:
+        yield "Redis can't write to its disk, so it takes no new work."
+    if server.maxmemory_bytes and server.used_memory_bytes >= _NEARLY_FULL * server.maxmemory_bytes:
+        share = server.used_memory_bytes / server.maxmemory_bytes
+        yield f"Redis's memory is {share:.0%} full, and at 100% it takes no new work. Raise its maxmemory."

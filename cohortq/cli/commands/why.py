@@ -1,0 +1,112 @@
+"""`cohortq why`: why a job waits, or waited."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from ...events.log import Event
+from ...events.moments import LATEST, format_time, parse_when
+from ...events.values.amounts import format_amounts, parse_amounts
+from ...events.values.durations import format_duration
+from ...services.explain.findings import Obstacle
+from ...services.explain.past_waits import PastPreemption, PastStart
+from ...workers.access.history.why import Why, why
+from ..history import open_history
+from ..options import json_option, url_option
+from ..render.terminal import job_label, say, say_json
+
+_WAITED_FOR = {
+    "quota": "for quota",
+    "nodes": "for room on a node",
+    "order": "behind other work",
+    "group": "for its group",
+    "dependency": "for jobs that it runs after",
+    "held": "on hold",
+}
+_PAST_SHOWN = 10
+
+
+@click.command("why")
+@click.argument("job")
+@click.option("--at", metavar="WHEN", help="Answer for this moment: 1234, 03:10, '2h ago', ISO 8601.")
+@click.option("--from", "file", metavar="FILE", help="Read an export, not the cluster's log.")
+@json_option
+@url_option
+def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> None:
+    """Say why JOB waits: what it lacks, who holds that, and what would wake it.
+
+    For a job that has started, say how long it waited for what, what let it in, and what sent it back.
+
+    Example: cohortq why train --at 03:10
+    """
+    when = parse_when(at) if at else LATEST
+    with open_history(file) as history:
+        answer = why(history, job, when)
+    if as_json:
+        say_json(answer)
+        return
+    label = job_label(answer["id"], answer["name"])
+    moment = f", at {format_time(answer['time'])} (after event {answer['seq']})" if at and answer["time"] else ""
+    say("\n".join([f"{label}{moment}:", *_present(answer), *_past(answer)]))
+    if not answer["obstacles"] and (seq := _end_of_longest_wait(answer)):
+        source = ["--from", file] if file else []
+        say(f"  To see who held it up: {shlex.join(['cohortq', 'why', answer['id'], '--at', str(seq), *source])}")
+
+
+def _present(answer: Why) -> Iterator[str]:
+    if not answer["obstacles"]:
+        yield f"  {answer['text']}"
+    for obstacle in answer["obstacles"]:
+        yield f"  {obstacle['reason']}: {obstacle['text']}"
+        yield from (f"    {line}" for line in _details(obstacle))
+
+
+def _details(obstacle: Obstacle) -> Iterator[str]:
+    for holder in obstacle.get("holders", ()):
+        who = job_label(holder["workload"], holder["name"])
+        whose = f" of {holder['user']}" if holder["user"] else ""
+        yield f"{who}{whose}, in {holder['queue']}, holds {format_amounts(parse_amounts(holder['holds']))}."
+    if ruled_out := obstacle.get("ruled_out"):
+        yield f"Nodes ruled out: {', '.join(f'{count} {fault}' for fault, count in ruled_out.items())}."
+    yield f"It is woken by {obstacle['wakes']}."
+
+
+def _past(answer: Why) -> Iterator[str]:
+    lines = sorted(
+        [(start["seq"], start["time"], _started(start)) for start in answer["starts"]]
+        + [(each["seq"], each["time"], _preempted(each)) for each in answer["preemptions"]]
+        + [(each["seq"], each["time"], f"Requeued. {each['reason']}") for each in answer["requeues"]]
+    )
+    if len(lines) > _PAST_SHOWN:
+        yield f"  ({len(lines) - _PAST_SHOWN} earlier steps are in --json.)"
+    for _, time, text in lines[-_PAST_SHOWN:]:
+        yield f"  {format_time(time)}  {text}"
+
+
+def _end_of_longest_wait(answer: Why) -> int | None:
+    """The last event before the pass that ended it."""
+    waits = [(start["waited_s"], start.get("let_in_by")) for start in answer["starts"]]
+    waits.append((answer["waiting_s"], answer.get("ended")))
+    ends = [(sum(waited.values()), end["pass"] - 1) for waited, end in waits if end and waited.keys() - {"held"}]
+    return max(max(ends)[1], int(answer["id"])) if ends else None
+
+
+def _started(start: PastStart) -> str:
+    waited = start["waited_s"]
+    if not waited:
+        return "Admitted at once."
+    split = ", ".join(f"{format_duration(seconds)} {_WAITED_FOR[reason]}" for reason, seconds in waited.items())
+    let_in = f" It was let in by {_event(start['let_in_by'])}." if "let_in_by" in start else ""
+    return f"Admitted after waiting {split}.{let_in}"
+
+
+def _preempted(preemption: PastPreemption) -> str:
+    return f"Preempted by {preemption['by_label']} of {preemption['by_queue']}, under the rule {preemption['rule']}."
+
+
+def _event(event: Event) -> str:
+    fields: Any = event
+    subject = f"job {fields['workload']}" if "workload" in fields else fields.get("node")
+    return f"event {event['seq']}, {event['type']}" + (f" of {subject}" if subject else "")

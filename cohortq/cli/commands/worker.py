@@ -1,0 +1,109 @@
+"""`cohortq worker`: one process of a cluster, in the foreground."""
+
+import os
+import sys
+from contextlib import suppress
+
+import click
+import redis
+
+from ...events.transport.connection import OUTAGES, Link
+from ...events.transport.streams import unreachable
+from ...events.values.amounts import parse_amount
+from ...events.values.durations import parse_duration
+from ...workers.access.local.home import data_folder
+from ...workers.access.locate import open_cluster
+from ...workers.access.settings import log_to_stderr
+from ..options import given_url, url_option
+from ..render.terminal import on_stop_signals
+from ..worker_options import cluster_to_join, parse_pairs, parse_resources
+from .rq import rq_worker
+
+
+@click.group("worker")
+@url_option
+def worker() -> None:
+    """Run one process of a cluster, in the foreground.
+
+    Example: cohortq worker node --label zone=a
+    """
+    log_to_stderr()
+
+
+@worker.command("scheduler")
+@url_option
+def scheduler() -> None:
+    """Decide what runs where. One leads, and any others stand by.
+
+    Example: cohortq worker scheduler
+    """
+    from ...workers.scheduler.process import run_scheduler
+
+    run_scheduler(_link_until_signalled())
+
+
+@worker.command("projector")
+@click.option("--rebuild", is_flag=True, help="Drop the views first, and build them again from the log.")
+@url_option
+def projector(rebuild: bool) -> None:
+    """Keep the views, snapshots and archive.
+
+    Example: cohortq worker projector --rebuild
+    """
+    from ...workers.projector.process import run_projector
+
+    os.nice(5)  # Where cores are short, decisions go before views, which then catch up in larger, cheaper steps.
+    run_projector(_link_until_signalled(), rebuild=rebuild)
+
+
+@worker.command("node")
+@click.option("--name", help="Default: the host's name.")
+@click.option("--resources", metavar="K=V,…", multiple=True, help="In place of what is detected, as in cpu=8,gpu=2.")
+@click.option("--label", "labels", metavar="K=V", multiple=True, help="For jobs' selectors and for flavors.")
+@click.option("--taint", "taints", metavar="K[=V][:EFFECT]", multiple=True, help="Run only work that tolerates it.")
+@click.option("--address", help="Where a gang's other ranks reach this machine. Default: the one that reaches Redis.")
+@click.option("--keep-output", metavar="DURATION", help="For how long jobs' output is kept. Default: 14d.")
+@click.option("--keep-output-size", metavar="SIZE", help="How much output is kept. Default: 10Gi.")
+@url_option
+def node(
+    name: str | None,
+    resources: tuple[str, ...],
+    labels: tuple[str, ...],
+    taints: tuple[str, ...],
+    address: str | None,
+    keep_output: str | None,
+    keep_output_size: str | None,
+) -> None:
+    """Run jobs on this machine. The first Ctrl-C or SIGTERM drains it, and the second stops it.
+
+    Example: cohortq worker node --name n1 --resources cpu=8,gpu=2
+    """
+    from ...workers.node import NodeSettings, run_node
+
+    usual = NodeSettings(folder=data_folder())
+    settings = NodeSettings(
+        folder=usual.folder,
+        name=name,
+        resources=parse_resources(resources),
+        labels=parse_pairs("--label", labels),
+        taints=list(taints),
+        address=address,
+        keep_output_s=parse_duration(keep_output) if keep_output else usual.keep_output_s,
+        keep_output_bytes=parse_amount("memory", keep_output_size) if keep_output_size else usual.keep_output_bytes,
+    )
+    run_node(cluster_to_join(), settings)
+
+
+worker.add_command(rq_worker)
+
+
+def _link_until_signalled() -> Link:
+    """For a worker that has nothing to finish: it can end at any point. It waits out only later outages."""
+    on_stop_signals(lambda *_: sys.exit(0))
+    link = open_cluster(given_url())
+    try:
+        with suppress(redis.BusyLoadingError):
+            link.redis.ping()
+    except OUTAGES as error:
+        raise unreachable(link, error) from None
+    return link

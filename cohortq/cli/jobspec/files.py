@@ -1,0 +1,89 @@
+"""Files of the short form: quotas to apply, and jobs to submit."""
+
+import heapq
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from ...events.errors import Refused
+from ...events.files.documents import Document, read_documents, source_name
+from ...events.files.manifests import quotas_in
+from ...events.requests import Submit
+from ...events.values.fields import BadField, first_problem
+from ..requests import RawEvent
+from .flags import JobFlags
+
+
+class FileJob(NamedTuple):
+    request: RawEvent
+    checked: Submit
+    document: Document
+    number: int  # Its place in the document's `jobs`.
+
+    def refusal(self, problem: str, *field: str | int) -> Refused:
+        return self.document.refusal(BadField(("jobs", self.number, *field), problem))
+
+
+def read_job_file(file: str, flags: JobFlags) -> tuple[list[RawEvent], list[FileJob]]:
+    """The event that applies the file's quotas, if it has any, and its jobs, each after those that it waits for."""
+    documents = read_documents(file)
+    jobs = [job for document in documents for job in _jobs_in(document, flags)]
+    quotas, _ = quotas_in(documents)
+    if not jobs:
+        raise Refused(f"{source_name(file)} has no `jobs`. To set quotas only, use `cohortq apply`.")
+    manifests = [_without_jobs(document.value) for document in documents]
+    return [{"type": "quotas.applied", "manifests": manifests}] if quotas else [], _in_order(jobs)
+
+
+def _without_jobs(value: object) -> object:
+    return {key: value[key] for key in value if key != "jobs"} if isinstance(value, dict) else value
+
+
+def _jobs_in(document: Document, flags: JobFlags) -> list[FileJob]:
+    with document.blamed():
+        if isinstance(document.value, str):
+            raise Refused("this is not a file of jobs. To run it as a command, put -- before it.")
+        listed = document.value.get("jobs") if isinstance(document.value, dict) else None
+        if not isinstance(listed, list | None):
+            raise BadField(("jobs",), "it must be a list of jobs.")
+        jobs = []
+        for number, written in enumerate(listed or ()):
+            try:
+                checked = Submit.model_validate(written)
+            except ValidationError as error:
+                problem = first_problem(error, Submit)
+                raise BadField(("jobs", number, *problem.path), problem.problem) from None
+            given = {field: value for field, value in written.items() if value is not None}
+            if checked.chdir:
+                given["chdir"] = checked.chdir
+            jobs.append(FileJob(flags.request(given), checked, document, number))
+        return jobs
+
+
+def _in_order(jobs: list[FileJob]) -> list[FileJob]:
+    """The file's order, but for a job that waits for a later one. Else the name would mean an older job."""
+    named: dict[str | None, list[int]] = {}
+    for place, job in enumerate(jobs):
+        named.setdefault(job.checked.name, []).append(place)
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for place, job in enumerate(jobs):
+        sorter.add(place)
+        for name in job.checked.after or ():
+            if len(named.get(name, ())) > 1:
+                raise job.refusal(f"{len(named[name])} jobs in this file are named {name!r}.", "after")
+            sorter.add(place, *named.get(name, ()))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        circle = [jobs[place] for place in reversed(error.args[1])]
+        names = " waits for ".join(str(job.checked.name) for job in circle)
+        raise circle[0].refusal(f"{names}, so none could start.", "after") from None
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        ordered.append(jobs[first := heapq.heappop(ready)])
+        sorter.done(first)
+    return ordered

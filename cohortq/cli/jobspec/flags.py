@@ -1,0 +1,171 @@
+"""The flags that describe a job, and the `workload.submitted` event that they make."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+
+from ...events.errors import Refused
+from ...events.values.amounts import parse_amount, resource_name
+from ...events.values.arrays import parse_array
+from ...events.values.durations import parse_duration
+from ...workers.access.submitter import is_utf8, portable_environment
+from ..requests import RawEvent
+
+_Callback = TypeVar("_Callback", bound=Callable[..., Any])
+
+_COUNT = click.IntRange(min=0, max=1 << 31)
+_OPTIONS = [
+    click.option("--name", metavar="NAME", help="What to call it. Commands take a name in place of an id."),
+    click.option("--queue", metavar="QUEUE", help="Default: COHORTQ_QUEUE, or else `default`."),
+    click.option("--priority", metavar="N", help="A number or a priority class. Higher goes first. Default: 0."),
+    click.option("--cpus", metavar="N", help="Default: 1."),
+    click.option("--mem", metavar="SIZE", help="Such as 4G or 4Gi. A job that uses more is ended."),
+    click.option("--gpus", metavar="N", help="Whole devices, or a fraction of one."),
+    click.option("--resource", metavar="K=V", multiple=True, help="Any other resource."),
+    click.option("--nodes", metavar="N", type=click.IntRange(min=1), help="Start N ranks at once, each as asked."),
+    click.option("--strategy", metavar="S", help="PACK, SPREAD, STRICT_PACK or, by default, STRICT_SPREAD."),
+    click.option("--selector", metavar="K=V", multiple=True, help="A label that its node must have. K=A,B for either."),
+    click.option("--tolerate", metavar="TAINT", multiple=True, help="KEY, KEY=VALUE or KEY=VALUE:EFFECT."),
+    click.option("--node", metavar="NAME", help="Run on this node only."),
+    click.option("--soft", is_flag=True, help="With --node: run elsewhere if that node is busy or gone."),
+    click.option("--time", metavar="DURATION", help="Its time limit, such as 90m or 1:30:00."),
+    click.option("--retries", metavar="N", type=_COUNT, help="How often to rerun it if it fails. Default: 0."),
+    click.option("--restarts", metavar="N", type=_COUNT, help="How often to rerun it if it is lost. Default: 3."),
+    click.option("--after", metavar="JOB", multiple=True, help="Start once this job has succeeded."),
+    click.option("--hold", is_flag=True, help="Don't start until `cohortq release`."),
+    click.option("--array", metavar="RANGE", help="One task an index: 0-499, 1,3,5, or 0-499%8 for 8 at once."),
+    click.option("--each", metavar="FILE", help="One task a line of FILE, or of stdin for -, in place of {}."),
+    click.option("--throttle", metavar="N", type=click.IntRange(min=1), help="Run at most N of its tasks at once."),
+    click.option("--chdir", metavar="DIR", help="Where it runs. Default: here."),
+    click.option("--env", metavar="K=V", multiple=True, help="Set a variable. K alone passes on its value here."),
+    click.option("--clean-env", is_flag=True, help="Pass on no variables but those of --env."),
+]
+
+# The fields that a flag of another name sets. Any other has its field's name.
+_FLAG_OF_FIELD = {"replicas": "nodes", "tolerations": "tolerate", "affinity": "node", "resources": "resource"}
+_SAME_NAME = ("name", "queue", "priority", "strategy", "time", "retries", "restarts", "array", "throttle", "chdir")
+_RESOURCE_OF_FLAG = {"cpus": "cpu", "mem": "memory", "gpus": "gpu"}
+
+
+def job_options(command: _Callback) -> _Callback:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@dataclass(frozen=True, slots=True)
+class JobFlags:
+    fields: RawEvent  # Only what was typed.
+    inherited: dict[str, str]  # The environment to start from.
+
+    def request(self, written: RawEvent) -> RawEvent:
+        """A job as it is sent: the submitter's surroundings, then what is written of it, then the flags."""
+        request = {"type": "workload.submitted"} | written | self.fields
+        if "queue" not in request and "group" not in request and (queue := os.environ.get("COHORTQ_QUEUE")):
+            request["queue"] = queue
+        if "resources" in self.fields:
+            asked = written.get("resources", {"cpu": 1})
+            request["resources"] = {resource_name(name): asked[name] for name in asked} | self.fields["resources"]
+        if "command" in request:
+            request["chdir"] = _absolute(request.get("chdir") or ".")
+            request["env"] = self.inherited | written.get("env", {}) | self.fields.get("env", {})
+        return request
+
+    def reworded(self, error: str) -> str:
+        """A refusal of a field, in terms of the flag that set it."""
+        match = re.match(r"(\w+)\S*: (.*)", error, re.DOTALL)
+        if not match or match[1] not in self.fields:
+            return error
+        field, problem = match.groups()
+        flag = "gpus" if field == "resources" and " gpu" in problem else _FLAG_OF_FIELD.get(field, field)
+        return f"--{flag}: {problem}"
+
+
+def read_flags(flags: dict[str, Any]) -> JobFlags:
+    fields = {name: flags[name] for name in _SAME_NAME if flags[name] is not None}
+    for flag, parse in (("time", parse_duration), ("array", parse_array)):
+        if flag in fields:
+            with blaming(flag):
+                parse(fields[flag])
+    if flags["soft"] and flags["node"] is None:
+        raise Refused("--soft needs --node NAME, the node to prefer.")
+    if flags["nodes"]:
+        fields = {"replicas": flags["nodes"], "strategy": "STRICT_SPREAD"} | fields
+    given = {
+        "resources": _resources(flags),
+        "selector": _selector(flags["selector"]),
+        "tolerations": list(flags["tolerate"]),
+        "affinity": flags["node"] is not None and {"node": flags["node"], "soft": flags["soft"]},
+        "after": list(flags["after"]),
+        "held": flags["hold"],
+        "each": flags["each"] is not None and _lines(flags["each"]),
+        "env": dict(map(_variable, flags["env"])),
+    }
+    fields |= {field: value for field, value in given.items() if value}
+    return JobFlags(fields, {} if flags["clean_env"] else portable_environment())
+
+
+@contextmanager
+def blaming(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"--{flag}: {error}") from None
+
+
+def _pair(flag: str, written: str) -> tuple[str, str]:
+    key, equals, value = written.partition("=")
+    if not key or not equals:
+        raise Refused(f"--{flag}: {written!r} must be written as KEY=VALUE.")
+    return key, value
+
+
+def _resources(flags: dict[str, Any]) -> dict[str, str]:
+    asked = [(flag, name, flags[flag]) for flag, name in _RESOURCE_OF_FLAG.items() if flags[flag] is not None]
+    asked += [("resource", *_pair("resource", pair)) for pairs in flags["resource"] for pair in pairs.split(",")]
+    resources = {}
+    for flag, written, amount in asked:
+        with blaming(flag):
+            if (name := resource_name(written)) in resources:
+                raise Refused(f"{name} is asked for twice.")
+            if 0 < parse_amount(name, amount) < 1 << 20 and name == "memory" and amount.isdecimal():
+                raise Refused(f"{amount} would be bytes, too few to run in. Give a unit, as in {amount}M or {amount}G.")
+            resources[name] = amount
+    return resources
+
+
+def _selector(pairs: tuple[str, ...]) -> dict[str, list[str]]:
+    selector: dict[str, list[str]] = {}
+    for key, values in (_pair("selector", pair) for pair in pairs):
+        if "=" in values:
+            raise Refused("--selector takes one label. Repeat the flag for another.")
+        selector.setdefault(key, []).extend(values.split(","))
+    return selector
+
+
+def _variable(written: str) -> tuple[str, str]:
+    return (written, os.environ[written]) if written in os.environ else _pair("env", written)
+
+
+def _lines(file: str) -> list[str]:
+    from ...events.files.documents import read_text, source_name
+
+    with blaming("each"):
+        if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
+            raise Refused(f"{source_name(file)} has no lines, so there is nothing to run.")
+    return lines
+
+
+def _absolute(directory: str) -> str:
+    try:
+        directory = os.path.abspath(os.path.expanduser(directory))
+    except FileNotFoundError:
+        raise Refused("The current directory no longer exists. Change to another, or give --chdir.") from None
+    if not is_utf8(directory):
+        raise Refused(f"The directory {os.fsencode(directory)!r} is not named in UTF-8, and a job's must be.")
+    return directory

@@ -1,0 +1,191 @@
+"""Records as text for stdout, for the live views and for `replay`."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from ...events.quota_specs import DEFAULT_FLAVOR
+from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
+from ...events.values.durations import format_duration
+from ...projections.views.records import (
+    NodeRecord,
+    QueueRecord,
+    RunRecord,
+    WorkloadRecord,
+    clauses,
+    indexes_text,
+    runs_of,
+)
+from .tables import fields, table
+
+_NAMES_SHOWN = 3
+_RUNS_SHOWN = 20
+_COMMAND_SHOWN = 60
+
+
+def jobs_table(records: Iterable[WorkloadRecord], now: float) -> str:
+    rows = (
+        (each["id"], _label(each), each["user"], each["queue"], each["state"], _elapsed(each, now), _detail(each))
+        for each in records
+    )
+    return table(("ID", "NAME", "USER", "QUEUE", "STATE", "TIME", "DETAIL"), rows)
+
+
+def _command(record: WorkloadRecord) -> str | None:
+    return shlex.join(record["submission"].get("program", {}).get("command", ())) or None
+
+
+def _function(record: WorkloadRecord) -> str | None:
+    return record["submission"].get("program", {}).get("function")
+
+
+def _label(record: WorkloadRecord) -> str:
+    if record["kind"] == "rq" and _function(record):  # Its name is its id in RQ, which says little.
+        return f"{record['name']} ({_function(record)})"
+    if record["name"]:
+        return record["name"]
+    command = _command(record) or _function(record) or f"({record['kind']})"
+    return command if len(command) <= _COMMAND_SHOWN else command[: _COMMAND_SHOWN - 1] + "…"
+
+
+def _elapsed(record: WorkloadRecord, now: float) -> str:
+    """How long it has run, or if it never started, waited."""
+    since = record["submitted_at"] if record["started_at"] is None else record["started_at"]
+    return format_duration(max(0, (now if record["ended_at"] is None else record["ended_at"]) - since))
+
+
+def _detail(record: WorkloadRecord) -> str:
+    parts = [_tasks(record)] if record["attempts"] else []
+    if record["state"] == "pending":
+        parts.append(_wait(record))
+    elif record["state"] == "running":
+        parts.append(f"on {_some(record['nodes'])}" if record["nodes"] else None)
+    elif record["state"] != "succeeded" and "tasks" not in record:
+        parts.append(record["reason"] or (f"exit code {record['exit_code']}" if record["exit_code"] else None))
+    return clauses(parts)
+
+
+def _wait(record: WorkloadRecord) -> str | None:
+    wait = record.get("waits")
+    return ": ".join(filter(None, (wait["reason"], wait["text"]))) if wait else None
+
+
+def _some(names: Sequence[str]) -> str:
+    others = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + others
+
+
+def _tasks(record: WorkloadRecord) -> str | None:
+    if not (tasks := record.get("tasks")):
+        return None
+    others = "".join(f", {tasks[state]:,} {state}" for state in ("failed", "cancelled", "running") if tasks[state])
+    return f"{tasks['succeeded']:,} of {tasks['total']:,} succeeded{others}"
+
+
+def job_details(record: WorkloadRecord, now: float) -> str:
+    submission = record["submission"]
+    bundles, time_s = submission["bundles"], submission.get("time_s")
+    alike = len(bundles) > 1 and bundles.count(bundles[0]) == len(bundles)
+    asks = f"{len(bundles)} times {format_amounts(bundles[0])}" if alike else "; ".join(map(format_amounts, bundles))
+    details = fields(
+        {
+            "id": record["id"],
+            "name": record["name"],
+            "kind": None if record["kind"] == "command" else record["kind"],
+            "state": record["state"],
+            "waits": _wait(record),
+            "reason": record["reason"],
+            "exit code": record["exit_code"],
+            "tasks": _tasks(record),
+            "failed": indexes_text(record.get("failed_indexes", [])) or None,
+            "command": _command(record),
+            "function": _function(record),
+            "directory": submission.get("program", {}).get("chdir"),
+            "user": record["user"],
+            "queue": record["queue"],
+            "priority": record["priority"],
+            "resources": asks,
+            "time limit": format_duration(time_s) if time_s else None,
+            "after": ", ".join(submission.get("after", ())) or None,
+            "nodes": ", ".join(record["nodes"]) or None,
+            "attempts": record["attempts"],
+            "submitted": _moment(record["submitted_at"]),
+            "started": _moment(record["started_at"]),
+            "ended": _moment(record["ended_at"]),
+        }.items()
+    )
+    if len(runs := runs_of(record)) < 2:
+        return details
+    latest = sorted(runs[-_RUNS_SHOWN:], key=lambda run: (run["index"], run["attempt"], run.get("rank", 0)))
+    rows = (_run_row(run, now) for run in latest)
+    heading = f"The latest {_RUNS_SHOWN} runs:\n" * (len(runs) >= _RUNS_SHOWN)
+    return f"{details}\n\n{heading}" + table(
+        ("INDEX", "ATTEMPT", "RANK", "NODE", "GPUS", "STARTED", "TIME", "EXIT"), rows
+    )
+
+
+def _run_row(run: RunRecord, now: float) -> Sequence[object]:
+    devices = ",".join(map(str, run.get("devices", ())))
+    took = format_duration(max(0, run.get("ended_at", now) - run["started_at"]))
+    end = run.get("ending", run.get("exit_code"))
+    return run["index"], run["attempt"], run.get("rank"), run["node"], devices, _moment(run["started_at"]), took, end
+
+
+def _moment(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds).isoformat(" ", "seconds")
+
+
+def _amount(resource: str, units: float | None) -> str | None:
+    return None if units is None else format_amount(resource, round(units if is_size(resource) else units * MILLI))
+
+
+def nodes_table(nodes: Iterable[NodeRecord]) -> str:
+    rows = (
+        (
+            node["name"],
+            node["state"],
+            node["running"],
+            *(_free(node, resource) for resource in ("cpu", "memory", GPU)),
+            clauses(_node_notes(node)),
+        )
+        for node in nodes
+    )
+    return table(("NAME", "STATE", "JOBS", "CPU FREE", "MEMORY FREE", "GPU FREE", "DETAIL"), rows)
+
+
+def _free(node: NodeRecord, resource: str) -> str | None:
+    if node["state"] == "dead" or not node["capacity"].get(resource):
+        return None
+    return f"{_amount(resource, node['free'][resource])} of {_amount(resource, node['capacity'][resource])}"
+
+
+def _node_notes(node: NodeRecord) -> Iterator[str]:
+    if node["reason"]:
+        yield node["reason"]
+    if occupied := [str(gpu["device"]) for gpu in node["gpus"] if gpu["occupied"]]:
+        yield f"GPU {', '.join(occupied)} occupied by other processes"
+    for resource in node["capacity"]:
+        if resource not in ("cpu", "memory", GPU) and (free := _free(node, resource)):
+            yield f"{free} {resource} free"
+    yield from (f"{key}={value}" for key, value in node["labels"].items())
+    yield from (f"taint {taint['key']}={taint['value']}:{taint['effect']}" for taint in node["taints"])
+
+
+def queues_table(queues: Iterable[QueueRecord]) -> str:
+    headers = ("NAME", "COHORT", "STRATEGY", "PENDING", "RUNNING", "RESOURCE", "QUOTA", "USED", "BORROWED", "LENT")
+    return table(headers, (row for queue in queues for row in _queue_rows(queue)))
+
+
+def _queue_rows(queue: QueueRecord) -> Iterator[Sequence[object]]:
+    """One for each quota. Only the first names the queue."""
+    name = f"{queue['name']} ({queue['inactive']})" if queue["inactive"] else queue["name"]
+    head: Sequence[object] = (name, queue["cohort"], queue["strategy"], queue["pending"], queue["running"])
+    quotas = [use for use in queue["quotas"] if use["nominal"] or use["used"]]
+    if not quotas:
+        yield (*head, *[None] * 5)
+    for use in quotas:
+        resource = use["resource"]
+        label = resource if use["flavor"] == DEFAULT_FLAVOR else f"{resource} ({use['flavor']})"
+        amounts = (_amount(resource, units) for units in (use["used"], use["borrowed"], use["lent"]))
+        yield (*head, label, _amount(resource, use["nominal"]) or "no limit", *amounts)
+        head = (" ",) * len(head)

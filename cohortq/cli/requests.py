@@ -1,0 +1,44 @@
+"""Sending requests to the scheduler in the user's name, and passing on what it answers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..events.errors import Refused
+from ..events.orders import Receipt
+from ..events.transport.connection import Link
+from ..events.transport.streams import Sender
+from ..workers.access.submitter import user_name
+from .render.terminal import notice
+
+RawEvent = dict[str, Any]
+
+_REQUESTS_IN_MESSAGE = 500  # Few enough that the scheduler's pass stays short.
+
+
+def signed(requests: Sequence[RawEvent]) -> list[RawEvent]:
+    signature = {"user": user_name()}
+    return [signature | request for request in requests]
+
+
+def ask(link: Link, requests: Sequence[RawEvent]) -> Iterator[Receipt]:
+    """Each request's receipt, once it is durably accepted or refused."""
+    sender = Sender(link)
+    for start in range(0, len(requests), _REQUESTS_IN_MESSAGE):
+        yield from sender.ask(signed(requests[start : start + _REQUESTS_IN_MESSAGE]))["receipts"]
+
+
+def demand(link: Link, requests: Sequence[RawEvent]) -> list[Receipt]:
+    """Ask, print the notices, and raise if any request was refused."""
+    receipts = list(ask(link, requests))
+    print_notices(receipts)
+    if errors := [receipt["error"] for receipt in receipts if "error" in receipt]:
+        raise Refused("\n".join(errors))
+    return receipts
+
+
+def print_notices(receipts: Sequence[Receipt]) -> list[str]:
+    """Print each once, and return them."""
+    texts = list(dict.fromkeys(text for receipt in receipts for text in receipt.get("notices", ())))
+    for text in texts:
+        notice(text)
+    return texts

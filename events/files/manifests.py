@@ -1,0 +1,131 @@
+"""Kueue's manifests and the short form, as the quota objects that the log holds."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, cast
+
+from ..errors import Refused, suggestion
+from ..quota_specs import ObjectKind, Quotas
+from ..values.fields import BadField
+from .documents import Document
+from .kueue import KINDS, Manifest
+from .sections import Notices, validated, within
+from .short_form import ShortForm
+
+_KIND_WORDS: dict[str, ObjectKind] = {
+    **{name.lower(): kind.BECOMES for name, kind in KINDS.items()},
+    "flavor": "flavors",
+    "rf": "flavors",
+    "queue": "queues",
+    "cq": "queues",
+    "lq": "local_queues",
+}
+
+
+def to_quotas(documents: Sequence[Any]) -> tuple[Quotas, list[str]]:
+    """The objects that documents define, and notices. A `BadField`'s path starts with the document's index."""
+    reading = _Reading()
+    for number, document in enumerate(documents):
+        try:
+            reading.add(document)
+        except BadField as error:
+            raise within((number,), error) from None
+    return cast(Quotas, reading.quotas), list(reading.notices)
+
+
+def quotas_in(documents: Sequence[Document]) -> tuple[Quotas, list[str]]:
+    """As `to_quotas`, with the file and line in a refusal."""
+    reading = _Reading()
+    for document in documents:
+        with document.blamed():
+            reading.add(document.value)
+    return cast(Quotas, reading.quotas), list(reading.notices)
+
+
+def object_kind(written: str) -> ObjectKind:
+    """Read a kind as kubectl does: in any case, plural or abbreviated."""
+    word = re.sub(r"[-_ ]", "", written.lower().partition(".")[0])
+    for singular in (word, word.removesuffix("s"), word.removesuffix("es")):
+        if singular in _KIND_WORDS:
+            return _KIND_WORDS[singular]
+    raise Refused(_no_such_kind(written))
+
+
+def _no_such_kind(written: str) -> str:
+    return f"cohortq has no kind {written[:80]!r}. It has {', '.join(KINDS)}.{suggestion(written[:80], KINDS, 0.7)}"
+
+
+class _Reading:
+    """The objects of the documents so far. As with kubectl, the later of two definitions holds."""
+
+    def __init__(self) -> None:
+        self.quotas: dict[str, Any] = {}
+        self.notices: Notices = {}
+        self._namespaces: dict[str, str] = {}  # Of each LocalQueue.
+        self._cohorts: dict[str, str] = {}  # As first written, whatever their letter case.
+
+    def add(self, document: Any) -> None:
+        if isinstance(document, list):
+            self._add_items(document)
+        elif not isinstance(document, dict):
+            raise BadField((), "it must be a Kueue manifest, or a map with `queues`.")
+        elif not document.keys() & {"kind", "apiVersion", "metadata"}:
+            self._add_short_form(validated(ShortForm, document, self.notices))
+        elif not isinstance(kind := document.get("kind"), str):
+            raise BadField(("kind",), f"this field is required, and is one of {', '.join(KINDS)}.")
+        elif kind.lower() == "list":
+            if not isinstance(document.get("items"), list):
+                raise BadField(("items",), "a List needs a list of manifests here.")
+            self._add_items(document["items"], "items")
+        elif kind == "Namespace":
+            self.notices["A Namespace is ignored: there are no namespaces."] = None
+        elif model := next((model for name, model in KINDS.items() if name.lower() == kind.lower()), None):
+            self._add_manifest(validated(model, document, self.notices))
+        else:
+            raise BadField(("kind",), _no_such_kind(kind))
+
+    def _add_items(self, items: list[Any], *path: str) -> None:
+        for number, item in enumerate(items):
+            try:
+                self.add(item)
+            except BadField as error:
+                raise within((*path, number), error) from None
+
+    def _add_short_form(self, short_form: ShortForm) -> None:
+        for name, queue in short_form.queues.items():
+            self._check_spelling(queue.cohort, "queues", name, "cohort")
+            self._define("queues", name, queue.logged())
+        if short_form.fair_sharing is not None:
+            self.quotas["fair_sharing"] = short_form.fair_sharing
+
+    def _add_manifest(self, manifest: Manifest) -> None:
+        kind, metadata, spec = manifest.BECOMES, manifest.metadata, manifest.logged()
+        if kind != "queues" and metadata.annotations.model_fields_set:
+            raise BadField(("metadata", "annotations"), "only a ClusterQueue takes cohortq's annotations.")
+        if kind in ("queues", "cohorts"):
+            self._check_spelling(spec["parent"], "spec")
+        if kind == "local_queues":
+            namespace = metadata.namespace or "default"
+            first = self._namespaces.setdefault(metadata.name, namespace)
+            if first != namespace and self.quotas[kind][metadata.name] != spec:
+                raise BadField(
+                    ("metadata", "name"),
+                    f"the LocalQueues named {metadata.name} in the namespaces {first} and {namespace} differ. "
+                    "cohortq has no namespaces, so rename one.",
+                )
+        self._define(kind, metadata.name, spec)
+
+    def _check_spelling(self, cohort: str | None, *path: str) -> None:
+        """Naming a cohort makes it, so a slip would silently part queues that are meant to share."""
+        if cohort is None:
+            return
+        first = self._cohorts.setdefault(unicodedata.normalize("NFKC", cohort).casefold().strip(" .,;"), cohort)
+        if first != cohort:
+            raise BadField(path, f"{cohort!r} and {first!r} would be two cohorts. Spell them alike, or further apart.")
+
+    def _define(self, kind: ObjectKind, name: str, spec: object) -> None:
+        objects = self.quotas.setdefault(kind, {})
+        if objects.get(name, spec) != spec:
+            self.notices[f"{name} is defined more than once, and the last definition holds."] = None
+        objects[name] = spec

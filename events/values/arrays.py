@@ -1,0 +1,35 @@
+"""An array's indexes, in Slurm's notation: `0-499%8`, `1,3,10-20:2`."""
+
+import re
+from itertools import pairwise
+
+from .. import limits
+from ..errors import Refused
+
+Span = list[int]  # The start, stop and step of a `range`.
+
+_SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
+
+
+def parse_array(written: str) -> tuple[list[Span], int | None]:
+    """The spans in rising order, and how many tasks may run at once."""
+    listed, percent, throttle = written.replace(" ", "").partition("%")
+    matches = [match for part in listed.split(",") if (match := _SPAN.fullmatch(part))]
+    if len(matches) != listed.count(",") + 1 or (percent and not re.fullmatch(r"[1-9][0-9]{0,8}", throttle)):
+        raise Refused(
+            f"{written[:80]!r} is not an array. Write such as 0-499, 1,3,5, 0-90:10, or 0-499%8 for 8 at once."
+        )
+    spans = sorted([int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)] for match in matches)
+    for start, stop, _ in spans:
+        if stop <= start:
+            raise Refused(f"The array's range {start}-{stop - 1} ends before it starts.")
+    for before, after in pairwise(spans):
+        if after[0] <= range(*before)[-1]:
+            raise Refused(f"The array's ranges overlap at {after[0]}.")
+    if (tasks := count_tasks(spans)) > limits.ARRAY_TASKS:
+        raise Refused(f"The array has {tasks:,} tasks, and the limit is {limits.ARRAY_TASKS:,}.")
+    return spans, int(throttle) if percent else None
+
+
+def count_tasks(spans: list[Span]) -> int:
+    return sum(len(range(*span)) for span in spans)

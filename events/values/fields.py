@@ -1,0 +1,156 @@
+"""Field types and error messages that all of our pydantic models share."""
+
+import re
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from .. import limits
+from ..errors import Refused, suggestion
+from ..quota_specs import Taint, Toleration
+from .amounts import GPU, MILLI, PODS, Amounts, parse_amounts
+from .durations import parse_duration
+
+
+class Model(BaseModel):
+    """A misspelt field is an error."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
+
+
+def any_case(literal: Any) -> BeforeValidator:
+    """Take a choice in any letter case, with or without its dashes and underscores."""
+
+    def bare(word: str) -> str:
+        return re.sub(r"[-_ ]", "", word).lower()
+
+    exact = get_args(literal)
+    choices = {bare(choice): choice for choice in exact}
+
+    def choose(written: object) -> object:
+        return choices.get(bare(written), written) if isinstance(written, str) and written not in exact else written
+
+    return BeforeValidator(choose)
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise Refused("it holds a NUL character, which no process can be given")
+    return text
+
+
+def _amounts(written: object) -> Amounts:
+    if not isinstance(written, dict):
+        raise Refused('it must map resources to amounts, such as {"cpu": 2}')
+    amounts = parse_amounts(written)
+    if amounts.get(GPU, 0) > limits.GPUS_IN_BUNDLE * MILLI:
+        raise Refused(f"one machine can have at most {limits.GPUS_IN_BUNDLE} gpu")
+    return amounts
+
+
+def _bundle(written: object) -> Amounts:
+    amounts = _amounts(written)
+    if (gpus := amounts.get(GPU, 0)) > MILLI and gpus % MILLI:
+        raise Refused(f"{gpus / MILLI} gpu is above 1 and not whole, and a fraction can't span two devices")
+    if amounts.get(PODS):
+        raise Refused("`pods` can't be asked for. Each bundle counts as one")
+    return {resource: amount for resource, amount in amounts.items() if amount} if 0 in amounts.values() else amounts
+
+
+def _capacity(written: object) -> Amounts:
+    amounts = _amounts(written)
+    if amounts.get(GPU, 0) % MILLI:
+        raise Refused("a node has a whole number of GPUs")
+    return amounts
+
+
+def _bool_as_word(written: object) -> object:
+    return str(written).lower() if isinstance(written, bool) else written
+
+
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH), AfterValidator(_without_nul)]
+Text = Annotated[
+    str, Field(max_length=limits.TEXT_LENGTH), AfterValidator(_without_nul), BeforeValidator(_bool_as_word)
+]
+LabelValue = Annotated[str, Field(max_length=limits.NAME_LENGTH), BeforeValidator(_bool_as_word)]
+Labels = Annotated[dict[Name, LabelValue], Field(max_length=limits.CONSTRAINTS)]
+Count = Annotated[int, Field(ge=0, le=1 << 53)]
+Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
+Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
+Bundle = Annotated[Amounts, BeforeValidator(_bundle, dict[str, float | str])]
+Capacity = Annotated[Amounts, BeforeValidator(_capacity, dict[str, float | str])]
+
+_Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute", ""]
+_Operator = Literal["Equal", "Exists"]
+
+
+class TaintModel(Model):
+    key: Name
+    value: LabelValue = ""
+    effect: Annotated[_Effect, any_case(_Effect)] = "NoSchedule"
+
+    def logged(self) -> Taint:
+        return {"key": self.key, "value": self.value, "effect": self.effect or "NoSchedule"}
+
+
+class TolerationModel(Model):
+    key: LabelValue = ""
+    operator: Annotated[_Operator, any_case(_Operator)] = "Equal"
+    value: LabelValue = ""
+    effect: Annotated[_Effect, any_case(_Effect)] = ""
+
+    def logged(self) -> Toleration:
+        return {"key": self.key, "value": None if self.operator == "Exists" else self.value, "effect": self.effect}
+
+
+def _spelt_out(written: object) -> object:
+    """Read `key=value:Effect`, as kubectl writes a taint."""
+    if not isinstance(written, str):
+        return written
+    pair, _, effect = written.partition(":")
+    key, _, value = pair.partition("=")
+    return {"key": key, "value": value, "effect": effect}
+
+
+def _toleration(written: object) -> object:
+    """A bare key tolerates every value."""
+    fields = _spelt_out(written)
+    if isinstance(written, str) and isinstance(fields, dict) and "=" not in written:
+        return fields | {"operator": "Exists"}
+    return fields
+
+
+Taints = Annotated[
+    list[Annotated[TaintModel, BeforeValidator(_spelt_out, TaintModel | str)]], Field(max_length=limits.CONSTRAINTS)
+]
+Tolerations = Annotated[
+    list[Annotated[TolerationModel, BeforeValidator(_toleration, TolerationModel | str)]],
+    Field(max_length=limits.CONSTRAINTS),
+]
+
+
+class BadField(Refused):
+    """A refusal that knows where in a document it arose, so that a reader of files can add the line."""
+
+    def __init__(self, path: tuple[str | int, ...], problem: str) -> None:
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in path).removeprefix(".")
+        super().__init__(f"{place}: {problem}" if place else problem)
+        self.path, self.problem = path, problem
+
+
+def first_problem(error: ValidationError, model: type[BaseModel]) -> BadField:
+    """One message for a failed validation. It doesn't quote the input, which may be a secret."""
+    details = error.errors(include_url=False, include_input=False)
+    detail = next((detail for detail in details if detail["type"] == "extra_forbidden"), details[0])
+    path = detail["loc"]
+    match detail["type"]:
+        case "extra_forbidden":
+            problem = "there is no such field." + suggestion(str(path[-1]), model.model_fields, cutoff=0.6)
+        case "missing":
+            problem = "this field is required."
+        case "model_type":
+            problem = "it must be a map of fields."
+        case _:
+            problem = detail["msg"].removeprefix("Value error, ").rstrip(".")
+            problem += "" if problem.endswith("?") else "."
+    return BadField(path, problem)

@@ -1,0 +1,272 @@
+"""How events change grants, and with them the books of queues and nodes."""
+
+from ...events import log
+from ...events.values.amounts import Amounts
+from ..state.cluster import Cluster
+from ..state.nodes import Room, room_of
+from ..state.workloads import BundlePlacement, Grant, Workload
+from .quotas import finish_deletion
+from .workloads import count_as_ended, put_waiting, take_waiting
+
+PREPARE_TIMEOUT_S = 30.0
+
+
+def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
+    workload = cluster.workloads[event["workload"]]
+    shape, flavors = workload.shape, event["flavors"]
+    placements: list[BundlePlacement | None] = []
+    for number, spot in enumerate(event["spots"]):
+        placements.append(placement := _placement(cluster, workload, spot, shape.bundles[number]))
+        placement.node.grants[event["seq"]] = None
+    queue = shape.queue
+    grant = Grant(event["seq"], workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, cluster.now)
+    cluster.grants[grant.id] = grant
+    shape.references += 1
+    shape.running += 1
+    grant.occupy()
+    if queue:
+        queue.add_grant(grant)
+        if queue.reserver and queue.reserver is not shape:
+            cluster.review_reservation(queue)
+        if queue.spec["min_run_s"]:
+            set_deadline(cluster, grant, "min_run", cluster.now + queue.spec["min_run_s"])
+    _add_tasks(cluster, grant, workload, [event["index"]])
+    if shape.parking and shape.parking.reserves:
+        cluster.park(shape, shape.parking._replace(reserves=False))
+    _set_awaiting_exit(cluster, grant, event.get("held", False))
+    _start_clock(cluster, grant)
+
+
+def _placement(cluster: Cluster, workload: Workload, spot: log.LoggedPlacement, bundle: Amounts) -> BundlePlacement:
+    node, devices = cluster.nodes.by_name[spot["node"]], spot.get("devices", [])
+    room: Room = node
+    if "bundle" in spot:
+        group = cluster.workloads[workload.shape.requirements["group"]].own_grant()
+        outer = group.placements[spot["bundle"]] if group else None
+        assert outer and outer.inside
+        room = outer.inside
+    inside = room_of(bundle, devices) if workload.shape.kind == "group" else None
+    return BundlePlacement(node, room, bundle, devices, spot.get("bundle"), "placed", inside)
+
+
+def _add_tasks(cluster: Cluster, grant: Grant, workload: Workload, indexes: list[int]) -> None:
+    take_waiting(workload, indexes)
+    for index in indexes:
+        grant.tasks[workload.id, index] = "granted"
+    workload.granted += len(indexes)
+    workload.grants = workload.grants or {}
+    workload.grants[grant.id] = grant
+    cluster.line_up(workload)
+
+
+def _set_awaiting_exit(cluster: Cluster, grant: Grant, held: bool) -> None:
+    grant.awaiting_exit = held
+    if held:
+        cluster.awaiting_exit[grant.id] = grant
+    else:
+        cluster.awaiting_exit.pop(grant.id, None)
+    if grant.shape.two_phase:
+        preparing = not held and grant.id not in cluster.incomplete_groups
+        set_deadline(cluster, grant, "prepare", cluster.now + PREPARE_TIMEOUT_S if preparing else None)
+
+
+def _start_clock(cluster: Cluster, grant: Grant) -> None:
+    if time_s := grant.shape.requirements.get("time_s"):
+        set_end(cluster, grant, cluster.now + time_s)
+
+
+def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
+    if grant.ends_at is not None:
+        cluster.ending.drop((grant.ends_at, grant.id))
+    grant.ends_at = ends_at
+    if ends_at is not None:
+        cluster.ending.put((ends_at, grant.id), grant)
+    if grant.shape.kind in ("external", "group"):  # No node watches their time.
+        set_deadline(cluster, grant, "limit", ends_at)
+
+
+def set_deadline(cluster: Cluster, grant: Grant, purpose: str, at: float | None) -> None:
+    if grant.deadlines and purpose in grant.deadlines:
+        cluster.deadlines.drop((grant.deadlines.pop(purpose), grant.id, purpose))
+    if at is not None:
+        grant.deadlines = grant.deadlines or {}
+        grant.deadlines[purpose] = at
+        cluster.deadlines.put((at, grant.id, purpose), grant)
+
+
+def deadline_reached(cluster: Cluster, event: log.DeadlineReached) -> None:
+    while cluster.deadlines and cluster.deadlines.first_key()[0] <= cluster.now:
+        set_deadline(cluster, cluster.deadlines.first(), cluster.deadlines.first_key()[2], None)
+
+
+def grant_cleared(cluster: Cluster, event: log.GrantCleared) -> None:
+    grant = cluster.grants[event["grant"]]
+    _set_awaiting_exit(cluster, grant, False)
+    if grant.lost_bundle_at is None:
+        _start_clock(cluster, grant)
+
+
+def lease_extended(cluster: Cluster, event: log.LeaseExtended) -> None:
+    for workload_id, indexes in event["tasks"].items():
+        _add_tasks(cluster, cluster.grants[event["grant"]], cluster.workloads[workload_id], indexes)
+
+
+def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
+    grant, workload_id = cluster.grants[event["grant"]], event["workload"]
+    tasks = grant.tasks
+    for index in event["indexes"]:
+        if tasks[workload_id, index] == "granted":
+            tasks[workload_id, index] = "started"
+    if grant.ends_at is not None:
+        _start_clock(cluster, grant)
+
+
+def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
+    grant = cluster.grants[event["grant"]]
+    succeeded = event["exit_code"] == 0 and "ending" not in event
+    if grant.ranks is not None:
+        grant.ranks.discard(event["rank"])
+        # Ranks crash when a peer's node dies, before that death is known. The loss is the cause.
+        if not succeeded and (grant.failure is None or event.get("ending") == "lost"):
+            grant.failure = event
+        if grant.ranks:
+            return
+        succeeded = grant.failure is None
+    if "seconds" in event:
+        shape, task_s = grant.shape, event["seconds"] / len(event["indexes"])
+        shape.task_s = task_s if shape.task_s is None else (shape.task_s + task_s) / 2
+    workload, counted = _remove_tasks(cluster, grant, event["workload"], event["indexes"])
+    if workload and succeeded:
+        count_as_ended(workload, counted)
+
+
+def lease_returned(cluster: Cluster, event: log.LeaseReturned) -> None:
+    grant = cluster.grants[event["grant"]]
+    grant.shape.task_s = None  # Its tasks took longer than was thought.
+    workload, counted = _remove_tasks(cluster, grant, event["workload"], event["indexes"])
+    if workload:
+        put_waiting(cluster, workload, counted)
+
+
+def _remove_tasks(
+    cluster: Cluster, grant: Grant, workload_id: str, indexes: list[int]
+) -> tuple[Workload | None, list[int]]:
+    """Take tasks out of a grant, and return those that have no outcome yet. A grant ends with its last task."""
+    tasks = grant.tasks
+    counted = [index for index in indexes if tasks.pop((workload_id, index)) != "void"]
+    if workload := cluster.workloads.get(workload_id):
+        workload.granted -= len(indexes)
+        if workload.grants and not (tasks and any(task[0] == workload_id for task in tasks)):
+            del workload.grants[grant.id]
+        if workload.throttle:
+            cluster.line_up(workload)
+    if not tasks:
+        _end(cluster, grant)
+    return workload, counted
+
+
+def grant_stopped(cluster: Cluster, event: log.GrantStopped) -> None:
+    grant = cluster.grants[event["grant"]]
+    _release(cluster, grant)
+    grant.stopped = event["reason"]
+    cluster.exiting[grant.id] = grant
+    _count_as_leaving(grant, 1)
+    if event["type"] == "workload.preempted" and grant.queue:
+        grant.queue.tree.shielded_tasks.update(grant.tasks)
+
+
+def _count_as_leaving(grant: Grant, sign: int) -> None:
+    if grant.queue:
+        grant.queue.exiting += sign
+    for placement in filter(None, grant.placements):
+        placement.node.exiting += sign
+        placement.node.touch()
+
+
+def _release(cluster: Cluster, grant: Grant) -> None:
+    grant.occupy(-1)
+    grant.shape.running -= 1
+    if grant.queue:
+        grant.queue.remove_grant(grant)
+        if grant.queue.reserver:
+            cluster.review_reservation(grant.queue)
+    cluster.awaiting_exit.pop(grant.id, None)
+    cluster.incomplete_groups.pop(grant.id, None)
+    if grant.ends_at is not None:
+        set_end(cluster, grant, None)
+    while grant.deadlines:
+        set_deadline(cluster, grant, next(iter(grant.deadlines)), None)
+
+
+def grant_ended(cluster: Cluster, event: log.GrantEnded) -> None:
+    grant = cluster.grants[event["grant"]]
+    for workload_id, indexes in grant.indexes_by_workload().items():
+        _remove_tasks(cluster, grant, workload_id, indexes)
+
+
+def _end(cluster: Cluster, grant: Grant) -> None:
+    if grant.stopped:
+        del cluster.exiting[grant.id]
+        _count_as_leaving(grant, -1)
+    else:
+        _release(cluster, grant)
+    for placement in filter(None, grant.placements):
+        placement.node.grants.pop(grant.id, None)
+        _charge_to_node(cluster, placement)
+    del cluster.grants[grant.id]
+    cluster.release_shape(grant.shape)
+    if grant.queue and grant.queue.deleted:
+        finish_deletion(cluster, grant.queue)
+
+
+def _charge_to_node(cluster: Cluster, bundle: BundlePlacement) -> None:
+    """Work that is still exiting from a bundle that is given up now counts against the node."""
+    if bundle.inside and bundle.node.exiting:
+        for grant in filter(None, map(cluster.exiting.get, bundle.node.grants)):
+            for placement in filter(None, grant.placements):
+                if placement.room is bundle.inside:
+                    placement.room, placement.in_bundle = placement.node, None
+
+
+def bundles_prepared(cluster: Cluster, event: log.BundlesChanged) -> None:
+    grant = cluster.grants[event["grant"]]
+    grant.port = event.get("port", grant.port)
+    for placement in filter(None, (grant.placements[number] for number in event["bundles"])):
+        placement.phase = "prepared"
+
+
+def bundles_committed(cluster: Cluster, event: log.BundlesChanged) -> None:
+    grant = cluster.grants[event["grant"]]
+    for placement in filter(None, (grant.placements[number] for number in event["bundles"])):
+        placement.phase = "committed"
+    if grant.shape.kind != "group":
+        grant.ranks = set(event["bundles"])
+    set_deadline(cluster, grant, "prepare", None)
+
+
+def bundles_returned(cluster: Cluster, event: log.BundlesChanged) -> None:
+    """A stopped grant's bundles are out of the books already. A group that goes on has lost these."""
+    grant = cluster.grants[event["grant"]]
+    if grant.stopped:
+        return
+    for number in event["bundles"]:
+        if placement := grant.placements[number]:
+            grant.placements[number] = None
+            placement.room.take(placement.bundle, placement.devices, -1)
+            placement.node.grants.pop(grant.id, None)
+            _charge_to_node(cluster, placement)
+    for placement in filter(None, grant.placements):
+        placement.node.grants[grant.id] = None
+    grant.lost_bundle_at = cluster.now
+    cluster.incomplete_groups[grant.id] = grant
+    _set_awaiting_exit(cluster, grant, False)
+
+
+def bundles_placed(cluster: Cluster, event: log.BundlesPlaced) -> None:
+    grant, workload = cluster.grants[event["grant"]], cluster.workloads[event["workload"]]
+    for number, spot in zip(event["bundles"], event["spots"], strict=True):
+        placement = grant.placements[number] = _placement(cluster, workload, spot, grant.shape.bundles[number])
+        placement.room.take(placement.bundle, placement.devices)
+        placement.node.grants[grant.id] = None
+    del cluster.incomplete_groups[grant.id]
+    _set_awaiting_exit(cluster, grant, event.get("held", False))

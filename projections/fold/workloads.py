@@ -1,0 +1,178 @@
+"""How events change workloads."""
+
+import orjson
+
+from ...events import log
+from ...events.values.amounts import GPU
+from ..state.cluster import ENDED_KEPT, Cluster, Ended
+from ..state.task_ranges import TaskRanges
+from ..state.workloads import AttemptCounts, Parking, Workload
+
+_ONE_TASK = [range(1)]
+
+
+def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
+    workload_id, seq = event["workload"], event["seq"]
+    shape = cluster.use_shape(event)
+    todo, tasks = TaskRanges(_ONE_TASK), 1
+    if "array" in event:
+        todo = TaskRanges(range(*span) for span in reversed(event["array"]))
+        tasks = sum(map(len, todo))
+    program = bytes(memoryview(orjson.dumps(event.get("program", {}))))  # The copy sheds orjson's spare buffer.
+    workload = cluster.workloads[workload_id] = Workload(
+        workload_id,
+        shape,
+        event.get("name"),
+        event.get("user"),
+        event.get("key"),
+        event.get("client"),
+        event.get("detached", False),
+        program,
+        event.get("each"),
+        event.get("throttle"),
+        event.get("retries", 0),
+        event.get("restarts", log.DEFAULT_RESTARTS),
+        event.get("held", False),
+        seq,
+        seq,
+        cluster.now,
+        todo,
+        tasks,
+        tasks,
+    )
+    shape.waiting_tasks += tasks
+    if GPU in shape.request:
+        for resource, amount in shape.request.items():
+            cluster.gpu_demand[resource] += amount
+    if workload.name:
+        cluster.names[workload.name] = workload_id
+    if workload.key:
+        cluster.live_keys[workload.key] = workload_id
+    if workload.client and not workload.detached:
+        cluster.clients.setdefault(workload.client, {})[workload_id] = None
+    if "group" in event and (group := cluster.workloads.get(event["group"])):
+        group.members = group.members or {}
+        group.members[workload_id] = None
+    for name in event.get("after", ()):
+        if dependency := cluster.workloads.get(name):
+            dependency.dependants = dependency.dependants or {}
+            dependency.dependants[workload_id] = None
+            workload.blockers += 1
+    cluster.line_up(workload)
+
+
+def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
+    workload = cluster.workloads[event["workload"]]
+    cluster.line_up(workload, leave=True)
+    workload.on_hold = event.get("held", workload.on_hold)
+    if "priority" in event:
+        before, requirements = workload.shape, workload.shape.requirements.copy()
+        requirements["priority"] = event["priority"]
+        workload.shape = cluster.use_shape(requirements)
+        before.waiting_tasks -= workload.waiting_tasks
+        workload.shape.waiting_tasks += workload.waiting_tasks
+        for grant in (workload.grants or {}).values():
+            earlier, grant.shape = grant.shape, cluster.use_shape(requirements)
+            earlier.running -= not grant.stopped
+            grant.shape.running += not grant.stopped
+            cluster.release_shape(earlier)
+            if grant.queue:
+                grant.queue.by_priority = None
+        cluster.release_shape(before)
+    cluster.line_up(workload)
+
+
+def workload_parked(cluster: Cluster, event: log.WorkloadParked) -> None:
+    parking = Parking(event["reason"], tuple(event["wakes"]), event.get("never", False), event.get("reserves", False))
+    cluster.park(cluster.workloads[event["workload"]].shape, parking)
+
+
+def cohort_requeued(cluster: Cluster, event: log.CohortRequeued) -> None:
+    if event.get("pardons"):
+        for members in (cluster.quotas.cohorts, cluster.quotas.queues):
+            if (root := members.get(event["cohort"])) and root.parent is None:
+                root.tree.shielded_tasks.clear()
+
+
+def take_waiting(workload: Workload, indexes: list[int]) -> None:
+    taken = workload.unstarted.take(indexes)
+    workload.waiting_tasks -= taken
+    workload.shape.waiting_tasks -= taken
+
+
+def put_waiting(cluster: Cluster, workload: Workload, indexes: list[int]) -> None:
+    workload.unstarted.put_in_front(indexes)
+    workload.waiting_tasks += len(indexes)
+    workload.shape.waiting_tasks += len(indexes)
+    cluster.line_up(workload)
+
+
+def count_as_ended(workload: Workload, indexes: list[int]) -> None:
+    workload.unfinished -= len(indexes)
+    if workload.attempt_counts:
+        for index in indexes:
+            workload.attempt_counts.pop(index, None)
+
+
+def task_requeued(cluster: Cluster, event: log.TaskRequeued) -> None:
+    workload, spends = cluster.workloads[event["workload"]], event.get("spends")
+    if event["attempted"]:
+        workload.attempt_counts = workload.attempt_counts or {}
+        for index in event["indexes"]:
+            past = workload.attempt_counts.setdefault(index, AttemptCounts())
+            past.attempts += 1
+            past.retries += spends == "retry"
+            past.restarts += spends == "restart"
+    workload.enqueued, workload.since = event["seq"], cluster.now
+    put_waiting(cluster, workload, event["indexes"])
+
+
+def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
+    workload, indexes = cluster.workloads[event["workload"]], event["indexes"]
+    take_waiting(workload, indexes)
+    if event["outcome"] == "cancelled":
+        _void(workload, set(indexes))
+    if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
+        workload.failure = event["outcome"], event["exit_code"], event["reason"]
+    count_as_ended(workload, indexes)
+    cluster.line_up(workload)
+
+
+def _void(workload: Workload, indexes: set[int] | None) -> None:
+    for grant in (workload.grants or {}).values():
+        for task in grant.tasks:
+            if task[0] == workload.id and (indexes is None or task[1] in indexes):
+                grant.tasks[task] = "void"
+
+
+def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
+    workload = cluster.workloads.pop(event["workload"])
+    workload_id, shape = workload.id, workload.shape
+    if workload.turn:
+        cluster.line_up(workload, leave=True)
+    shape.waiting_tasks -= workload.waiting_tasks
+    cluster.release_shape(shape)
+    if workload.grants:
+        _void(workload, None)
+    if workload.key:
+        cluster.spend_key(workload.key, cluster.live_keys.pop(workload.key))
+    if workload.client and not workload.detached:
+        del cluster.clients[workload.client][workload_id]
+        if not cluster.clients[workload.client]:
+            del cluster.clients[workload.client]
+    if (
+        "group" in shape.requirements
+        and (group := cluster.workloads.get(shape.requirements["group"]))
+        and group.members
+    ):
+        del group.members[workload_id]
+    if workload.dependants and event["outcome"] == "succeeded":
+        for dependant in filter(None, map(cluster.workloads.get, workload.dependants)):
+            dependant.blockers -= 1
+            dependant.since = cluster.now
+            cluster.line_up(dependant)
+    cluster.ended[workload_id] = Ended(workload.name, event["outcome"])
+    if len(cluster.ended) > ENDED_KEPT:
+        oldest, (name, _) = cluster.ended.popitem(last=False)
+        if name and cluster.names.get(name) == oldest:
+            del cluster.names[name]

@@ -1,0 +1,95 @@
+"""All of a cluster's nodes, indexed by what they have free."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+
+from ...events.quota_specs import Taint
+from ...events.values.amounts import Amounts
+from .nodes import Node, Vacancy
+
+DEAD_NODES_KEPT = 1000
+
+
+class Nodes:
+    """All nodes, with an index of the ready ones by what they have free.
+
+    The index catches up only when it is read, so a fold that decides nothing never pays for it.
+    """
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Node] = {}  # In the order of their numbers.
+        self.by_incarnation: dict[str, Node] = {}  # The living.
+        self.by_number: dict[int, Node] = {}
+        self.could_hold: dict[bytes, bool] = {}  # A cache for placement, true until any node is reshaped.
+        self._changed: dict[int, Node] = {}
+        self._filed: dict[int, Vacancy] = {}
+        self._alike: dict[Vacancy, list[int]] = {}
+        self._with_free: dict[str, dict[Vacancy, list[int]]] = {}
+
+    def add(
+        self, name: str, number: int, incarnation: str, address: str, labels: dict[str, str], taints: list[Taint]
+    ) -> Node:
+        """An empty node, in the place of any earlier one of that name."""
+        self._forget(name)
+        node = Node(
+            name=name,
+            number=number,
+            incarnation=incarnation,
+            address=address,
+            labels=labels,
+            taints=taints,
+            _changed=self._changed,
+        )
+        self.by_name[name] = self.by_incarnation[incarnation] = self.by_number[number] = node
+        self.invalidate(node)
+        return node
+
+    def mark_dead(self, node: Node) -> None:
+        node.alive = False
+        del self.by_incarnation[node.incarnation]
+        self.invalidate(node)
+        if len(self.by_name) - len(self.by_incarnation) > DEAD_NODES_KEPT:
+            self._forget(next(name for name, known in self.by_name.items() if not (known.alive or known is node)))
+
+    def _forget(self, name: str) -> None:
+        if node := self.by_name.pop(name, None):
+            del self.by_number[node.number]
+            if node.number not in self._filed:
+                self._changed.pop(node.number, None)
+
+    def invalidate(self, node: Node) -> None:
+        self.could_hold.clear()
+        node.touch()
+
+    def alike_with_some_of(self, bundle: Amounts) -> Iterable[list[int]]:
+        """Sets of ready nodes with the same room free, as rising numbers. All that the bundle fits are among them."""
+        for node in self._changed.values():
+            self._refile(node)
+        self._changed.clear()
+        fewest = self._alike
+        for resource in bundle:
+            if len(some := self._with_free.get(resource, {})) < len(fewest):
+                fewest = some
+        return fewest.values()
+
+    def _refile(self, node: Node) -> None:
+        before, after = self._filed.pop(node.number, None), node.vacancy() if node.ready else None
+        if after is not None:
+            self._filed[node.number] = after
+        if before == after:
+            return
+        if before is not None:
+            numbers = self._alike[before]
+            del numbers[bisect_left(numbers, node.number)]
+            if not numbers:
+                for index in self._indexes_of(before):
+                    del index[before]
+        if after is not None:
+            if after not in self._alike:
+                numbers = []
+                for index in self._indexes_of(after):
+                    index[after] = numbers
+            insort(self._alike[after], node.number)
+
+    def _indexes_of(self, vacancy: Vacancy) -> list[dict[Vacancy, list[int]]]:
+        return [self._alike] + [self._with_free.setdefault(name, {}) for name, free in vacancy[0] if free > 0]

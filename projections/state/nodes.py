@@ -1,0 +1,100 @@
+"""Nodes, and the room on them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ...events.quota_specs import Taint
+from ...events.values.amounts import GPU, MILLI, Amounts
+
+
+@dataclass(slots=True, eq=False)
+class Room:
+    """What is free on a node, or in a group's bundle."""
+
+    free: Amounts = field(default_factory=dict)
+    devices: dict[int, int] = field(default_factory=dict)  # Thousandths free, by the node's GPU number.
+
+    def take(self, bundle: Amounts, devices: Sequence[int], sign: int = 1) -> None:
+        """With a sign of -1, give it back."""
+        free = self.free
+        for resource, amount in bundle.items():
+            free[resource] = free.get(resource, 0) - sign * amount
+        for device in devices:
+            self.devices[device] -= sign * min(bundle[GPU], MILLI)
+
+    def fits(self, bundle: Amounts) -> bool:
+        free = self.free
+        for resource, amount in bundle.items():
+            if free.get(resource, 0) < amount:
+                return False
+        if gpus := bundle.get(GPU):
+            share = min(gpus, MILLI)
+            return sum(left >= share for left in self.devices.values()) * share >= gpus
+        return True
+
+    def fits_on(self, bundle: Amounts, devices: Sequence[int]) -> bool:
+        return self.fits(bundle) and all(self.devices[device] >= min(bundle[GPU], MILLI) for device in devices)
+
+    def copy(self) -> "Room":
+        return Room(dict(self.free), dict(self.devices))
+
+
+def room_of(amounts: Amounts, devices: Iterable[int] | None = None) -> Room:
+    """An unused room of this size."""
+    gpus = amounts.get(GPU, 0)
+    numbers = range(-(-gpus // MILLI)) if devices is None else devices
+    return Room(dict(amounts), dict.fromkeys(numbers, min(gpus, MILLI)))
+
+
+# Nodes that are alike in this are alike to placement, labels and taints aside.
+Vacancy = tuple[tuple[tuple[str, int], ...], tuple[tuple[int, bool], ...], bool]
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Node(Room):
+    name: str
+    number: int  # Breaks ties: the `seq` of its join.
+    incarnation: str
+    address: str
+    capacity: Amounts = field(default_factory=dict)
+    labels: dict[str, str]
+    taints: list[Taint]
+    alive: bool = True
+    cordons: dict[str, str] = field(default_factory=dict)  # The reason, by who set it.
+    occupied: frozenset[int] = frozenset()  # GPUs that processes of others use.
+    grants: dict[int, None] = field(default_factory=dict)
+    zero_resource_grants: int = 0  # Grants that ask for nothing.
+    exiting: int = 0  # Stopped grants whose processes are still there.
+    _changed: dict[int, "Node"] = field(repr=False)
+
+    @property
+    def ready(self) -> bool:
+        return self.alive and not self.cordons
+
+    def take(self, bundle: Amounts, devices: Sequence[int], sign: int = 1) -> None:
+        Room.take(self, bundle, devices, sign)
+        if not bundle:
+            self.zero_resource_grants += sign
+        self._changed[self.number] = self
+
+    def could_hold(self, bundle: Amounts) -> bool:
+        """Whether the bundle would fit if nothing ran here."""
+        return all(self.capacity.get(resource, 0) >= amount for resource, amount in bundle.items())
+
+    def touch(self) -> None:
+        """Have the index look at this node again."""
+        self._changed[self.number] = self
+
+    def resize(self, capacity: Amounts) -> None:
+        """Set the named resources. What runs stays, so a node that shrinks can have less than nothing free."""
+        for resource, amount in capacity.items():
+            before = self.capacity.get(resource, 0)
+            self.capacity[resource] = amount
+            self.free[resource] = self.free.get(resource, 0) + amount - before
+            if resource == GPU:
+                for device in range(min(before, amount) // MILLI, max(before, amount) // MILLI):
+                    self.devices[device] = self.devices.get(device, 0) + (MILLI if amount > before else -MILLI)
+
+    def vacancy(self) -> Vacancy:
+        devices = sorted((left, device in self.occupied) for device, left in self.devices.items())
+        return tuple(sorted(self.free.items())), tuple(devices), self.exiting > 0

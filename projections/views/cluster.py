@@ -1,0 +1,90 @@
+"""The records of nodes and queues."""
+
+from collections.abc import Mapping
+
+from ...events.values.amounts import GPU, MILLI, all_in_units, in_units
+from ..state.cluster import Cluster
+from ..state.nodes import Node
+from ..state.quotas import FlavorResource, Queue
+from .records import Gpu, NodeRecord, QueueRecord, QuotaUse, WorkloadState, clauses
+
+
+def node_record(cluster: Cluster, node: Node) -> NodeRecord:
+    return {
+        "name": node.name,
+        "state": "ready" if node.ready else "cordoned" if node.alive else "dead",
+        "reason": _cordon_reason(node),
+        "incarnation": node.incarnation,
+        "address": node.address,
+        "capacity": all_in_units(node.capacity),
+        "free": {name: in_units(name, max(0, node.free[name]) * node.alive) for name in node.capacity},
+        "gpus": _gpus(cluster, node),
+        "running": len(node.grants),
+        "labels": node.labels,
+        "taints": node.taints,
+    }
+
+
+def _cordon_reason(node: Node) -> str | None:
+    """A worker's own cordon ends with it, and a user's outlasts it."""
+    reasons = (reason for by, reason in node.cordons.items() if node.alive or by == "user")
+    return clauses(reasons) or None
+
+
+def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
+    holders: dict[int, dict[str, None]] = {device: {} for device in range(node.capacity.get(GPU, 0) // MILLI)}
+    for grant in map(cluster.grants.__getitem__, sorted(node.grants) if holders else ()):
+        for placement in grant.placements:
+            if placement and placement.node is node:
+                for device in holders.keys() & placement.devices:
+                    holders[device][grant.workload] = None
+    return [
+        {
+            "device": device,
+            "free": in_units(GPU, max(0, node.devices[device]) * node.alive),
+            "occupied": device in node.occupied,
+            "jobs": list(jobs),
+        }
+        for device, jobs in holders.items()
+    ]
+
+
+def queue_record(queue: Queue, local_queues: list[str], counts: Mapping[tuple[str, WorkloadState], int]) -> QueueRecord:
+    """`counts` is of workloads, by the queue that they name and their state."""
+    names = {queue.name, *local_queues}
+    flavor_resources = dict.fromkeys([*queue.quota, *sorted(queue.used)])
+    return {
+        "name": queue.name,
+        "cohort": queue.parent.name if queue.parent else None,
+        "root": queue.tree.root.name if queue.parent else None,
+        "strategy": queue.spec["strategy"],
+        "weight": queue.weight / MILLI,
+        "inactive": queue.inactive or None,
+        "local_queues": local_queues,
+        "pending": sum(counts.get((name, "pending"), 0) for name in names),
+        "running": sum(counts.get((name, "running"), 0) for name in names),
+        "quotas": [_quota_use(queue, flavor_resource) for flavor_resource in flavor_resources],
+    }
+
+
+def _quota_use(queue: Queue, flavor_resource: FlavorResource) -> QuotaUse:
+    flavor, resource = flavor_resource
+    nominal, used, kept = (
+        queue.quota.get(flavor_resource, 0),
+        queue.used.get(flavor_resource, 0),
+        queue.kept.get(flavor_resource, 0),
+    )
+    limited = resource in queue.group_of
+    shares = limited and queue.parent is not None
+    return {
+        "flavor": flavor,
+        "resource": resource,
+        "nominal": in_units(resource, nominal) if limited else None,
+        "used": in_units(resource, used),
+        "borrowed": in_units(resource, max(0, used - nominal) * shares),
+        "lendable": in_units(resource, max(0, nominal - max(used, kept)) * shares),
+        "borrow_limit": in_units(resource, queue.ceiling[flavor_resource] - nominal)
+        if flavor_resource in queue.ceiling
+        else None,
+        "lend_limit": in_units(resource, nominal - kept) if flavor_resource in queue.kept else None,
+    }

@@ -1,0 +1,256 @@
+"""The views: records of workloads, nodes and queues, kept beside the fold.
+
+An event only marks what it touches. Records are made when they are asked for, so many events cost one write.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...events.log import Event, Kind
+from ..fold import apply
+from ..state.cluster import Cluster
+from ..state.workloads import Shape
+from . import totals
+from .cluster import node_record, queue_record
+from .records import NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState, with_loans
+from .workloads import NOTES, new_record, recovered_record, refresh, shape_id
+
+# How many finished records are kept. Calls count apart, or a minute of them would push out a month of jobs.
+JOBS_KEPT = 100_000
+CALLS_KEPT = 20_000
+_CALLS: tuple[Kind, ...] = ("call", "rq")
+
+Summary = Callable[[Cluster, Shape], str]
+
+
+class FinishedRef(NamedTuple):
+    """What it takes to forget a finished record: what it is looked up by, and what is kept beside it."""
+
+    id: str
+    name: str | None
+    queue: str
+    user: str | None
+    state: WorkloadState
+    has_environment: bool
+    payload: str | None  # Only of detached work, as a client deletes its own.
+
+
+@dataclass(slots=True)
+class ViewChanges:
+    """What a store must write in order to catch up. A value of None is to be deleted."""
+
+    workloads: list[tuple[WorkloadRecord, WorkloadState | None]] = field(
+        default_factory=list
+    )  # With the state as stored.
+    forgotten: list[FinishedRef] = field(default_factory=list)
+    each: dict[str, list[str] | None] = field(default_factory=dict)
+    names: dict[str, str | None] = field(default_factory=dict)
+    waits: dict[str, Wait | None] = field(default_factory=dict)
+    nodes: dict[str, NodeRecord | None] = field(default_factory=dict)
+    queues: dict[str, QueueRecord | None] = field(default_factory=dict)
+    totals: Counter[str] = field(default_factory=Counter)  # To add.
+
+
+class Projection:
+    """Folds events into a cluster, and keeps its views.
+
+    A store either holds the views and is fed by `take_changes`, or there is none, and `workloads` has them all.
+    """
+
+    def __init__(self, cluster: Cluster | None = None, stored: Iterable[WorkloadRecord] | None = None) -> None:
+        """`stored` is what a store holds at the cluster's position. Without it, records are made from the cluster."""
+        self.cluster = cluster or Cluster()
+        self.records: dict[str, WorkloadRecord] = {}
+        self.names: dict[str, str] = {}
+        self._finished: dict[bool, deque[FinishedRef]] = {False: deque(), True: deque()}  # By being a call.
+        self._counts: Counter[tuple[str, WorkloadState]] = Counter()
+        self._changes = ViewChanges()
+        self._touched: dict[str, WorkloadState | None] = {}  # The state as stored, by id.
+        self._touched_shapes: set[bytes] = set()
+        self._touched_nodes: set[str] = set()
+        self._touched_queues: set[str] = set()
+        self._stored_nodes = set(self.cluster.nodes.by_name)
+        self._stored_queues = set(self.cluster.quotas.queues)
+        self._local_queues: dict[str, list[str]] = {}
+        self._refreshed_seq: int | None = None
+        self._quotas_or_nodes_changed = True  # Whether quotas or nodes changed, which can change why any shape waits.
+        if stored is None:
+            self._touched_nodes.update(self._stored_nodes)
+            for workload in self.cluster.workloads.values():
+                self._add(recovered_record(workload), workload.each)
+        else:
+            self._restore(stored)
+
+    def _restore(self, stored: Iterable[WorkloadRecord]) -> None:
+        finished = []
+        for record in stored:
+            if (name := record["name"]) and int(record["id"]) > int(self.names.get(name, 0)):
+                self.names[name] = record["id"]
+            if record["ended_seq"]:
+                finished.append((record["ended_seq"], record["kind"] in _CALLS, _finished_ref(record)))
+            else:
+                self.records[record["id"]] = record
+                self._counts[record["queue"], record["state"]] += 1
+        for _, is_call, finished_ref in sorted(finished):
+            self._finished[is_call].append(finished_ref)
+
+    def apply(self, event: Event) -> None:
+        cluster, kind = self.cluster, event["type"]
+        fields: Any = event
+        workload = cluster.workloads.get(fields.get("workload"))
+        totals.count(self._changes.totals, event, workload)
+        touched = [workload.id] if workload else []
+        if grant := cluster.grants.get(fields.get("grant")):
+            self._touched_nodes.update(placement.node.name for placement in grant.placements if placement)
+            if grant.queue:
+                self._touched_queues.add(grant.queue.name)
+            if kind in ("grant.ended", "grant.cleared"):
+                touched = [
+                    workload_id for workload_id in grant.indexes_by_workload() if workload_id in cluster.workloads
+                ]
+            elif kind == "lease.extended":
+                touched = fields["tasks"]
+        for workload_id in touched:
+            record = self._touch(workload_id)
+            if note := NOTES.get(kind):
+                if kind == "workload.ended":
+                    self._counts[record["queue"], record["state"]] -= 1
+                note(record, cluster, event)
+        if kind == "workload.submitted":
+            self._add(new_record(fields), fields.get("each"))
+        elif kind == "workload.ended" and workload:
+            for dependant in (workload.dependants or {}).keys() & cluster.workloads.keys():
+                self._touch(dependant)
+            self._finish(self.records[workload.id])
+        elif "spots" in fields:
+            self._touched_nodes.update(spot["node"] for spot in fields["spots"])
+        elif kind.startswith(("node.", "quotas.")):
+            self._quotas_or_nodes_changed = True
+            self._touched_nodes.update([fields["node"]] if "node" in fields else ())
+        apply(cluster, event)
+
+    def _touch(self, workload_id: str) -> WorkloadRecord:
+        record = self.records[workload_id]
+        self._touched.setdefault(workload_id, record["state"])
+        self._touched_shapes.add(self.cluster.workloads[workload_id].shape.key)
+        return record
+
+    def _add(self, record: WorkloadRecord, each: list[str] | None) -> None:
+        workload_id = record["id"]
+        self.records[workload_id], self._touched[workload_id] = record, None
+        self._counts[record["queue"], record["state"]] += 1
+        if name := record["name"]:
+            self.names[name] = self._changes.names[name] = workload_id
+        if each:
+            self._changes.each[workload_id] = each
+
+    def _finish(self, record: WorkloadRecord) -> None:
+        is_call = record["kind"] in _CALLS
+        finished = self._finished[is_call]
+        finished.append(_finished_ref(record))
+        while len(finished) > (CALLS_KEPT if is_call else JOBS_KEPT):
+            self._forget(finished.popleft())
+
+    def _forget(self, finished_ref: FinishedRef) -> None:
+        changes = self._changes
+        self.records.pop(finished_ref.id, None)
+        changes.each.pop(finished_ref.id, None)
+        stored_state = self._touched.pop(finished_ref.id, None)
+        changes.forgotten.append(finished_ref._replace(state=stored_state) if stored_state else finished_ref)
+        if finished_ref.name and self.names.get(finished_ref.name) == finished_ref.id:
+            del self.names[finished_ref.name]
+            changes.names[finished_ref.name] = None
+
+    def _refresh(self) -> None:
+        if self._refreshed_seq == self.cluster.seq:
+            return
+        self._refreshed_seq = self.cluster.seq
+        for workload_id in self._touched:
+            record = self.records[workload_id]
+            if workload := self.cluster.workloads.get(workload_id):
+                self._counts[record["queue"], record["state"]] -= 1
+                refresh(record, self.cluster)
+                self._counts[record["queue"], record["state"]] += 1
+                self._touched_shapes.add(workload.shape.key)
+
+    def take_changes(self, summary: Summary) -> ViewChanges:
+        """What has changed since the last call. Finished records are the store's to keep from here on."""
+        self._refresh()
+        cluster, changes, self._changes = self.cluster, self._changes, ViewChanges()
+        book, nodes = cluster.quotas, cluster.nodes.by_name
+        changes.workloads = [(self.records[workload_id], stored) for workload_id, stored in self._touched.items()]
+        for record, _ in changes.workloads:
+            if record["ended_seq"]:
+                del self.records[record["id"]]
+        for name in {record["queue"] for record, _ in changes.workloads}:
+            self._touched_queues.update(queue.name for queue in [book.queue_behind(name)] if queue)
+        if self._quotas_or_nodes_changed or len(book.queues) != len(self._stored_queues):
+            self._touch_all()
+        changes.waits = {
+            shape_id(key): _wait(cluster, cluster.shapes.get(key), summary) for key in self._touched_shapes
+        }
+        for name in self._touched_nodes:
+            changes.nodes[name] = node_record(cluster, nodes[name]) if name in nodes else None
+        for name in self._touched_queues:
+            changes.queues[name] = self._queue(name)
+        for touched in (self._touched, self._touched_shapes, self._touched_nodes, self._touched_queues):
+            touched.clear()
+        return changes
+
+    def _touch_all(self) -> None:
+        nodes, queues = self.cluster.nodes.by_name.keys(), self.cluster.quotas.queues.keys()
+        self._touched_shapes.update(self.cluster.shapes)
+        self._touched_nodes.update(self._stored_nodes - nodes)
+        self._touched_queues.update(self._stored_queues, queues)
+        self._stored_nodes, self._stored_queues, self._quotas_or_nodes_changed = set(nodes), set(queues), False
+        self._local_queues = self._local_queues_by_queue()
+
+    def _local_queues_by_queue(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name, local in sorted(self.cluster.quotas.local_queues.items()):
+            names.setdefault(local["queue"], []).append(name)
+        return names
+
+    def _queue(self, name: str) -> QueueRecord | None:
+        """None if it is gone, as the built-in one is once others are declared and its work has ended."""
+        book = self.cluster.quotas
+        if name not in book.queues:
+            return None
+        record = queue_record(book.queues[name], self._local_queues.get(name, []), self._counts)
+        takes_work = name in book.declared or not book.declared or record["local_queues"]
+        return record if takes_work or record["pending"] or record["running"] else None
+
+    def workloads(self, summary: Summary) -> list[WorkloadRecord]:
+        """All records, oldest first, each with why it waits."""
+        self._refresh()
+        waits = {shape_id(key): _wait(self.cluster, shape, summary) for key, shape in self.cluster.shapes.items()}
+        return [
+            {**record, "waits": wait} if (wait := waits.get(record.get("shape", ""))) else record
+            for record in self.records.values()
+        ]
+
+    def nodes(self) -> list[NodeRecord]:
+        return [node_record(self.cluster, node) for _, node in sorted(self.cluster.nodes.by_name.items())]
+
+    def queues(self) -> list[QueueRecord]:
+        self._refresh()
+        self._local_queues = self._local_queues_by_queue()
+        return with_loans(filter(None, map(self._queue, self.cluster.quotas.queues)))
+
+    def totals(self) -> dict[str, int]:
+        return dict(self._changes.totals)
+
+
+def _finished_ref(record: WorkloadRecord) -> FinishedRef:
+    submission = record["submission"]
+    program = submission.get("program", {})
+    beside = program.get("env", False), program.get("payload") if submission.get("detached") else None
+    return FinishedRef(record["id"], record["name"], record["queue"], record["user"], record["state"], *beside)
+
+
+def _wait(cluster: Cluster, shape: Shape | None, summary: Summary) -> Wait | None:
+    if shape is None or not shape.waiting:
+        return None
+    return {"reason": shape.parking.reason if shape.parking else None, "text": summary(cluster, shape)}

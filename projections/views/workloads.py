@@ -1,0 +1,252 @@
+"""How events change a workload's record. Each is noted before it is folded, while its grant is still there."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import Any
+
+import orjson
+
+from ...events import log
+from ...events.values.arrays import Span, count_tasks
+from ..state.cluster import Cluster
+from ..state.workloads import Grant, Workload
+from .records import RunRecord, Wait, WorkloadRecord
+
+RUNS_KEPT = 100
+
+_LEFT_OUT = frozenset(("time", "pass", "crc", "each"))
+
+
+def new_record(event: log.WorkloadSubmitted) -> WorkloadRecord:
+    submission: Any = {name: value for name, value in event.items() if name not in _LEFT_OUT}
+    record: WorkloadRecord = {
+        "id": event["workload"],
+        "name": event.get("name"),
+        "user": event.get("user"),
+        "queue": event["queue"],
+        "kind": event["kind"],
+        "priority": event.get("priority", 0),
+        "state": "pending",
+        "exit_code": None,
+        "reason": None,
+        "attempts": 0,
+        "nodes": [],
+        "ran_on": [],
+        "submitted_at": event["time"],
+        "started_at": None,
+        "ended_at": None,
+        "ended_seq": None,
+        "submission": submission,
+        "open_runs": {},
+        "ended_runs": [],
+    }
+    if "array" in event:
+        states = dict.fromkeys(("pending", "running", "succeeded", "failed", "cancelled"), 0)
+        record["tasks"], record["failed_indexes"] = {"total": count_tasks(event["array"]), **states}, []
+    return record
+
+
+def recovered_record(workload: Workload) -> WorkloadRecord:
+    """The record of a workload that only a snapshot tells of. It leaves out the tasks that had ended by then."""
+    event: Any = {
+        "type": "workload.submitted",
+        "workload": workload.id,
+        "time": workload.since,
+        **workload.shape.requirements,
+    }
+    given = {"name": workload.name, "user": workload.user, "throttle": workload.throttle}
+    event.update({name: value for name, value in given.items() if value})
+    event.update(program=orjson.loads(workload.program), retries=workload.retries, restarts=workload.restarts)
+    if (spans := _unfinished_spans(workload)) != [[0, 1, 1]] and spans:
+        event["array"] = spans
+    record = new_record(event)
+    for grant in (workload.grants or {}).values():
+        ranks = grant.bundles_in("committed") if grant.shape.two_phase else [None]
+        started = [0] if grant.shape.kind == "group" else grant.indexes_by_workload("started").get(workload.id, [])
+        for rank in ranks:
+            _open_runs(record, workload, grant, started, rank, grant.admitted_at)
+    return record
+
+
+def _unfinished_spans(workload: Workload) -> list[Span]:
+    spans = sorted([span.start, span.stop, span.step] for span in workload.unstarted)
+    for index in workload.granted_indexes():
+        _add_span(spans, [index, index + 1, 1])
+    return spans
+
+
+def _add_span(spans: list[Span], span: Span) -> None:
+    """Keep them in order, and join those that touch."""
+    at = bisect_left(spans, span)
+    spans.insert(at, span)
+    for left in (at, at - 1):
+        if 0 <= left < len(spans) - 1:
+            (start, stop, step), (next_start, next_stop, next_step) = spans[left : left + 2]
+            if stop == next_start and step == next_step == 1:
+                spans[left : left + 2] = [[start, next_stop, 1]]
+
+
+def _run_key(index: int, rank: int | None) -> str:
+    return f"{index}/{rank or 0}"
+
+
+def _open_runs(
+    record: WorkloadRecord, workload: Workload, grant: Grant, indexes: list[int], rank: int | None, now: float
+) -> None:
+    placement = grant.placements[rank or 0] if grant.placements else None
+    node = placement.node.name if placement else None
+    indexes = [index for index in indexes if grant.tasks.get((workload.id, index)) != "void"]
+    for index in indexes:
+        attempt = workload.attempts_of(index).attempts + 1
+        run: RunRecord = {"index": index, "attempt": attempt, "grant": grant.id, "node": node, "started_at": now}
+        if rank is not None:
+            run["rank"] = rank
+        if placement and placement.devices:
+            run["devices"] = placement.devices
+        record["open_runs"][_run_key(index, rank)] = run
+        if attempt > record["attempts"]:
+            record["attempts"], record["nodes"] = attempt, []
+    if indexes and record["started_at"] is None:
+        record["started_at"] = now
+    if indexes and node:
+        _add_name(record["ran_on"], node)
+        if "tasks" in record:
+            record["nodes"] = record["ran_on"]
+        else:
+            _add_name(record["nodes"], node)
+
+
+def _add_name(names: list[str], name: str) -> None:
+    at = bisect_left(names, name)
+    if names[at : at + 1] != [name]:
+        names.insert(at, name)
+
+
+def _close_runs(record: WorkloadRecord, keys: list[str], now: float) -> list[RunRecord]:
+    open_runs, ended_runs = record["open_runs"], record["ended_runs"]
+    closed = [open_runs.pop(key) for key in keys if key in open_runs]
+    for run in closed:
+        run["ended_at"] = now
+    ended_runs += closed
+    del ended_runs[: -max(RUNS_KEPT, len(record["submission"]["bundles"]))]
+    return closed
+
+
+def _task_started(record: WorkloadRecord, cluster: Cluster, event: log.TaskStarted) -> None:
+    workload, grant = cluster.workloads[record["id"]], cluster.grants[event["grant"]]
+    _open_runs(record, workload, grant, event["indexes"], event.get("rank"), event["time"])
+
+
+def _task_finished(record: WorkloadRecord, cluster: Cluster, event: log.TaskFinished) -> None:
+    rank, now = event.get("rank"), event["time"]
+    keys = {_run_key(index, rank): index for index in event["indexes"]}
+    unreported = [index for key, index in keys.items() if key not in record["open_runs"]]
+    if unreported and event.get("ending") not in ("stopped", "node_fault"):  # Such as a program that is missing.
+        _open_runs(record, cluster.workloads[record["id"]], cluster.grants[event["grant"]], unreported, rank, now)
+    for run in _close_runs(record, list(keys), now):
+        run["exit_code"] = event["exit_code"]
+        if "ending" in event:
+            run["ending"] = event["ending"]
+
+
+def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.BundlesChanged) -> None:
+    if record["kind"] == "group":
+        workload, grant = cluster.workloads[record["id"]], cluster.grants[event["grant"]]
+        for number in event["bundles"]:
+            _open_runs(record, workload, grant, [0], number, event["time"])
+        record["nodes"] = sorted({placement.node.name for placement in grant.placements if placement})
+
+
+def _bundles_returned(record: WorkloadRecord, cluster: Cluster, event: log.BundlesChanged) -> None:
+    if record["kind"] == "group":
+        _close_runs(record, [_run_key(0, number) for number in event["bundles"]], event["time"])
+        record["nodes"] = sorted({node for run in record["open_runs"].values() if (node := run["node"])})
+
+
+def _grant_ended(record: WorkloadRecord, cluster: Cluster, event: log.GrantEnded) -> None:
+    keys = [key for key, run in record["open_runs"].items() if run["grant"] == event["grant"]]
+    _close_runs(record, keys, event["time"])
+
+
+def _task_requeued(record: WorkloadRecord, cluster: Cluster, event: log.TaskRequeued) -> None:
+    record["reason"] = event["reason"]
+
+
+def _task_ended(record: WorkloadRecord, cluster: Cluster, event: log.TaskEnded) -> None:
+    if "tasks" in record and event["outcome"] != "succeeded":
+        record["tasks"][event["outcome"]] += len(event["indexes"])
+        for index in event["indexes"] if event["outcome"] == "failed" else ():
+            _add_span(record["failed_indexes"], [index, index + 1, 1])
+        _close_runs(record, [_run_key(index, None) for index in event["indexes"]], event["time"])
+
+
+def _updated(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadUpdated) -> None:
+    record["priority"] = event.get("priority", record["priority"])
+
+
+def _ended(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadEnded) -> None:
+    record["state"], record["exit_code"], record["reason"] = event["outcome"], event["exit_code"], event.get("reason")
+    record["ended_at"], record["ended_seq"] = event["time"], event["seq"]
+    record.pop("shape", None)
+    record.pop("waits", None)
+    if record["open_runs"]:
+        _close_runs(record, list(record["open_runs"]), event["time"])
+    if "tasks" in record:
+        workload = cluster.workloads[record["id"]]
+        record["tasks"][event["outcome"]] += workload.unfinished
+        _count_tasks(record, 0)
+        for span in _unfinished_spans(workload) if event["outcome"] == "failed" else ():
+            _add_span(record["failed_indexes"], span)
+
+
+NOTES: dict[str, Callable[[WorkloadRecord, Cluster, Any], None]] = {
+    "task.started": _task_started,
+    "task.finished": _task_finished,
+    "task.requeued": _task_requeued,
+    "task.ended": _task_ended,
+    "bundle.committed": _bundles_committed,
+    "bundle.returned": _bundles_returned,
+    "grant.ended": _grant_ended,
+    "workload.updated": _updated,
+    "workload.ended": _ended,
+}
+
+
+def _count_tasks(record: WorkloadRecord, unfinished: int) -> None:
+    tasks = record["tasks"]
+    tasks["running"] = len({run["index"] for run in record["open_runs"].values()})
+    tasks["pending"] = unfinished - tasks["running"]
+    tasks["succeeded"] = tasks["total"] - unfinished - tasks["failed"] - tasks["cancelled"]
+
+
+def refresh(record: WorkloadRecord, cluster: Cluster) -> None:
+    """Set what follows from the state of an unfinished workload. Once serves for any number of events."""
+    workload = cluster.workloads[record["id"]]
+    between_tasks = "tasks" in record and workload.granted and record["attempts"]
+    record["state"] = "running" if record["open_runs"] or between_tasks else "pending"
+    if "tasks" in record:
+        _count_tasks(record, workload.unfinished)
+    record.pop("shape", None)
+    record.pop("waits", None)
+    if workload.turn:
+        record["shape"] = shape_id(workload.shape.key)
+    elif record["state"] == "pending" or (workload.on_hold and workload.waiting_tasks):
+        record["waits"] = _own_wait(record, workload, cluster)
+
+
+def shape_id(key: bytes) -> str:
+    return blake2b(key, digest_size=8).hexdigest()
+
+
+def _own_wait(record: WorkloadRecord, workload: Workload, cluster: Cluster) -> Wait:
+    if workload.on_hold and workload.waiting_tasks:
+        return {"reason": "held", "text": "It is held until it is released."}
+    if workload.blockers:
+        awaited = filter(None, map(cluster.workloads.get, record["submission"].get("after", ())))
+        first = next((each.label for each in awaited), None)
+        others = f" and {workload.blockers - 1:,} more" if workload.blockers > 1 else ""
+        return {"reason": "dependency", "text": f"Waits for {first}{others}." if first else "Waits for other jobs."}
+    if any(grant.awaiting_exit for grant in (workload.grants or {}).values()):
+        return {"reason": "nodes", "text": "Starts once the stopped work in its place has exited."}
+    return {"reason": None, "text": "About to start."}

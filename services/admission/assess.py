@@ -1,0 +1,92 @@
+"""Whether a workload can start: quota, nodes and victims, decided together."""
+
+from dataclasses import dataclass, field
+
+from ...events.log import Wake
+from ...projections.state.cluster import Cluster
+from ...projections.state.quotas import Queue
+from ...projections.state.workloads import Parking, Shape
+from ..placement.place import NodeRequest, ProposedPlacement, could_ever_place, node_request_of, place
+from .flavor_choice import Choice, choices
+from .hypothetical import WithoutGrants
+from .preemption import Preemptor, Victims, find_victims
+
+
+@dataclass(slots=True)
+class Fits:
+    choice: Choice
+    node_request: NodeRequest | None  # None for external work.
+    proposals: list[ProposedPlacement]
+    victims: Victims = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Blocked:
+    parking: Parking
+    choice: Choice | None = None  # Given if it could have its quota by preempting, and found no victims.
+
+
+def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
+    lacks_quota: list[Choice] = []
+    lacks_room: list[tuple[Choice, NodeRequest]] = []
+    lacks_nodes = False
+    if "affinity" in shape.requirements and shape.on_nodes:  # Its node comes before the order of flavors.
+        for choice in choices(cluster, queue, shape.waiting.first()):
+            there = node_request_of(cluster, shape, choice.option.flavors)
+            if not choice.short and (its_proposals := place(cluster, there._replace(pinned=True))):
+                return Fits(choice, there, its_proposals)
+    for choice in choices(cluster, queue, shape.waiting.first()):
+        node_request = node_request_of(cluster, shape, choice.option.flavors) if shape.on_nodes else None
+        if not choice.short and (proposals := place(cluster, node_request) if node_request else []) is not None:
+            return Fits(choice, node_request, proposals)
+        if node_request and not could_ever_place(cluster, node_request):
+            lacks_nodes = True
+        elif node_request and not choice.short:
+            lacks_room.append((choice, node_request))
+        elif choice.possible and (fits := _by_preempting(cluster, queue, shape, choice, node_request, for_room=False)):
+            return fits
+        else:
+            lacks_quota.append(choice)
+            if node_request is None:
+                break
+            if choice.possible and queue.preempts and not place(cluster, node_request):
+                lacks_room.append((choice, node_request))
+    for choice, node_request in lacks_room:
+        if fits := _by_preempting(cluster, queue, shape, choice, node_request, for_room=True):
+            return fits
+    return _blocked(queue, shape, lacks_quota, bool(lacks_room), lacks_nodes)
+
+
+def _by_preempting(
+    cluster: Cluster, queue: Queue, shape: Shape, choice: Choice, node_request: NodeRequest | None, for_room: bool
+) -> Fits | None:
+    """To make room on nodes, all that it asks for counts as short."""
+    if not queue.preempts:
+        return None
+    charge = choice.option.charge
+    preemptor = Preemptor(shape.waiting.first(), queue, charge, choice.short, choice.short)
+    if for_room:
+        preemptor.short, preemptor.contended = charge, shape.charge(choice.option.flavors)
+    if node_request:
+        preemptor.has_room = lambda: place(cluster, node_request) is not None
+    victims = find_victims(cluster, preemptor)
+    if not victims:
+        return None
+    with WithoutGrants(victims):
+        return Fits(choice, node_request, (place(cluster, node_request) if node_request else None) or [], victims)
+
+
+def _blocked(queue: Queue, shape: Shape, lacks_quota: list[Choice], lacks_room: bool, lacks_nodes: bool) -> Blocked:
+    if not lacks_quota and not lacks_room:
+        return Blocked(Parking("nodes", ("capacity",), never=True) if lacks_nodes else Parking("quota", never=True))
+    wakes: list[Wake] = []
+    if lacks_quota or queue.preempts:
+        wakes.append("quota")
+    if queue.preempts:
+        wakes.append("admission")
+    if lacks_room or (queue.preempts and shape.on_nodes):
+        wakes.append("nodes")
+    if lacks_nodes:
+        wakes.append("capacity")
+    reserving = lacks_quota[0] if lacks_quota and lacks_quota[0].possible else None
+    return Blocked(Parking("quota" if lacks_quota else "nodes", tuple(wakes)), reserving)

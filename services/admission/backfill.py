@@ -1,0 +1,237 @@
+"""Backfill's reservations: others may pass a blocked workload only if they can't delay it."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, takewhile
+from math import inf
+
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node, Room
+from ...projections.state.quotas import Charge, FlavorResource, Queue
+from ...projections.state.workloads import Grant, Shape, Workload
+from ..placement.flavors import combinations, options_by_group
+from ..placement.place import (
+    NodeRequest,
+    ProposedPlacement,
+    could_ever_place,
+    lacking_on_nodes,
+    node_request_of,
+    place,
+    request_for_lost_bundles,
+)
+from .assess import Fits
+from .hypothetical import WithoutGrants, charged
+
+UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload for which no start time can be named.
+FOREIGN_RESERVATIONS = 8  # The oldest that bind other queues. The rest bind once they are among these.
+
+Alternative = tuple[Charge, NodeRequest | None]  # What it needs, in one choice of flavors.
+
+
+@dataclass
+class ReservedStart:
+    """When the running work's time limits let the reserved workload start."""
+
+    time: float
+    ended: list[Grant]  # By then.
+    spare: dict[Node, Room]  # What it leaves free then, on the nodes that it takes.
+
+
+@dataclass(eq=False)
+class Reservation:
+    """It holds for the books as they are, so it is made anew after they change."""
+
+    cluster: Cluster
+    now: float
+    workload: Workload
+    queue: Queue
+    since: float
+    alternatives: list[Alternative]
+
+    def fits(self) -> bool:
+        return self._propose() is not None
+
+    def _propose(self, quota_too: bool = True) -> tuple[NodeRequest | None, list[ProposedPlacement]] | None:
+        for charge, node_request in self.alternatives:
+            if not quota_too or self.queue.fits(charge):
+                proposals = place(self.cluster, node_request) if node_request else []
+                if proposals is not None:
+                    return node_request, proposals
+        return None
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.now >= self.since + UNTIMED_PASSING_S
+
+    @cached_property
+    def fits_now(self) -> bool:
+        return self.fits()
+
+    @cached_property
+    def lacks_quota(self) -> set[FlavorResource]:
+        return {
+            flavor_resource
+            for charge, _ in self.alternatives
+            for flavor_resource, amount in charge.items()
+            if amount > self.queue.free(flavor_resource)
+        }
+
+    @cached_property
+    def lacks_room(self) -> set[str]:
+        return {
+            name
+            for _, node_request in self.alternatives
+            if node_request
+            for name in lacking_on_nodes(self.cluster, node_request)
+        }
+
+    @cached_property
+    def start(self) -> ReservedStart | None:
+        ending = ((ends_at, grant) for (ends_at, _), grant in self.cluster.ending.in_order())
+        ends: list[tuple[float, Grant]] = []
+
+        def fits_after(count: int) -> bool:
+            with WithoutGrants(grant for _, grant in ends[:count]):
+                return self.fits()
+
+        too_few = 0
+        while not (fits_after(len(ends)) if ends else self.fits_now):
+            too_few = len(ends)
+            ends += islice(ending, too_few + 1)
+            if len(ends) == too_few:
+                return None
+        enough = bisect_left(range(len(ends)), True, lo=too_few, key=fits_after)
+        time = max(self.now, ends[enough - 1][0]) if enough else self.now
+        with WithoutGrants(grant for _, grant in takewhile(lambda end: end[0] <= time, chain(ends, ending))) as gone:
+            if (found := self._propose()) is None:
+                return None
+            node_request, proposals = found
+            spare = {proposal.node: proposal.node.copy() for proposal in proposals}
+            for proposal, bundle in zip(proposals, node_request.bundles if node_request else (), strict=True):
+                spare[proposal.node].take(bundle, proposal.devices)
+            return ReservedStart(time, list(gone.grants), spare)
+
+    def needs(self, node: Node) -> bool:
+        return any(node_request.could_use(node) for _, node_request in self.alternatives if node_request)
+
+    def leaves_open(self, node: Node, shape: Shape) -> bool:
+        """Whether a passer can surely have this node."""
+        if self.start is None:
+            return not self.needs(node)
+        return node not in self.start.spare or self.start.spare[node].fits(shape.request)
+
+    def is_delayed_by(self, shape: Shape, fits: Fits, proposals: Sequence[ProposedPlacement]) -> bool:
+        assert shape.queue
+        if not (self.cluster.ending or self.out_of_patience or self.fits_now):
+            return False  # No start time can be named, as nothing that runs has a limit.
+        own = shape.queue is self.queue
+        entitled = any(self.queue.fits_own_quota(charge) for charge, _ in self.alternatives)
+        borrows_from_it = entitled and shape.queue.tree is self.queue.tree and fits.choice.level > 0
+        charge = fits.choice.option.charge if own or borrows_from_it else {}
+        return self._is_delayed(shape, charge, proposals) and (
+            own or entitled or not self._has_room_after_its_own_work(shape, proposals)
+        )
+
+    def _is_delayed(self, shape: Shape, charge: Charge, proposals: Sequence[ProposedPlacement]) -> bool:
+        assert shape.queue
+        takes_quota = not self.lacks_quota.isdisjoint(charge)
+        if not (self.fits_now or takes_quota or (proposals and not self.lacks_room.isdisjoint(shape.request))):
+            return False
+        if self.start is None:
+            return self.out_of_patience and (takes_quota or any(self.needs(proposal.node) for proposal in proposals))
+        if self.now + shape.requirements.get("time_s", inf) <= self.start.time:
+            return False
+        with WithoutGrants(self.start.ended), charged(shape.queue, charge), _taken(shape, proposals):
+            return not self.fits()
+
+    def _has_room_after_its_own_work(self, shape: Shape, proposals: Sequence[ProposedPlacement]) -> bool:
+        """It must outwait its own queue's work anyway, so the room that this will leave needn't be held."""
+        with _taken(shape, proposals), WithoutGrants() as gone:
+            own_work = iter(self.queue.grants.values())
+            while self._propose(quota_too=False) is None:
+                if (grant := next(own_work, None)) is None:
+                    return False
+                gone.lift(grant)
+        return True
+
+
+@contextmanager
+def _taken(shape: Shape, proposals: Sequence[ProposedPlacement]) -> Iterator[None]:
+    for proposal, bundle in zip(proposals, shape.bundles, strict=False):
+        proposal.node.take(bundle, proposal.devices)
+    try:
+        yield
+    finally:
+        for proposal, bundle in zip(proposals, shape.bundles, strict=False):
+            proposal.node.take(bundle, proposal.devices, -1)
+
+
+class Reservations:
+    """The reservations in force. Call `forget` whenever the books change."""
+
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster, self.now = cluster, now
+        self._known: dict[Shape | Grant, Reservation] = {}
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def of(self, holder: Shape | Grant) -> Reservation:
+        if holder not in self._known:
+            cluster, queue = self.cluster, holder.queue
+            assert queue
+            alternatives: list[Alternative]
+            if isinstance(holder, Grant):
+                workload, since = cluster.workloads[holder.workload], holder.lost_bundle_at or 0
+                alternatives = [({}, request_for_lost_bundles(cluster, holder))]
+            else:
+                workload, since = holder.waiting.first(), holder.waiting.first().since
+                alternatives = [
+                    (option.charge, node_request_of(cluster, holder, option.flavors) if holder.on_nodes else None)
+                    for option in combinations(options_by_group(cluster, queue, holder))
+                ]
+            possible = [
+                (charge, node_request)
+                for charge, node_request in alternatives
+                if node_request is None or could_ever_place(cluster, node_request)
+            ]
+            self._known[holder] = Reservation(cluster, self.now, workload, queue, since, possible)
+        return self._known[holder]
+
+    def binding(self, shape: Shape, passing: bool, preempting: bool) -> Iterator[Reservation]:
+        """Those of lost bundles, its own queue's if it is passing, and other queues' that are older than its own."""
+        queue, cluster = shape.queue, self.cluster
+        assert queue
+        for grant in cluster.incomplete_groups.values():
+            if grant.queue and grant.queue.spec["strategy"] == "Backfill" and (grant.queue is queue or not preempting):
+                yield self.of(grant)
+        if passing and queue.reserver:
+            yield self.of(queue.reserver)
+        for _, holder in islice(cluster.reservers.in_order(), FOREIGN_RESERVATIONS) if shape.on_nodes else ():
+            if preempting or holder is shape:
+                break
+            if holder.queue is not queue:
+                yield self.of(holder)
+
+
+def placements_clear_of(
+    cluster: Cluster, shape: Shape, fits: Fits, reservations: Sequence[Reservation]
+) -> list[ProposedPlacement] | Reservation:
+    """Sites that delay none of the reservations, or else one that stands in the way."""
+    proposals = fits.proposals
+    avoided: list[Reservation] = []
+    while delayed := next((each for each in reservations if each.is_delayed_by(shape, fits, proposals)), None):
+        if delayed in avoided or fits.node_request is None:
+            return delayed
+        avoided.append(delayed)
+        node_request = fits.node_request._replace(
+            only_if=lambda node: all(each.leaves_open(node, shape) for each in avoided)
+        )
+        _ = delayed.start  # Worked out now, as it tries things on the nodes that placement is about to walk.
+        if not (elsewhere := place(cluster, node_request)):
+            return delayed
+        proposals = elsewhere
+    return proposals

@@ -1,0 +1,91 @@
+"""Which flavors a workload could take, best first."""
+
+from collections.abc import Iterator
+from itertools import islice
+from math import inf
+from operator import itemgetter
+from typing import NamedTuple
+
+from ...projections.state.cluster import Cluster
+from ...projections.state.quotas import FlavorOption, FlavorResource, Queue
+from ...projections.state.workloads import Workload
+from ..placement.flavors import COMBINATIONS_TRIED, options_by_group
+from .hypothetical import WithoutGrants
+from .preemption import Preemptor, find_victims
+
+FIT, RECLAIM, PREEMPT, BLOCKED, NO = range(5)  # The grades of a resource in a flavor, from best to worst.
+
+
+class Choice(NamedTuple):
+    option: FlavorOption
+    possible: bool = True  # No resource has the grade NO.
+    level: int = 0  # The height of the cohort that it borrows from.
+    short: tuple[FlavorResource, ...] = ()
+
+
+def choices(cluster: Cluster, queue: Queue, workload: Workload) -> Iterator[Choice]:
+    """The first is the choice by quota alone. The rest matter when no node has room in that one's flavors."""
+    groups = options_by_group(cluster, queue, workload.shape)
+    if len(groups) == 1:
+        return _ranked(cluster, queue, workload, groups[0])
+    if not groups:
+        return iter([Choice(FlavorOption({}, {}))])
+
+    def combined(options: list[FlavorOption], *rest: list[FlavorOption]) -> Iterator[Choice]:
+        for head in _ranked(cluster, queue, workload, options):
+            for tail in combined(*rest) if rest else [Choice(FlavorOption({}, {}))]:
+                option = FlavorOption(
+                    head.option.flavors | tail.option.flavors, head.option.charge | tail.option.charge
+                )
+                possible = head.possible and tail.possible
+                yield Choice(option, possible, max(head.level, tail.level), head.short + tail.short)
+
+    return islice(combined(*groups), COMBINATIONS_TRIED) if all(groups) else iter(())
+
+
+def _ranked(cluster: Cluster, queue: Queue, workload: Workload, options: list[FlavorOption]) -> Iterator[Choice]:
+    """First the flavors at which the search may stop, in order, and then the others from best to worst."""
+    spec, passed = queue.spec, []
+    for option in options:
+        worst, highest = _badness(queue, FIT, 0), 0
+        short: tuple[FlavorResource, ...] = ()
+        for flavor_resource, amount in option.charge.items():
+            grade, level = _grade(cluster, queue, workload, flavor_resource, amount)
+            worst, highest = max(worst, _badness(queue, grade, level)), max(highest, level)
+            short += (flavor_resource,) if grade != FIT else ()
+        _, grade, level = worst
+        choice = Choice(option, grade != NO, highest, short)
+        good = grade == FIT or (grade <= PREEMPT and spec["when_can_preempt"] == "MayStopSearch")
+        if good and (level == 0 or spec["when_can_borrow"] == "MayStopSearch"):
+            yield choice
+        else:
+            passed.append((worst, choice))
+    for _, choice in sorted(passed, key=itemgetter(0)):
+        yield choice
+
+
+def _badness(queue: Queue, grade: int, level: int) -> tuple[float, int, int]:
+    """By grade and then level, or by level first if the queue would rather preempt than borrow."""
+    if not queue.spec["preemption_over_borrowing"]:
+        return 0, grade, level
+    return level if grade <= PREEMPT else inf, grade, level
+
+
+def _grade(
+    cluster: Cluster, queue: Queue, workload: Workload, flavor_resource: FlavorResource, amount: int
+) -> tuple[int, int]:
+    """The grade and level of one resource."""
+    lender, spec = queue.lender(flavor_resource, amount), queue.spec
+    if amount <= queue.free(flavor_resource):
+        return FIT, lender.height
+    preempts_to_borrow = spec["borrow_within_cohort"] or (cluster.quotas.fair_sharing and spec["reclaim"] != "Never")
+    if not (amount <= queue.quota.get(flavor_resource, 0) or lender.parent or preempts_to_borrow):
+        return NO, lender.height
+    victims = find_victims(
+        cluster, Preemptor(workload, queue, {flavor_resource: amount}, (flavor_resource,), (flavor_resource,))
+    )
+    if not victims:
+        return BLOCKED, lender.height
+    with WithoutGrants(victims):
+        own = any(victim.queue is queue for victim in victims)
+        return PREEMPT if own else RECLAIM, queue.lender(flavor_resource, amount).height

@@ -1,0 +1,175 @@
+"""Which change wakes which parked shapes.
+
+| change | reaches the shapes that wait for | of |
+|---|---|---|
+| quota is freed | quota | its tree |
+| room is freed, or a node changes | nodes, and order | any tree, a few queues at a time while room is left |
+| a node changes | capacity, or that node | any tree |
+| room is freed in a group, or it commits | that group | |
+| a quota object changes | anything | the trees that it touches |
+| a head or a reservation changes | order | any tree |
+| an admission, or a pardon | admission, and order | its tree |
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from ...events.log import CohortRequeued
+from ...projections.state.cluster import Cluster
+from ...projections.state.quotas import Queue, Tree
+from ...projections.state.workloads import Shape
+from ..admission.backfill import FOREIGN_RESERVATIONS
+from ..passes.agenda import Agenda
+from ..passes.current import Pass
+from ..passes.triggers import Triggers
+from ..placement.flavors import options_by_group
+
+QUEUES_OFFERED_AT_ONCE = 8  # They compete for freed room in one cycle. Others join each next cycle.
+
+
+class _WakeRound:
+    """What one round wakes, to be logged as one event for each tree, with its earliest cause."""
+
+    def __init__(self, pass_: Pass) -> None:
+        self.pass_ = pass_
+        self.causes: dict[Tree, int] = {}
+        self.queues: dict[Tree, set[str]] = {}
+
+    def wake(self, shapes: Iterable[Shape], cause: int) -> None:
+        agenda = self.pass_.agenda
+        for shape in shapes:
+            if shape.parking and shape.queue and shape not in agenda.awake:
+                self._note(shape.queue, cause)
+            agenda.wake(shape, cause)
+
+    def wake_those_that_can(self, shapes: Iterable[Shape], cause: int) -> None:
+        """Those that may have a victim now, and those that are only held back."""
+        agenda = self.pass_.agenda
+        held_back: dict[Queue, list[Shape]] = {}
+        for shape in shapes:
+            if shape.queue and _is_held_back(shape):
+                held_back.setdefault(shape.queue, []).append(shape)
+            elif agenda.may_preempt(shape):
+                self.wake((shape,), cause)
+        for queue, its_shapes in held_back.items():
+            self.wake(agenda.backfill_candidates(queue, its_shapes), cause)
+
+    def wake_in_turn(self, queue: Queue, cause: int) -> None:
+        if queue not in self.pass_.agenda.wake_cursors:
+            self._note(queue, cause)
+        self.pass_.agenda.wake_in_turn(queue, cause)
+
+    def _note(self, queue: Queue, cause: int) -> None:
+        self.causes[queue.tree] = min(cause, self.causes.get(queue.tree, cause))
+        self.queues.setdefault(queue.tree, set()).add(queue.name)
+
+    def log(self, unshielded: dict[Tree, int]) -> None:
+        causes = unshielded | self.causes
+        for tree in sorted(causes, key=lambda tree: (tree.root.name, tree.root.height)):
+            self.pass_.cause, queues = causes[tree], sorted(self.queues.get(tree, ()))
+            event: CohortRequeued = {"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues}
+            if tree in unshielded:
+                event["pardons"] = True
+            self.pass_.record(event)
+
+
+def wake_parked(pass_: Pass) -> None:
+    """Wake what the changes so far can help. Those of admissions wait for `wake_after_admissions`."""
+    cluster, agenda, round_ = pass_.cluster, pass_.agenda, _WakeRound(pass_)
+    triggers, pass_.triggers = pass_.triggers, Triggers()
+    pass_.triggers.admitted = triggers.admitted
+    for queue, cause in triggers.quotas_changed.items():
+        round_.wake([*queue.line.members.values(), *queue.infeasible.members.values()], cause)
+    for queue, cause in _peers(triggers.quota_freed):
+        if queue.parked["quota"].shapes:
+            round_.wake_in_turn(queue, cause)
+            round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
+    for queue, _ in _peers(triggers.quota_freed | triggers.quotas_changed):
+        if queue.spec["strategy"] == "BestEffortFIFO":
+            agenda.tried_up_to[queue] = ()
+    for queue, cause in _peers(triggers.shields_expired):
+        round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
+    for queue, cause in triggers.order_changed.items():
+        agenda.queues.setdefault(queue, cause)
+    for queue, cause in _peers(triggers.order_changed):
+        round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
+    for group, cause in triggers.bundle_freed.items():
+        round_.wake(cluster.parked_in_group.get(group, ()), cause)
+    for node, cause in triggers.node_changed.items():
+        round_.wake(cluster.preferring.get(node.name, ()), cause)
+        oversized = cluster.parked["capacity"].shapes if node.ready else ()
+        round_.wake((shape for shape in oversized if any(map(node.could_hold, shape.bundles))), cause)
+    nodes = triggers.room_freed | triggers.node_changed
+    if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
+        round_.wake_those_that_can(cluster.parked["order"].shapes, min(causes))
+    if nodes and cluster.parked["nodes"].shapes:
+        agenda.room |= {node: cause for node, cause in nodes.items() if node.ready}
+        agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)
+    _offer_room(round_)
+    round_.log(unshielded=_trees(triggers.shields_expired))
+
+
+def wake_after_admissions(pass_: Pass) -> bool:
+    """Called when the cycles rest, so that a burst of admissions costs one retry. Says if there is more to do."""
+    admitted, pass_.triggers.admitted, round_ = pass_.triggers.admitted, {}, _WakeRound(pass_)
+    for queue, cause in _peers(admitted):
+        round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
+    if admitted:
+        round_.wake_those_that_can(pass_.cluster.parked["order"].shapes, min(admitted.values()))
+    round_.log(unshielded={})
+    return bool(pass_.agenda.unsorted)
+
+
+def _offer_room(round_: _WakeRound) -> None:
+    """Whole trees are offered it, as the order of their queues depends on each other's use."""
+    agenda, queues = round_.pass_.agenda, 0
+    if agenda.unoffered and agenda.has_room_for_any(round_.pass_.cluster.parked["nodes"]):
+        cause = min(agenda.room.values())
+        for tree in agenda.unoffered:
+            for queue in tree.queues:
+                if queue.parked["nodes"].shapes:
+                    round_.wake_in_turn(queue, cause)
+                    queues += 1
+            if queues >= QUEUES_OFFERED_AT_ONCE:
+                return
+    agenda.unoffered = None
+
+
+def _trees_with_a_use_for_room(cluster: Cluster, agenda: Agenda) -> Iterator[Tree]:
+    offered = set()
+    for queue in _in_order_of_claim(cluster):
+        if queue.tree not in offered and any(map(agenda.has_room_for, queue.parked["nodes"].shapes)):
+            offered.add(queue.tree)
+            yield queue.tree
+
+
+def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
+    """As a cycle would serve them: reservations that bind others, then those within their quota, then by rank."""
+
+    def borrows(queue: Queue, shape: Shape) -> bool:
+        groups = options_by_group(cluster, queue, shape)
+        return not all(any(queue.fits_own_quota(option.charge) for option in options) for options in groups)
+
+    if len(cluster.wanting_room) > 1:
+        for _, shape in list(islice(cluster.reservers.in_order(), FOREIGN_RESERVATIONS)):
+            if shape.queue in cluster.wanting_room and not borrows(shape.queue, shape):
+                yield shape.queue
+    yield from sorted(
+        cluster.wanting_room, key=lambda queue: (borrows(queue, queue.line.first()), queue.line.first_key())
+    )
+
+
+def _is_held_back(shape: Shape) -> bool:
+    return shape.parking is not None and shape.parking.reason == "order"
+
+
+def _trees(queues: dict[Queue, int]) -> dict[Tree, int]:
+    trees: dict[Tree, int] = {}
+    for queue, cause in queues.items():
+        trees.setdefault(queue.tree, cause)
+    return trees
+
+
+def _peers(queues: dict[Queue, int]) -> list[tuple[Queue, int]]:
+    """Every queue of these queues' trees."""
+    return [(queue, cause) for tree, cause in _trees(queues).items() for queue in tree.queues] if queues else []

@@ -1,0 +1,59 @@
+"""One thing that keeps a workload from starting, and who is behind it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from heapq import nlargest
+from typing import NotRequired, TypedDict
+
+from ...events.log import Reason
+from ...events.values.amounts import Amounts, all_in_units
+from ...projections.state.cluster import Cluster
+from ...projections.state.workloads import Grant
+
+HOLDERS_NAMED = 5
+
+
+class Holder(TypedDict):
+    workload: str
+    name: str | None
+    user: str | None
+    queue: str
+    holds: dict[str, int | float]
+
+
+class Obstacle(TypedDict):
+    reason: Reason
+    text: str
+    wakes: str  # What would lift it.
+    never: NotRequired[bool]  # No job's end can lift it.
+    flavor: NotRequired[str]
+    resource: NotRequired[str]
+    workloads: NotRequired[list[str]]  # Those that it waits for, or behind.
+    holders: NotRequired[list[Holder]]
+    selector: NotRequired[dict[str, list[str]]]  # The labels that a node needs, its flavors' included.
+    node: NotRequired[str]  # The only one that will do.
+    ruled_out: NotRequired[dict[str, int]]  # How many nodes each constraint rules out.
+
+
+def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) -> list[Holder]:
+    held: dict[tuple[str, str], Counter[str]] = {}
+    for grant in grants:
+        amounts: Amounts = {name: grant.shape.request[name] for name in resources if name in grant.shape.request}
+        if amounts and not grant.stopped:
+            workload_id = next(iter(grant.tasks))[0]
+            queue = grant.queue.name if grant.queue else grant.shape.requirements["queue"]
+            held.setdefault((workload_id, queue), Counter()).update(amounts)
+    holders: list[Holder] = []
+    for workload_id, queue in nlargest(HOLDERS_NAMED, sorted(held), key=lambda key: [held[key][r] for r in resources]):
+        workload = cluster.workloads.get(workload_id)
+        name, user = (workload.name, workload.user) if workload else (None, None)
+        holds = all_in_units(held[workload_id, queue])
+        holders.append({"workload": workload_id, "name": name, "user": user, "queue": queue, "holds": holds})
+    return holders
+
+
+def listed(words: Iterable[str]) -> str:
+    named = list(words)
+    if len(named) > HOLDERS_NAMED:
+        named[HOLDERS_NAMED:] = [f"{len(named) - HOLDERS_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(named[:-1]), *named[-1:]]))

@@ -1,0 +1,208 @@
+"""The quota and room that a shape lacks, in words and numbers."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ...events.errors import suggestion
+from ...events.quota_specs import DEFAULT_FLAVOR
+from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node
+from ...projections.state.quotas import FlavorOption, FlavorResource, Queue
+from ...projections.state.workloads import Shape, Workload
+from ..placement.affinity import affinity_failure
+from ..placement.constraints import unmatched_key, untolerated
+from ..placement.flavors import combinations, matching_by_group, uncovered
+from ..placement.place import NodeRequest, could_ever_place, lacking_on_nodes, node_request_of, place
+from .counterfactual import assess_without
+from .findings import Obstacle, holders_of, listed
+
+
+def impossibility(cluster: Cluster, shape: Shape) -> str | None:
+    """Why it couldn't start even if nothing else ran."""
+    queue = shape.queue
+    if queue is None:
+        return None
+    texts: list[list[str]] = []
+    for option in combinations(matching_by_group(cluster, queue, shape)):
+        texts.append([*_beyond_quota(queue, option), *_beyond_nodes(cluster, shape, option)])
+        if not texts[-1]:
+            return None
+    texts.sort(key=len)
+    return " ".join(texts[0]) if texts else _no_flavor(queue, shape)
+
+
+def shortages(cluster: Cluster, queue: Queue, workload: Workload) -> list[Obstacle]:
+    """Of the flavors in which it lacks the least. What it could take by preempting isn't lacking."""
+    shape, found = workload.shape, []
+    for option in combinations(matching_by_group(cluster, queue, shape)):
+        lacks = [_no_quota(cluster, queue, *pair) for pair in option.charge.items() if not queue.fits(dict([pair]))]
+        lacks += room_lacking(cluster, shape, option.flavors)
+        found.append((_needed(cluster, queue, workload, option, lacks), option))
+    if not found:
+        text = _no_flavor(queue, shape)
+        no_flavor: Obstacle = {"reason": "quota", "text": text, "wakes": "a change of quotas", "never": True}
+        return [no_flavor, *room_lacking(cluster, shape, {})]
+    lacks, option = min(found, key=lambda pair: (any(each.get("never") for each in pair[0]), len(pair[0])))
+    return _needed(cluster, queue, workload, option, lacks, any_flavor=True) if len(found) > 1 else lacks
+
+
+def _needed(
+    cluster: Cluster,
+    queue: Queue,
+    workload: Workload,
+    option: FlavorOption,
+    lacks: list[Obstacle],
+    any_flavor: bool = False,
+) -> list[Obstacle]:
+    """Leave out, last first, each shortage that it would get past once the others were lifted."""
+    for lack in reversed(lacks):
+        others = [each for each in lacks if each is not lack]
+        # New room has the labels of this option, so it is of no use to another.
+        free_to_choose = any_flavor and all("resource" in each for each in others)
+        with assess_without(cluster, queue, workload, others, None if free_to_choose else option) as fits:
+            needless = fits is not None
+        if needless:
+            return _needed(cluster, queue, workload, option, others, any_flavor)
+    return lacks
+
+
+def room_lacking(cluster: Cluster, shape: Shape, flavors: dict[str, str]) -> list[Obstacle]:
+    if not shape.on_nodes:
+        return []
+    node_request = node_request_of(cluster, shape, flavors)
+    if fault := affinity_failure(cluster, shape):
+        node, text = shape.requirements["affinity"]["node"], f"{fault} It will fail in its turn, unless that changes."
+        return [
+            {
+                "reason": "nodes",
+                "text": text,
+                "wakes": f"a change of {node}",
+                "node": node,
+                "selector": _labels(node_request),
+            }
+        ]
+    return [] if place(cluster, node_request) is not None else [no_room(cluster, node_request)]
+
+
+def _labels(node_request: NodeRequest) -> dict[str, list[str]]:
+    return {key: list(values) for key, values in node_request.selector.items()}
+
+
+def _no_flavor(queue: Queue, shape: Shape) -> str:
+    if names := uncovered(queue, shape):
+        return f"The queue {queue.name} has no quota for {listed(names)}.{suggestion(names[0], queue.group_of)}"
+    return f"No flavor of the queue {queue.name} matches its selector and tolerations."
+
+
+def _named(flavor_resource: FlavorResource) -> str:
+    return (
+        flavor_resource[1]
+        if flavor_resource[0] == DEFAULT_FLAVOR
+        else f"{flavor_resource[1]} of the flavor {flavor_resource[0]}"
+    )
+
+
+def _beyond_quota(queue: Queue, option: FlavorOption) -> Iterator[str]:
+    for flavor_resource, amount in option.charge.items():
+        if amount > queue.most(flavor_resource):
+            asked, most = (
+                format_amount(flavor_resource[1], amount),
+                format_amount(flavor_resource[1], queue.most(flavor_resource)),
+            )
+            yield f"It needs {asked} {_named(flavor_resource)}, but {queue.name} can have at most {most}."
+
+
+def _no_quota(cluster: Cluster, queue: Queue, flavor_resource: FlavorResource, amount: int) -> Obstacle:
+    flavor, resource = flavor_resource
+    obstacle: Obstacle = {"reason": "quota", "text": "", "wakes": "", "flavor": flavor, "resource": resource}
+    for text in _beyond_quota(queue, FlavorOption({}, {flavor_resource: amount})):
+        return {**obstacle, "text": text, "wakes": "a change of quotas", "never": True}
+    quota, free = queue.quota.get(flavor_resource, 0), max(0, queue.free(flavor_resource))
+    unused = max(0, quota - queue.used.get(flavor_resource, 0))
+    asked, own, of, more, lent = (
+        format_amount(resource, each)
+        for each in (amount, min(free, unused), quota, max(0, free - unused), max(0, unused - free))
+    )
+    text = f"It needs {asked} {_named(flavor_resource)}; {queue.name} has {own} of {of} free"
+    if queue.parent:
+        text += f", as it has lent {lent}" if unused > free else f" and may borrow {more} more"
+    grants = [grant for each in queue.tree.queues for grant in each.grants.values() if flavor_resource in grant.charge]
+    where = f"the cohort {queue.tree.root.name}" if queue.parent else queue.name
+    wakes = f"the end of a job in {where}, or a change of its quotas"
+    return {**obstacle, "text": f"{text}.", "wakes": wakes, "holders": holders_of(cluster, grants, [resource])}
+
+
+def _beyond_nodes(cluster: Cluster, shape: Shape, option: FlavorOption) -> Iterator[str]:
+    if shape.on_nodes and not could_ever_place(
+        cluster, node_request := node_request_of(cluster, shape, option.flavors)
+    ):
+        yield _too_much_for_nodes(cluster, node_request)
+
+
+def _too_much_for_nodes(cluster: Cluster, node_request: NodeRequest) -> str:
+    allowed = [node for node in cluster.nodes.by_name.values() if node.ready and node_request.allows(node)]
+    if not allowed:
+        counts = ", ".join(f"{count} {why}" for why, count in _ruled_out(cluster, node_request).items())
+        return f"No node can take it ({counts})." if counts else "No node has joined."
+    for bundle in node_request.bundles:
+        for name, amount in bundle.items():
+            largest = max(allowed, key=lambda node: node.capacity.get(name, 0))
+            if (has := largest.capacity.get(name, 0)) < amount:
+                return f"It asks for {format_amount(name, amount)} {name}, but {_largest(allowed, largest, name, has)}"
+    nodes = "the one node" if len(allowed) == 1 else f"the {len(allowed)} nodes"
+    return f"It asks for {_asked(node_request)}, which {nodes} that it may use couldn't hold even if empty."
+
+
+def _largest(allowed: list[Node], largest: Node, name: str, has: int) -> str:
+    if has:
+        return f"the largest node ({largest.name}) has {format_amount(name, has)}."
+    known = {resource for node in allowed for resource, amount in node.capacity.items() if amount}
+    return f"the nodes that it may use have 0.{suggestion(name, known - {'cpu'} if name == GPU else known, cutoff=0.6)}"
+
+
+def _asked(node_request: NodeRequest) -> str:
+    if len(node_request.bundles) == 1 and not node_request.kept:
+        return format_amounts(node_request.bundles[0])
+    kinds = Counter(format_amounts(bundle) for bundle in node_request.bundles)
+    beside = f" beside its bundles on {listed(node.name for node in node_request.kept)}" if node_request.kept else ""
+    return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {node_request.strategy}{beside}"
+
+
+def no_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
+    obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "ruled_out": _ruled_out(cluster, node_request)}
+    obstacle["selector"] = _labels(node_request)
+    reshaping, freeing = "a node that joins, grows or is uncordoned", "room that frees on such a node, or a new node"
+    if node_request.pinned and node_request.preferred:
+        obstacle["node"] = name = node_request.preferred.name
+        reshaping, freeing = f"a change of {name}, or its uncordoning", f"room that frees on {name}"
+    if not could_ever_place(cluster, node_request):
+        return {**obstacle, "text": _too_much_for_nodes(cluster, node_request), "wakes": reshaping, "never": True}
+    nodes, names = (
+        list(filter(node_request.could_use, cluster.nodes.by_name.values())),
+        sorted(lacking_on_nodes(cluster, node_request)),
+    )
+    most = format_amounts({name: max(0, *(node.free.get(name, 0) for node in nodes)) for name in names})
+    text = f"It needs {_asked(node_request)}; the most that is free on a node that could hold it is {most}."
+    if GPU in names and any(left % MILLI for node in nodes for left in node.devices.values()):
+        text += " Some of that is shares of different GPUs."
+    grants = {number: cluster.grants[number] for node in nodes for number in node.grants}
+    holders = holders_of(cluster, [grant for grant in grants.values() if grant.queue], names)
+    return {**obstacle, "text": text, "wakes": freeing, "holders": holders}
+
+
+def _ruled_out(cluster: Cluster, node_request: NodeRequest) -> dict[str, int]:
+    def first_fault(node: Node) -> str | None:
+        if not node.ready:
+            return "cordoned" if node.alive else "dead"
+        if node_request.pinned and node is not node_request.preferred:
+            return "not its node"
+        if key := unmatched_key(node_request.selector, node.labels):
+            return f"without {key}={'|'.join(node_request.selector[key])}"
+        if taint := untolerated(node.taints, node_request.tolerations):
+            return f"tainted {taint['key']}"
+        if not any(map(node.could_hold, node_request.bundles)):
+            return "too small"
+        return None if any(map(node.fits, node_request.bundles)) else "busy"
+
+    return dict(Counter(filter(None, map(first_fault, cluster.nodes.by_name.values()))))

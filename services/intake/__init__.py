@@ -1,0 +1,1 @@
+"""Checking what producers and nodes send, and turning it into facts."""

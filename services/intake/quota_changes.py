@@ -1,0 +1,96 @@
+"""Checking a change of quota objects against the cluster, and saying what it changes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...events import limits
+from ...events.errors import Refused, suggestion, unknown
+from ...events.quota_specs import DEFAULT_FLAVOR, ObjectKind, Quotas
+from ...events.values.amounts import format_amount
+from ...projections.state.quotas import QuotaBook, missing_flavors
+
+NOUNS: dict[ObjectKind, str] = {
+    "flavors": "flavor",
+    "cohorts": "cohort",
+    "queues": "queue",
+    "local_queues": "local queue",
+    "priority_classes": "priority class",
+}
+_QUOTA_FIELDS = {"nominal": "quota", "borrow": "borrowing limit", "lend": "lending limit"}
+
+
+def objects(book: QuotaBook, kind: ObjectKind) -> Mapping[str, Any]:
+    match kind:
+        case "flavors":
+            return book.flavors
+        case "cohorts":
+            return book.cohort_specs
+        case "queues":
+            return {name: book.queues[name].spec for name in sorted(book.declared)}
+        case "local_queues":
+            return book.local_queues
+        case "priority_classes":
+            return book.priority_classes
+
+
+def check_deletion(book: QuotaBook, kind: ObjectKind, name: str) -> None:
+    if name not in (known := objects(book, kind)):
+        raise unknown(NOUNS[kind], name, known)
+
+
+def check_cohorts(book: QuotaBook, quotas: Quotas) -> None:
+    parents = {name: spec["parent"] for name, spec in (book.cohort_specs | quotas.get("cohorts", {})).items()}
+    for name in parents if quotas.get("cohorts") else ():
+        path = [name]
+        while parent := parents.get(path[-1]):
+            if parent in path:
+                raise Refused(f"The cohorts would form a cycle: {' → '.join([*path, parent])}.")
+            path.append(parent)
+            if len(path) > limits.COHORT_DEPTH:
+                raise Refused(f"The cohort {name} would be more than {limits.COHORT_DEPTH} levels deep.")
+
+
+def flavor_notices(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
+    """As in Kueue, a missing flavor is no error: it may be applied later."""
+    known = book.flavors | quotas.get("flavors", {})
+    for name, spec in quotas.get("queues", {}).items():
+        for flavor in missing_flavors(spec, known):
+            yield f"The queue {name} admits nothing until the flavor {flavor} is applied.{suggestion(flavor, known)}"
+
+
+def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
+    for kind, noun in NOUNS.items():
+        known = objects(book, kind) if kind in quotas else {}
+        for name, spec in quotas[kind].items() if kind in quotas else ():
+            if name not in known:
+                yield f"{noun} {name}: created"
+            elif differences := list(_differences(_flat(known[name]), _flat(spec))):
+                yield f"{noun} {name}: {', '.join(differences)}"
+    if quotas.get("fair_sharing", book.fair_sharing) != book.fair_sharing:
+        yield f"fair sharing: {'on' if quotas['fair_sharing'] else 'off'}"
+
+
+def _flat(spec: Any) -> dict[str, object]:
+    if not isinstance(spec, dict):
+        return {"value": spec}
+    flat = {name.replace("_", " "): value for name, value in spec.items() if name not in ("quotas", "groups", "open")}
+    if "weight" in spec:
+        flat |= {"weight": f"{spec['weight'] / 1000:g}", "cohort": flat.pop("parent")}
+    for group in spec.get("groups", ()):
+        if group["flavors"] != [DEFAULT_FLAVOR]:
+            flat[f"flavors of {' and '.join(group['resources'])}"] = " then ".join(group["flavors"])
+    for entry in spec.get("quotas", ()):
+        where = "" if entry["flavor"] == DEFAULT_FLAVOR else f" in {entry['flavor']}"
+        for field, words in _QUOTA_FIELDS.items():
+            if field in entry:
+                flat[f"{entry['resource']} {words}{where}"] = format_amount(entry["resource"], entry[field])
+    if "open" in spec:
+        flat["unlisted resources"] = "allowed" if spec["open"] else "refused"
+    return flat
+
+
+def _differences(before: dict[str, object], after: dict[str, object]) -> Iterator[str]:
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        if old != new:
+            yield f"{name} {'none' if old is None else old} → {'none' if new is None else new}"

@@ -1,0 +1,85 @@
+"""The inbox: each event is validated, checked against the cluster, and logged as a fact or as a rejection."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ...events import requests
+from ...events.errors import Refused, suggestion
+from ...events.orders import NODE_SENDER, Receipt
+from ...events.reports import REPORTS
+from ...events.values.fields import first_problem
+from ...projections.fold import FOLDS
+from ..explain.obstacles import queue_trouble
+from ..explain.shortages import impossibility
+from ..lifecycle.reactions import record_fact
+from ..passes.current import Pass
+from ..placement.affinity import affinity_failure
+from .node_reports import facts_of_report
+from .requests import REASON_LENGTH, facts_of_request
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def receive(pass_: Pass, events: Iterable[object], sender: str | None = None) -> list[Receipt]:
+    """Take the events of one message, as parsed from JSON. A bad one harms no other."""
+    return [_receive(pass_, event, sender) for event in events]
+
+
+def reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
+    """A producer that gets no receipt finds its event in the log by its name or key."""
+    reason = reason[:REASON_LENGTH].encode(errors="replace").decode()
+    fields = event if isinstance(event, dict) else {}
+    marks = [f"{field} {fields[field][:200]!r}" for field in ("name", "key") if isinstance(fields.get(field), str)]
+    record_fact(pass_, {"type": "event.rejected", "reason": f"{reason} ({', '.join(marks)})" if marks else reason})
+    return {"error": reason}
+
+
+def _receive(pass_: Pass, event: object, sender: str | None) -> Receipt:
+    receipt: Receipt = {}
+    try:
+        if sender and sender.startswith(NODE_SENDER):
+            facts = facts_of_report(pass_.cluster, _validated(event, REPORTS), sender)
+        else:
+            request = _validated(event, requests.REQUESTS)
+            facts = facts_of_request(pass_, request, receipt)
+    except Refused as refusal:
+        return reject(pass_, str(refusal), event)
+    for fact in facts:
+        record_fact(pass_, fact)
+        if fact["type"] == "workload.submitted" and (warning := _warning(pass_, fact["workload"])):
+            receipt.setdefault("notices", []).append(f"{fact.get('name') or 'Job ' + fact['workload']} {warning}")
+    return receipt
+
+
+def _validated(event: object, models: Mapping[str, type[M]]) -> M:
+    if not isinstance(event, dict):
+        raise Refused('An event is a JSON object, such as {"type": "workload.submitted", "command": ["true"]}.')
+    kind = event.get("type")
+    if not isinstance(kind, str):
+        raise Refused(f"type: an event needs one of {', '.join(models)}.")
+    if kind not in models:
+        if kind in FOLDS:
+            raise Refused(f"type: only the scheduler and the nodes can say {kind}.")
+        raise Refused(f"type: there is no event {kind[:80]!r}.{suggestion(kind[:80], models)}")
+    try:
+        return models[kind].model_validate(event)
+    except ValidationError as error:
+        raise first_problem(error, models[kind]) from None
+
+
+def _warning(pass_: Pass, workload_id: str) -> str | None:
+    """What keeps a workload that was just submitted from ever running."""
+    if (workload := pass_.cluster.workloads.get(workload_id)) is None:
+        ended: Any = pass_.events[-1]
+        return f"has failed. {ended['reason']}"
+    shape = workload.shape
+    if reason := affinity_failure(pass_.cluster, shape):
+        return f"will fail{'' if workload.turn else ' unless this changes before its turn'}. {reason}"
+    if "group" not in shape.requirements and (trouble := queue_trouble(pass_.cluster, shape)):
+        return f"stays pending. {trouble}"
+    if shape not in pass_.warnings:
+        known_possible = shape.running or (shape.parking and shape.parking.wakes and not shape.parking.never)
+        pass_.warnings[shape] = None if known_possible else impossibility(pass_.cluster, shape)
+    return pass_.warnings[shape] and f"stays pending. {pass_.warnings[shape]}"

@@ -1,0 +1,150 @@
+"""Checking a producer's request against the cluster, and writing it as the fact that the log will hold."""
+
+from typing import Any
+
+from ...events import log, requests
+from ...events.errors import Refused
+from ...events.files.manifests import object_kind, to_quotas
+from ...events.orders import Receipt
+from ...projections.state.cluster import Cluster
+from ...projections.state.workloads import Workload
+from ..passes.current import Pass
+from . import quota_changes
+from .node_reports import known_node
+from .submission import EACH_HINT, known_job, known_priority, submission_fact
+
+REASON_LENGTH = 1000
+
+
+def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Event]:
+    cluster, key = pass_.cluster, request.key
+    if key and (earlier := cluster.live_keys.get(key, cluster.spent_keys.get(key))) is not None:
+        receipt["repeated"] = True
+        if earlier:
+            receipt["workload"] = earlier
+        return []
+    fact = _fact(pass_, request, receipt)
+    if fact and key:
+        fact["key"] = key
+    return [fact] if fact else []
+
+
+def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Event | None:
+    """None if there is nothing to change."""
+    cluster = pass_.cluster
+    match request:
+        case requests.Submit():
+            fact = submission_fact(cluster, request)
+            receipt["workload"] = fact["workload"]
+            if request.each and any("{}" in word and word != "{}" for word in request.command or ()):
+                receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
+            if request.env is not None:
+                pass_.environments[fact["workload"]] = request.env
+            return fact
+        case requests.Cancel():
+            return _cancelled(cluster, request, receipt)
+        case requests.Update():
+            return _updated(cluster, request, receipt)
+        case requests.FinishExternal():
+            return _finished(cluster, request, receipt)
+        case requests.ApplyQuotas():
+            return _applied(cluster, request, receipt)
+        case requests.DeleteQuotas():
+            kind = object_kind(request.kind)
+            quota_changes.check_deletion(cluster.quotas, kind, request.name)
+            receipt["changes"] = [f"{quota_changes.NOUNS[kind]} {request.name}: deleted"]
+            return {"type": "quotas.deleted", "kind": kind, "name": request.name}
+        case requests.ChangeCapacity():
+            return _capacity_changed(cluster, request)
+        case requests.Cordon():
+            node, reason = known_node(cluster, request.node).name, request.reason[:REASON_LENGTH]
+            return {"type": "node.cordoned", "node": node, "by": "user", "reason": reason, "drain": request.drain}
+        case requests.Uncordon():
+            return {"type": "node.uncordoned", "node": known_node(cluster, request.node).name, "by": "user"}
+        case requests.Leave():
+            return {"type": "client.left", "client": request.client} if request.client in cluster.clients else None
+    raise AssertionError(request)
+
+
+def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:
+    workload_id = receipt["workload"] = known_job(cluster, job)
+    if workload_id not in cluster.workloads:
+        raise Refused(f"Job {job} has already ended: {cluster.ended[workload_id].outcome}.")
+    return cluster.workloads[workload_id]
+
+
+def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> log.Event | None:
+    """Cancelling what has ended is a race that any producer can lose, and no mistake."""
+    workload_id = receipt["workload"] = known_job(cluster, request.workload)
+    if (workload := cluster.workloads.get(workload_id)) is None:
+        receipt["notices"] = [f"Job {request.workload} had already ended: {cluster.ended[workload_id].outcome}."]
+        return None
+    if request.user and workload.user and request.user != workload.user and not request.force:
+        raise Refused(f"{workload.label} belongs to {workload.user}. Use --force to cancel it.")
+    fact: log.WorkloadCancelled = {"type": "workload.cancelled", "workload": workload_id}
+    if request.user:
+        fact["user"] = request.user
+    if request.indexes is not None:
+        fact["indexes"] = sorted(workload.unfinished_among({*request.indexes}))
+        if not fact["indexes"]:
+            return None
+    return fact
+
+
+def _updated(cluster: Cluster, request: requests.Update, receipt: Receipt) -> log.Event:
+    workload = _unfinished(cluster, request.workload, receipt)
+    fact: log.WorkloadUpdated = {"type": "workload.updated", "workload": workload.id}
+    if request.priority is None and request.held is None:
+        raise Refused("An update needs `priority` or `held`.")
+    if request.priority is not None:
+        fact["priority"] = known_priority(cluster, request.priority)
+    if request.held is not None:
+        fact["held"] = request.held
+    if request.held and workload.granted:
+        receipt["notices"] = [f"{workload.label} is running, and goes on. The hold keeps only new starts back."]
+    return fact
+
+
+def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Receipt) -> log.Event:
+    workload = _unfinished(cluster, request.workload, receipt)
+    if workload.shape.kind != "external":
+        raise Refused(f"{workload.label} is not external, so only its node can say that it finished.")
+    running = {
+        index: grant.id
+        for grant in (workload.grants or {}).values()
+        for index in grant.indexes_by_workload("started").get(workload.id, ())
+    }
+    if request.index is None and len(running) > 1:
+        raise Refused(f"index: {workload.label} has {len(running)} tasks running, so say which finished.")
+    index = next(iter(running), 0) if request.index is None else request.index
+    if index not in running:
+        raise Refused(f"{workload.label} is not running: it waits to be admitted, or was preempted.")
+    return {
+        "type": "task.finished",
+        "grant": running[index],
+        "workload": workload.id,
+        "indexes": [index],
+        "exit_code": request.exit_code,
+    }
+
+
+def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) -> log.Event | None:
+    short_form = request.model_dump(include={"queues", "fair_sharing"}, exclude_none=True)
+    quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
+    quota_changes.check_cohorts(cluster.quotas, quotas)
+    receipt["notices"] += quota_changes.flavor_notices(cluster.quotas, quotas)
+    receipt["changes"] = list(quota_changes.changes(cluster.quotas, quotas))
+    fact: Any = {"type": "quotas.applied", **quotas}
+    return fact if receipt["changes"] else None
+
+
+def _capacity_changed(cluster: Cluster, request: requests.ChangeCapacity) -> log.Event:
+    node = known_node(cluster, request.node)
+    if not node.alive:
+        raise Refused(f"Node {node.name} is dead. Its capacity is set when it joins again.")
+    fact: log.NodeCapacityChanged = {"type": "node.capacity_changed", "node": node.name, "capacity": request.resources}
+    if request.labels is not None:
+        fact["labels"] = request.labels
+    if request.taints is not None:
+        fact["taints"] = [taint.logged() for taint in request.taints]
+    return fact

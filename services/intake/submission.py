@@ -1,0 +1,189 @@
+"""Checking a submission against the cluster, and writing it as the log holds it."""
+
+from typing import Any
+
+from ...events import log
+from ...events.errors import Refused, unknown
+from ...events.quota_specs import DEFAULT_QUEUE
+from ...events.requests import Submit
+from ...events.values.amounts import MILLI, Amounts, format_amounts
+from ...events.values.arrays import parse_array
+from ...events.values.durations import format_duration
+from ...projections.state.cluster import Cluster
+from ...projections.state.workloads import Workload
+
+# A line is never put inside an argument, which may be a script that would run it as code.
+EACH_HINT = """To use a line inside an argument, write sh -c '… --lr="$1"' sh {}"""
+
+_FLAGGED: tuple[log.Kind, ...] = ("group", "external", "actor", "rq")
+
+
+def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
+    """Fields that have their default are left out."""
+    kind = _kind(request)
+    bundles = _bundles(request, kind)
+    group = _group(cluster, request, kind, bundles)
+    queue = group.shape.requirements["queue"] if group else _queue(cluster, request.queue)
+    fields: dict[str, Any] = {
+        "name": _name(cluster, request, kind),
+        "user": request.user,
+        "priority": known_priority(cluster, request.priority),
+        "strategy": request.strategy if request.strategy != "PACK" else None,
+        "selector": request.selector and dict(sorted(request.selector.items())),
+        "tolerations": request.tolerations and [toleration.logged() for toleration in request.tolerations],
+        "affinity": request.affinity and request.affinity.model_dump(exclude={"soft"}),
+        "time_s": request.time if group else _time_s(cluster, queue, request.time),
+        "group": group and group.id,
+        "program": _program(request),
+        **_tasks(request, kind),
+        "retries": request.retries,
+        "after": request.after and list(dict.fromkeys(known_job(cluster, job) for job in request.after)),
+        "held": request.held,
+        "client": request.client,
+        "detached": request.detached,
+    }
+    event: Any = {
+        "type": "workload.submitted",
+        "workload": str(cluster.seq + 1),
+        "kind": kind,
+        "queue": queue,
+        "bundles": bundles,
+        **{name: value for name, value in fields.items() if value},
+    }
+    if request.bundle is not None:
+        event["bundle"] = request.bundle
+    if request.restarts != log.DEFAULT_RESTARTS:
+        event["restarts"] = request.restarts
+    logged: log.WorkloadSubmitted = event
+    return logged
+
+
+def known_job(cluster: Cluster, job: str) -> str:
+    if (workload_id := cluster.resolve(job)) is None:
+        recent = (name for name, _ in zip(reversed(cluster.names), range(200), strict=False))
+        raise Refused(f"There is no job {job}.") if job.isdecimal() else unknown("job", job, recent)
+    return workload_id
+
+
+def known_priority(cluster: Cluster, priority: int | str) -> int | str:
+    if isinstance(priority, str) and priority not in cluster.quotas.priority_classes:
+        raise unknown("priority class", priority, cluster.quotas.priority_classes)
+    return priority
+
+
+def _kind(request: Submit) -> log.Kind:
+    flags = request.reserve, request.external, request.actor, request.rq
+    if sum(flags) > 1:
+        raise Refused("A workload can be only one of `reserve`, `external`, `actor` and `rq`.")
+    kind = _FLAGGED[flags.index(True)] if True in flags else "call" if request.payload else "command"
+    if kind == "command" and not (request.command and request.command[0]):
+        raise Refused('command: a workload needs one, such as ["echo", "hi"], unless it is `reserve` or `external`.')
+    if kind in ("call", "actor", "rq") and not (request.payload and request.context):
+        raise Refused(f"A workload of the kind {kind} needs a `payload` and a `context`. Submit it from Python.")
+    if kind != "command" and request.command:
+        raise Refused(f"command: a workload of the kind {kind} runs none.")
+    return kind
+
+
+def _bundles(request: Submit, kind: log.Kind) -> list[Amounts]:
+    if request.bundles is None:
+        default = {} if kind == "actor" else {"cpu": MILLI}
+        bundles = [default if request.resources is None else request.resources] * (request.replicas or 1)
+    elif request.resources is None and request.replicas is None:
+        bundles = request.bundles
+    else:
+        raise Refused("Give `bundles`, or `resources` and `replicas`, but not both.")
+    if len(bundles) > 1 and kind in ("call", "actor", "rq"):
+        raise Refused(f"A workload of the kind {kind} has one bundle. To hold several, make a group.")
+    if request.affinity and kind == "external":
+        raise Refused("affinity: an external workload is placed on no node.")
+    return bundles
+
+
+def _name(cluster: Cluster, request: Submit, kind: log.Kind) -> str | None:
+    name = request.name
+    if name is None:
+        if request.detached:
+            raise Refused("A detached workload needs a name, by which it can be found again.")
+        return None
+    if name.isdecimal():
+        raise Refused(f"name: {name} could be taken for a job's id. Put a letter in it.")
+    namesake = cluster.workloads.get(cluster.names.get(name, ""))
+    if namesake and (kind in ("actor", "group") or namesake.shape.kind in ("actor", "group")):
+        raise Refused(f"name: {name!r} is taken by job {namesake.id}, and the name of an actor or group is unique.")
+    return name
+
+
+def _queue(cluster: Cluster, written: str | None) -> str:
+    book, name = cluster.quotas, written or DEFAULT_QUEUE
+    if name in book.declared or name in book.local_queues or (name == DEFAULT_QUEUE and not book.declared):
+        return name
+    if name != DEFAULT_QUEUE and name in book.queues:
+        return name  # It is being deleted.
+    known = sorted(book.declared | book.local_queues.keys())
+    if name == DEFAULT_QUEUE:
+        listed = ", ".join(known[:8]) + (", …" if len(known) > 8 else "")
+        raise Refused(f"Queues are declared, so a job must name one: {listed}. Set `queue`, --queue or COHORTQ_QUEUE.")
+    raise unknown("queue", name, known or [DEFAULT_QUEUE])
+
+
+def _time_s(cluster: Cluster, name: str, time_s: float | None) -> float | None:
+    if (queue := cluster.quotas.queue_behind(name)) is None:
+        return time_s
+    most_s = queue.spec["max_time_s"]
+    if time_s and most_s and time_s > most_s:
+        raise Refused(f"time: {format_duration(time_s)} is above the {format_duration(most_s)} that {name} allows.")
+    return time_s or queue.spec["default_time_s"] or most_s
+
+
+def _group(cluster: Cluster, request: Submit, kind: log.Kind, bundles: list[Amounts]) -> Workload | None:
+    if request.group is None:
+        if request.bundle is not None:
+            raise Refused("bundle: it needs a `group`.")
+        return None
+    if (workload_id := cluster.resolve(request.group)) is None:
+        raise Refused(f"There is no group {request.group!r}.")
+    if (group := cluster.workloads.get(workload_id)) is None:
+        raise Refused(f"The group {request.group} was removed.")
+    if group.shape.kind != "group":
+        raise Refused(f"{group.label} is not a group.")
+    if kind in ("group", "external") or len(bundles) > 1 or request.affinity:
+        raise Refused("Work in a group is one bundle that runs there. It can't be a group or gang, or name a node.")
+    held = group.shape.bundles
+    if request.bundle is not None:
+        if request.bundle >= len(held):
+            raise Refused(f"bundle: {group.label} has the bundles 0 to {len(held) - 1}, and not {request.bundle}.")
+        held = [held[request.bundle]]
+    if not any(all(bundle.get(name, 0) >= amount for name, amount in bundles[0].items()) for bundle in held):
+        which = "no bundle" if request.bundle is None else f"bundle {request.bundle}"
+        has = "has as much" if request.bundle is None else f"has only {format_amounts(held[0])}"
+        raise Refused(f"It asks for {format_amounts(bundles[0])}, but {which} of {group.label} {has}.")
+    return group
+
+
+def _program(request: Submit) -> dict[str, object]:
+    if request.env and (bad := next((name for name in request.env if "=" in name), None)):
+        raise Refused(f"env: the name {bad.partition('=')[0]!r} is followed by `=`, which no name can hold.")
+    program: dict[str, object] = {}
+    for name in "command", "chdir", "payload", "context", "function":
+        if value := getattr(request, name):
+            program[name] = value
+    if request.env is not None:
+        program["env"] = True
+    return program
+
+
+def _tasks(request: Submit, kind: log.Kind) -> dict[str, object]:
+    """With `each`, an `array` picks some of its lines."""
+    if request.array is None and request.each is None:
+        return {}
+    if kind in ("group", "actor"):
+        raise Refused(f"A workload of the kind {kind} can't be an array.")
+    lines = len(request.each or ())
+    spans, throttle = ([[0, lines, 1]], None) if request.array is None else parse_array(request.array)
+    if request.each:
+        if "{}" not in (request.command or ()):
+            raise Refused(f"each: the command has no argument {{}} for the lines to take the place of. {EACH_HINT}")
+        if range(*spans[-1])[-1] >= lines:
+            raise Refused(f"array: `each` has {lines} lines, so the last index is {lines - 1}.")
+    return {"array": spans, "each": request.each, "throttle": request.throttle or throttle}

@@ -1,0 +1,133 @@
+"""Placement groups: the work inside them, and bundles that were lost."""
+
+from heapq import heapify, heappop, heapreplace
+
+from ...events import log
+from ...projections.state.cluster import Cluster
+from ...projections.state.workloads import BundlePlacement, Grant, Parking, Shape
+from ..admission.hypothetical import WithoutGrants
+from ..passes.current import ADMISSIONS_IN_PASS, Pass
+from ..placement.constraints import unmatched_key
+from ..placement.gpus import pick_devices
+from ..placement.place import could_ever_place, place, request_for_lost_bundles
+from .endings import abandon, return_bundles, stop, work_in
+from .launch import admit, launch, must_wait
+from .parking import park
+
+WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
+
+
+def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
+    """Start the work that its bundles have room for: by priority and age, and what fits passes what doesn't."""
+    line = [(shape.queue_position, shape) for shape in shapes if shape.queue_position]
+    heapify(line)
+    while line and pass_.admissions < ADMISSIONS_IN_PASS:
+        shape = line[0][1]
+        pass_.cause = pass_.agenda.awake[shape]
+        if spot := placement_in_group(pass_.cluster, shape):
+            admit(pass_, shape, {}, [spot])
+        else:
+            park(pass_, shape, WAITS_FOR_ITS_GROUP)
+        if spot and shape.queue_position:
+            heapreplace(line, (shape.queue_position, shape))
+        else:
+            heappop(line)
+
+
+def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]:
+    """The committed bundles that a shape may run in."""
+    group = cluster.workloads[shape.requirements["group"]].own_grant()
+    if group is None:
+        return {}
+    numbers = [shape.requirements["bundle"]] if "bundle" in shape.requirements else range(len(group.placements))
+    selector = shape.requirements.get("selector", {})
+    return {
+        number: placement
+        for number in numbers
+        if (placement := group.placements[number])
+        and placement.phase == "committed"
+        and "node" not in placement.node.cordons  # It is stopping, or can't start anything.
+        and unmatched_key(selector, placement.node.labels) is None
+    }
+
+
+def placement_in_group(cluster: Cluster, shape: Shape) -> log.LoggedPlacement | None:
+    (request,) = shape.bundles
+    usable = usable_bundles(cluster, shape)
+    fitting = [number for number, placement in usable.items() if placement.inside and placement.inside.fits(request)]
+    if not fitting:
+        return None
+    number = min(fitting, key=lambda number: len(usable[number].node.grants))
+    spot: log.LoggedPlacement = {"node": usable[number].node.name, "bundle": number}
+    if (inside := usable[number].inside) and (devices := pick_devices(inside, request)):
+        spot["devices"] = devices
+    return spot
+
+
+def give_up_bundles(pass_: Pass, grant: Grant, bundles: list[int], reason: str) -> None:
+    """Return these bundles, and all that aren't committed. A group that was ready keeps its quota and the rest."""
+    if grant.lost_bundle_at is None and not grant.bundles_in("committed"):
+        abandon(pass_, grant, reason)
+        return
+    for member in work_in(pass_.cluster, grant, bundles):
+        stop(pass_, member, "returned")
+    return_bundles(pass_, grant, sorted({*bundles, *grant.bundles_in("placed", "prepared")}), reason)
+
+
+def replace_lost_bundles(pass_: Pass) -> None:
+    """Place lost bundles again, the older group's first."""
+    cluster, triggers = pass_.cluster, pass_.triggers
+    causes = [*triggers.room_freed.values(), *triggers.node_changed.values(), *triggers.quotas_changed.values()]
+    if not (cluster.incomplete_groups and causes):
+        return
+    pass_.cause = min(causes)
+    broken = sorted(cluster.incomplete_groups.values(), key=lambda grant: int(grant.workload))
+    for age, grant in enumerate(broken):
+        if not _place_lost_bundles(pass_, grant) and (blockers := _deadlocked_with(cluster, grant, broken[age + 1 :])):
+            for blocker in blockers:
+                reason = f"The older group {cluster.workloads[grant.workload].label} needs its bundles."
+                give_up_bundles(pass_, blocker, blocker.bundles_in("committed"), reason)
+            _place_lost_bundles(pass_, grant)
+
+
+def _place_lost_bundles(pass_: Pass, grant: Grant) -> bool:
+    proposals = place(pass_.cluster, request_for_lost_bundles(pass_.cluster, grant))
+    if proposals is None:
+        return False
+    event: log.BundlesPlaced = {
+        "type": "bundle.placed",
+        "grant": grant.id,
+        "workload": grant.workload,
+        "bundles": grant.lost_bundles(),
+        "spots": [proposal.spot() for proposal in proposals],
+    }
+    if must_wait(pass_.cluster, None, event["spots"]):
+        event["held"] = True
+    pass_.record(event)
+    if grant.queue:
+        pass_.triggers.order_changed.setdefault(grant.queue, pass_.cause)
+    if not grant.awaiting_exit:
+        launch(pass_, grant)
+    return True
+
+
+def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> list[Grant]:
+    """The fewest younger groups that hold what this one needs, and themselves need what half-placed groups hold."""
+
+    def placeable(group: Grant) -> bool:
+        return place(cluster, request_for_lost_bundles(cluster, group)) is not None
+
+    def stuck(group: Grant) -> bool:
+        if placeable(group):
+            return False
+        with WithoutGrants(other for other in cluster.incomplete_groups.values() if other is not group):
+            return placeable(group)
+
+    younger = [group for group in younger if any(group.placements)]
+    if not younger or not could_ever_place(cluster, request_for_lost_bundles(cluster, grant)):
+        return []
+    with WithoutGrants(younger):
+        if not placeable(grant):
+            return []
+    with WithoutGrants(list(filter(stuck, reversed(younger)))) as gone:
+        return gone.keep_only_needed(lambda: placeable(grant)) if placeable(grant) else []

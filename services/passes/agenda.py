@@ -1,0 +1,170 @@
+"""The shapes that are awake in a pass, and which of them each queue's strategy tries next.
+
+Freed quota or room doesn't wake every shape that waits for it. It *stirs* their queue, whose shapes then wake one
+at a time, in order, for as long as something is left. So a completion costs little however many shapes wait.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush, heapreplace, nsmallest
+from itertools import count
+
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node
+from ...projections.state.parked import ParkedShapes
+from ...projections.state.quotas import Queue, Tree
+from ...projections.state.workloads import Parking, QueuePosition, Shape
+from ..admission.victim_precheck import VictimPrecheck
+from ..placement.flavors import options_by_group
+
+BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
+PASSERS_TRIED = 64
+
+_Key = tuple[float, ...]
+
+
+@dataclass(slots=True)
+class _WakeCursor:
+    cause: int
+    first: Shape | None = None  # The last shape that woke for being the first in line.
+    rest: list[Shape] | None = None  # Those yet to wake, last first.
+
+
+class Agenda:
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster, self.now = cluster, now
+        self.awake: dict[Shape, int] = {}  # With the fact that woke each.
+        self.queues: dict[Queue, int] = {}  # Those that may have a head to try.
+        self.wake_cursors: dict[Queue, _WakeCursor] = {}
+        self.unsorted: dict[Shape, None] = {}  # Woken, and not yet filed under a queue, which may still change.
+        self.room: dict[Node, int] = {}  # The nodes on which this pass has freed some.
+        self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
+        self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
+        self.tried_up_to: dict[Queue, QueuePosition | tuple[()]] = {}  # Since its tree was last unparked.
+        self._revived: dict[Queue, list[tuple[QueuePosition, int, Shape]]] = {}
+        self._pushes = count()
+        self._latest_push: dict[Shape, int] = {}  # Earlier entries of a shape in a heap are dropped.
+        self._victims = VictimPrecheck(cluster)
+        self._strict_heads: dict[Queue, Shape] = {}  # The last that was tried.
+
+    def wake(self, shape: Shape, cause: int) -> None:
+        if shape.waiting.members:
+            self.awake.setdefault(shape, cause)
+            self.unsorted[shape] = None
+
+    def wake_in_turn(self, queue: Queue, cause: int) -> None:
+        self.queues.setdefault(queue, cause)
+        self.wake_cursors[queue] = _WakeCursor(cause)
+
+    def file(self, shape: Shape, queue: Queue, cause: int) -> None:
+        """Have a shape tried in its turn."""
+        self.queues.setdefault(queue, self.awake.setdefault(shape, cause))
+        push = self._latest_push[shape] = next(self._pushes)
+        heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), push, shape))
+        if shape.queue_position and shape.queue_position in queue.infeasible.members:
+            heappush(self._revived.setdefault(queue, []), (shape.queue_position, push, shape))
+
+    def backfill_candidates(self, queue: Queue, shapes: list[Shape]) -> list[Shape]:
+        """Of shapes that are held back, Backfill tries a bounded number, and more whenever one of them passes."""
+        if queue.spec["strategy"] != "Backfill":
+            return shapes
+        return nsmallest(PASSERS_TRIED, shapes, key=partial(self._key, queue))
+
+    def head(self, queue: Queue) -> Shape | None:
+        """The shape to try next, or None if the queue rests."""
+        strategy, first = queue.spec["strategy"], self.first_in_line(queue)
+        if queue in self.wake_cursors:
+            self._wake_next(queue, first)
+        if first is None:
+            return None
+        if first in self.awake:
+            return first
+        if strategy == "StrictFIFO":  # What was freed while it stood behind another didn't wake it.
+            tried, self._strict_heads[queue] = self._strict_heads.get(queue), first
+            return first if first is not tried or first.parking == BEHIND_THE_HEAD else None
+        if strategy == "Backfill" and first is not queue.reserver:
+            return first
+        return self.next_awake(queue)
+
+    def first_in_line(self, queue: Queue) -> Shape | None:
+        """A shape that could never fit is in line again for as long as it is awake."""
+        revived = self._revived.get(queue)
+        while revived:
+            queue_position, _, shape = revived[0]
+            if shape in self.awake and queue.infeasible.members.get(queue_position) is shape:
+                if not queue.line.members or queue_position < queue.line.first_key():
+                    return shape
+                break
+            heappop(revived)
+        return queue.line.first() if queue.line.members else None
+
+    def next_awake(self, queue: Queue) -> Shape | None:
+        heap = self._heaps.get(queue)
+        while heap:
+            key, push, shape = heap[0]
+            if push != self._latest_push[shape] or shape not in self.awake or not shape.waiting.members:
+                heappop(heap)
+            elif key != (fresh := self._key(queue, shape)):
+                heapreplace(heap, (fresh, push, shape))
+            else:
+                return shape
+        return None
+
+    def _key(self, queue: Queue, shape: Shape) -> _Key:
+        """The queue's order. In Backfill, that of those who would pass: by wait over time limit, highest first."""
+        assert shape.queue_position
+        if queue.spec["strategy"] != "Backfill":
+            return shape.queue_position
+        time_s = shape.requirements.get("time_s")
+        urgency = (self.now - shape.waiting.first().since) / time_s if time_s else -1
+        return shape.queue_position[0], -urgency, shape.queue_position[1]
+
+    def _wake_next(self, queue: Queue, first: Shape | None) -> None:
+        cursor, key = self.wake_cursors[queue], partial(self._key, queue)
+        if first and (first in self.awake or first is not cursor.first):
+            cursor.first = first
+            self.awake.setdefault(first, cursor.cause)
+            return
+        sleepers = self._wakeable(queue) if queue.spec["strategy"] != "StrictFIFO" else []
+        if cursor.rest is None:
+            cursor.rest = sorted({shape for each in sleepers for shape in each.shapes} - {first}, key=key, reverse=True)
+        while sleepers and cursor.rest:
+            shape = cursor.rest[-1]
+            if shape not in self.awake and self.may_start(queue, shape):
+                if not ((ahead := self.next_awake(queue)) and key(ahead) < key(shape)):
+                    self.file(cursor.rest.pop(), queue, cursor.cause)
+                return
+            cursor.rest.pop()
+        del self.wake_cursors[queue]
+
+    def _wakeable(self, queue: Queue) -> list[ParkedShapes]:
+        """Those of its sets of parked shapes for which something is left."""
+        hopeful = []
+        if (parked := queue.parked["nodes"]).shapes and self.has_room_for_any(parked):
+            hopeful.append(parked)
+        if (parked := queue.parked["quota"]).shapes and all(map(queue.has_some, parked.needed_by_all())):
+            hopeful.append(parked)
+        return hopeful
+
+    def has_room_for_any(self, parked: ParkedShapes) -> bool:
+        needed = parked.needed_by_all()
+        return any(all(node.free.get(resource, 0) > 0 for resource in needed) for node in self.room)
+
+    def has_room_for(self, shape: Shape) -> bool:
+        """Victims may make up what a freed node lacks."""
+        preempts = self.may_preempt(shape)
+        return any(preempts or any(map(node.fits, shape.bundles)) for node in self.room)
+
+    def may_preempt(self, shape: Shape) -> bool:
+        return bool(shape.queue and shape.queue.preempts and self._victims.any_possible(shape.queue, shape.priority))
+
+    def may_start(self, queue: Queue, shape: Shape) -> bool:
+        """Far cheaper than a try: whether what a parked shape was short of is there now."""
+        wakes = shape.parking.wakes if shape.parking else ()
+        if shape.parking and shape.parking.reason == "order":
+            return False  # Whatever frees quota wakes the likeliest of these itself.
+        if wakes and (self.may_preempt(shape) or ("nodes" in wakes and self.has_room_for(shape))):
+            return True
+        groups = options_by_group(self.cluster, queue, shape) if "quota" in wakes else [[]]
+        return all(any(queue.fits(option.charge) for option in options) for options in groups)

@@ -1,0 +1,63 @@
+"""What a workload does about its preferred node.
+
+| the node is | with no flag | with the flag |
+|---|---|---|
+| free enough | runs there | runs there |
+| busy, or cordoned | waits for it | `spill_on_busy`: runs anywhere. `fail_on_busy`: fails |
+| dead, unknown, too small or barred | fails | `spill_on_failure`: runs anywhere |
+"""
+
+from ...events.errors import suggestion
+from ...events.values.amounts import format_amounts
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node, room_of
+from ...projections.state.workloads import Shape
+from .constraints import unmatched_key, untolerated
+from .flavors import matching_by_group
+from .gpus import share_out
+
+
+def preference(cluster: Cluster, shape: Shape) -> tuple[Node | None, bool]:
+    """The preferred node if it is of any use, and whether no other will do."""
+    affinity = shape.requirements["affinity"]
+    if _unusable(cluster, shape):
+        return None, not affinity["spill_on_failure"]
+    return cluster.nodes.by_name[affinity["node"]], not affinity["spill_on_busy"]
+
+
+def affinity_failure(cluster: Cluster, shape: Shape) -> str | None:
+    """Why its affinity fails this shape now, if it does."""
+    affinity = shape.requirements.get("affinity")
+    if affinity is None:
+        return None
+    if fault := _unusable(cluster, shape):
+        hint = "" if affinity["node"] in cluster.nodes.by_name else suggestion(affinity["node"], cluster.nodes.by_name)
+        return None if affinity["spill_on_failure"] else f"Its node {affinity['node']} {fault}.{hint}"
+    node = cluster.nodes.by_name[affinity["node"]]
+    if affinity["fail_on_busy"] and not (node.ready and share_out(node, shape.bundles)):
+        return f"Its node {node.name} is busy, and it was told to fail then."
+    return None
+
+
+def _unusable(cluster: Cluster, shape: Shape) -> str | None:
+    node = cluster.nodes.by_name.get(shape.requirements["affinity"]["node"])
+    if node is None:
+        return "is unknown"
+    if not node.alive:
+        return "is dead"
+    if key := unmatched_key(shape.requirements.get("selector", {}), node.labels):
+        return f"doesn't match its selector on {key}"
+    for options in matching_by_group(cluster, shape.queue, shape) if shape.queue else ():
+        flavors = [cluster.quotas.flavor(name) for option in options for name in option.flavors.values()]
+        if flavors and not any(flavor["labels"].items() <= node.labels.items() for flavor in flavors):
+            return "has the labels of no flavor that it can take"
+    groups = shape.queue.group_of.values() if shape.queue else ()
+    lent = [
+        each for group in groups for name in group["flavors"] for each in cluster.quotas.flavor(name)["tolerations"]
+    ]
+    if taint := untolerated(node.taints, shape.requirements.get("tolerations", []) + lent):
+        return f"has the taint {taint['key']}, which it doesn't tolerate"
+    if not share_out(room_of(node.capacity), shape.bundles):
+        has = {resource: node.capacity.get(resource, 0) for resource in shape.request}
+        return f"is too small: it has {format_amounts(has)}, and {format_amounts(shape.request)} is asked"
+    return None

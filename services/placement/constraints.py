@@ -1,0 +1,33 @@
+"""Selectors and taints."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...events.quota_specs import FlavorSpec, Taint, Toleration
+
+Selector = Mapping[str, Sequence[str]]
+
+
+def unmatched_key(selector: Selector, labels: Mapping[str, str]) -> str | None:
+    return next((key for key, allowed in selector.items() if labels.get(key) not in allowed), None)
+
+
+def untolerated(taints: Iterable[Taint], tolerations: Sequence[Toleration]) -> Taint | None:
+    for taint in taints:
+        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in tolerations):
+            return taint
+    return None
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration["key"] in ("", taint["key"])
+        and toleration["value"] in (None, taint["value"])
+        and toleration["effect"] in ("", taint["effect"])
+    )
+
+
+def flavor_matches(flavor: FlavorSpec, selector: Selector, tolerations: Sequence[Toleration]) -> bool:
+    """Unlike a node, a flavor needs to agree only on the keys that it has."""
+    if any(key in selector and value not in selector[key] for key, value in flavor["labels"].items()):
+        return False
+    return not (flavor["taints"] and untolerated(flavor["taints"], [*tolerations, *flavor["tolerations"]]))

@@ -1,0 +1,81 @@
+"""What must hold between any two passes, whichever rules decided them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ...events.values.amounts import GPU, MILLI
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Room
+
+
+def violations(cluster: Cluster) -> Iterator[str]:
+    """A lowered quota or a shrunk node may be exceeded, so `overdrafts` checks limits at each admission instead."""
+    yield from _books(cluster)
+    yield from _tasks(cluster)
+
+
+def overdrafts(cluster: Cluster, grant_id: int) -> Iterator[str]:
+    """The limits that a grant exceeds, just after its admission."""
+    grant = cluster.grants[grant_id]
+    if grant.queue:
+        for flavor_resource in grant.queue.limited(grant.charge):
+            if grant.queue.free(flavor_resource) < 0:
+                flavor, resource = flavor_resource
+                yield f"Grant {grant.id} exceeds the {resource} that {grant.queue.name} may have of {flavor}."
+    for placement in filter(None, grant.placements):
+        left = [
+            *(placement.room.free[name] for name in placement.bundle),
+            *(placement.room.devices[gpu] for gpu in placement.devices),
+        ]
+        if min(left, default=0) < 0:
+            yield f"Grant {grant.id} overcommits the node {placement.node.name}."
+
+
+def _books(cluster: Cluster) -> Iterator[str]:
+    """What queues, nodes and bundles count as used is what their grants hold."""
+    charged: dict[str, Counter[tuple[str, str]]] = {name: Counter() for name in cluster.quotas.queues}
+    taken: dict[Room, Counter[str]] = {}
+    sizes: dict[Room, tuple[str, dict[str, int]]] = {
+        node: (f"The node {node.name}", node.capacity) for node in cluster.nodes.by_incarnation.values()
+    }
+    for grant in cluster.grants.values():
+        if grant.queue and not grant.stopped:
+            charged[grant.queue.name].update(grant.charge)
+        for rank, placement in enumerate(grant.placements):
+            if placement is None:
+                continue
+            if not placement.node.alive:
+                if not grant.stopped and (grant.ranks is None or rank in grant.ranks):
+                    yield f"Grant {grant.id} is on the dead node {placement.node.name}."
+                continue
+            if len(placement.devices) != -(-placement.bundle.get(GPU, 0) // MILLI):
+                yield f"Grant {grant.id} has the wrong number of GPUs."
+            if placement.inside:
+                sizes[placement.inside] = f"A bundle of the group {grant.workload}", placement.bundle
+            if not grant.stopped:
+                taken.setdefault(placement.room, Counter()).update(placement.bundle)
+    for name, queue in cluster.quotas.queues.items():
+        if Counter(queue.used) != charged[name]:
+            yield f"The queue {name} counts {queue.used} as used, but its grants hold {dict(charged[name])}."
+    for room, (what, size) in sizes.items():
+        if Counter({name: size.get(name, 0) - free for name, free in room.free.items()}) != taken.pop(room, Counter()):
+            yield f"{what} has {room.free} free, which its size and its grants don't add up to."
+    if taken:
+        yield "Work runs in a bundle or on a node that is gone."
+
+
+def _tasks(cluster: Cluster) -> Iterator[str]:
+    """Each unfinished task waits or is in one grant, and each waiting shape is parked."""
+    granted = Counter(
+        task for grant in cluster.grants.values() for task, state in grant.tasks.items() if state != "void"
+    )
+    for (workload_id, index), grants in granted.items():
+        workload = cluster.workloads.get(workload_id)
+        if grants > 1 or workload is None or workload.unstarted.holds(index):
+            yield f"Task {index} of job {workload_id} is granted, and also waits, has ended or has another grant."
+    running = Counter(workload_id for workload_id, _ in granted)
+    for workload in cluster.workloads.values():
+        if not 0 < workload.unfinished == sum(map(len, workload.unstarted)) + running[workload.id]:
+            yield f"Job {workload.id} counts {workload.unfinished} unfinished tasks, which isn't what waits and runs."
+        if workload.startable and workload.shape.parking is None and not cluster.paused:
+            yield f"Job {workload.id} waits, but is not parked."

@@ -1,0 +1,174 @@
+"""What a log says about the work itself, apart from how it was scheduled: what came when, and how long it ran."""
+
+from collections import Counter, defaultdict
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from ....events import log
+from ....projections.state.cluster import Cluster
+from ....projections.state.workloads import Grant, TaskId, Workload
+from ...intake.quota_changes import NOUNS, objects
+from ...simulation import Run
+from ..verify import unstamped
+
+Arrival = dict[str, Any]
+
+_ARRIVALS = ("workload.submitted", "workload.updated", "quotas.", "node.")
+_INTERRUPTIONS = ("stopped", "lost", "node_fault")
+
+
+class Moment(NamedTuple):
+    """Arrivals of one moment are played in one pass."""
+
+    time: float
+    first_seq: int  # Of the recorded pass.
+    afterwards: bool = False  # The rerun gets the chance to come to this by itself.
+
+
+class Interval(NamedTuple):
+    began_at: float
+    ended_at: float
+
+
+class Recording:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._older = set(cluster.workloads)  # Submitted before the log's start, so left out.
+        self.opening = _facts_that_make(cluster)
+        self.arrivals: list[tuple[Moment, Arrival]] = []
+        self.runs: dict[TaskId, list[Run]] = {}  # The attempts that ended by themselves.
+        self.spans: dict[
+            TaskId, Interval
+        ] = {}  # For a task with no such last attempt: from its first start to its end.
+        self.interrupted_s: dict[tuple[TaskId, int], float] = {}  # How far an attempt got, by those that came before.
+        self.last_work_pass = 0  # In which the last task ended that had begun.
+        self._pass = 0
+        self.unstarted_tasks = 0
+        self._first_starts: dict[TaskId, float] = {}
+        self._last_starts: dict[TaskId, float] = {}
+        self._accounted_until: dict[int, float] = {}  # By grant.
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # By queue, as are the attempts.
+        self._attempts: Counter[str] = Counter()
+
+    def note(self, event: log.Event) -> None:
+        """See an event, just before it is folded."""
+        fields: Any = event
+        cluster, now, self._pass = self._cluster, event["time"], event["pass"]
+        if fields.get("workload") in self._older:
+            return
+        workload = cluster.workloads.get(fields.get("workload"))
+        if event["type"].startswith(_ARRIVALS) and "cause" not in event:
+            self.arrivals.append((Moment(now, self._pass), unstamped(event)))
+        elif event["type"] == "grant.cleared":
+            self._accounted_until[event["grant"]] = now
+        elif workload is None:
+            return
+        elif event["type"] == "task.started":
+            for index in event["indexes"]:
+                self._first_starts.setdefault((workload.id, index), now)
+                self._last_starts[workload.id, index] = now
+        elif event["type"] == "bundle.committed":
+            self._first_starts.setdefault((workload.id, 0), now)
+        elif event["type"] == "task.finished":
+            self._finished(event, workload, cluster.grants[event["grant"]])
+        elif event["type"] == "task.requeued" and event["attempted"]:
+            self._requeued(workload, event["indexes"], now)
+        elif event["type"] == "task.ended" and event["outcome"] == "cancelled":
+            self._cut_short(workload, event["indexes"], Moment(now, self._pass))
+        elif event["type"] == "task.ended":
+            self._note_spans(workload, event["indexes"], now)
+        elif event["type"] == "workload.ended":
+            self._cut_short(workload, None, Moment(now, self._pass, afterwards=event["outcome"] != "cancelled"))
+
+    def _finished(self, event: log.TaskFinished, workload: Workload, grant: Grant) -> None:
+        """An attempt lasts as long as it held its slot, so the delays of starting and reporting are played too."""
+        if grant.ranks and len(grant.ranks) > 1:
+            return
+        indexes, since = event["indexes"], self._accounted_until.pop(grant.id, grant.admitted_at)
+        held_s = event["time"] - since
+        if len(grant.tasks) > len(indexes):  # A lease goes on, and its reports come in batches.
+            held_s = min(held_s, event.get("seconds", held_s))
+            self._accounted_until[grant.id] = since + held_s
+        outcome, limit_s = grant.failure or event, grant.shape.requirements.get("time_s")
+        if outcome.get("ending") in _INTERRUPTIONS:
+            return
+        seconds = held_s / len(indexes)
+        if limit_s and outcome.get("ending") != "timeout":
+            seconds = min(seconds, limit_s)
+        exit_code = 0 if outcome["exit_code"] == 0 and "ending" not in outcome else outcome["exit_code"] or 1
+        for index in indexes:
+            self.runs.setdefault((workload.id, index), []).append(Run(seconds, exit_code))
+            self._first_starts.pop((workload.id, index), None)
+            self._last_starts.pop((workload.id, index), None)
+        self._seconds[workload.shape.requirements["queue"]] += held_s
+        self._attempts[workload.shape.requirements["queue"]] += len(indexes)
+        self.last_work_pass = self._pass
+
+    def _requeued(self, workload: Workload, indexes: list[int], now: float) -> None:
+        for index in indexes:
+            if (began_at := self._last_starts.pop((workload.id, index), None)) is not None:
+                self.interrupted_s[(workload.id, index), workload.attempts_of(index).attempts] = now - began_at
+
+    def _cut_short(self, workload: Workload, only: list[int] | None, moment: Moment) -> None:
+        """Tasks end, though not by themselves."""
+        if not workload.unfinished:
+            return
+        granted = [
+            index
+            for grant in (workload.grants or {}).values()
+            for workload_id, index in grant.tasks
+            if workload_id == workload.id
+        ]
+        indexes = [*granted, *(workload.attempt_counts or ()), 0] if only is None else only
+        running = [
+            index for index in self._note_spans(workload, indexes, moment.time) if not workload.unstarted.holds(index)
+        ]
+        self.unstarted_tasks += (workload.unfinished if only is None else len(only)) - len(running)
+        withdrawal: Arrival = {"type": "workload.cancelled", "workload": workload.id}
+        self.arrivals.append((moment, withdrawal if only is None else withdrawal | {"indexes": only}))
+
+    def _note_spans(self, workload: Workload, indexes: list[int], now: float) -> list[int]:
+        """Returns those of the tasks that had begun."""
+        begun = [index for index in dict.fromkeys(indexes) if (workload.id, index) in self._first_starts]
+        for index in begun:
+            self.spans[workload.id, index] = Interval(self._first_starts.pop((workload.id, index)), now)
+            self.last_work_pass = self._pass
+        return begun
+
+    def close(self) -> None:
+        """The log ends after its last pass, so what arrived in that pass gets its chance."""
+        self._pass = self._cluster.seq + 1
+        end = Moment(self._cluster.now, self._pass, afterwards=True)
+        for workload in self._cluster.workloads.values():
+            if workload.id not in self._older:
+                self._cut_short(workload, None, end)
+        self.arrivals.sort(key=itemgetter(0))
+
+    def usual_run_s(self, queue: str) -> float | None:
+        return self._seconds[queue] / self._attempts[queue] if self._attempts[queue] else None
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"Tasks that started and never finished ({len(self.spans):,}) were cancelled, lost or still running. "
+            "Each runs for as long as the log shows.",
+            f"Tasks that were still waiting when they were cancelled or the log ended ({self.unstarted_tasks:,}) leave "
+            "at that same time. If they start before it, they take their queue's mean run time.",
+        ]
+        if self._older:
+            notes.append(f"Jobs that were submitted before the log's start ({len(self._older):,}) are left out.")
+        return notes
+
+
+def _facts_that_make(cluster: Cluster) -> list[Arrival]:
+    """The quotas and nodes of a log whose start has expired."""
+    if not cluster.seq:
+        return []
+    book = cluster.quotas
+    quotas: dict[str, object] = {kind: dict(objects(book, kind)) for kind in NOUNS}
+    facts: list[Arrival] = [{"type": "quotas.applied", **quotas, "fair_sharing": book.fair_sharing}]
+    for node in cluster.nodes.by_incarnation.values():
+        joined = {"node": node.name, "incarnation": node.incarnation, "address": node.address, "taints": node.taints}
+        facts.append({"type": "node.joined", **joined, "capacity": dict(node.capacity), "labels": node.labels})
+        for by, reason in node.cordons.items():
+            facts.append({"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False})
+    return facts

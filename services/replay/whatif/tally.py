@@ -1,0 +1,137 @@
+"""How each queue fared. What happened and what would have are measured by this same code."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from math import ceil
+from statistics import fmean
+from typing import Any, NamedTuple, TypedDict
+
+from ....events.log import Event
+from ....events.values.amounts import PODS, Amounts
+from ....projections.state.cluster import Cluster
+from ....projections.state.task_ranges import TaskRanges
+
+
+class QueueSummary(TypedDict):
+    """A task's wait is from its submission to its first start."""
+
+    started: int
+    never_started: int
+    mean_wait_s: float | None
+    p95_wait_s: float | None
+    worst_wait_s: float | None
+    preemptions: int
+    utilisation: dict[str, float]  # Its share of what the nodes had, from the first submission to the last end.
+
+
+class RunSummary(TypedDict):
+    makespan_s: float  # From the first submission to the last end.
+    queues: dict[str, QueueSummary]
+
+
+class _Submission(NamedTuple):
+    queue: str
+    at: float
+    request: Amounts
+    unstarted: TaskRanges
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.admissions: dict[str, None] = {}  # Workloads, in the order that they were first admitted.
+        self._submissions: dict[str, _Submission] = {}
+        self._tasks: Counter[str] = Counter()
+        self._waits_s: defaultdict[str, list[float]] = defaultdict(list)
+        self._preemptions: Counter[str] = Counter()
+        self._holding: dict[int, tuple[_Submission, float]] = {}  # By grant, with since when.
+        self._used: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._capacities: list[tuple[float, Amounts, Amounts]] = []  # Of nodes and of quotas, from each time on.
+        self._began_at: float | None = None
+        self._ended_at = 0.0
+
+    def count(self, events: Iterable[Event], cluster: Cluster) -> None:
+        """See the events of one moment, and the state after them."""
+        reshaped = not self._capacities
+        event: Any
+        for event in events:
+            kind, now = event["type"], event["time"]
+            reshaped |= kind.startswith(("node.", "quotas."))
+            if kind == "workload.submitted":
+                self._submit(event, cluster)
+            elif kind == "lease.extended":
+                self.admissions |= dict.fromkeys(event["tasks"])
+            if not (submission := self._submissions.get(event.get("workload"))):
+                continue
+            if kind == "workload.admitted":
+                self.admissions[event["workload"]] = None
+                if not any("bundle" in spot for spot in event["spots"]):  # Work in a group uses what the group holds.
+                    self._holding[event["seq"]] = submission, now
+            elif kind in ("task.started", "bundle.committed"):
+                first_starts = submission.unstarted.take(event.get("indexes", [0]))
+                self._waits_s[submission.queue] += [now - submission.at] * first_starts
+            elif kind == "workload.preempted":
+                self._preemptions[submission.queue] += 1
+            if event.get("grant") in self._holding and event["grant"] not in cluster.grants:
+                self._release(event["grant"], now)
+        if reshaped:
+            self._capacities.append((cluster.now, *_capacities(cluster)))
+
+    def _submit(self, event: Any, cluster: Cluster) -> None:
+        queue = cluster.quotas.queue_behind(event["queue"])
+        name = queue.name if queue else event["queue"]
+        request: Counter[str] = sum(map(Counter, event["bundles"]), Counter())
+        indexes = TaskRanges(range(*span) for span in reversed(event.get("array", [[0, 1, 1]])))
+        self._submissions[event["workload"]] = _Submission(name, event["time"], request, indexes)
+        self._tasks[name] += sum(map(len, indexes))
+        if self._began_at is None:
+            self._began_at = self._ended_at = event["time"]
+
+    def _release(self, grant: int, now: float) -> None:
+        submission, since = self._holding.pop(grant)
+        for resource, amount in submission.request.items():
+            self._used[submission.queue][resource] += amount * (now - since)
+        self._ended_at = now
+
+    def close(self, cluster: Cluster) -> None:
+        for grant in list(self._holding):
+            self._release(grant, cluster.now)
+
+    def result(self) -> RunSummary:
+        available = self._available()
+        results: dict[str, QueueSummary] = {}
+        for queue, tasks in sorted(self._tasks.items()):
+            waits_s, used = sorted(self._waits_s[queue]), sorted(self._used[queue].items())
+            results[queue] = {
+                "started": len(waits_s),
+                "never_started": tasks - len(waits_s),
+                "mean_wait_s": fmean(waits_s) if waits_s else None,
+                "p95_wait_s": waits_s[ceil(0.95 * len(waits_s)) - 1] if waits_s else None,
+                "worst_wait_s": waits_s[-1] if waits_s else None,
+                "preemptions": self._preemptions[queue],
+                "utilisation": {name: amount / available[name] for name, amount in used if available[name]},
+            }
+        return {"makespan_s": self._ended_at - (self._began_at or 0.0), "queues": results}
+
+    def _available(self) -> defaultdict[str, float]:
+        """What the living nodes had. Of a resource that none ever had, as external work may use, all the quota."""
+        available: defaultdict[str, float] = defaultdict(float)
+        real = {resource for _, on_nodes, _ in self._capacities for resource in +Counter(on_nodes)}
+        until = self._ended_at
+        for since, on_nodes, in_quotas in reversed(self._capacities):
+            since = min(until, max(since, self._began_at or 0.0))
+            for resource in on_nodes | in_quotas:
+                amount = (on_nodes if resource in real else in_quotas).get(resource, 0)
+                available[resource] += amount * (until - since)
+            until = since
+        return available
+
+
+def _capacities(cluster: Cluster) -> tuple[Amounts, Amounts]:
+    on_nodes: Counter[str] = Counter()
+    in_quotas: Counter[str] = Counter()
+    for node in cluster.nodes.by_incarnation.values():
+        on_nodes.update(node.capacity)
+    for tree in cluster.quotas.trees:
+        for (_, resource), amount in tree.root.quota.items():
+            in_quotas[resource] += amount * (resource != PODS)
+    return on_nodes, in_quotas

@@ -1,0 +1,123 @@
+"""What flags and files become, with no cluster."""
+
+import os
+
+import click
+import pytest
+
+from cohortq.cli.commands.submit import submit
+from cohortq.cli.jobspec.spec import read_job_spec
+from cohortq.events.errors import Refused
+from cohortq.events.requests import Submit
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(*args):
+    typed = submit.make_context("submit", list(args)).params
+    return read_job_spec(typed.pop("command"), typed.pop("file"), typed)
+
+
+def job(*args):
+    [request] = read(*args).jobs
+    return Submit.model_validate(request)
+
+
+def test_a_job_asks_for_one_cpu_besides_what_its_flags_ask_for():
+    asked = job("--gpus", "0.5", "--mem", "4Gi", "--resource", "licence=1,disk=2", "--", "true").resources
+    assert asked == {"cpu": 1000, "gpu": 500, "memory": 4 << 30, "licence": 1000, "disk": 2000}
+    assert job("--cpus", "0", "--", "true").resources == {}
+
+
+def test_the_ranks_of_a_gang_go_to_distinct_nodes_unless_told_otherwise():
+    assert (job("--nodes", "2", "--", "true").replicas, job("--nodes", "2", "true").strategy) == (2, "STRICT_SPREAD")
+    assert job("--nodes", "2", "--strategy", "pack", "--", "true").strategy == "PACK"
+
+
+def test_all_after_the_dashes_is_the_command_untouched():
+    command = ["ls", "--name", "--", "", "a b", "*", "$HOME", "--help"]
+    assert job("--", *command).command == command
+    assert job("--name", "n", "echo", "hi").command == ["echo", "hi"]
+
+
+def test_a_job_gets_the_environment_less_what_only_holds_here(monkeypatch):
+    local = {"DISPLAY": ":0", "SSH_AUTH_SOCK": "/s", "TMPDIR": "/t", "COHORTQ_URL": "redis://:pw@h", "ODD": "\udcff"}
+    for name, value in (local | {"KEPT": "yes"}).items():
+        monkeypatch.setenv(name, value)
+    assert job("--", "true").env.keys() & {*local, "KEPT"} == {"KEPT"}
+    assert job("--clean-env", "--env", "A=b=c", "--env", "TMPDIR", "--", "true").env == {"A": "b=c", "TMPDIR": "/t"}
+
+
+def test_the_usual_queue_yields_to_a_named_one(monkeypatch):
+    monkeypatch.setenv("COHORTQ_QUEUE", "usual")
+    assert (job("--", "true").queue, job("--queue", "other", "--", "true").queue) == ("usual", "other")
+
+
+@pytest.mark.parametrize(
+    "saved", [b"a b\n\xc3\xa9\n", b"\xef\xbb\xbfa b\r\n\r\n\xc3\xa9", "a b\r\né\r\n \r\n".encode("utf-16")]
+)
+def test_each_reads_lines_however_they_were_saved(tmp_path, saved):
+    (tmp_path / "lines").write_bytes(saved)
+    assert job("--each", "lines", "--", "echo", "{}").each == ["a b", "é"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--cpus two -- true", "--cpus: cpu: 'two' is not an amount"),
+        ("--mem 4096 -- true", "--mem: 4096 would be bytes"),
+        ("--cpus 2 --resource cpu=3 -- true", "--resource: cpu is asked for twice"),
+        ("--time soon -- true", "--time: 'soon' is not a duration"),
+        ("--array 9-1 -- true", "--array: The array's range 9-1"),
+        ("--each absent -- true", "--each: absent can't be read"),
+        (f"--each {os.devnull} -- true", "has no lines"),
+        ("--env A_NAME_ALONE -- true", "--env: 'A_NAME_ALONE' must be written as KEY=VALUE"),
+        ("--soft -- true", "--soft needs --node"),
+        ("-- echo caf\udce9", "is not UTF-8"),
+        ("--name n", "nothing to run"),
+        ("python train.py --name n", "Put -- before the command 'python'"),
+        ("python train.py --epochs 3", "If it belongs to your command, put -- before that"),
+        ("a.yaml b.yaml", "one FILE"),
+        ("absent.yaml", "absent.yaml can't be read"),
+    ],
+)
+def test_a_mistake_is_named_by_its_flag(args, message):
+    with pytest.raises((Refused, click.UsageError)) as refusal:
+        read(*args.split())
+    assert message in str(refusal.value)
+
+
+def test_a_job_of_a_file_follows_those_it_waits_for_and_flags_win(tmp_path):
+    (tmp_path / "jobs.yaml").write_text("""
+jobs:
+  - {name: last, command: [c], after: [middle, older], queue: a, chdir: sub, env: {N: 1}}
+  - {name: first, command: [a], resources: {gpus: 1}}
+  - {name: middle, command: [b], after: first}
+""")
+    first, middle, last = map(Submit.model_validate, read("jobs.yaml", "--queue", "b", "--mem", "1G").jobs)
+    assert (first.name, middle.name, last.name) == ("first", "middle", "last")
+    assert (last.queue, last.chdir, last.env["N"]) == ("b", str(tmp_path / "sub"), "1")
+    assert (first.resources, last.resources) == ({"gpu": 1000, "memory": 10**9}, {"cpu": 1000, "memory": 10**9})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("jobs:\n- command: [a]\n- name: b\n  comand: [b]", "line 4: jobs[1].comand: there is no such field. Did you"),
+        ("jobs:\n- command: a b", "line 2: jobs[0].command: it must be a list"),
+        ("jobs:\n- {name: a, after: b}\n- {name: b, after: a}", "line 2: jobs[0].after: a waits for b waits for a"),
+        ("jobs:\n- {name: a}\n- {name: a}\n- {after: a}", "line 4: jobs[2].after: 2 jobs in this file are named 'a'"),
+        ("jobs: {a: 1}", "line 1: jobs: it must be a list"),
+        ("queues: {a: {quota: {cpu: x}}}\njobs: [{command: [a]}]", "line 1: queues.a.quota"),
+        ("queues: {a: {}}", "has no `jobs`"),
+        ("#!/bin/sh\necho hi", "put -- before it"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named_by_its_line_and_field(tmp_path, text, message):
+    (tmp_path / "jobs.yaml").write_text(text)
+    with pytest.raises(Refused) as refusal:
+        read("jobs.yaml")
+    assert message in str(refusal.value)

@@ -1,0 +1,59 @@
+import time
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cohortq.events.errors import Refused
+from cohortq.events.moments import When, parse_when
+
+NOON = datetime(2030, 6, 15, 12, tzinfo=UTC).timestamp()
+HOUR = 3600
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _two_hours_east():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "EAST-2")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("written", "hours_before_noon"),
+    [
+        ("2h ago", 2),
+        (" 1 hour 30 min AGO ", 1.5),
+        ("now", 0),
+        ("13:00", 1),
+        ("3:00", 11),
+        ("15:00:00", 23),
+        ("11:00Z", 1),
+        ("2030-06-15T10:00:00Z", 2),
+        ("2030-06-15 10:00+01:00", 3),
+        ("2030-06-15t10:00", 4),
+        ("2030-06-15", 14),
+    ],
+)
+def test_a_time_is_local_unless_it_says_otherwise_and_a_time_of_day_is_in_the_past(written, hours_before_noon):
+    assert parse_when(written, NOON) == When(time=NOON - hours_before_noon * HOUR)
+
+
+def test_a_whole_number_is_a_sequence_number():
+    assert parse_when("20300615") == When(seq=20300615)
+
+
+@pytest.mark.parametrize("written", ["", "soon", "25:00", "-3", "2h", "2030-13-01", "0001-01-01"])
+def test_anything_else_is_refused_with_examples(written):
+    with pytest.raises(Refused, match="2h ago"):
+        parse_when(written)
+
+
+@given(st.text("0123456789:-+TZ .hago", max_size=25))
+def test_no_text_raises_anything_but_a_refusal(written):
+    try:
+        assert isinstance(parse_when(written), When)
+    except Refused as error:
+        assert str(error)

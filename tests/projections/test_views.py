@@ -1,0 +1,155 @@
+"""What the views say of workloads, nodes and queues."""
+
+import pytest
+
+from cohortq.projections import snapshot
+from cohortq.projections.views import projection as views
+from cohortq.projections.views.projection import Projection
+from cohortq.services.explain.explain import summary
+from cohortq.services.simulation import Run
+from tests.projections.stage import Stage
+
+
+@pytest.fixture
+def stage():
+    stage = Stage()
+    stage.join("n1", {"cpu": 2, "gpu": 2, "memory": "8Gi"})
+    return stage
+
+
+def test_a_job_is_pending_then_running_then_has_its_outcome(stage):
+    stage.submit("first", resources={"cpu": 2})
+    stage.submit("second", resources={"cpu": 1.5}, user="ana")
+    second = stage.jobs()["second"]
+    assert (second["state"], second["attempts"], second["nodes"], second["exit_code"]) == ("pending", 0, [], None)
+    assert (second["waits"]["reason"], second["resources"], second["user"]) == ("nodes", {"cpu": 1.5}, "ana")
+
+    stage.wait(30)
+    stage.finish("first")
+    second = stage.jobs()["second"]
+    assert (second["state"], second["attempts"], second["nodes"], second["waits"]) == ("running", 1, ["n1"], None)
+    assert second["started_at"] - second["submitted_at"] == 30
+
+    stage.finish("second", exit_code=7)
+    outcomes = {name: (job["state"], job["exit_code"]) for name, job in stage.jobs().items()}
+    assert outcomes == {"first": ("succeeded", 0), "second": ("failed", 7)}
+
+
+def test_each_attempt_is_a_run_and_nodes_are_those_of_the_latest(stage):
+    stage.submit("train")
+    stage.join("n2", {"cpu": 1})
+    stage.kill("n1")
+    train = stage.jobs()["train"]
+    assert (train["state"], train["attempts"], train["nodes"]) == ("running", 2, ["n2"])
+    assert [(run["attempt"], run["node"], "ended_at" in run) for run in train["runs"]] == [
+        (1, "n1", True),
+        (2, "n2", False),
+    ]
+
+
+def test_a_gang_is_one_attempt_on_all_its_nodes(stage):
+    stage.join("n2", {"cpu": 2})
+    stage.submit("gang", resources={"cpu": 2}, replicas=2)
+    gang = stage.jobs()["gang"]
+    assert (gang["state"], gang["attempts"], gang["nodes"]) == ("running", 1, ["n1", "n2"])
+
+
+@pytest.mark.parametrize("kind", ["reserve", "external"])
+def test_work_with_no_process_runs_once_it_has_its_room(stage, kind):
+    stage.submit("it", **{kind: True})
+    assert stage.jobs()["it"]["state"] == "running"
+    stage.tell("workload.cancelled", workload="it")
+    assert stage.jobs()["it"]["state"] == "cancelled"
+
+
+def test_held_and_dependent_jobs_have_reasons_of_their_own(stage):
+    stage.submit("data", held=True)
+    stage.submit("train", after=["data"])
+    jobs = stage.jobs()
+    assert jobs["data"]["waits"]["reason"] == "held"
+    assert jobs["train"]["waits"] == {"reason": "dependency", "text": "Waits for data."}
+
+
+def test_an_array_counts_its_tasks_and_keeps_the_failed_indexes():
+    stage = Stage(run_of=lambda workload, index: Run(1, int(index in (3, 4, 5, 250))))
+    stage.join("n1", {"cpu": 2})
+    stage.submit("sweep", array="0-299")
+    assert stage.jobs()["sweep"]["tasks"]["running"] == 2
+    stage.tell("workload.cancelled", workload="sweep", indexes=[0, 299])
+    stage.advance()
+    sweep = stage.jobs()["sweep"]
+    assert sweep["tasks"] == {"total": 300, "pending": 0, "running": 0, "succeeded": 294, "failed": 4, "cancelled": 2}
+    assert (sweep["state"], sweep["failed_indexes"], sweep["attempts"], len(sweep["runs"])) == (
+        "failed",
+        "3-5,250",
+        1,
+        100,
+    )
+
+
+def test_all_tasks_of_an_array_fail_with_its_dependency(stage):
+    stage.submit("data")
+    stage.submit("sweep", array="0-90:10", after=["data"])
+    stage.finish("data", exit_code=1)
+    sweep = stage.jobs()["sweep"]
+    assert (sweep["tasks"]["failed"], sweep["failed_indexes"]) == (10, "0-90:10")
+
+
+def test_a_node_shows_who_has_each_gpu_and_which_others_occupy(stage):
+    stage.send([{"type": "node.gpus_occupied", "devices": [0]}], stage.cluster.nodes.by_name["n1"].incarnation)
+    job = stage.submit(resources={"cpu": 0.5, "gpu": 0.25})
+    [node] = stage.projection().nodes()
+    assert (node["state"], node["free"]) == ("ready", {"cpu": 1.5, "gpu": 1.75, "memory": 8 << 30})
+    assert node["gpus"] == [
+        {"device": 0, "free": 1, "occupied": True, "jobs": []},
+        {"device": 1, "free": 0.75, "occupied": False, "jobs": [job]},
+    ]
+
+
+def test_a_loan_is_shared_among_the_lenders_by_what_each_can_lend():
+    stage = Stage()
+    stage.join("n1", {"cpu": 20})
+    queues = {"a": {"quota": {"cpu": 2}}, "b": {"quota": {"cpu": 6}}, "c": {"quota": {"cpu": 8}, "lend": {"cpu": 2}}}
+    stage.tell("quotas.applied", queues={name: {"cohort": "lab", **queue} for name, queue in queues.items()})
+    stage.submit(queue="a", resources={"cpu": 6})
+    stage.submit(queue="a", resources={"cpu": 6})
+    records = {queue["name"]: queue for queue in stage.projection().queues()}
+    figures = {name: [records[name]["quotas"][0][key] for key in ("used", "borrowed", "lent")] for name in queues}
+    assert figures == {"a": [6, 4, 0], "b": [0, 0, 3], "c": [0, 0, 1]}
+    assert (records["a"]["running"], records["a"]["pending"]) == (1, 1)
+
+
+def test_views_can_start_from_a_snapshot(stage):
+    stage.submit("running")
+    stage.submit("sweep", array="0-9")
+    projection = Projection(snapshot.load(snapshot.dump(stage.cluster, stage.written)).cluster)
+    known = len(stage.events)
+    assert [record["state"] for record in projection.workloads(summary)] == ["running", "running"]
+    stage.finish("running")
+    for event in stage.events[known:]:
+        projection.apply(event)
+    running, sweep = projection.workloads(summary)
+    assert (running["state"], running["nodes"]) == ("succeeded", ["n1"])
+    assert (sweep["tasks"]["running"], sweep["tasks"]["pending"]) == (2, 8)
+
+
+def test_an_event_changes_only_the_records_that_it_touches(stage):
+    stage.submit("first", resources={"cpu": 2})
+    stage.publish(*[{"type": "workload.submitted", "command": ["true"], "resources": {"cpu": 2}}] * 1000)
+    stage.wait(60)
+    projection, known = stage.projection(), len(stage.events)
+    projection.take_changes(summary)
+    stage.finish("first")
+    for event in stage.events[known:]:
+        projection.apply(event)
+    changes = projection.take_changes(summary)
+    assert len(changes.workloads) <= 3 and len(changes.waits) == 1
+
+
+def test_calls_do_not_push_finished_jobs_out(stage, monkeypatch):
+    monkeypatch.setattr(views, "CALLS_KEPT", 2)
+    stage.finish(stage.submit("job"))
+    for name in "abc":
+        stage.publish({"type": "workload.submitted", "name": name, "payload": name, "context": "x", "client": "c"})
+        stage.finish(name)
+    assert list(stage.jobs()) == ["job", "b", "c"]

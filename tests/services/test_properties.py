@@ -1,0 +1,87 @@
+"""What holds on every history. COHORTQ_SEEDS sets how many are tried."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from cohortq.events.codec import Position, decode, encode
+from cohortq.projections.fold import apply
+from cohortq.projections.state.cluster import Cluster
+from cohortq.services.cycle.cycle import schedule
+from cohortq.services.explain.explain import explain
+from cohortq.services.passes.current import Pass
+from cohortq.services.replay.invariants import overdrafts, violations
+from cohortq.services.replay.verify import verify
+from tests.services.histories import RandomHistory
+
+SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
+STEPS = 80
+
+
+@pytest.fixture(autouse=True)
+def _small_batches(request, monkeypatch):
+    """So that small histories meet what large clusters do."""
+    if request.node.callspec.params["seed"] % 2:
+        monkeypatch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
+        monkeypatch.setattr("cohortq.services.cycle.cycle.ADMISSIONS_IN_PASS", 2)
+
+
+def played(seed):
+    history = RandomHistory(seed)
+    for _ in history.play(STEPS):
+        assert list(violations(history.cluster)) == []
+    return list(decode(encode(history.virtual.events, Position())[0], Position()))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_admission_exceeds_a_quota_or_a_node_and_each_job_ends_once(seed):
+    events, cluster = played(seed), Cluster()
+    for event in events:
+        apply(cluster, event)
+        if event["type"] == "workload.admitted":
+            assert list(overdrafts(cluster, event["seq"])) == []
+    ends = Counter(event["workload"] for event in events if event["type"] == "workload.ended")
+    assert set(ends.values()) <= {1}
+    assert verify(Cluster(), events).difference is None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_between_two_outside_events_no_task_is_preempted_twice(seed):
+    cluster, victims = Cluster(), set()
+    for event in played(seed):
+        from_a_node = event["type"] in ("task.started", "lease.returned", "bundle.prepared")
+        if "cause" not in event and not from_a_node and event.get("ending") != "stopped":
+            victims.clear()
+        if event["type"] == "workload.preempted":
+            tasks = set(cluster.grants[event["grant"]].tasks)
+            assert not tasks & victims
+            victims |= tasks
+        apply(cluster, event)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_at_rest_trying_every_parked_workload_afresh_admits_none(seed):
+    history = RandomHistory(seed)
+    for _ in history.play(STEPS):
+        cluster = history.cluster
+        step = Pass(cluster, history.virtual.now)
+        step.cause = cluster.seq
+        for shape in cluster.shapes.values():
+            step.agenda.wake(shape, cluster.seq)
+        for node in cluster.nodes.by_name.values() if cluster.incomplete_groups else ():
+            step.triggers.room_freed[node] = cluster.seq
+        schedule(step)
+        assert [event for event in step.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_waiting_workload_has_a_reason_and_no_running_one_has(seed):
+    history = RandomHistory(seed)
+    for _ in history.play(STEPS):
+        for workload in history.cluster.workloads.values():
+            waits = workload.waiting_tasks or any(
+                grant in history.cluster.incomplete_groups for grant in workload.grants or ()
+            )
+            explanation = explain(history.cluster, workload.id)
+            assert bool(explanation["reason"]) == bool(waits), workload.id

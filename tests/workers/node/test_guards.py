@@ -1,0 +1,161 @@
+"""Real processes under guards."""
+
+import asyncio
+import os
+import socket
+import sys
+from pathlib import Path
+from unittest.mock import ANY
+
+import psutil
+import pytest
+
+from cohortq.workers.node.processes.guard_pool import GuardPool
+from cohortq.workers.node.processes.memory import tree_bytes
+from tests.harness import eventually, is_running
+
+# Leaves a child in a session of its own, whose parent is gone.
+DETACH = "(setsid sh -c 'echo $$ > new; mv new pid; exec sleep 600' &); until [ -e pid ]; do sleep 0.01; done"
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.loop = folder, asyncio.new_event_loop()
+        self.guards = GuardPool(self.loop, "n1", folder / "scratch")
+
+    def start(self, *argv, directory="", environment=None, **options):
+        self.exit = self.loop.create_future()
+        directory = str(self.folder) if directory == "" else directory
+        environment = environment or {"PATH": os.environ["PATH"]}
+        options = {"output": f"{self.folder}/logs/0"} | options
+        return self.guards.spawn(argv, environment, directory, self.exit.set_result, **options)
+
+    def wait(self):
+        return self.loop.run_until_complete(asyncio.wait_for(self.exit, 60))
+
+    def run(self, *argv, **options):
+        self.start(*argv, **options)
+        return self.wait()
+
+    def output(self, suffix=".out"):
+        return (self.folder / f"logs/0{suffix}").read_text()
+
+    def await_file(self, name):
+        eventually((self.folder / name).exists)
+        return (self.folder / name).read_text()
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    bench.guards.close()
+    bench.loop.close()
+
+
+@pytest.mark.parametrize(("script", "code"), [("true", 0), ("exit 7", 7), ("kill -KILL $$", 137), ("kill $$", 143)])
+def test_an_exit_by_signal_is_128_plus_its_number(bench, script, code):
+    assert bench.run("sh", "-c", script)[::2] == (code, None)
+
+
+def test_one_guard_serves_one_task_after_another(bench):
+    for _ in range(3):
+        bench.run("sh", "-c", "echo $PPID >> guards")
+    assert len(set(bench.await_file("guards").split())) == 1
+
+
+def test_a_silent_task_leaves_no_file_and_a_loud_one_private_files(bench):
+    bench.run("true")
+    assert not (bench.folder / "logs").exists()
+    bench.run("sh", "-c", "echo 1 >&2; echo 2 > /dev/stderr; echo 3")
+    assert (bench.output(), bench.output(".err")) == ("3\n", "1\n2\n")
+    assert (bench.folder / "logs/0.out").stat().st_mode & 0o777 == 0o600
+
+
+def test_what_a_task_leaves_behind_ends_with_it(bench):
+    assert bench.run("sh", "-c", DETACH)[::2] == (0, None)
+    assert not is_running(int(bench.await_file("pid")))
+
+
+def test_a_stop_ends_children_that_called_setsid(bench):
+    process = bench.start("sh", "-c", f"{DETACH}; exec sleep 600")
+    detached = int(bench.await_file("pid"))
+    process.stop(600)
+    assert bench.wait().ending == "stopped"
+    assert not is_running(detached)
+
+
+def test_a_task_can_tidy_up_within_its_grace(bench):
+    process = bench.start("sh", "-c", "trap 'sleep 0.1; echo saved; exit 0' TERM; : > up; while :; do sleep 0.05; done")
+    bench.await_file("up")
+    process.stop(600)
+    assert bench.wait()[::2] == (0, "stopped")
+    assert bench.output() == "saved\n"
+
+
+def test_a_task_that_ignores_sigterm_is_killed_after_its_grace(bench):
+    process = bench.start("sh", "-c", "trap '' TERM; : > up; sleep 600")
+    bench.await_file("up")
+    process.stop(0.1)
+    assert bench.wait()[::2] == (137, "stopped")
+
+
+def test_a_stop_that_comes_too_late_harms_neither_that_task_nor_the_next(bench):
+    process = bench.start("sh", "-c", "echo $$ > new; mv new pid")
+    pid = int(bench.await_file("pid"))
+    eventually(lambda: not psutil.pid_exists(pid))
+    process.stop(0)
+    assert bench.wait()[::2] == bench.run("sleep", "0.05")[::2] == (0, None)
+
+
+def test_the_task_of_a_killed_guard_is_lost_and_ends(bench):
+    process = bench.start("sh", "-c", "echo $$ > new; mv new pid; exec sleep 600")
+    pid = int(bench.await_file("pid"))
+    process.guard.process.kill()
+    assert bench.wait().ending == "lost"
+    eventually(lambda: not is_running(pid))
+    assert bench.run("true").code == 0
+
+
+def test_what_cannot_start_is_named(bench):
+    (bench.folder / "data.txt").touch()
+    assert bench.run("pyhton") == (127, ANY, "unstartable", "Node n1 can't run 'pyhton': No such file or directory.")
+    assert bench.run("./data.txt") == (126, ANY, "unstartable", "Node n1 can't run './data.txt': Permission denied.")
+    assert bench.run("").ending == bench.run("true", environment={"A=B": ""}).ending == "unstartable"
+    assert bench.run("true", directory="/no/where").reason.startswith("Node n1 can't enter /no/where")
+
+
+def test_a_node_that_cannot_write_is_at_fault(bench):
+    (bench.folder / "scratch").touch()
+    assert bench.run("true").ending == "node_fault"
+
+
+def test_a_program_is_looked_up_on_the_jobs_own_path(bench):
+    (bench.folder / "mine").write_text("#!/bin/sh\nexit 5")
+    (bench.folder / "mine").chmod(0o700)
+    assert bench.run("mine", environment={"PATH": str(bench.folder)}).code == 5
+    assert bench.run("mine").code == 127
+
+
+def test_a_scratch_folder_is_empty_at_first_and_gone_afterwards(bench):
+    for _ in range(2):
+        bench.run("sh", "-c", "ls; pwd; touch left", directory=None)
+        [folder] = bench.output().split()
+        assert not Path(folder).exists()
+
+
+def test_a_child_gets_the_descriptors_that_it_is_given_and_no_others(bench):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        bench.run("sh", "-c", "echo hi >&4; ls /proc/$$/fd", fds={4: theirs.fileno()})
+        assert ours.recv(10) == b"hi\n"
+    assert bench.output().split() == ["0", "1", "2", "4"]
+
+
+def test_pages_that_forked_children_share_count_once(bench):
+    forks = (
+        "import os, time; data = b'x' * (40 << 20); os.fork(); os.fork(); open(f'up{os.getpid()}', 'w'); time.sleep(99)"
+    )
+    process = bench.start(sys.executable, "-S", "-c", forks)
+    eventually(lambda: len(list(bench.folder.glob("up*"))) == 4)
+    assert 40 << 20 < tree_bytes(process.guard.process.pid, limit_bytes=0) < 80 << 20

@@ -1,0 +1,125 @@
+"""Keeping output, and reading it from elsewhere."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+from cohortq.workers.access.file_transfer import FileServer, fetch
+from cohortq.workers.access.output import Attempt, NodeAway, OutputReader
+from cohortq.workers.access.rpc import CHUNK_BYTES, RpcServer
+from cohortq.workers.node.output.files import OutputFiles
+from cohortq.workers.node.output.server import answer_about_output
+
+
+@pytest.fixture
+def files(tmp_path):
+    return OutputFiles(tmp_path, "history", "../n1")
+
+
+def write(files, attempt, data, stream=".out", age_s=0):
+    path = Path(files.stem(attempt) + stream)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
+    os.utime(path, (time.time() - age_s,) * 2)
+
+
+def serving(link, files, running=()):
+    return RpcServer(link, "node n1", lambda question: answer_about_output(question, files, lambda: running))
+
+
+def test_binary_output_arrives_whole_through_a_restart_of_redis_and_is_never_stored_there(server, files):
+    data, out, err = random.Random(0).randbytes(5 * CHUNK_BYTES), [], []
+    write(files, Attempt("7"), data)
+    write(files, Attempt("7"), b"\xff\n\0", ".err")
+
+    def take(chunk):
+        out.append(chunk)
+        if len(out) == 2:
+            server.restart()
+
+    with serving(server.link, files), OutputReader(server.link) as reader:
+        reader.copy("n1", Attempt("7"), take, err.append, follow=True)
+    assert (b"".join(out), err) == (data, [b"\xff\n\0"])
+    assert server.link.redis.dbsize() == 0
+
+
+def test_a_follower_gets_an_attempts_last_words(link, files):
+    running, heard = {Attempt("7")}, []
+    write(files, Attempt("7"), b"first")
+
+    def take(chunk):
+        heard.append(chunk)
+        if running:
+            write(files, running.pop(), b"last")
+
+    with serving(link, files, running), OutputReader(link) as reader:
+        reader.copy("n1", Attempt("7"), take, take, follow=True)
+    assert heard == [b"first", b"last"]
+
+
+def test_a_tail_is_the_end_of_each_stream(link, files):
+    write(files, Attempt("7"), b"0123456789")
+    write(files, Attempt("7"), b"ab", ".err")
+    with serving(link, files), OutputReader(link) as reader:
+        assert reader.tail("n1", Attempt("7"), 3) == (b"789", b"ab")
+
+
+def test_a_large_array_is_listed_in_pages(link, files, monkeypatch):
+    monkeypatch.setattr("cohortq.workers.access.output.TASKS_IN_ANSWER", 2)
+    attempts = [Attempt("7", task, number) for task in (1, 2, 10, 11, 30) for number in (1, 2)]
+    for attempt in attempts:
+        write(files, attempt, b"hi")
+    with serving(link, files), OutputReader(link) as reader:
+        assert sorted(reader.unread("n1", "7")) == attempts
+        assert sorted(reader.unread("n1", "7", only_task=10)) == attempts[4:6]
+        assert reader.unread("n1", "7", only_task=3) == []
+
+
+def test_a_node_that_is_away_is_named(link):
+    with OutputReader(link, patience_s=0) as reader, pytest.raises(NodeAway, match="node n1"):
+        reader.unread("n1", "7")
+
+
+def test_a_malformed_question_harms_no_other(link, files):
+    write(files, Attempt("7", 3, 2, 1), b"hi")
+    with serving(link, files), OutputReader(link) as reader:
+        for question in b"", b"[]", b'{"reply":"r","number":1,"workload":"..","first_task":0,"most_tasks":1}':
+            link.redis.publish(link.keys("questions", "node n1"), question)
+        assert reader.unread("n1", "7") == [Attempt("7", 3, 2, 1)]
+
+
+def test_output_goes_by_age_and_then_oldest_first_by_size_but_not_while_it_is_written(files):
+    for task, age_s in enumerate([5000, 4000, 300, 200, 100]):
+        write(files, Attempt("7", task), bytes(100_000), age_s=age_s)
+    running = {files.stem(Attempt("7", 0))}
+    files.sweep(1000, 10**9, running)
+    assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 2, 3, 4]
+    files.sweep(1000, 150_000, running)
+    assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 4]
+    files.sweep(0, 0, ())
+    assert list(files.root.iterdir()) == []
+
+
+def test_the_output_of_a_retired_name_is_swept_by_a_node_that_shares_its_folder(files, tmp_path):
+    retired, quiet = (OutputFiles(tmp_path, "history", name) for name in ("retired", "quiet"))
+    for node in files, retired, quiet:
+        write(node, Attempt("7"), b"x", age_s=10**6)
+        os.utime(node.root, (0, 0))
+    quiet.sweep(10**10, 10**9, ())
+    files.sweep(1000, 10**9, {files.stem(Attempt("7"))})
+    assert not retired.root.exists()
+    assert quiet.sizes("7", 0, 1) == files.sizes("7", 0, 1) == {Attempt("7"): 1}
+
+
+def test_a_file_server_serves_its_own_folder_only(link, tmp_path):
+    (tmp_path / "served").mkdir()
+    (tmp_path / "served/a").write_bytes(b"x" * CHUNK_BYTES + b"y")
+    (tmp_path / "b").touch()
+    with FileServer(link, "keeper", tmp_path / "served"):
+        assert b"".join(fetch(link, "keeper", "a", offset=1)) == b"x" * (CHUNK_BYTES - 1) + b"y"
+        with pytest.raises(FileNotFoundError):
+            list(fetch(link, "keeper", "../b"))

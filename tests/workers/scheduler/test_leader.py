@@ -1,0 +1,120 @@
+"""What a leader makes of its inbox, on fakeredis."""
+
+import orjson
+import pytest
+
+from cohortq.events import limits
+from cohortq.events.codec import Position
+from cohortq.events.limits import NESTING
+from cohortq.events.requests import REQUESTS
+from cohortq.projections.state.cluster import Cluster
+from cohortq.workers.access.history import LiveHistory
+from cohortq.workers.scheduler import leader as leading
+from cohortq.workers.scheduler.election import Term
+from cohortq.workers.scheduler.inbox import Inbox
+from cohortq.workers.scheduler.liveness import Silences
+
+
+def job(name):
+    return orjson.dumps({"type": "workload.submitted", "name": name, "command": ["true"]})
+
+
+def served(link, *entries):
+    """The names that were accepted, and the reasons for what was rejected."""
+    for fields in entries:
+        link.redis.xadd(link.keys.inbox, fields)
+    term = Term(link, "a")
+    term.claim()
+    leading.Leader(term, Cluster(), Position()).serve(1.0, Inbox(link).take(block_s=0))
+    assert link.redis.xlen(link.keys.inbox) == 0
+    log = list(LiveHistory(link).events())
+    return (
+        [event["name"] for event in log if event["type"] == "workload.submitted"],
+        [event["reason"] for event in log if event["type"] == "event.rejected"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"other": "x"}, "no field named event"),
+        ({"event": "{"}, "JSON"),
+        ({"event": b"\xff"}, "JSON"),
+        ({"event": "[" * 1025 + "]" * 1025}, "depth"),
+        ({"event": "[" + "0," * limits.EVENTS_IN_MESSAGE + "0]"}, "the limit is 100,000"),
+        ({"event": "7"}, "object"),
+        ({"event": "{", "sender": b"\xff", "reply": "1", "number": "9" * 5000}, "JSON"),
+    ],
+)
+def test_an_unreadable_entry_is_rejected_and_harms_no_other(fake_link, fields, reason):
+    names, [rejection] = served(fake_link, {"event": job("before")}, fields, {"event": job("after")})
+    assert names == ["before", "after"]
+    assert reason in rejection
+
+
+@pytest.mark.parametrize("brackets", [("[", "]"), ('{"a":', "}")])
+def test_an_event_nested_to_the_limit_is_rejected_for_its_field(fake_link, brackets):
+    deep = brackets[0] * (NESTING - 2) + "1" + brackets[1] * (NESTING - 2)
+    events = [
+        f'{{"type":"{kind}","{field}":{value}}}'
+        for kind, model in REQUESTS.items()
+        for field in model.model_fields.keys() - {"type"}
+        for value in (deep, f"[{deep}]", f'{{"a":{deep}}}')
+    ]
+    _, rejections = served(fake_link, *({"event": event} for event in events))
+    assert len(rejections) == len(events)
+    assert [reason for reason in rejections if "bug" in reason or "nests" in reason] == []
+
+
+@pytest.mark.parametrize("depth", [NESTING, 1000])
+def test_an_event_nested_past_the_limit_is_rejected_and_harms_no_other_of_its_entry(fake_link, depth):
+    deep = b'{"type":"workload.submitted","resources":%b}' % (b"[" * depth + b"]" * depth)
+    names, [rejection] = served(fake_link, {"event": b"[%b,%b]" % (deep, job("after"))})
+    assert names == ["after"]
+    assert "64 deep" in rejection
+
+
+def test_an_entry_past_the_size_limit_is_rejected(fake_link, monkeypatch):
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", 100)
+    names, [rejection] = served(fake_link, {"event": job("x" * 100)}, {"event": job("small")})
+    assert names == ["small"]
+    assert "the limit is 100" in rejection
+
+
+def test_an_entry_that_the_core_fails_on_is_rejected_and_leaves_no_trace(fake_link, monkeypatch):
+    def failing_late(step, events, sender, receive=leading.receive):
+        receipts = receive(step, events, sender)
+        if events[0]["name"] == "poison":
+            raise KeyError("a bug")
+        return receipts
+
+    monkeypatch.setattr(leading, "receive", failing_late)
+    entries = [{"event": job(name), "sender": name, "number": 1, "reply": 1} for name in ("a", "b", "c", "poison", "d")]
+    names, [rejection] = served(fake_link, *entries)
+    assert names == ["a", "b", "c", "d"]
+    [(_, mail)] = fake_link.redis.xrange(fake_link.keys.mailbox("poison"))
+    assert orjson.loads(mail[b"mail"])[0]["receipts"] == [{"error": rejection}]
+
+
+def test_the_clock_never_runs_behind_the_log():
+    assert leading.Clock(not_before=4e12).now() >= 4e12
+
+
+def listen(silences, seconds, hearing=()):
+    for now in seconds:
+        silences.hear(hearing, now)
+        silent = silences.longer_than(10, ["quiet", "beating"])
+    return silent
+
+
+def test_a_sender_is_silent_only_after_the_whole_timeout():
+    silences = Silences()
+    assert listen(silences, range(100, 111), ["beating"]) == []
+    assert listen(silences, [111], ["beating"]) == ["quiet"]
+
+
+def test_time_that_the_leader_spent_paused_or_cut_off_is_nobodys_silence():
+    silences = Silences()
+    listen(silences, range(100, 109))
+    assert listen(silences, range(3700, 3711)) == []
+    assert listen(silences, [3711]) == ["quiet", "beating"]

@@ -1,0 +1,108 @@
+"""What Redis holds of the past: the latest snapshot, and the list of the archive's files.
+
+They are on the same server as the log and change in the same scripts, so a failover can't set them against each other.
+"""
+
+from typing import Any, NamedTuple
+
+import orjson
+
+from ....events.codec import Position
+from ....events.transport.connection import Link
+
+# Each script begins its writes with one that frees memory, after which even a full Redis lets it finish.
+_IN_THIS_HISTORY = """
+local entry = redis.call('XRANGE', KEYS[1], ARGV[1] .. '-0', ARGV[1] .. '-0')[1]
+if not entry or string.sub(entry[2][2], -10, -3) ~= ARGV[2] then return 0 end
+local marks = redis.call('HMGET', KEYS[2], 'snapshot_seq', 'archived_seq')
+local seq, snapshot_seq, archived_seq = tonumber(ARGV[1]), tonumber(marks[1] or 0), tonumber(marks[2] or 0)
+"""
+_ADD_SNAPSHOT = """
+if seq <= snapshot_seq then return 0 end
+redis.call('HDEL', KEYS[2], 'snapshot')
+redis.call('HSET', KEYS[2], 'snapshot_seq', ARGV[1], 'id', ARGV[3], 'snapshot_time', ARGV[5], 'snapshot', ARGV[6])
+if ARGV[4] ~= '' then redis.call('ZADD', KEYS[3], ARGV[1], ARGV[4]) end
+return 1
+"""
+_ADD_SEGMENT = """
+if archived_seq ~= tonumber(ARGV[3]) or seq > snapshot_seq then return 0 end
+redis.call('XTRIM', KEYS[1], 'MINID', ARGV[1] .. '-0')
+redis.call('HSET', KEYS[2], 'archived_seq', ARGV[1], 'archived_crc', ARGV[2])
+redis.call('ZADD', KEYS[3], ARGV[1], ARGV[4])
+return 1
+"""
+_EXPIRE = """
+if tonumber(ARGV[1]) <= tonumber(redis.call('HGET', KEYS[1], 'origin_seq') or 0) then return end
+redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, '(' .. ARGV[1])
+redis.call('ZREMRANGEBYSCORE', KEYS[3], 0, '(' .. ARGV[1])
+redis.call('HSET', KEYS[1], 'origin_seq', ARGV[1])
+"""
+
+
+class ArchiveFile(NamedTuple):
+    """A file of the archive: a snapshot, or a segment of the log."""
+
+    file: str
+    holder: str  # The projector that serves it.
+    size_bytes: int
+    seq: int  # Of the last event that it covers,
+    time: float  # and that event's time.
+
+
+class ArchiveState(NamedTuple):
+    id: str  # Tells this log from others of the same cluster name. Empty until the first snapshot.
+    origin_seq: int  # All before it has expired.
+    archived: Position  # Redis holds the log from this event on.
+    snapshot_seq: int
+    snapshot_time: float
+
+
+class Catalog:
+    def __init__(self, link: Link) -> None:
+        self._redis: Any = link.redis
+        self._log, self._marks = link.keys.log, link.keys("history")
+        self._snapshots, self._segments = link.keys("history", "snapshots"), link.keys("history", "segments")
+
+    def marks(self) -> ArchiveState:
+        names = "id", "origin_seq", "archived_seq", "archived_crc", "snapshot_seq", "snapshot_time"
+        log_id, *numbers = self._redis.hmget(self._marks, names)
+        origin, archived, crc, seq, time = (number or b"0" for number in numbers)
+        return ArchiveState(
+            (log_id or b"").decode(), int(origin), Position(int(archived), int(crc, 16)), int(seq), float(time)
+        )
+
+    def latest_snapshot(self) -> bytes:
+        return self._redis.hget(self._marks, "snapshot") or b""
+
+    def snapshots(self) -> list[ArchiveFile]:
+        return _archive_files(self._redis.zrange(self._snapshots, 0, -1))
+
+    def segments(self) -> list[ArchiveFile]:
+        return _archive_files(self._redis.zrange(self._segments, 0, -1))
+
+    def segment_with(self, seq: int) -> ArchiveFile | None:
+        """The first segment that reaches this event."""
+        return next(iter(_archive_files(self._redis.zrangebyscore(self._segments, seq, "inf", 0, 1))), None)
+
+    def add_snapshot(
+        self, log_id: str, position: Position, time: float, data: bytes, archive_file: ArchiveFile | None
+    ) -> bool:
+        """Make it the latest, unless it is older or of a history that was lost. It has no piece if the disk is full."""
+        listed = orjson.dumps(tuple(archive_file)) if archive_file else b""
+        return self._add(_ADD_SNAPSHOT, self._snapshots, position, log_id, listed, time, data)
+
+    def add_segment(self, after_seq: int, last: Position, archive_file: ArchiveFile) -> bool:
+        """List it and trim the log, if it is the next and a snapshot covers it. Its last event stays in Redis too."""
+        return self._add(_ADD_SEGMENT, self._segments, last, after_seq, orjson.dumps(tuple(archive_file)))
+
+    def _add(self, script: str, listing: str, at: Position, *arguments: object) -> bool:
+        keys = self._log, self._marks, listing
+        return bool(self._redis.eval(_IN_THIS_HISTORY + script, 3, *keys, at.seq, f"{at.crc:08x}", *arguments))
+
+    def expire_before(self, seq: int) -> None:
+        """Make the snapshot at this event the log's origin."""
+        self._redis.eval(_EXPIRE, 3, self._marks, self._snapshots, self._segments, seq)
+
+
+def _archive_files(listed: list[bytes]) -> list[ArchiveFile]:
+    return [ArchiveFile(*orjson.loads(each)) for each in listed]

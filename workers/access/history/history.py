@@ -1,0 +1,111 @@
+"""A cluster's past, wherever it is kept: its events from any point, and its state at any moment."""
+
+import gc
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, islice
+from typing import NamedTuple
+
+from ....events.codec import Position, position_of
+from ....events.errors import DamagedLog
+from ....events.log import Event
+from ....events.moments import LATEST, When
+from ....projections.fold import apply
+from ....projections.snapshot import Snapshot
+
+
+class LogBatch(NamedTuple):
+    """Checked lines, and the events that they hold."""
+
+    lines: list[bytes]
+    events: list[Event]
+
+
+class History(AbstractContextManager["History"]):
+    """Used in a `with`, it takes the blame for errors that its events may have caused."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Only a scheduler writes a cluster's own log."""
+
+    @abstractmethod
+    def batches(self, after: int | Position = 0) -> Iterator[LogBatch]:
+        """The log to its present end: all that follows a position, or as much as is kept of what follows a `seq`."""
+
+    @abstractmethod
+    def origin_seq(self) -> int:
+        """The last event that has expired, or 0."""
+
+    @abstractmethod
+    def snapshot_before(self, when: When) -> Snapshot:
+        """The latest stored state that is no later than this."""
+
+    def origin(self) -> Snapshot:
+        """The earliest state that is kept: an empty cluster, unless the log's start has expired."""
+        return self.snapshot_before(When(seq=self.origin_seq()))
+
+    def damage(self, seq: int, what: str) -> DamagedLog:
+        """The error for an event that is wrong, which says where to find it."""
+        return DamagedLog(what)
+
+    def misfit(self, event: Event, error: Exception) -> DamagedLog:
+        """The error for an event that has a right checksum, and yet can't be folded."""
+        return self.damage(event["seq"], f"Event {event['seq']} can't follow those before it: {error!r}.")
+
+    def events(self, after: int | Position = 0) -> Iterator[Event]:
+        return chain.from_iterable(batch.events for batch in self.batches(after))
+
+    def events_until(self, when: When, after: int | Position = 0) -> Iterator[Event]:
+        """A pass is one commit, so a sequence number stands for the end of its pass."""
+        for _, events in self.batches(after):
+            if events and not when.includes(events[-1]):
+                yield from filter(when.includes, events)
+                return
+            yield from events
+
+    def state_at(self, when: When = LATEST) -> Snapshot:
+        """The cluster as it was."""
+        with collector_paused():
+            start = self.snapshot_before(when)
+            return self._fold(start, self.events_until(when, start.position))
+
+    def lead_up(self, when: When, count: int) -> tuple[Snapshot, list[Event]]:
+        """The last `count` events up to a moment, or all that are kept if they are fewer, and the state before them."""
+        with collector_paused():
+            state, recent = self._lead_up(self.snapshot_before(when), when, count)
+            first_seq = max(self.origin_seq(), state.position.seq + len(recent) - count)
+            if first_seq < state.position.seq:
+                return self._lead_up(self.snapshot_before(When(seq=first_seq)), when, count)
+            return state, recent
+
+    def _lead_up(self, start: Snapshot, when: When, count: int) -> tuple[Snapshot, list[Event]]:
+        events = self.events_until(when, start.position)
+        recent = deque(islice(events, count))
+
+        def pushed_out(event: Event) -> Event:
+            recent.append(event)
+            return recent.popleft()
+
+        return self._fold(start, map(pushed_out, events)), list(recent)
+
+    def _fold(self, state: Snapshot, events: Iterable[Event]) -> Snapshot:
+        cluster, event = state.cluster, None
+        for event in events:
+            try:
+                apply(cluster, event)
+            except Exception as error:
+                raise self.misfit(event, error) from error
+        return Snapshot(cluster, position_of(event)) if event else state
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building a state makes little garbage, and the collector would walk all of it again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,55 @@
+"""Why a job waited at some moment, and how its earlier waits went, from the log alone."""
+
+from math import inf
+from typing import Any
+
+from ....events.errors import Refused, unknown
+from ....events.moments import LATEST, When, format_time
+from ....projections.state.cluster import Cluster
+from ....services.explain.explain import Explanation, explain
+from ....services.explain.past_waits import Waits, no_waits, waits_of
+from .history import History, collector_paused
+
+
+class Why(Explanation, Waits):
+    id: str
+    name: str | None
+    seq: int  # The last event that the answer takes into account.
+    time: float  # The moment that was asked for, or else that event's.
+
+
+def why(history: History, job: str, when: When = LATEST) -> Why:
+    cluster = history.state_at(when).cluster
+    workload_id = cluster.resolve(job) or _elsewhere_in_time(history, cluster, job, when)
+    workload, ended = cluster.workloads.get(workload_id), cluster.ended.get(workload_id)
+    explanation = explain(cluster, workload_id)
+    waits = no_waits()
+    name = workload.name if workload else ended and ended.name
+    if int(workload_id) > cluster.seq:
+        submitted: Any = next(history.events(int(workload_id) - 1))
+        name, moment = submitted.get("name"), f"{format_time(submitted['time'])} (event {workload_id})"
+        explanation["text"] = f"It had not been submitted yet. That came at {moment}."
+    elif int(workload_id) > history.origin_seq():
+        # Only what it has been through is folded again, so a job that has just waited costs nothing more.
+        last_seq = max(workload.enqueued, *(workload.grants or [0])) if workload else cluster.seq
+        if last_seq > int(workload_id) or workload is None or workload.granted:
+            with collector_paused():
+                before, position = history.snapshot_before(When(seq=int(workload_id) - 1))
+                waits = waits_of(workload_id, before, history.events_until(When(seq=last_seq), position))
+    if (end := waits.get("ended")) and end["type"] == "workload.ended":
+        explanation["text"] = f"It has ended: {end['outcome']}. {end.get('reason', '')}".strip()
+    time = when.time if when.time < inf else cluster.now
+    return {"id": workload_id, "name": name, "seq": cluster.seq, "time": time, **explanation, **waits}
+
+
+def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> str:
+    """The id of a job that ended long before the moment, or came after it."""
+    if job.isdecimal():
+        event = next(history.events(int(job) - 1), None) if 0 < int(job) < 1 << 53 else None
+        if event and event["type"] == "workload.submitted" and event["workload"] == job:
+            return job
+        raise Refused(f"There is no job {job}.")
+    latest = cluster if when == LATEST else history.state_at().cluster
+    if workload_id := latest.resolve(job):
+        return workload_id
+    raise unknown("job", job, list(latest.names)[-2000:])

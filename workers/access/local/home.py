@@ -1,0 +1,111 @@
+"""The folder of a local cluster, and the locks that say who runs it."""
+
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+
+from ....events.errors import Refused
+from ....events.transport.keys import Keys
+
+_LONGEST_SOCKET_PATH_BYTES = 100
+
+
+def cluster_name() -> str:
+    return Keys(os.environ.get("COHORTQ_CLUSTER") or "default").cluster
+
+
+def data_folder() -> Path:
+    """COHORTQ_HOME, where this machine keeps its files. It may not exist yet."""
+    usual = "~/Library/Application Support" if sys.platform == "darwin" else "~/.local/share"
+    folder = os.environ.get("COHORTQ_HOME") or Path(os.environ.get("XDG_DATA_HOME") or usual, "cohortq")
+    return Path(folder).expanduser().resolve()
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
+    """A file's lock is held until this process, and any that inherits the descriptor, lets go or dies."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file at once with one that only its owner can read."""
+    draft = path.with_name(path.name + ".new")
+    draft.touch(0o600)
+    draft.write_text(text)
+    draft.replace(path)
+
+
+class Home:
+    def __init__(self, root: Path, cluster: str) -> None:
+        self.root = root
+        self.cluster = cluster
+        self.folder = folder = root / "local" / cluster
+        self.supervisor_lock = folder / "supervisor.lock"
+        self.server_lock = folder / "server.lock"  # Outlives a killed supervisor for as long as its server does.
+        self.pid_file = folder / "supervisor.pid"
+        self.log_file = folder / "supervisor.log"
+        self.server_log_file = folder / "server.log"
+        self.settings_file = folder / "settings.json"
+        self.url_file = folder / "url"
+        self.password_file = folder / "password"
+        self.transient_mark = folder / "transient"  # While it exists, an idle cluster stops by itself.
+        self.used_mark = folder / "used"
+
+    @classmethod
+    def of_user(cls) -> "Home":
+        return cls(data_folder(), cluster_name())
+
+    @contextmanager
+    def starting_or_stopping(self, *, wait: bool = True) -> Iterator[int]:
+        """Only one process at a time starts or stops the cluster. Yields the lock's descriptor."""
+        try:
+            for folder in (self.root, self.folder.parent, self.folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.chmod(0o700)
+        except OSError as error:
+            raise Refused(f"The local cluster can't use {self.root}: {error.strerror}. Set COHORTQ_HOME.") from None
+        with locked(self.folder / "start.lock", wait=wait) as lock:
+            yield lock
+
+    def _is_supervised(self) -> bool:
+        try:
+            with self.supervisor_lock.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except PermissionError:
+            raise Refused(f"The local cluster in {self.root} is another user's. Set COHORTQ_URL to use it.") from None
+        return False
+
+    def address(self) -> str | None:
+        """The server's URL, with its password if it has one, or None unless the cluster is up."""
+        try:
+            return self.url_file.read_text() if self._is_supervised() else None
+        except FileNotFoundError:
+            return None
+
+    def mark_used(self) -> None:
+        """Put off an idle cluster's stop, as a command is about to use it."""
+        self.used_mark.touch(0o600)
+
+    def socket_path(self) -> Path:
+        """In the cluster's folder, or in a private one under /tmp if that path is too long for a socket."""
+        path = self.folder / "redis.sock"
+        if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH_BYTES:
+            return path
+        short = Path(f"/tmp/cohortq-{os.getuid()}")
+        short.mkdir(0o700, exist_ok=True)
+        if (found := short.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:
+            raise Refused(f"{self.root} is too long for a socket, and {short} isn't private. Shorten COHORTQ_HOME.")
+        return short / f"{sha256(os.fsencode(path)).hexdigest()[:24]}.sock"

@@ -1,0 +1,56 @@
+"""Opening the local cluster to other machines."""
+
+import os
+import socket
+from ipaddress import ip_address
+from urllib.parse import quote, urlsplit
+
+from ....events.errors import Refused
+
+
+def parse_listen(written: str) -> tuple[str, int]:
+    """The IP address and port that `HOST:PORT` names. With no host, it is every IPv4 address."""
+    try:
+        parts = urlsplit("//" + written.strip())
+        if parts.port is None or parts.netloc != written.strip():
+            raise ValueError("no port")
+        found = socket.getaddrinfo(parts.hostname or "0.0.0.0", None, type=socket.SOCK_STREAM)
+    except ValueError:
+        raise Refused(f"--listen {written!r} must be HOST:PORT, such as 0.0.0.0:6390.") from None
+    except socket.gaierror as error:
+        raise Refused(f"--listen {written}: the host can't be looked up ({error.strerror}).") from None
+    return str(min(found)[4][0]), parts.port
+
+
+def bindable_port(host: str, port: int) -> int:
+    """The port, or a free one for 0, if a server could listen there now."""
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise Refused(f"Nothing can listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
+
+
+def reachable_address(host: str) -> str:
+    """An address of this machine that others can use, where `host` stands for all of them."""
+    if not ip_address(host).is_unspecified:
+        return host
+    import psutil
+
+    interfaces = psutil.net_if_stats()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    addresses = [
+        ip_address(address.address)
+        for name, its_addresses in psutil.net_if_addrs().items()
+        for address in its_addresses
+        if address.family == family and name in interfaces and interfaces[name].isup
+    ]
+    return str(min(addresses, key=lambda each: (each.is_loopback, each.is_link_local), default=host))
+
+
+def join_line(host: str, port: int, password: str, cluster: str) -> str:
+    """The shell command that makes another machine a node. The password stays out of its arguments."""
+    address = reachable_address(host)
+    url = f"redis://:{quote(password, safe='')}@{f'[{address}]' if ':' in address else address}:{port}"
+    named = "" if cluster == "default" else f" COHORTQ_CLUSTER={cluster}"
+    return f"COHORTQ_URL={url}{named} cohortq worker node"

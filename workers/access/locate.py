@@ -1,0 +1,70 @@
+"""Finding the cluster that a command or a client means."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import redis
+
+from ...events.errors import Unreachable
+from ...events.transport.connection import OUTAGES, Link, connect, redacted
+from ...events.transport.streams import unreachable
+from .local.home import Home, cluster_name
+from .local.launch import Settings, start_detached
+from .presence import START_UP_S
+
+
+def open_cluster(url: str | None = None, *, start: bool = False) -> Link:
+    """The cluster at `url`, or at COHORTQ_URL, or else the local one. With `start`, that is started if it is down."""
+    if url := url or os.environ.get("COHORTQ_URL"):
+        return connect(url, cluster_name())
+    home = Home.of_user()
+    if start:
+        with home.starting_or_stopping() as lock:
+            home.mark_used()
+            if not home.address():
+                print("Starting the local cluster. It stops after a minute with no work or client.", file=sys.stderr)
+                start_detached(home, Settings(), lock, transient=True)
+    if url := home.address():
+        return connect(url, home.cluster)
+    raise Unreachable(
+        "The local cluster is down. Start it with `cohortq up --detach`, or set COHORTQ_URL. "
+        "Any jobs, output and history are kept."
+    )
+
+
+def led_clusters(link: Link) -> list[str]:
+    """The clusters on this server that have a scheduler."""
+    pattern = link.keys.presence("scheduler:*").replace(f"{{{link.keys.cluster}}}", "{*}")
+    channels: Any = link.redis.pubsub_channels(pattern)
+    return sorted({channel.decode().partition("{")[2].partition("}")[0] for channel in channels})
+
+
+def never_led(link: Link, led: list[str]) -> str:
+    """What to say of a cluster that has no log, given `led_clusters`."""
+    others = [name for name in led if name != link.keys.cluster]
+    named = ", ".join(map(repr, others[:10])) + ", …" * (len(others) > 10)
+    hint = f" Check COHORTQ_CLUSTER: this server has {named}." if others else ""
+    return f"The cluster {link.keys.cluster!r} at {redacted(link.url)} has never had a scheduler.{hint}"
+
+
+def check_cluster(link: Link, tell: Callable[[str], object]) -> None:
+    """`tell` at once of a cluster that has never had a scheduler, as its name may be mistyped.
+
+    On a server that has others, it is refused unless one starts in a moment. A server's first cluster never is.
+    """
+    try:
+        if link.redis.exists(link.keys.log) or link.keys.cluster in (led := led_clusters(link)):
+            return
+        tell(never_led(link, led))
+        give_up_at = time.monotonic() + START_UP_S
+        while led and link.keys.cluster not in led_clusters(link):
+            if time.monotonic() >= give_up_at:
+                raise Unreachable(f"There is no cluster {link.keys.cluster!r}. `cohortq worker scheduler` starts one.")
+            time.sleep(0.05)
+    except (redis.BusyLoadingError, redis.exceptions.NoPermissionError):
+        pass  # Its data is still on the way, or this user may not look.
+    except OUTAGES as error:
+        raise unreachable(link, error) from None

@@ -1,0 +1,217 @@
+"""Reading the views that the projector keeps in Redis."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import merge
+from itertools import islice, product
+from typing import Any, TypeVar
+
+import orjson
+import redis
+
+from ...events.errors import Refused, Unreachable, suggestion
+from ...events.log import WorkloadSubmitted
+from ...events.transport.connection import LONGEST_BLOCK_S, OUTAGES, Link
+from ...events.transport.keys import Keys
+from ...events.transport.streams import REPLY_TIMEOUT_S, log_head, unreachable
+from ...projections.views.records import (
+    FINISHED,
+    UNFINISHED,
+    NodeRecord,
+    QueueRecord,
+    WorkloadRecord,
+    WorkloadState,
+    with_loans,
+)
+from .presence import START_UP_S, is_present
+
+T = TypeVar("T")
+
+PROJECTOR = "projector"  # The name of its presence.
+_RECORDS_IN_READ = 5000
+
+
+class ViewKeys:
+    def __init__(self, keys: Keys) -> None:
+        self.prefix = keys("views", "")
+        self.position = self.prefix + "position"  # A stream of one entry, so that readers can block on it.
+        self.workloads = self.prefix + "workloads"
+        self.each = self.prefix + "each"
+        self.names = self.prefix + "names"
+        self.waits = self.prefix + "waits"
+        self.nodes = self.prefix + "nodes"
+        self.queues = self.prefix + "queues"
+        self.totals = self.prefix + "totals"
+
+    def index(self, state: WorkloadState, queue: str | None = None, user: str | None = None) -> str:
+        """A sorted set of the ids in a state, in all queues or one, and of all users or one."""
+        return self.prefix + "index:" + json.dumps([state, queue, user], separators=(",", ":"))
+
+
+class Views:
+    """Call `catch_up` first, and what you then read has every write that was accepted before."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.keys = ViewKeys(link.keys)
+        self._redis: Any = link.redis
+
+    def position(self) -> int:
+        """The `seq` of the last event that the views hold."""
+        return self._moved(b"0", 0)[1]
+
+    def _moved(self, cursor: bytes, block_s: float) -> tuple[bytes, int]:
+        entries = self.link.read({self.keys.position: cursor}, 1, block_s).get(self.keys.position)
+        return (entries[0][0], int(entries[0][1][b"seq"])) if entries else (cursor, 0)
+
+    def catch_up(self, seq: int | None = None) -> int:
+        """Wait until the views hold an event, by default the log's last, and return their position."""
+        try:
+            wanted = log_head(self.link).seq if seq is None else seq
+            (cursor, reached), moved_at = self._moved(b"0", 0), time.monotonic()
+            while reached < wanted:
+                before, (cursor, reached) = cursor, self._moved(cursor, START_UP_S)
+                if cursor == before:
+                    wanted = min(wanted, log_head(self.link).seq)  # A failover may have lost the log's tail.
+                    reached = self.position()
+                    if reached < wanted:
+                        self._check_projector(wanted - reached, time.monotonic() - moved_at)
+                else:
+                    moved_at = time.monotonic()
+        except OUTAGES as error:
+            raise unreachable(self.link, error) from None
+        return reached
+
+    def _check_projector(self, behind: int, still_s: float) -> None:
+        lag = f"the views are {behind:,} events behind the log"
+        if not is_present(self.link, PROJECTOR):
+            raise Unreachable(f"No projector runs, and {lag}. Start one with `cohortq worker projector`.")
+        if still_s > REPLY_TIMEOUT_S:
+            raise Unreachable(f"The projector hasn't moved for {still_s:.0f} s, and {lag}. See `cohortq status`.")
+
+    def find(self, job: str) -> WorkloadRecord | None:
+        """The workload with this id, or else the latest with this name."""
+        field = job.encode(errors="surrogateescape")
+        stored, named = self._redis.pipeline().hget(self.keys.workloads, field).hget(self.keys.names, field).execute()
+        found = self._parsed([stored]) if stored else self.records([orjson.loads(named)] if named else [])
+        return found[0] if found else None
+
+    def workload(self, job: str) -> WorkloadRecord:
+        """As `find`, but it catches up first, and refuses a job that isn't known."""
+        self.catch_up()
+        if record := self.find(job):
+            return record
+        names = (name.decode() for name, _ in islice(self._redis.hscan_iter(self.keys.names, count=1000), 2000))
+        hint = (
+            " Only `cohortq events` knows of jobs that ended long ago." if job.isdecimal() else suggestion(job, names)
+        )
+        raise Refused(f"There is no job {job!r}.{hint}")
+
+    def submission(self, record: WorkloadRecord) -> WorkloadSubmitted:
+        """The event that submitted a workload, with its `each`."""
+        each = self._redis.hget(self.keys.each, record["id"])
+        return {**record["submission"], "each": orjson.loads(each)} if each else record["submission"]
+
+    def records(self, ids: Sequence[str]) -> list[WorkloadRecord]:
+        """The records of those of the ids that are still kept."""
+        chunks = (ids[start : start + _RECORDS_IN_READ] for start in range(0, len(ids), _RECORDS_IN_READ))
+        return [record for chunk in chunks for record in self._parsed(self._redis.hmget(self.keys.workloads, chunk))]
+
+    def _parsed(self, stored: Iterable[bytes | None]) -> list[WorkloadRecord]:
+        records: list[WorkloadRecord] = [orjson.loads(each) for each in stored if each]
+        if shapes := list({record["shape"] for record in records if "shape" in record}):
+            found = zip(shapes, self._redis.hmget(self.keys.waits, shapes), strict=True)
+            waits = {shape: orjson.loads(wait) for shape, wait in found if wait}
+            for record in records:
+                if wait := waits.get(record.get("shape", "")):
+                    record["waits"] = wait
+        return records
+
+    def ids(
+        self,
+        states: Sequence[WorkloadState],
+        queues: Sequence[str] = (),
+        user: str | None = None,
+        limit: int | None = None,
+    ) -> tuple[list[str], int]:
+        """The ids of up to `limit` workloads that match, newest first, and how many match in all."""
+        transaction = self._redis.pipeline()
+        for state, queue in product(dict.fromkeys(states), dict.fromkeys(queues) or [None]):
+            index = self.keys.index(state, queue, user)
+            transaction.zcard(index).zrevrange(index, 0, (limit or 0) - 1)
+        replies = transaction.execute()
+        newest = islice(merge(*replies[1::2], key=int, reverse=True), limit)
+        return [workload_id.decode() for workload_id in newest], sum(replies[::2])
+
+    def workloads(
+        self,
+        states: Sequence[WorkloadState] = UNFINISHED,
+        *,
+        queues: Sequence[str] = (),
+        user: str | None = None,
+        limit: int | None = None,
+    ) -> tuple[list[WorkloadRecord], int]:
+        """The newest `limit` workloads that match, oldest first, and how many match in all."""
+        ids, total = self.ids(states, queues, user, limit)
+        return self.records(ids[::-1]), total
+
+    def counts(self) -> dict[WorkloadState, int]:
+        """How many workloads are kept in each state."""
+        transaction, states = self._redis.pipeline(), (*UNFINISHED, *FINISHED)
+        for state in states:
+            transaction.zcard(self.keys.index(state))
+        return dict(zip(states, transaction.execute(), strict=True))
+
+    def nodes(self) -> list[NodeRecord]:
+        nodes: list[NodeRecord] = list(map(orjson.loads, self._redis.hvals(self.keys.nodes)))
+        return sorted(nodes, key=lambda node: node["name"])
+
+    def node(self, name: str) -> NodeRecord | None:
+        stored = self._redis.hget(self.keys.nodes, name)
+        return orjson.loads(stored) if stored else None
+
+    def queues(self) -> list[QueueRecord]:
+        return with_loans(map(orjson.loads, self._redis.hvals(self.keys.queues)))
+
+    def totals(self) -> dict[str, int]:
+        return {key.decode(): int(value) for key, value in self._redis.hgetall(self.keys.totals).items()}
+
+    def watch(self, read: Callable[[], T], timeout_s: float | None = None) -> Iterator[T]:
+        """What `read` returns now, and again whenever that changes, until the time is up. It rides out outages."""
+        give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        seen: list[T] = []
+        cursor, away = None, False
+        while True:
+            try:
+                if cursor is None:
+                    cursor, away = self._moved(b"0", 0)[0], False
+                if seen != [value := read()]:
+                    seen = [value]
+                    yield value
+                if (left_s := give_up_at - time.monotonic()) <= 0:
+                    return
+                before, cursor = cursor, self._moved(cursor, min(left_s, LONGEST_BLOCK_S))[0]
+                if cursor == before:
+                    cursor = None  # A rebuild or a failover may have started the stream anew.
+            except redis.AuthenticationError:
+                raise
+            except OUTAGES:
+                if time.monotonic() >= give_up_at:
+                    return
+                if not away:
+                    logging.getLogger(__name__).warning("Redis is out of reach. Waiting for it to come back.")
+                cursor, away = None, True
+                time.sleep(0.2)
+
+    def follow(self, workload_id: str, timeout_s: float | None = None) -> Iterator[WorkloadRecord]:
+        """A workload's record each time that it changes, until it has ended or the time is up."""
+        for record in self.watch(lambda: self.find(workload_id) or self.workload(workload_id), timeout_s):
+            yield record
+            if record["state"] in FINISHED:
+                return
+
+    def wait(self, workload_id: str, timeout_s: float | None = None) -> WorkloadRecord | None:
+        """A workload's record once it has ended, or None if the time is up first."""
+        return next((record for record in self.follow(workload_id, timeout_s) if record["state"] in FINISHED), None)

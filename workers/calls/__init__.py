@@ -1,1 +1,0 @@
-"""Python calls and actors. A child process imports this package, so it imports nothing itself."""

@@ -1,0 +1,35 @@
+"""The events about one job."""
+
+import threading
+from collections import deque
+from typing import Any
+
+from ...events.moments import When
+from ...projections.state.cluster import Cluster
+from ...projections.views.narration import Narrator
+from ...projections.views.selection import Selection
+from ..access.history import History
+
+EVENTS_KEPT = 200
+
+
+class JobEvents:
+    """It keeps its place in the log, so following a job reads each event once."""
+
+    def __init__(self, history: History, workload_id: str) -> None:
+        self._history, self._seq = history, int(workload_id) - 1
+        self._selection, self._narrator = Selection(Cluster(), workload_id, None, None), Narrator(Cluster())
+        self._told: deque[dict[str, Any]] = deque(maxlen=EVENTS_KEPT)
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def until(self, when: When) -> dict[str, Any]:
+        """The latest of its events, and how many there are."""
+        with self._lock:
+            for event in self._history.events_until(when, self._seq):
+                self._seq = event["seq"]
+                if self._selection.includes(event):
+                    text = self._narrator.tell(event).removeprefix(event["type"]).strip()
+                    self._told.append({"seq": self._seq, "time": event["time"], "type": event["type"], "text": text})
+                    self._total += 1
+            return {"events": list(self._told), "total": self._total}

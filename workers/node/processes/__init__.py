@@ -1,0 +1,1 @@
+"""Starting a job's processes, measuring them, and leaving none behind."""

@@ -1,0 +1,1 @@
+"""How each kind of work runs on a node."""

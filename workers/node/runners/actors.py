@@ -1,0 +1,179 @@
+"""Running actors, each in a process of its own, with calls from its own stream.
+
+A call runs at most once. It leaves the stream when it is answered, and a consumer group, named for the grant, marks how
+far the node has taken calls. A node that sees the process end knows which call it interrupted: it fails that one and
+removes the mark, so the rest go to the next attempt. A mark that is left means that the node vanished, and then any
+call before it may have run, so the next attempt fails them all.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import redis
+
+from ....events.transport.connection import LONGEST_BLOCK_S, Entry
+from ...access.calls.storage import KEPT_S, calls_key, delivery
+from ...access.calls.wire import CallOutcome, CallResult, result_of, unpack
+from .call_process import CallProcess, faults_reported
+from .payloads import MISSING, LoadedCall, Payloads
+from .protocol import Exit, Host, Slot
+
+CALLS_IN_BATCH = 1000
+RETRY_S = 0.2
+
+# Moves the mark to this grant, unless a later one has it, and returns where it stands. ARGV[2] overrides that.
+_CLAIM = """
+local group = redis.call('EXISTS', KEYS[1]) == 1 and redis.call('XINFO', 'GROUPS', KEYS[1])[1]
+if group and tonumber(group[2]) > tonumber(ARGV[1]) then return false end
+local mark = ARGV[2] ~= '' and ARGV[2] or group and group[8] or '0-0'
+if group then redis.call('XGROUP', 'DESTROY', KEYS[1], group[2]) end
+redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], mark, 'MKSTREAM')
+redis.call('EXPIRE', KEYS[1], ARGV[3])
+return mark
+"""
+_RELEASE = "redis.pcall('XGROUP', 'DESTROY', KEYS[1], ARGV[1])"
+
+
+class ActorRunner:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def run(self, slot: Slot) -> None:
+        [task] = slot.tasks
+
+        def loaded(work: list[LoadedCall | None]) -> None:
+            if work[0]:
+                with faults_reported(self._host, slot, [task]):
+                    ActorAttempt(self._host, slot, work[0])
+            else:
+                slot.finished(task, None, 0, "unstartable", MISSING)
+
+        Payloads(self._host).load([task], loaded)
+
+    def recall(self, slot: Slot) -> None:
+        """An actor is its slot's only task."""
+
+    def close(self) -> None:
+        """No actor outlives its slot."""
+
+
+class Taken(NamedTuple):
+    entry: bytes
+    client: str
+    number: int
+
+
+class ActorAttempt:
+    """One attempt. Its thread only waits for calls: all else happens on the node's event loop."""
+
+    def __init__(self, host: Host, slot: Slot, work: LoadedCall) -> None:
+        self._host, self._slot, self._task = host, slot, work.task
+        self._payload = work.task.program["payload"]
+        self._stream, self._group = calls_key(host.link.keys, self._payload), slot.order["grant"]
+        self._constructed: CallOutcome | None = None
+        self._began = self._claimed = False
+        self._taken: deque[Taken] = deque()
+        self._batches: deque[int] = deque()  # The sizes of those that the process hasn't begun.
+        self._begun = 0  # Unanswered calls in the batch that it has.
+        self._room = threading.Semaphore()  # One batch may wait behind the one that runs.
+        self._ended = threading.Event()
+        environment, output = slot.environment(work.task, work.context.environment), slot.output(work.task)
+        self._child = CallProcess(host, "serve_actor", work.context, environment, output, self._heard, self._exited)
+        self._child.send(work.call, replies=2)
+        slot.process = self._child.process
+        slot.started(work.task)
+
+    def _heard(self, messages: list[CallOutcome | None]) -> None:
+        answered = []
+        for message in messages:
+            if not self._began:
+                self._began = True
+            elif message is None:
+                self._begun = self._batches.popleft()
+                self._room.release()
+            elif self._constructed:
+                self._begun -= 1
+                taken = self._taken.popleft()
+                answered.append((taken, result_of(self._payload, taken.number, message)))
+            else:
+                self._note_construction(message)
+        self._deliver(answered)
+
+    def _note_construction(self, answer: CallOutcome) -> None:
+        self._constructed = answer
+        if not answer[0]:
+            threading.Thread(target=self._take_calls, name="cohortq-actor", daemon=True).start()
+            return
+        if self._task.client:
+            self._host.write(*delivery(self._host.link.keys, self._task.client, [result_of(self._payload, 0, answer)]))
+        self._child.process.stop(self._slot.order["grace_s"])
+
+    def _deliver(self, answered: list[tuple[Taken, CallResult]]) -> None:
+        if not answered:
+            return
+        by_client: dict[str, list[CallResult]] = {}
+        for taken, result in answered:
+            by_client.setdefault(taken.client, []).append(result)
+        for client, results in by_client.items():
+            self._host.write(*delivery(self._host.link.keys, client, results))
+        milliseconds, sequence = map(int, answered[-1][0].entry.split(b"-"))
+        self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
+
+    def _fail(self, calls: list[Taken], why: str) -> None:
+        self._deliver([(taken, (self._payload, taken.number, "lost", why.encode())) for taken in calls])
+
+    def _exited(self, exit: Exit) -> None:
+        self._ended.set()
+        self._room.release()
+        ending, reason = self._child.ending(exit, began=self._began)
+        if self._begun:
+            self._fail([self._taken[0]], f"The actor ended while it ran this call. {reason or 'It was stopped.'}")
+        if self._claimed:
+            self._host.write(("EVAL", _RELEASE, 1, self._stream, self._group))
+        if self._constructed and (raised := self._constructed[0]):
+            self._slot.finished(self._task, 1, exit.seconds, None, f"Its constructor raised {raised}.")
+        else:
+            self._slot.finished(self._task, exit.code, exit.seconds, ending, reason)
+
+    def _take_over(self, orphans: list[Entry]) -> None:
+        self._claimed = True
+        self._fail(_parsed(orphans)[0], "The actor's node was lost after it took this call, which may have run.")
+
+    def _run(self, entries: list[Entry]) -> None:
+        taken, calls = _parsed(entries)
+        self._taken += taken
+        self._batches.append(len(calls))
+        self._child.send(calls, replies=len(calls) + 1)
+
+    def _take_calls(self) -> None:
+        server: Any = self._host.link.redis
+        cursor = b""
+        while not self._ended.is_set():
+            try:
+                # After an outage this puts the mark back, as a read may have moved it with no reply.
+                if not (mark := server.eval(_CLAIM, 1, self._stream, self._group, cursor, KEPT_S)):
+                    return
+                if not cursor:
+                    self._on_loop(self._take_over, server.xrange(self._stream, "-", mark))
+                cursor = mark
+                while not self._ended.is_set():
+                    if read := server.xreadgroup(
+                        self._group, "node", {self._stream: ">"}, CALLS_IN_BATCH, int(LONGEST_BLOCK_S * 1000), True
+                    ):
+                        cursor = read[0][1][-1][0]
+                        self._room.acquire()
+                        self._on_loop(self._run, read[0][1])
+            except redis.RedisError:
+                self._ended.wait(RETRY_S)
+
+    def _on_loop(self, handle: Callable[[list[Entry]], None], entries: list[Entry]) -> None:
+        with suppress(RuntimeError):  # The node has stopped.
+            self._host.loop.call_soon_threadsafe(lambda: None if self._ended.is_set() else handle(entries))
+
+
+def _parsed(entries: list[Entry]) -> tuple[list[Taken], list[Any]]:
+    unpacked: list[Any] = [(entry, *unpack(fields[b"call"])) for entry, fields in entries]
+    return [Taken(entry, client, number) for entry, client, number, _ in unpacked], [each[3] for each in unpacked]

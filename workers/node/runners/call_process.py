@@ -1,0 +1,132 @@
+"""The node worker's end of a child process."""
+
+import socket
+from asyncio import TimerHandle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ....events.log import Ending
+from ....services.node.instructions import Task
+from ... import call_process
+from ...access.calls.wire import CHANNEL_FD, Context, Frames, framed
+from .protocol import Exit, Host, Slot
+
+GATHER_ANSWERS_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
+
+# The client's `sys.path` comes first, as cohortq itself may be on it.
+_BOOT = "import sys; sys.path[:], sys.argv[1:] = sys.argv[1:], []; from {0} import serve; serve.{1}()"
+_LAST_WORDS_LENGTH = 1000
+_SIGNALLED = 128
+
+
+@contextmanager
+def faults_reported(host: Host, slot: Slot, tasks: Sequence[Task]) -> Iterator[None]:
+    """Around the making of a child. A node that has run out of descriptors spends none of its tasks' restarts."""
+    try:
+        yield
+    except OSError as error:
+        slot.returned(tasks[1:])
+        slot.finished(tasks[0], None, 0, "node_fault", f"Node {host.name} can't start a job: {error}.")
+
+
+class CallProcess:
+    """Its owner is given the child's messages, and then its exit, on the node's event loop."""
+
+    def __init__(
+        self,
+        host: Host,
+        serve: str,
+        context: Context,
+        environment: Mapping[str, str],
+        output: str,
+        on_messages: Callable[[list[Any]], None],
+        on_exit: Callable[[Exit], None],
+        fds: Mapping[int, int] | None = None,
+    ) -> None:
+        self.alive = True
+        self._awaited = 0  # Messages that are due. Once all have come, none is held back.
+        self._host, self._context, self._output = host, context, output
+        self._on_messages, self._on_exit = on_messages, on_exit
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        self._frames = Frames(self._socket)
+        self._unsent = bytearray()
+        self._gathered: list[Any] = []
+        self._gathering: TimerHandle | None = None
+        argv = [context.interpreter, "-c", _BOOT.format(call_process.__name__, serve), *context.path]
+        with theirs:
+            given = {CHANNEL_FD: theirs.fileno(), **(fds or {})}
+            self.process = host.spawn(argv, environment, context.directory, self._exited, output=output, fds=given)
+        host.loop.add_reader(self._socket.fileno(), self._read)
+
+    def send(self, message: Any, replies: int) -> None:
+        self._awaited += replies
+        self._unsent += framed(message)
+        self._write()
+
+    def excuse(self, replies: int) -> None:
+        self._awaited -= replies
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # Its exit follows.
+        if self._unsent:
+            self._host.loop.add_writer(self._socket.fileno(), self._write)
+        else:
+            self._host.loop.remove_writer(self._socket.fileno())
+
+    def _read(self) -> bool:
+        """Returns whether there may be more to read."""
+        try:
+            messages = self._frames.read()
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            messages = []
+        if not messages:
+            self._host.loop.remove_reader(self._socket.fileno())
+            return False
+        self._gathered += messages
+        if len(self._gathered) >= self._awaited:
+            self.pass_on()
+        elif not self._gathering:
+            self._gathering = self._host.loop.call_later(GATHER_ANSWERS_S, self.pass_on)
+        return True
+
+    def pass_on(self) -> None:
+        """Give the owner what was gathered."""
+        if self._gathering:
+            self._gathering.cancel()
+        messages, self._gathered, self._gathering = self._gathered, [], None
+        self._awaited -= len(messages)
+        if messages:
+            self._on_messages(messages)
+
+    def _exited(self, exit: Exit) -> None:
+        self.alive = False
+        while self._read():
+            pass
+        self.pass_on()
+        self._host.loop.remove_reader(self._socket.fileno())
+        self._host.loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        self._on_exit(exit)
+
+    def ending(self, exit: Exit, *, began: bool) -> tuple[Ending, str | None]:
+        """Why its task ended with no answer."""
+        if exit.ending and exit.ending != "unstartable":
+            return exit.ending, exit.reason
+        if began or (exit.code or 0) > _SIGNALLED:
+            return "lost", f"Its process on node {self._host.name} exited with code {exit.code}."
+        cause = exit.reason or f"it exited with code {exit.code}"
+        with suppress(OSError, IndexError), open(self._output + ".err", errors="replace") as errors:
+            cause = exit.reason or errors.read().splitlines()[-1][:_LAST_WORDS_LENGTH]
+        return "unstartable", (
+            f"Node {self._host.name} can't start the client's Python, {self._context.interpreter}: "
+            f"{cause.rstrip('.')}. Each node needs it, with cohortq, and the client's directory, at the same paths."
+        )

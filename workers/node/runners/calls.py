@@ -1,0 +1,200 @@
+"""Running Python calls in warm processes."""
+
+import os
+from asyncio import TimerHandle
+from collections import deque
+from collections.abc import Hashable
+from pathlib import Path
+from secrets import token_hex
+
+from ....services.node.instructions import Task
+from ...access.calls.storage import delivery
+from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
+from ...call_process import prints
+from .call_process import CallProcess, faults_reported
+from .payloads import MISSING, LoadedCall, Payloads
+from .protocol import Exit, Host, Slot
+from .warm_pool import Pool
+
+REVEAL_S = 0.25  # From this long into a call, `cohortq logs` shows what it prints.
+
+
+class CallRunner:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.pool: Pool[WarmProcess] = Pool(host)
+        self.busy: dict[int, WarmProcess] = {}  # By grant.
+        self._payloads = Payloads(host)
+        self._loading: dict[int, list[Task]] = {}
+
+    def run(self, slot: Slot) -> None:
+        self._loading[slot.order["grant"]] = tasks = list(slot.tasks)
+        self._payloads.load(tasks.copy(), lambda loaded: self._loaded(slot, loaded))
+
+    def _loaded(self, slot: Slot, loaded: list[LoadedCall | None]) -> None:
+        """A lease can mix the calls of several clients. Only those that can share the first one's process stay."""
+        tasks = self._loading.pop(slot.order["grant"])
+        context = tasks[0].program.get("context")
+        lease, others = [], []
+        for task, work in zip(tasks, loaded, strict=False):
+            if work and task.program.get("context") == context and loaded[0]:
+                lease.append(work)
+            elif task is not tasks[0]:
+                others.append(task)
+        if others:
+            slot.returned(others)
+        if lease:
+            with faults_reported(self.host, slot, [work.task for work in lease]):
+                self.begin(slot, lease)
+                slot.started(tasks[0])
+        else:
+            slot.finished(tasks[0], None, 0, "unstartable", MISSING)
+
+    def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
+        task = lease[0].task
+        key = task.program.get("context"), *slot.order["amounts"].items()
+        if not (warm := self.pool.take(key)):
+            for outdated in self.pool.idle():
+                if task.client and outdated.client == task.client and outdated.context_name != key[0]:
+                    self.pool.retire(outdated)
+            warm = WarmProcess(self, key, slot, lease[0])
+        self.busy[slot.order["grant"]] = warm
+        warm.run(slot, lease)
+
+    def recall(self, slot: Slot) -> None:
+        """The first task always stays, so that work which is slow to load or start still gets done."""
+        if tasks := self._loading.get(slot.order["grant"]):
+            recalled, tasks[1:] = tasks[1:], []
+            if recalled:
+                slot.returned(recalled)
+        elif warm := self.busy.get(slot.order["grant"]):
+            warm.recall()
+
+    def note_exit(self, warm: "WarmProcess") -> None:
+        self.pool.forget(warm)
+        if not self.busy:
+            self._payloads.clear()
+
+    def close(self) -> None:
+        self.pool.close()
+
+
+class WarmProcess:
+    """It is sent a whole lease, and a token for each call. A call whose token we take back never begins."""
+
+    def __init__(self, runner: CallRunner, key: Hashable, slot: Slot, first: LoadedCall) -> None:
+        self.key, self.client, self.context_name = key, first.task.client, first.task.program.get("context")
+        self._runner, self._host, self._slot = runner, runner.host, slot
+        self._lease: deque[LoadedCall] = deque()  # The first is running.
+        self._last_answer: CallOutcome | None = None  # Held until a process with GPUs has exited.
+        self._has_served = False
+        self._began_at = 0.0  # When the running call did.
+        self._reveal: TimerHandle | None = None
+        self._temp_stem = str(Path(slot.output(first.task)).parents[1] / "warm" / token_hex(8))
+        environment = slot.environment(first.task, first.context.environment)
+        self._tokens_out, self._tokens_in = os.pipe()
+        os.set_blocking(self._tokens_out, False)
+        fds = {TOKENS_FD: self._tokens_out}
+        try:
+            self._child = CallProcess(
+                self._host,
+                "serve_calls",
+                first.context,
+                environment,
+                self._temp_stem,
+                self._answered,
+                self._exited,
+                fds,
+            )
+        except OSError:
+            self._close_tokens()
+            raise
+
+    def run(self, slot: Slot, lease: list[LoadedCall]) -> None:
+        self._slot, slot.process = slot, self._child.process
+        self._lease.extend(lease)
+        self._began_at = self._host.loop.time()
+        os.write(self._tokens_in, bytes(len(lease)))
+        calls = [(task.workload, task.number, task.attempt, slot.output(task), call) for task, _, call in lease]
+        self._child.send((lease[0].context.directory, self._temp_stem, calls), replies=len(calls))
+        self._reveal = self._host.loop.call_later(REVEAL_S, self._reveal_prints)
+
+    def recall(self) -> None:
+        self._child.pass_on()
+        if taken := self._take_tokens(len(self._lease) - 1):
+            self._child.excuse(taken)
+            self._slot.returned([self._lease.pop().task for _ in range(taken)][::-1])
+
+    def retire(self) -> None:
+        self._child.process.stop(self._slot.order["grace_s"])
+
+    def _take_tokens(self, most: int) -> int:
+        try:
+            return len(os.read(self._tokens_out, most)) if most > 0 else 0
+        except BlockingIOError:
+            return 0
+
+    def _close_tokens(self) -> None:
+        os.close(self._tokens_in)
+        os.close(self._tokens_out)
+
+    def _reveal_prints(self) -> None:
+        self._child.pass_on()
+        if self._lease:
+            revealed = prints.link_output(self._temp_stem, self._slot.output(self._lease[0].task))
+            if len(self._lease) > 1 or not revealed:
+                self._reveal = self._host.loop.call_later(REVEAL_S, self._reveal_prints)
+
+    def _answered(self, answers: list[CallOutcome]) -> None:
+        self._has_served, self._began_at = True, self._host.loop.time()
+        results: list[CallResult] = [
+            result_of(work.task.program["payload"], work.task.number, answer)
+            for work, answer in zip(self._lease, answers, strict=False)
+        ]
+        if self.client:
+            self._host.write(*delivery(self._host.link.keys, self.client, results))
+        for answer in answers:
+            if len(self._lease) > 1:
+                self._finish(self._lease.popleft().task, answer)
+                self._slot.started(self._lease[0].task)
+            elif self._slot.order["devices"]:
+                self._last_answer = answer
+                self.retire()
+            else:
+                task = self._lease.popleft().task
+                self._leave_slot()
+                if self._child.alive and not self._child.process.stopping:
+                    self._runner.pool.keep(self)
+                self._finish(task, answer)
+
+    def _finish(self, task: Task, answer: CallOutcome) -> None:
+        raised, _, seconds = answer
+        self._slot.finished(task, 1 if raised else 0, seconds, None, raised and f"It raised {raised}.")
+
+    def _leave_slot(self) -> None:
+        del self._runner.busy[self._slot.order["grant"]]
+        if self._reveal:
+            self._reveal.cancel()
+
+    def _exited(self, exit: Exit) -> None:
+        never_began = self._take_tokens(len(self._lease)) == len(self._lease)
+        self._close_tokens()
+        if self._lease:
+            self._leave_slot()
+            if never_began and self._has_served and exit.ending != "stopped":
+                self._runner.begin(self._slot, list(self._lease))  # It died while idle, or its sources have changed.
+            else:
+                self._end_lease(exit, never_began)
+        prints.discard(self._temp_stem)
+        self._runner.note_exit(self)
+
+    def _end_lease(self, exit: Exit, never_began: bool) -> None:
+        running, *rest = (work.task for work in self._lease)
+        prints.link_output(self._temp_stem, self._slot.output(running))
+        if rest:
+            self._slot.returned(rest)
+        if self._last_answer:
+            self._finish(running, self._last_answer)
+        else:
+            seconds = self._host.loop.time() - self._began_at
+            self._slot.finished(running, exit.code, seconds, *self._child.ending(exit, began=not never_began))

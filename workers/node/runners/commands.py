@@ -1,0 +1,52 @@
+"""Runs commands: a process for each task."""
+
+from collections import deque
+from typing import Any
+
+import orjson
+
+from ....services.node.instructions import Task
+from .protocol import Exit, Host, Slot
+
+
+class CommandRunner:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._unbegun: dict[Slot, deque[Task]] = {}
+
+    def run(self, slot: Slot) -> None:
+        self._unbegun[slot] = deque(slot.tasks)
+        workloads = list({task.workload for task in slot.tasks if task.program.get("env")})
+
+        def begin(replies: list[Any]) -> None:
+            stored = zip(workloads, replies, strict=True)
+            self._next(slot, {workload: orjson.loads(json) for workload, json in stored if isinstance(json, bytes)})
+
+        if workloads:
+            self._host.fetch([("GET", self._host.link.keys.environment(workload)) for workload in workloads], begin)
+        else:
+            begin([])
+
+    def recall(self, slot: Slot) -> None:
+        slot.returned(self._unbegun.pop(slot, ()))
+
+    def close(self) -> None:
+        """Nothing of a command outlives its slot."""
+
+    def _next(self, slot: Slot, environments: dict[str, dict[str, str]]) -> None:
+        if not (unbegun := self._unbegun.get(slot)):
+            self._unbegun.pop(slot, None)
+            return
+        task = unbegun.popleft()
+
+        def exited(end: Exit) -> None:
+            slot.finished(task, *end)
+            self._next(slot, environments)
+
+        if task.program.get("env") and task.workload not in environments:
+            self._host.loop.call_soon(exited, Exit(126, 0, "unstartable", "Its environment is no longer in Redis."))
+            return
+        argv = [task.each if word == "{}" and task.each is not None else word for word in task.program["command"]]
+        environment = slot.environment(task, environments.get(task.workload))
+        slot.process = self._host.spawn(argv, environment, task.program.get("chdir"), exited, output=slot.output(task))
+        slot.started(task)

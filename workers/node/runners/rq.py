@@ -1,0 +1,36 @@
+"""Running RQ jobs on a node. Each is a call of `slot.perform`, in the same warm processes as any call."""
+
+import pickle
+from collections.abc import Callable, Sequence
+
+from ....services.node.instructions import Task
+from .calls import CallRunner
+from .payloads import LoadedCall, Payloads
+from .protocol import Host, Slot
+
+
+class RqRunner(CallRunner):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._payloads = _Applications(host)
+
+    def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
+        """RQ's code needs Redis itself. As an argument, its address is in no environment or command line."""
+        link = self.host.link
+
+        def with_arguments(work: LoadedCall) -> LoadedCall:
+            arguments = link.url, link.keys.cluster, work.task.program["payload"], slot.order["grant"]
+            return work._replace(call=(work.call[0], pickle.dumps((arguments, {}), protocol=4)))
+
+        super().begin(slot, list(map(with_arguments, lease)))
+
+
+class _Applications(Payloads):
+    """A job's `payload` is its ticket. An application's jobs all make one call, which is named as its context."""
+
+    def load(self, tasks: Sequence[Task], on_loaded: Callable[[list[LoadedCall | None]], None]) -> None:
+        def restore(loaded: list[LoadedCall | None]) -> None:
+            on_loaded([work and work._replace(task=task) for work, task in zip(loaded, tasks, strict=True)])
+
+        shared = [task._replace(program={**task.program, "payload": task.program.get("context", "")}) for task in tasks]
+        super().load(shared, restore)

@@ -1,0 +1,1 @@
+"""The projector process: it keeps the views, the snapshots and the archive."""

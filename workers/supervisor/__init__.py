@@ -1,0 +1,1 @@
+"""The supervisor process: it runs a local cluster's server and workers."""

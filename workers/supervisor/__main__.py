@@ -1,0 +1,36 @@
+"""A detached supervisor. Its arguments are COHORTQ_HOME, the cluster's name, the server program and the start lock."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ...events.errors import CohortqError
+from ..access.local.home import Home
+from ..access.local.launch import READY
+from ..access.settings import log_to_stderr
+from .process import Supervisor
+
+
+def _main(root: str, cluster: str, server_program: str, start_lock: str) -> None:
+    if os.fork():  # So that whoever started it has no child to reap.
+        os._exit(0)
+    log_to_stderr()
+    try:
+        with Supervisor(Home(Path(root), cluster), server_program) as supervisor:
+            os.close(int(start_lock))
+            _answer(READY)
+            supervisor.supervise()
+    except CohortqError as error:
+        _answer(str(error))
+
+
+def _answer(outcome: str) -> None:
+    """The starter reads stdout to its end, unless it was interrupted."""
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), outcome.encode())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,54 @@
+"""The supervisor's child processes. They restart when they crash, and end when it does, however it ends."""
+
+import logging
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_STOP_PATIENCE_S = 20.0
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
+
+
+def start_watchdog() -> subprocess.Popen[bytes]:
+    """It leads a process group, and kills that once its stdin closes, which happens even if we are killed.
+
+    The group also keeps a terminal's Ctrl-C from the children, so that they can be stopped in order.
+    """
+    command = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
+
+
+class SupervisedProcess:
+    def __init__(self, name: str, command: list[str], stop_signal: int = signal.SIGTERM, **options: Any) -> None:
+        self.name = name
+        self.restart_at: float | None = None
+        self._command, self._stop_signal, self._options = command, stop_signal, options
+        self._delay_s = _FIRST_DELAY_S
+        self._start()
+
+    def _start(self) -> None:
+        self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, **self._options)
+        self._started_at, self.restart_at = time.monotonic(), None
+
+    def keep_running(self) -> None:
+        """One that crashes again and again waits longer each time."""
+        now = time.monotonic()
+        if self.restart_at is None and (code := self.process.poll()) is not None:
+            was_steady = now - self._started_at > 2 * _LONGEST_DELAY_S
+            self._delay_s = _FIRST_DELAY_S if was_steady else min(2 * self._delay_s, _LONGEST_DELAY_S)
+            self.restart_at = now + self._delay_s
+            logger.warning("The %s ended with status %d. It starts again in %g s.", self.name, code, self._delay_s)
+        if self.restart_at is not None and now >= self.restart_at:
+            self._start()
+
+    def stop(self) -> None:
+        self.process.send_signal(self._stop_signal)
+        self.process.send_signal(signal.SIGCONT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_PATIENCE_S)
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,192 @@
+"""Runs a local cluster: starts its processes, keeps them running, and stops them in order."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
+from secrets import token_hex
+from typing import Self, TypeVar
+from urllib.parse import quote
+
+import orjson
+import redis
+
+from ...events.errors import Refused
+from ...events.transport.connection import connect
+from ...events.transport.streams import log_head, read_lines
+from ..access.local.home import Home, locked, write_private
+from ..access.local.launch import Settings
+from ..access.local.server import DURABLE, configuration
+from ..access.presence import is_present
+from ..access.views import PROJECTOR
+from .children import SupervisedProcess, start_watchdog
+from .idleness import OWN_CONNECTION, Idleness, idle_timeout_s
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_LOOK_EVERY_S = 1.0
+_START_PATIENCE_S = 300.0  # A large history takes a while to load.
+_LARGEST_LOG_BYTES = 16 << 20
+
+
+class Supervisor:
+    """Entering it starts the cluster, which needs `Home.starting_or_stopping`. Use it in the main thread."""
+
+    def __init__(self, home: Home, server_program: str) -> None:
+        self._home, self._server_program = home, server_program
+        self._settings = Settings.stored_in(home)
+        self._idle_timeout_s = idle_timeout_s()
+        self._children: list[SupervisedProcess] = []
+        self._signals: SimpleQueue[int] = SimpleQueue()
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
+                signal.signal(number, lambda number, _: self._signals.put(number))
+        with ExitStack() as self._stack:
+            self._start()
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A command that comes meanwhile waits, and then starts the cluster anew.
+        self._home.url_file.unlink(missing_ok=True)
+        self._stack.close()
+
+    def supervise(self) -> None:
+        """Until a signal comes, or a cluster that started by itself is no longer used."""
+        idleness = Idleness(self._home, self._link, self._idle_timeout_s)
+        while self._sleep(_LOOK_EVERY_S):
+            self._exit_if_home_removed()
+            for child in self._children:
+                child.keep_running()
+            self._bound_logs()
+            if self._home.transient_mark.exists() and idleness.has_lasted():
+                # Whoever holds the lock is about to use the cluster, or to stop it.
+                with suppress(BlockingIOError), self._home.starting_or_stopping(wait=False):
+                    if self._home.transient_mark.exists() and idleness.has_lasted():
+                        logger.info("The local cluster stops, as it has no work and no client.")
+                        self._home.url_file.unlink()
+                        return
+
+    def _exit_if_home_removed(self) -> None:
+        """With the folder gone, `down` can't find us. We don't tidy up, as a new cluster may have its paths by now."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._home.supervisor_lock.stat(), os.fstat(self._lock)):
+                return
+        logger.error("%s was removed, so the local cluster ends.", self._home.folder)
+        os._exit(1)
+
+    def _sleep(self, longest_s: float) -> bool:
+        """Until a child ends or is due to restart. False if we are told to stop."""
+        due_in_s = [child.restart_at - time.monotonic() for child in self._children if child.restart_at]
+        try:
+            return self._signals.get(timeout=max(0, min([longest_s, *due_in_s]))) == signal.SIGCHLD
+        except Empty:
+            return True
+
+    def _start(self) -> None:
+        """What starts later stops sooner."""
+        home, stack = self._home, self._stack
+        self._lock = stack.enter_context(locked(home.supervisor_lock))
+        write_private(home.pid_file, str(os.getpid()))
+        stack.callback(home.pid_file.unlink, missing_ok=True)
+        self._group = stack.enter_context(start_watchdog()).pid
+
+        url = self._start_server()
+        own_url = f"{url}?client_name={OWN_CONNECTION}"
+        self._link = connect(own_url, home.cluster)
+        head = self._await(lambda: log_head(self._link))
+
+        # The scheduler stops first, and the node then stops without leaving. So the node's old life lasts until it
+        # joins again, and work that waits for that very node is never told that it is dead.
+        self._start_worker(own_url, "projector")
+        if self._settings.node:
+            self._start_node(own_url)
+        self._start_worker(own_url, "scheduler")
+        self._await_events(head.seq, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
+        self._await(lambda: is_present(self._link, PROJECTOR))
+        write_private(home.url_file, url)
+
+    def _start_node(self, url: str) -> None:
+        """If its old life left reports, the new join must lie beside them, or the scheduler gives that life work."""
+        backlog = self._link.redis.xlen(inbox := self._link.keys.inbox)
+        self._start_worker(url, "node", *self._settings.node_flags(), stop_signal=signal.SIGUSR1)
+        self._await(lambda: not backlog or self._link.redis.xlen(inbox) != backlog)
+
+    def _start_server(self) -> str:
+        """Returns its URL."""
+        home, settings, socket = self._home, self._settings, self._home.socket_path()
+        options = DURABLE | {"port": settings.port, "unixsocket": socket, "unixsocketperm": 600, "loglevel": "warning"}
+        credentials = ""
+        if settings.host:
+            if not home.password_file.exists():
+                write_private(home.password_file, token_hex(24))
+            password = home.password_file.read_text().strip()
+            options |= {"bind": settings.host, "requirepass": password}
+            credentials = f":{quote(password, safe='')}@"
+        write_private(home.folder / "redis.conf", configuration(options))
+        lock = self._stack.enter_context(locked(home.server_lock))
+        home.server_log_file.touch(0o600)
+        log = self._stack.enter_context(home.server_log_file.open("ab"))
+        command = [self._server_program, "redis.conf"]
+        self._adopt("server", command, pass_fds=[lock], umask=0o077, stdout=log, stderr=subprocess.STDOUT)
+        return f"unix://{credentials}{quote(str(socket))}"
+
+    def _start_worker(self, url: str, role: str, *flags: str, stop_signal: int = signal.SIGTERM) -> None:
+        place = {"COHORTQ_URL": url, "COHORTQ_HOME": str(self._home.root), "COHORTQ_CLUSTER": self._home.cluster}
+        command = [sys.executable, "-P", "-m", "cohortq", "worker", role, *flags]
+        self._adopt(role, command, stop_signal, env=os.environ | place, stdout=subprocess.DEVNULL)
+
+    def _adopt(self, name: str, command: list[str], stop_signal: int = signal.SIGTERM, **options: object) -> None:
+        child = SupervisedProcess(
+            name, command, stop_signal, cwd=self._home.folder, process_group=self._group, **options
+        )
+        self._children.append(child)
+        self._stack.callback(child.stop)
+
+    def _await_events(self, after_seq: int, types: set[str]) -> None:
+        def read_on() -> bool:
+            nonlocal after_seq
+            for event in map(orjson.loads, read_lines(self._link, after_seq, block_s=0.2)):
+                after_seq = event["seq"]
+                types.discard(event["type"])
+            return not types
+
+        self._await(read_on)
+
+    def _await(self, result: Callable[[], T]) -> T:
+        """Wait for a true result. A child that ends during the start would only end again, so that fails the start."""
+        give_up_at = time.monotonic() + _START_PATIENCE_S
+        while time.monotonic() < give_up_at:
+            with suppress(redis.RedisError):
+                if value := result():
+                    return value
+            for child in self._children:
+                if (code := child.process.poll()) is not None:
+                    raise Refused(
+                        f"The local {child.name} ended at once, with status {code}.{self._last_log_line(child)}"
+                    )
+            if not self._sleep(0.005):
+                raise Refused("The local cluster was stopped as it started.")
+        raise Refused(f"The local cluster didn't start within {_START_PATIENCE_S:g} s. See {self._home.log_file}.")
+
+    def _last_log_line(self, child: SupervisedProcess) -> str:
+        log = self._home.server_log_file if child.name == "server" else self._home.log_file
+        if log == self._home.log_file and not (log.exists() and os.path.samestat(log.stat(), os.fstat(2))):
+            return ""  # In the foreground, they are on the terminal already.
+        return f" The last line of {log} is: " + log.read_text(errors="replace").strip().rpartition("\n")[2]
+
+    def _bound_logs(self) -> None:
+        for log in (self._home.log_file, self._home.server_log_file):
+            with suppress(FileNotFoundError):
+                if log.stat().st_size > _LARGEST_LOG_BYTES:
+                    os.truncate(log, 0)
