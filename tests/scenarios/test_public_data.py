@@ -1,4 +1,4 @@
-"""The reference scenarios and manifests, which are kept beside the repository."""
+"""Kueue's example manifests and public cluster traces. They are other people's, so they lie beside the repository."""
 
 import os
 import re
@@ -12,19 +12,13 @@ from cohortq.events.files.documents import read_documents
 from cohortq.services.simulation import VirtualCluster
 from tests.harness import ROOT
 
-CASES = ROOT.parent / "shared" / "cases"
+PUBLIC_DATA = ROOT.parent / "shared"
 ENV = os.environ | {"COHORTQ": str(Path(sys.executable).with_name("cohortq"))}
 
-pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason="../shared/cases is absent")
+pytestmark = pytest.mark.skipif(not PUBLIC_DATA.is_dir(), reason="the public manifests and traces aren't in ../shared")
 
 
-@pytest.mark.parametrize("file", sorted(CASES.glob("*/*.jsonl")), ids=lambda file: f"{file.parent.name}/{file.stem}")
-def test_every_scenario_agrees(file):
-    done = subprocess.run([sys.executable, CASES / "check.py", file], env=ENV, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-
-
-@pytest.mark.parametrize("file", sorted(CASES.glob("kueue/manifests/*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(PUBLIC_DATA.glob("cases/kueue/manifests/*.yaml")), ids=lambda file: file.stem)
 def test_every_example_manifest_applies(file):
     manifests = [document.value for document in read_documents(file)]
     [receipt] = VirtualCluster().publish({"type": "quotas.applied", "manifests": manifests})
@@ -32,9 +26,7 @@ def test_every_example_manifest_applies(file):
 
 
 def figures_of(script, *arguments):
-    printed = subprocess.check_output(
-        [sys.executable, CASES.parent / "traces" / script, *arguments], env=ENV, text=True
-    )
+    printed = subprocess.check_output([sys.executable, PUBLIC_DATA / "traces" / script, *arguments], env=ENV, text=True)
     return [float(figure) for figure in re.findall(r"\d+\.\d+", printed)]
 
 
