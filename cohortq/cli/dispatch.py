@@ -98,7 +98,9 @@ def dispatch() -> None:
 
         if not isinstance(error, RedisError):
             raise
-        _fail(f"Redis failed: {error}")
+        from ..events.transport.retry import explained
+
+        _fail(str(explained(error)))
 
 
 def _fail(message: str) -> None:

@@ -151,9 +151,12 @@ class Client(futures.Executor):
     def events(self, follow: bool = False, *, after: int = 0) -> Iterator[dict[str, Any]]:
         """The log, from the event after this `seq`. With `follow`, it goes on until the client shuts down."""
         from ..workers.access.history import LiveHistory
+        from ..workers.access.history.follower import follow_log
 
-        history = LiveHistory(self._open_session().link)
-        batches: Any = history.follow(after, lambda: self._session.accepting) if follow else history.batches(after)
+        link = self._open_session().link
+        batches: Any = (
+            follow_log(link, after, lambda: self._session.accepting) if follow else LiveHistory(link).batches(after)
+        )
         for _, events in batches:
             yield from events
 

@@ -11,10 +11,11 @@ import redis
 
 from ..events.errors import Refused
 from ..events.transport.connection import LONGEST_BLOCK_S, Link
+from ..events.transport.retry import RETRY_S, Retrier
 from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key
 from ..workers.access.calls.wire import pack, unpack
 from ..workers.access.views import Views
-from .outbox import RETRY_S, WRITES_KEPT_S, Outbox, logger
+from .outbox import WRITES_KEPT_S, Outbox, logger
 from .submissions import Submission, WorkloadStatus
 
 ENTRIES_IN_READ = 256
@@ -49,10 +50,10 @@ class Mailbox:
                 self._read()
                 self._tidy()
                 self._renew()
-            except redis.RedisError:
+            except redis.RedisError as error:
                 if self.by_key:
                     self._outbox.check_for_losses()
-                self._closed.wait(RETRY_S)
+                Retrier(self._link, background=True, stop=self._closed).wait_out(error)
             except Exception:
                 if not self._closed.is_set():  # Closing takes the connection from under a read.
                     logger.exception("A message to the client couldn't be handled.")

@@ -13,13 +13,13 @@ import redis
 
 from ..events.errors import Refused
 from ..events.orders import Receipt, Reply
-from ..events.transport.connection import OUTAGES, Command, Link, checked
-from ..events.transport.streams import Sender, unreachable
+from ..events.transport.connection import Command, Link, checked
+from ..events.transport.retry import RETRY_S, Retrier, explained, is_full, passes
+from ..events.transport.streams import FULL, Sender
 from ..workers.access.calls.storage import KEPT_S, calls_key
 
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
 _EVENTS_IN_MESSAGE = 1000
-RETRY_S = 0.1
 # A client numbers its writes, to learn which of them a failover lost. An expired count would look like a loss.
 WRITES_KEPT_S = 86_400
 
@@ -195,27 +195,24 @@ class Outbox:
 
     def _commit(self, commands: list[Command], number: int) -> int:
         """Write through any outage, as all of it is safe to repeat. Returns the last write that Redis knew before."""
-        commands, warned = [("SET", self.writes_key, number, "EX", WRITES_KEPT_S, "GET"), *commands], False
+        commands = [("SET", self.writes_key, number, "EX", WRITES_KEPT_S, "GET"), *commands]
         while not self._closed:
             try:
                 return int(checked(self._link.transact(commands))[0] or 0)
-            except redis.AuthenticationError:
-                raise
-            except OUTAGES as error:
-                if not warned:
-                    logger.warning("%s Work waits until it is back.", unreachable(self._link, error))
-                warned = True
-                time.sleep(RETRY_S)
+            except redis.RedisError as error:
+                if is_full(error) or not passes(error):
+                    raise
+                Retrier(self._link, "Work waits until it is back.").wait_out(error)
         return number
 
     def _refuse(self, write: _Write, error: Exception) -> None:
-        if isinstance(error, redis.OutOfMemoryError):
+        if is_full(error):
             with self.lock:
                 for request in write.requests:
                     if not request.adds_work:
                         self.post(request)
             write = write._replace(requests=[request for request in write.requests if request.adds_work])
-            write.fail("Redis is out of memory, so it takes no new work. Raise its maxmemory.")
+            write.fail(FULL)
         else:
-            write.fail(f"Redis didn't take the request: {error}")
+            write.fail(f"The request wasn't sent. {explained(error)}")
         time.sleep(RETRY_S)

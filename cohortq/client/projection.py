@@ -2,18 +2,19 @@
 
 import json
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..events.codec import Position, position_of
+from ..events.codec import Position
 from ..events.errors import Refused
-from ..events.transport.connection import LONGEST_BLOCK_S, OUTAGES
-from ..events.transport.streams import unreachable
+from ..events.log import Event
+from ..events.transport.retry import Retrier, reporting_errors
 from ..workers.access.history.archive import write_durably
-from ..workers.access.history.live import HistoryCut, LiveHistory
+from ..workers.access.history.follower import LogFollower
+from ..workers.access.history.live import HistoryCut
 from ..workers.access.locate import open_cluster
 
 UserState = dict[str, Any]
@@ -30,32 +31,32 @@ def project(
     whenever the process dies. With `follow`, this keeps the file up to date for ever.
     """
     link, file = open_cluster(url), Path(path)
-    history = LiveHistory(link)
     state, position = _load(file)
+    log = LogFollower(link, position)
     with closing(link.redis):
         while True:
             try:
-                position = position if position.seq else history.nearest(0)
-                events = history.read(position, LONGEST_BLOCK_S if follow else 0)
+                for events in _unseen(log, follow):
+                    for event in events:
+                        fold(state, event)
+                    state = _store(file, state, log.position)
+                return state
             except HistoryCut as cut:
-                if history.origin_seq():
+                if log.history.origin_seq():
                     raise HistoryCut(f"{cut} Remove {file} to start again from what is kept of the log.") from None
                 logger.warning("%s Building %s again.", cut, file)
                 file.unlink()
-                state, position = {}, Position()
-                continue
-            except OUTAGES as error:
-                if not follow:
-                    raise unreachable(link, error) from None
-                time.sleep(0.2)
-                continue
-            if events:
-                position = position_of(events[-1])
-                for event in events:
-                    fold(state, event)
-                state = _store(file, state, position)
-            elif not follow:
-                return state
+                state, log.position = {}, Position()
+
+
+def _unseen(log: LogFollower, follow: bool) -> Iterator[list[Event]]:
+    """The events after the follower's position, or else from the start of what is kept."""
+    link = log.history.link
+    with reporting_errors(link):
+        if not log.position.seq:
+            start = partial(log.history.nearest, 0)
+            log.position = Retrier(link).until_done(start) if follow else start()
+        yield from (batch.events for batch in log.follow()) if follow else log.catch_up()
 
 
 def _load(file: Path) -> tuple[UserState, Position]:

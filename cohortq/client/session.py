@@ -10,12 +10,9 @@ from contextlib import ExitStack
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
-import redis
-
 from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.transport.connection import Link, connect, redacted
-from ..events.transport.streams import unreachable
 from ..workers.access.calls.storage import context_key, keys_of
 from ..workers.access.locate import check_cluster, open_cluster
 from ..workers.access.presence import Presence
@@ -36,16 +33,14 @@ class Session:
     _open: ClassVar[dict["Session", None]] = {}
 
     def __init__(self, link: Link, given_url: str | None = None) -> None:
-        try:
-            link.redis.ping()
-        except redis.RedisError as error:
-            raise unreachable(link, error) from None
         check_cluster(link, logger.warning)
         self.link = link
         self.address = redacted(link.url), link.keys.cluster
         self.outbox = Outbox(link)
         self.id = self.outbox.sender.id
         self.signature = {"user": user_name(), "client": self.id}
+        self._presence = ExitStack()
+        self._presence.enter_context(Presence(link, self.id, self.id))
         self.contexts = Contexts(self.id, given_url)
         self.accepting = True
         self.mailbox = Mailbox(link, self.id, self.outbox)
@@ -55,8 +50,6 @@ class Session:
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._has_left = False
-        self._presence = ExitStack()
-        self._presence.enter_context(Presence(link, self.id, self.id))
         self._open[self] = None
         atexit.register(self.close)
 

@@ -17,9 +17,8 @@ from .keys import Keys
 
 SOCKET_TIMEOUT_S = 10.0  # A connection that is silent for this long is given up, so blocking reads must be shorter.
 LONGEST_BLOCK_S = 5.0
-
-# What passes once the server is back, has loaded its data, or has been replaced by a replica.
-OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError)
+# Where a dead connection must be noticed soon, as a node's must, it is given up when an answer is this late.
+SILENCE_S = 3.0
 
 Command = Sequence[Any]  # Such as `("GET", key)`.
 Entry = tuple[bytes, dict[bytes, bytes]]
@@ -32,6 +31,7 @@ class Link:
     redis: redis.Redis
     keys: Keys
     url: str = field(default="", repr=False)
+    troubles: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # See `Retrier`.
 
     def read(self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> dict[str, list[Entry]]:
         """The entries after each stream's cursor, waiting up to `block_s` for the first."""

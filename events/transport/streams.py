@@ -12,10 +12,12 @@ from .. import limits
 from ..codec import Position, position_of
 from ..errors import Refused, Unreachable
 from ..orders import Reply
-from .connection import OUTAGES, Command, Link, redacted
+from .connection import Command, Link
+from .retry import Retrier, first_contact, is_full
 
 MAILBOX_TTL_S = 3600
 REPLY_TIMEOUT_S = 30.0
+FULL = "Redis is out of memory, so it takes no new work. Raise its maxmemory."
 
 _SEND = """
 if tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[2]) then return 0 end
@@ -52,27 +54,28 @@ class Sender:
     def ask(self, events: Sequence[Mapping[str, Any]], patience_s: float = REPLY_TIMEOUT_S) -> Reply:
         """Send events, and wait until the scheduler has logged or refused each."""
         command = self.prepare(events, reply=True)
-        give_up_at, sent = time.monotonic() + patience_s, False
+        give_up_at = time.monotonic() + patience_s
+        first_contact(self.link, lambda: self._send_unless_full(command), patience_s)
+        retrier, in_doubt = Retrier(self.link), False
         while (left_s := give_up_at - time.monotonic()) > 0:
-            try:
-                self.link.call(*command)
-                sent = True
+            with retrier:
+                if in_doubt:  # A failover may have lost the message.
+                    self.link.call(*command)
+                in_doubt = True
                 if reply := self._await_reply(left_s):
                     return reply
-            except redis.OutOfMemoryError:
-                if not sent:
-                    raise Refused("Redis is out of memory, so it takes no new work. Raise its maxmemory.") from None
-                time.sleep(0.1)
-            except OUTAGES as error:
-                if not sent and not isinstance(error, redis.BusyLoadingError | redis.ReadOnlyError):
-                    raise unreachable(self.link, error) from None
-                time.sleep(0.1)
-        if not sent:
-            raise Unreachable(f"Redis at {redacted(self.link.url)} took no write for {patience_s:g} s.")
         raise Unreachable(
             f"No scheduler answered within {patience_s:g} s. The request stays in the inbox, and takes effect "
             "when one leads. See `cohortq status`."
         )
+
+    def _send_unless_full(self, command: Command) -> None:
+        try:
+            self.link.call(*command)
+        except redis.ResponseError as error:
+            if is_full(error):
+                raise Refused(FULL) from None
+            raise
 
     def _await_reply(self, block_s: float) -> Reply | None:
         mailbox = self.link.keys.mailbox(self.id)
@@ -83,10 +86,6 @@ class Sender:
                     reply: Reply = mail
                     return reply
         return None
-
-
-def unreachable(link: Link, error: Exception) -> Unreachable:
-    return Unreachable(f"Redis at {redacted(link.url)} is out of reach: {str(error).rstrip('.')}.")
 
 
 def read_lines(link: Link, after_seq: int, count: int = 5000, block_s: float = 0) -> list[bytes]:

@@ -95,9 +95,6 @@ class Connection:
     def delete(self, *keys):
         self.execute_command("DEL", *keys)
 
-    def publish(self, channel, message):
-        self.execute_command("PUBLISH", channel, message)
-
     def pubsub(self):
         return Subscription(self)
 
@@ -140,7 +137,7 @@ class Subscription:
         self._connection.round_trip(lambda: self.messages.append({"type": "pong"}))
 
     def get_message(self, timeout):
-        return self.messages.popleft()
+        return self.messages.popleft() if self.messages else None
 
     def close(self):
         self._peers.pop(self, None)

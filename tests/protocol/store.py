@@ -103,7 +103,7 @@ class Store:
             reader.notify_all()
 
     def xrange(self, key, first, last):
-        return self.streams[key].entries[self.streams[key].placements(first, last)]
+        return self.streams[key].entries[self.streams[key].places(first, last)]
 
     def xrevrange(self, key, last, first, _, count):
         return self.xrange(key, first, last)[: -1 - int(count) : -1]
@@ -112,11 +112,11 @@ class Store:
         self.streams[key].drop(slice(bisect_left(self.streams[key].ids, _id(oldest))))
 
     def xdel(self, key, entry):
-        self.streams[key].drop(self.streams[key].placements(entry, entry))
+        self.streams[key].drop(self.streams[key].places(entry, entry))
 
     def publish(self, channel, message):
         for subscription in self.subscribers[channel.decode()]:
-            subscription.messages.append({"type": "message", "data": message})
+            subscription.messages.append({"type": "message", "channel": channel, "data": message})
 
     def expire(self, *_):
         pass

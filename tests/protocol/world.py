@@ -23,7 +23,12 @@ NODE_TIMEOUT_S = 2
 CALM_LIMIT_S = 600
 STEP_LIMIT = 200_000
 
-_WORKERS = ("cohortq.workers.scheduler.", "cohortq.workers.node.", "cohortq.workers.presence", "cohortq.events.streams")
+_WORKERS = (
+    "cohortq.workers.scheduler.",
+    "cohortq.workers.node.",
+    "cohortq.workers.access.presence",
+    "cohortq.events.transport.",
+)
 
 
 class World:

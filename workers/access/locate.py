@@ -4,13 +4,15 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import redis
+from redis.exceptions import NoPermissionError
 
 from ...events.errors import Unreachable
-from ...events.transport.connection import OUTAGES, Link, connect, redacted
-from ...events.transport.streams import unreachable
+from ...events.transport.connection import Link, connect, redacted
+from ...events.transport.retry import first_contact
+from ...events.transport.streams import REPLY_TIMEOUT_S
 from .local.home import Home, cluster_name
 from .local.launch import Settings, start_detached
 from .presence import START_UP_S
@@ -55,7 +57,11 @@ def check_cluster(link: Link, tell: Callable[[str], object]) -> None:
 
     On a server that has others, it is refused unless one starts in a moment. A server's first cluster never is.
     """
-    try:
+    first_contact(link, lambda: _check_cluster(link, tell), REPLY_TIMEOUT_S)
+
+
+def _check_cluster(link: Link, tell: Callable[[str], object]) -> None:
+    with suppress(NoPermissionError):  # A user who may not list channels may still submit.
         if link.redis.exists(link.keys.log) or link.keys.cluster in (led := led_clusters(link)):
             return
         tell(never_led(link, led))
@@ -64,7 +70,3 @@ def check_cluster(link: Link, tell: Callable[[str], object]) -> None:
             if time.monotonic() >= give_up_at:
                 raise Unreachable(f"There is no cluster {link.keys.cluster!r}. `cohortq worker scheduler` starts one.")
             time.sleep(0.05)
-    except (redis.BusyLoadingError, redis.exceptions.NoPermissionError):
-        pass  # Its data is still on the way, or this user may not look.
-    except OUTAGES as error:
-        raise unreachable(link, error) from None

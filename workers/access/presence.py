@@ -6,57 +6,31 @@ a thread. A *heartbeat* is a message each second, which stops when a process is 
 
 import os
 import socket
-import threading
-from contextlib import closing, suppress
-from typing import Any, Self
-
-import redis
+from typing import Any
 
 from ...events.transport.connection import Link
+from ...events.transport.subscription import Subscriber, Subscription
 
 HEARTBEAT_S = 1.0
 START_UP_S = 3.0  # How long to wait for a worker that isn't there, as it may be starting.
-_PATIENCE_S = 3.0  # A silent connection is replaced well before its node would be declared dead.
 
 
-class Presence:
+class Presence(Subscriber):
     """While entered, a thread keeps `name` present, through any outage, and sends the heartbeats of `sender`."""
 
     def __init__(self, link: Link, name: str, sender: str | None = None) -> None:
+        super().__init__(link, link.keys.presence(name), self._beat)
         self.sender = sender  # Can be changed at any time. With None, no heartbeat is sent.
-        self._link = link
-        self._channel = link.keys.presence(name)
-        self._tried = threading.Event()
-        self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._stay, name="cohortq-presence", daemon=True)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        self._tried.wait()
-        return self
 
     def __exit__(self, *_: object) -> None:
-        self._leaving.set()
+        super().__exit__()
         self._thread.join(HEARTBEAT_S)
 
-    def _stay(self) -> None:
-        while not self._leaving.is_set():
-            with suppress(redis.RedisError):
-                self._beat_while_connected()
-            self._tried.set()
-            self._leaving.wait(HEARTBEAT_S / 4)
-
-    def _beat_while_connected(self) -> None:
-        subscription: Any
-        with closing(self._link.redis.pubsub()) as subscription:
-            subscription.subscribe(self._channel)
-            while subscription.get_message(timeout=_PATIENCE_S):
-                self._tried.set()
-                if sender := self.sender:
-                    self._link.redis.publish(self._link.keys.heartbeats, sender)
-                if self._leaving.wait(HEARTBEAT_S):
-                    return
-                subscription.ping()
+    def _beat(self, subscription: Subscription) -> None:
+        if sender := self.sender:
+            self._link.call("PUBLISH", self._link.keys.heartbeats, sender)
+        if not self._leaving.wait(HEARTBEAT_S):
+            subscription.receive(timeout_s=0)  # Nothing is published here, but this notices a dead connection.
 
 
 def worker_name(role: str) -> str:

@@ -4,23 +4,24 @@ A question is JSON, and must be safe to repeat. An answer is a line of JSON foll
 chunk acknowledges the last, so the reader sets the pace and can go on after any outage.
 """
 
-import threading
 import time
 from collections.abc import Callable
 from secrets import token_hex
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import orjson
 import redis
 
 from ...events.errors import Unreachable
-from ...events.transport.connection import LONGEST_BLOCK_S, OUTAGES, Link
+from ...events.transport.connection import LONGEST_BLOCK_S, Link
+from ...events.transport.retry import RETRY_S, Retrier
+from ...events.transport.subscription import Subscriber, Subscription
 
 CHUNK_BYTES = 512 << 10  # Far below what Redis buffers for a subscriber before it hangs up.
 ANSWER_S = 3.0
 RPC_TIMEOUT_S = 10.0
 HOLD_S = 1.0
-_LOOK_AGAIN_S = 0.02  # What is held waits for a file to grow, which can't be blocked on.
+_LOOK_AGAIN_S = 0.02  # A held question waits for a file to grow, and only looking again shows that.
 
 RpcRequest = dict[str, Any]
 
@@ -35,48 +36,25 @@ class NoAnswer(Unreachable):
     """Nobody answers under that name, or it can't read what was asked for."""
 
 
-class RpcServer:
+class RpcServer(Subscriber):
     """While entered, a thread answers the questions that are put to `name`, through any outage."""
 
     def __init__(self, link: Link, name: str, answer: Callable[[RpcRequest], RpcResponse | None]) -> None:
-        self._link, self._channel, self._answer = link, link.keys("questions", name), answer
-        self._tried = threading.Event()
-        self._leaving = threading.Event()
+        super().__init__(link, link.keys("questions", name), self._serve)
+        self._answer = answer
+        self._held: list[tuple[float, bytes]] = []  # Unanswered questions, each with when it must be answered.
 
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._serve, name="cohortq-answers", daemon=True).start()
-        self._tried.wait()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._leaving.set()
-
-    def _serve(self) -> None:
-        while not self._leaving.is_set():
-            try:
-                with self._link.redis.pubsub() as questions:
-                    questions.subscribe(self._channel)
-                    self._listen_until_silent(questions)
-            except redis.RedisError:
-                self._tried.set()
-                self._leaving.wait(0.2)
-
-    def _listen_until_silent(self, questions: Any) -> None:
-        held: list[tuple[float, bytes]] = []
-        pinged = False
-        while True:
-            message = questions.get_message(timeout=_LOOK_AGAIN_S if held else LONGEST_BLOCK_S)
-            self._tried.set()
-            if self._leaving.is_set() or (pinged and not message):
-                return
-            now = time.monotonic()
-            if pinged := not (message or held):
-                questions.ping()
-            elif message and message["type"] == "message":
-                held.append((now + HOLD_S, message["data"]))
-            held = [(until, asked) for until, asked in held if not self._settle(asked, may_hold=now < until)]
+    def _serve(self, questions: Subscription) -> None:
+        question = questions.receive(_LOOK_AGAIN_S if self._held else LONGEST_BLOCK_S)
+        if self._leaving.is_set():
+            return
+        now, held, self._held = time.monotonic(), self._held, []  # After an error, the askers ask again.
+        if question:
+            held.append((now + HOLD_S, question.data))
+        self._held = [(until, asked) for until, asked in held if not self._settle(asked, may_hold=now < until)]
 
     def _settle(self, asked: bytes, may_hold: bool) -> bool:
+        """Answer a question, or return False to hold it a while longer."""
         try:
             question = orjson.loads(asked)
             reply_to, number = question["reply"], question["number"]
@@ -93,12 +71,12 @@ class RpcServer:
 
 
 class RpcClient:
-    """One thread at a time may use it."""
+    """Puts questions to `RpcServer`s. One thread at a time may use it."""
 
     def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S) -> None:
         self._link, self._patience_s = link, patience_s
         self._channel = link.keys("answers", token_hex(8))
-        self._answers: Any = None
+        self._answers: Subscription | None = None
         self._asked = 0
 
     def close(self) -> None:
@@ -113,12 +91,13 @@ class RpcClient:
             try:
                 if answer := self.ask_once(name, question):
                     break
-            except OUTAGES:
+            except redis.RedisError as error:
                 self.close()
+                Retrier(self._link).wait_out(error)
                 give_up_at = time.monotonic() + RPC_TIMEOUT_S
             if time.monotonic() >= give_up_at:
                 raise NoAnswer(f"The files are kept by {name}, which doesn't answer. Start its worker to read them.")
-            time.sleep(0.1)
+            time.sleep(RETRY_S)
         if "error" in answer.fields:
             raise NoAnswer(f"The files are kept by {name}, which can't read them: {answer.fields['error']}")
         return answer
@@ -126,9 +105,7 @@ class RpcClient:
     def ask_once(self, name: str, question: RpcRequest, besides: int = 0) -> RpcResponse | None:
         """`besides` counts the listeners that are known not to answer."""
         if not self._answers:
-            self._answers = self._link.redis.pubsub()
-            self._answers.subscribe(self._channel)
-            self._answers.get_message(timeout=ANSWER_S)  # Once this confirms it, no answer can be missed.
+            self._answers = Subscription(self._link, self._channel)
         self._asked += 1
         message = orjson.dumps(question | {"number": self._asked, "reply": self._channel})
         listeners: Any = self._link.redis.publish(self._link.keys("questions", name), message)
@@ -136,9 +113,8 @@ class RpcClient:
             return None
         give_up_at = time.monotonic() + ANSWER_S
         while (left_s := give_up_at - time.monotonic()) > 0:
-            received = self._answers.get_message(timeout=left_s)
-            if received and received["type"] == "message":
-                header, _, data = received["data"].partition(b"\n")
+            if received := self._answers.receive(left_s):
+                header, _, data = received.data.partition(b"\n")
                 if (fields := orjson.loads(header))["number"] == self._asked:
                     return RpcResponse(fields, data)
         return None

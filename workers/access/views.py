@@ -1,7 +1,6 @@
 """Reading the views that the projector keeps in Redis."""
 
 import json
-import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import merge
@@ -9,13 +8,13 @@ from itertools import islice, product
 from typing import Any, TypeVar
 
 import orjson
-import redis
 
 from ...events.errors import Refused, Unreachable, suggestion
 from ...events.log import WorkloadSubmitted
-from ...events.transport.connection import LONGEST_BLOCK_S, OUTAGES, Link
+from ...events.transport.connection import LONGEST_BLOCK_S, Link
 from ...events.transport.keys import Keys
-from ...events.transport.streams import REPLY_TIMEOUT_S, log_head, unreachable
+from ...events.transport.retry import Retrier, first_contact
+from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
 from ...projections.views.records import (
     FINISHED,
     UNFINISHED,
@@ -68,20 +67,20 @@ class Views:
 
     def catch_up(self, seq: int | None = None) -> int:
         """Wait until the views hold an event, by default the log's last, and return their position."""
-        try:
-            wanted = log_head(self.link).seq if seq is None else seq
-            (cursor, reached), moved_at = self._moved(b"0", 0), time.monotonic()
-            while reached < wanted:
-                before, (cursor, reached) = cursor, self._moved(cursor, START_UP_S)
-                if cursor == before:
-                    wanted = min(wanted, log_head(self.link).seq)  # A failover may have lost the log's tail.
-                    reached = self.position()
-                    if reached < wanted:
-                        self._check_projector(wanted - reached, time.monotonic() - moved_at)
-                else:
-                    moved_at = time.monotonic()
-        except OUTAGES as error:
-            raise unreachable(self.link, error) from None
+        return first_contact(self.link, lambda: self._catch_up(seq), REPLY_TIMEOUT_S)
+
+    def _catch_up(self, seq: int | None) -> int:
+        wanted = log_head(self.link).seq if seq is None else seq
+        (cursor, reached), moved_at = self._moved(b"0", 0), time.monotonic()
+        while reached < wanted:
+            before, (cursor, reached) = cursor, self._moved(cursor, START_UP_S)
+            if cursor == before:
+                wanted = min(wanted, log_head(self.link).seq)  # A failover may have lost the log's tail.
+                reached = self.position()
+                if reached < wanted:
+                    self._check_projector(wanted - reached, time.monotonic() - moved_at)
+            else:
+                moved_at = time.monotonic()
         return reached
 
     def _check_projector(self, behind: int, still_s: float) -> None:
@@ -182,28 +181,21 @@ class Views:
         """What `read` returns now, and again whenever that changes, until the time is up. It rides out outages."""
         give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         seen: list[T] = []
-        cursor, away = None, False
+        retrier = Retrier(self.link, "Waiting for it to come back.")
         while True:
-            try:
-                if cursor is None:
-                    cursor, away = self._moved(b"0", 0)[0], False
-                if seen != [value := read()]:
-                    seen = [value]
-                    yield value
-                if (left_s := give_up_at - time.monotonic()) <= 0:
-                    return
-                before, cursor = cursor, self._moved(cursor, min(left_s, LONGEST_BLOCK_S))[0]
-                if cursor == before:
-                    cursor = None  # A rebuild or a failover may have started the stream anew.
-            except redis.AuthenticationError:
-                raise
-            except OUTAGES:
-                if time.monotonic() >= give_up_at:
-                    return
-                if not away:
-                    logging.getLogger(__name__).warning("Redis is out of reach. Waiting for it to come back.")
-                cursor, away = None, True
-                time.sleep(0.2)
+            with retrier:
+                cursor = self._moved(b"0", 0)[0]
+                while True:
+                    if seen != [value := read()]:
+                        seen = [value]
+                        yield value
+                    if (left_s := give_up_at - time.monotonic()) <= 0:
+                        return
+                    before, cursor = cursor, self._moved(cursor, min(left_s, LONGEST_BLOCK_S))[0]
+                    if cursor == before:  # A rebuild or a failover may have started the stream anew.
+                        cursor = self._moved(b"0", 0)[0]
+            if time.monotonic() >= give_up_at:
+                return
 
     def follow(self, workload_id: str, timeout_s: float | None = None) -> Iterator[WorkloadRecord]:
         """A workload's record each time that it changes, until it has ended or the time is up."""

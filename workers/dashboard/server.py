@@ -18,6 +18,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from ...events.errors import CohortqError, Refused
+from ...events.transport.retry import explained
 from .answers import Answers
 from .metrics import Metrics
 from .source import Source
@@ -66,7 +67,7 @@ def _guarded(endpoint: Endpoint, token: str) -> Endpoint:
         except CohortqError as error:
             response = PlainTextResponse(str(error), 400 if isinstance(error, Refused) else 503)
         except redis.RedisError as error:
-            response = PlainTextResponse(f"Redis failed: {error}", 503)
+            response = PlainTextResponse(str(explained(error)), 503)
         response.headers.update(_HEADERS)
         return response
 

@@ -13,10 +13,10 @@ import redis
 from ...events.codec import Position, position_of
 from ...events.orders import NODE_SENDER, Order
 from ...events.transport.connection import LONGEST_BLOCK_S, Command, Link
+from ...events.transport.retry import Retrier, raise_passing
 from ...events.transport.streams import Sender
 from ...services.node.report_queue import Report
 
-RETRY_S = 0.2
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.
 _RENEW_S = 86_400
@@ -48,7 +48,7 @@ class Uplink:
         self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
         self._fetches: SimpleQueue[tuple[Sequence[Command], Callable[[list[Any]], None]] | None] = SimpleQueue()
         self._closed = threading.Event()
-        self._away = False
+        self._retrier = Retrier(link, "Jobs go on meanwhile.", background=True, stop=self._closed)
 
     def open(self) -> None:
         for loop in self._write_batches, self._read_orders, self._serve_fetches:
@@ -112,25 +112,9 @@ class Uplink:
     def _persist(self, send: Callable[[Sequence[Command]], list[Any]], commands: Sequence[Command]) -> list[Any] | None:
         """Try until Redis takes the commands, or else until the uplink is closed."""
         while not self._closed.is_set():
-            try:
-                replies = send(commands)
-                for reply in replies:
-                    if isinstance(reply, redis.OutOfMemoryError | redis.ReadOnlyError):
-                        raise reply  # A script meets these only once it runs.
-            except redis.RedisError as error:
-                self._wait_out(error)
-            else:
-                self._away = False
-                return replies
+            with self._retrier:
+                return raise_passing(send(commands))
         return None
-
-    def _wait_out(self, error: Exception) -> None:
-        if not (self._away or self._closed.is_set()):
-            logger.warning("Waiting for Redis, while jobs go on: %s", error)
-        self._away = True
-        if isinstance(error, redis.TimeoutError):  # The idle connections may be as silent, at a timeout each.
-            self._link.redis.connection_pool.disconnect(inuse_connections=False)
-        self._closed.wait(RETRY_S)
 
     def _read_orders(self) -> None:
         cursors: dict[str, bytes | str] = {self._mailbox: "0", self._orders: "0"}
@@ -145,7 +129,7 @@ class Uplink:
                 streams = self._link.read(cursors, 1000, LONGEST_BLOCK_S)
             except redis.RedisError as error:
                 in_doubt = True
-                self._wait_out(error)
+                self._retrier.wait_out(error)
                 continue
             in_doubt = not streams  # The connection can also be replaced with no error, between two reads.
             for _, fields in streams.get(self._mailbox, ()):

@@ -10,12 +10,10 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from secrets import token_hex
 
-import redis
-
 from ...events import limits
 from ...events.errors import Refused
-from ...events.transport.connection import OUTAGES, Link
-from ...events.transport.streams import unreachable
+from ...events.transport.connection import Link
+from ...events.transport.retry import Retrier, first_contact
 from ...events.values.amounts import GPU, MILLI, all_in_units, format_amounts
 from ...services.node.machine import SHUTDOWN_GRACE_S, Machine
 from ..access.output import Attempt
@@ -28,7 +26,6 @@ from .output.server import answer_about_output
 from .processes.guard_pool import GuardedProcess, GuardPool
 from .processes.memory import tree_bytes
 from .settings import NodeSettings
-from .uplink import RETRY_S
 
 MEASURE_MEMORY_EVERY_S = 0.2
 LOOK_AT_GPUS_EVERY_S = 5.0
@@ -56,22 +53,12 @@ class Worker:
             (self._settings.folder / "output").mkdir(0o700, exist_ok=True)
         except OSError as error:
             logger.warning("Can't make the folder for jobs' output: %s", error)  # The probe will cordon the node.
-        files, address = self._prepare_once_loaded()
+        files, address = first_contact(self._link, self._prepare_to_join)
         with (
             RpcServer(self._link, f"node {self._name}", self._answer),
             Presence(self._link, f"node:{self._name}") as presence,
         ):
             asyncio.run(self._live(files, address, presence))
-
-    def _prepare_once_loaded(self) -> tuple[OutputFiles, str]:
-        """A server that is loading its data is worth waiting for. One that is away may be a mistyped address."""
-        while True:
-            try:
-                return self._prepare_to_join()
-            except redis.BusyLoadingError:
-                time.sleep(RETRY_S)
-            except OUTAGES as error:
-                raise unreachable(self._link, error) from None
 
     def _prepare_to_join(self) -> tuple[OutputFiles, str]:
         """Of two workers that pass this at once, the scheduler dismisses one, which then fails it."""
@@ -81,6 +68,13 @@ class Worker:
             raise Refused(f"A node named {self._name} is running already. Give this one another, with --name.")
         files = OutputFiles(self._settings.folder.absolute(), history_id(self._link), self._name)
         return files, self._settings.address or own_address(self._link)
+
+    def _prepare_to_rejoin(self) -> tuple[OutputFiles, str] | None:
+        """Waits out any outage. Returns None if the worker is told to leave meanwhile."""
+        while not self._leaving:
+            with Retrier(self._link, "The node joins again when it is back."):
+                return self._prepare_to_join()
+        return None
 
     async def _live(self, files: OutputFiles, address: str, presence: Presence) -> None:
         loop = asyncio.get_running_loop()
@@ -97,11 +91,8 @@ class Worker:
                     self._start_chores(life)
                     if not await life.ended:
                         return
-                while not self._leaving:
-                    with suppress(*OUTAGES):
-                        files, address = await asyncio.to_thread(self._prepare_to_join)
-                        break
-                    await asyncio.sleep(RETRY_S)
+                if prepared := await asyncio.to_thread(self._prepare_to_rejoin):
+                    files, address = prepared
 
     def _machine(self, address: str) -> Machine:
         join = {

@@ -7,14 +7,16 @@ from contextlib import suppress
 
 import redis
 
-from ...events.codec import Position, position_of
+from ...events.codec import Position
 from ...events.errors import DamagedLog
 from ...events.moments import When
-from ...events.transport.connection import LONGEST_BLOCK_S, OUTAGES, Link
+from ...events.transport.connection import LONGEST_BLOCK_S, Link
+from ...events.transport.retry import Retrier, is_full
 from ...events.transport.streams import log_head
 from ...projections.views.projection import Projection
 from ...services.explain.explain import summary
 from ..access.history import HistoryCut, LiveHistory
+from ..access.history.follower import LogFollower
 from ..access.presence import Presence
 from ..access.views import PROJECTOR, Views
 from .archiver import Archiver
@@ -23,7 +25,6 @@ from .view_store import Diverged, ViewsTakenOver, ViewStore
 EVENTS_IN_WRITE = 5000  # The server can serve no pass during a write.
 PAUSE_S = 0.02  # After a write, so that the events of a busy moment share the next.
 STALL_S = 5.0  # A standby takes over views that stay behind the log, unmoved, for this long.
-RETRY_S = 0.5
 YOUNG_OBJECTS = 100_000  # With Python's 700, a third of the time goes into walking records that are in use.
 
 logger = logging.getLogger(__name__)
@@ -32,10 +33,12 @@ logger = logging.getLogger(__name__)
 def run_projector(link: Link, rebuild: bool = False) -> None:
     """Run for ever. The latest projector to start writes the views, and the others stand by."""
     gc.set_threshold(YOUNG_OBJECTS)
-    standing_by, trouble = False, ""
+    standing_by = False
+    doubts = Diverged, HistoryCut, redis.WatchError
+    retrier = Retrier(link, "The projector starts again from what is stored.", also=doubts)
     with Presence(link, PROJECTOR), Archiver(link) as archiver:
         while True:
-            before, projector = trouble, None
+            projector = None  # So that two states are never in memory at once.
             try:
                 if standing_by:
                     _await_stall(link)
@@ -43,25 +46,13 @@ def run_projector(link: Link, rebuild: bool = False) -> None:
                 rebuild = standing_by = False
                 while True:
                     projector.advance(LONGEST_BLOCK_S)
-                    before = ""
             except ViewsTakenOver:
-                standing_by, trouble = True, "Another projector writes the views. This one stands by."
-            except (Diverged, HistoryCut):
-                trouble = "The views or the log lost their latest writes. Starting again from what is stored."
-            except redis.AuthenticationError:
-                raise
-            except redis.OutOfMemoryError:
-                trouble = "Redis is out of memory, so the views can't be written."
-                _make_room(link, archiver)
-            except OUTAGES:
-                trouble = "Redis is out of reach. Trying until it is back."
-            except redis.ResponseError as error:
-                if "MISCONF" not in str(error):
-                    raise
-                trouble = "Redis can't write to its disk, so the views can't be written."
-            if trouble != before:
-                logger.warning(trouble)
-            time.sleep(RETRY_S)
+                standing_by = True
+                logger.warning("Another projector writes the views. This one stands by.")
+            except (redis.RedisError, *doubts) as error:
+                retrier.wait_out(error)
+                if is_full(error):
+                    _make_room(link, archiver)
 
 
 class Projector:
@@ -71,13 +62,19 @@ class Projector:
         self._history, self._archiver, self._store = LiveHistory(link), archiver, ViewStore(link)
         gc.collect()  # The state of the run before.
         if resumed := None if rebuild else self._resumed():
-            self._projection, self.position = resumed
+            self._projection, position = resumed
+            self._log = LogFollower(link, position)
             return
-        cluster, self.position = self._history.origin()
+        cluster, position = self._history.origin()
+        self._log = LogFollower(link, position)
         logger.info("Building the views from event %d.", self.position.seq + 1)
         self._store.clear(self.position.seq, cluster.workloads)
         self._projection = Projection(cluster)
         self._write()
+
+    @property
+    def position(self) -> Position:
+        return self._log.position
 
     def _resumed(self) -> tuple[Projection, Position] | None:
         """The stored views and the state beside them, unless they come from a history that is gone."""
@@ -90,11 +87,11 @@ class Projector:
     def advance(self, block_s: float = 0) -> None:
         """Fold what the log has gained, waiting up to `block_s` for it, and store what that changed."""
         folded = 0
-        while folded < EVENTS_IN_WRITE and (events := self._history.read(self.position, 0 if folded else block_s)):
+        for events in self._log.catch_up(block_s):
             for event in events:
                 self._projection.apply(event)
-            folded += len(events)
-            self.position = position_of(events[-1])
+            if (folded := folded + len(events)) >= EVENTS_IN_WRITE:
+                break
         began = time.monotonic()
         if folded:
             self._write()
@@ -109,7 +106,7 @@ class Projector:
 
 def _make_room(link: Link, archiver: Archiver) -> None:
     """Trimming the log is what frees a full Redis."""
-    with suppress(redis.OutOfMemoryError, DamagedLog, *OUTAGES):
+    with suppress(redis.RedisError, DamagedLog):
         archiver.keep(*LiveHistory(link).state_at())
 
 

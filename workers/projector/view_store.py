@@ -28,6 +28,9 @@ class ViewsTakenOver(Exception):
 class Diverged(Exception):
     """The views aren't where this projector left them: a failover lost its last writes."""
 
+    def __str__(self) -> str:
+        return "The views may have lost their latest writes."
+
 
 class ViewStore:
     """The views, claimed by this projector. Whoever claimed them before can write no more."""

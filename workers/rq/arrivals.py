@@ -14,6 +14,8 @@ import redis
 from rq import Queue
 
 from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
+from ...events.transport.retry import passes
+from ...events.transport.subscription import Published, Subscription
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ _SETTING = "notify-keyspace-events"
 
 
 class Arrivals:
-    """It lasts as long as its connection."""
+    """Hears of each push to some of RQ's queues. After an error of Redis, close it and make a new one."""
 
     def __init__(self, link: Link, queues: Sequence[Queue]) -> None:
         self._redis: Any = link.redis
@@ -31,10 +33,7 @@ class Arrivals:
         self._marker = link.keys("rq", "marker", token_hex(8))
         self._pushed_in_front: Counter[str] = Counter()
         self._news = False
-        self._subscription = self._redis.pubsub()
-        self._subscription.subscribe(*self._queues, self._marker)
-        while self._next()["channel"] != self._marker.encode():
-            pass
+        self._subscription = Subscription(link, *self._queues, self._marker, silence_s=SOCKET_TIMEOUT_S)
 
     def close(self) -> None:
         self._subscription.close()
@@ -42,25 +41,22 @@ class Arrivals:
     def peek(self, queue: Queue, count: int) -> tuple[list[str], int]:
         """The ids of the first jobs, and how many of them were put in front since the last look."""
         ids, _ = self._redis.pipeline().lrange(queue.key, 0, count - 1).publish(self._marker, "").execute()
-        while (message := self._next())["channel"] != self._marker.encode():
-            self._note(message)
+        # The marker comes after the news of every push that this look saw, and before that of any other.
+        while not (message := self._subscription.receive(SOCKET_TIMEOUT_S)) or message.channel in self._queues:
+            if message:
+                self._note(message)
         return [each.decode() for each in ids], self._pushed_in_front.pop(queue.name, 0)
 
     def wait(self, timeout_s: float) -> None:
         """Until something is pushed, or has been since the last wait."""
-        while not self._news and (message := self._subscription.get_message(timeout=timeout_s)):
+        while not self._news and (message := self._subscription.receive(timeout_s)):
             self._note(message)
         self._news = False
 
-    def _next(self) -> Any:
-        if message := self._subscription.get_message(timeout=SOCKET_TIMEOUT_S):
-            return message
-        raise redis.TimeoutError("The connection for notifications went silent.")
-
-    def _note(self, message: Any) -> None:
-        self._news |= message["data"] in (b"lpush", b"rpush")
-        if message["data"] == b"lpush":
-            self._pushed_in_front[self._queues[message["channel"]]] += 1
+    def _note(self, message: Published) -> None:
+        self._news |= message.data in (b"lpush", b"rpush")
+        if message.data == b"lpush":
+            self._pushed_in_front[self._queues[message.channel]] += 1
 
     def _enable_notifications(self) -> None:
         try:
@@ -68,7 +64,9 @@ class Arrivals:
             if "K" not in flags or not {"l", "A"} & set(flags):
                 self._redis.config_set(_SETTING, flags + "Kl")
                 logger.info("Added Kl to Redis's %s, in order to hear of new jobs.", _SETTING)
-        except redis.ResponseError:
+        except redis.ResponseError as error:
+            if passes(error):
+                raise
             logger.warning(
                 "Redis doesn't let %s be set. Unless it includes Kl, jobs are taken once a second, and at_front "
                 "passes only those not yet taken.",

@@ -17,12 +17,14 @@ from rq import Queue, Worker
 from rq.suspension import is_suspended
 from rq.worker import WorkerStatus
 
-from ...events.codec import Position, position_of
+from ...events.codec import Position
 from ...events.errors import Refused, Unreachable
 from ...events.log import Outcome
-from ...events.transport.connection import OUTAGES, Link, connect
-from ...events.transport.streams import Sender, unreachable
-from ..access.history import HistoryCut, LiveHistory, latest_state
+from ...events.transport.connection import Link, connect
+from ...events.transport.retry import Retrier, first_contact
+from ...events.transport.streams import Sender
+from ..access.history import HistoryCut, latest_state
+from ..access.history.follower import LogFollower
 from ..access.presence import Presence, worker_name
 from .application import Application
 from .arrivals import Arrivals
@@ -40,22 +42,15 @@ _GATHER_S = 0.02  # After a batch, so that a stream of jobs shares round trips.
 
 def run_bridge(link: Link, application: Application, options: BridgeOptions, *, burst: bool = False) -> None:
     """Until it is interrupted or, with `burst`, no job is left."""
-    try:
-        bridge = Bridge(link, application, options)
-    except OUTAGES as error:
-        raise unreachable(link, error) from None
+    bridge = first_contact(link, lambda: Bridge(link, application, options))
+    retrier = Retrier(link, "Trying again.", also=(Unreachable, HistoryCut, Refused))
     with Presence(link, bridge.worker.name), closing(bridge):
-        while True:
-            try:
-                return bridge.serve(burst)
-            except (*OUTAGES, redis.OutOfMemoryError, Unreachable, HistoryCut, Refused) as error:
-                logger.warning("%s Trying again.", str(error).rstrip(".") + ".")
-                time.sleep(TICK_S)
+        retrier.until_done(lambda: bridge.serve(burst))
 
 
 class Bridge:
     def __init__(self, link: Link, application: Application, options: BridgeOptions) -> None:
-        self._link, self._history, self._tickets = link, LiveHistory(link), Tickets(link)
+        self._link, self._log, self._tickets = link, LogFollower(link, Position()), Tickets(link)
         own_client = connect(link.url).redis  # RQ changes its client's timeouts.
         name = worker_name("rq")
         self.worker: Any = Worker(**application.load(), name=name, connection=own_client, worker_ttl=WORKER_TTL_S)
@@ -64,7 +59,6 @@ class Bridge:
         self._builder = SubmissionBuilder(link, application, options, self.worker.serializer)
         self._builder.open(latest_state(link).cluster, [])
         self._builder.check()
-        self._position = Position()
         self._held: OrderedDict[str, Ticket] = OrderedDict()  # By workload.
         self._unrecorded: list[tuple[Ticket, Outcome, str]] = []
 
@@ -100,7 +94,7 @@ class Bridge:
     def _take_stock(self) -> None:
         """Pick up the tickets of these queues, whichever bridge left them, and wherever it left off."""
         tickets = self._tickets.of_queues(self.worker.queue_names())
-        cluster, self._position = latest_state(self._link)
+        cluster, self._log.position = latest_state(self._link)
         self._builder.open(cluster, tickets)
         self._held.clear()
         unsent = []
@@ -139,7 +133,7 @@ class Bridge:
     def _follow_log(self) -> None:
         succeeded, quotas_changed = [], False
         event: Any
-        while events := self._history.read(self._position):
+        for events in self._log.catch_up():
             for event in events:
                 quotas_changed |= event["type"].startswith("quotas.")
                 if event["type"] == "task.requeued" and (ticket := self._held.get(event["workload"])):
@@ -150,7 +144,6 @@ class Bridge:
                         succeeded.append(ticket)
                     else:
                         self._unrecorded.append((ticket, event["outcome"], event.get("reason", "")))
-            self._position = position_of(events[-1])
         self._tickets.drop(succeeded)
         self._record_endings()
         if quotas_changed:

@@ -9,12 +9,11 @@ timeout, heartbeats and crashes are handled, and all is recorded, by RQ's code.
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from secrets import token_hex
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import redis
 from rq import Queue, Worker
@@ -23,12 +22,11 @@ from rq.job import Job
 from rq.utils import now
 from rq.worker import WorkerStatus
 
-from ...events.transport.connection import OUTAGES, Link, checked, connect
+from ...events.transport.connection import Link, checked, connect
+from ...events.transport.retry import Retrier
 from .application import Application, close_databases
 from .horse import Horse
 from .tickets import Fields, Tickets
-
-T = TypeVar("T")
 
 WORKER_TTL_S = 30  # RQ adds 60, which outlasts a warm process's idle life.
 _PAUSE_S = 0.2
@@ -42,19 +40,12 @@ def perform(application: Application, url: str, cluster: str, ticket_id: str, gr
 
 @cache
 def _worker(application: Application, url: str, cluster: str) -> "SlotWorker":
-    worker = _patiently(lambda: SlotWorker(application, connect(url, cluster)))
-    _patiently(worker.subscribe)
+    link = connect(url, cluster)
+    worker = Retrier(link).until_done(lambda: SlotWorker(application, link))
+    Retrier(link).until_done(worker.subscribe)
     signal.signal(signal.SIGINT, lambda *_: None)  # RQ's `shutdown` command. Only the node ends this process.
     signal.signal(signal.SIGTERM, worker.leave)
     return worker
-
-
-def _patiently(act: Callable[[], T]) -> T:
-    """Wait out an outage of Redis, or its being full."""
-    while True:
-        with suppress(*OUTAGES, redis.OutOfMemoryError):
-            return act()
-        time.sleep(_PAUSE_S)
 
 
 class SlotWorker(Worker):
@@ -64,6 +55,7 @@ class SlotWorker(Worker):
         self._application, self._link = application, link
         self._queues = {queue.name: queue for queue in self.queues}
         self._tickets = Tickets(link)
+        self._retrier = Retrier(link)
         self._claim = "", 0  # The ticket and grant of the job in hand.
         self._horse: Horse | None = None
         self._raised: str | None = None
@@ -73,7 +65,7 @@ class SlotWorker(Worker):
     def run(self, ticket_id: str, grant: int) -> str | None:
         """Returns what went wrong, as the name of an exception."""
         self._claim = ticket_id, grant
-        while (begun := _patiently(self._begin)) == "suspended":
+        while (begun := self._retrier.until_done(self._begin)) == "suspended":
             time.sleep(_PAUSE_S)  # Until RQ is resumed, or the bridge hands the job back.
         if isinstance(begun, str):
             return None if begun == "finished" else "NoLongerQueued"
@@ -155,7 +147,7 @@ class SlotWorker(Worker):
         self.set_state(WorkerStatus.IDLE, pipeline)
 
     def _holds_claim(self) -> bool:
-        return _patiently(lambda: self._tickets.is_claimed_by(*self._claim))
+        return self._retrier.until_done(lambda: self._tickets.is_claimed_by(*self._claim))
 
     # The rest runs in the horse.
 
@@ -184,11 +176,10 @@ class SlotWorker(Worker):
         """Only the claim can tell whether a transaction whose reply was lost took effect."""
         repeats = job.repeats_left, job.repeat_intervals
         while True:
-            with suppress(*OUTAGES, redis.OutOfMemoryError):
+            with self._retrier:
                 super().handle_job_success(job, *args, **kwargs)
                 return
             job.repeats_left, job.repeat_intervals = repeats
-            time.sleep(_PAUSE_S)
             if not self._holds_claim():
                 return
 

@@ -2,15 +2,14 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
-from typing import Any, Self
-
-import redis
+from typing import Self
 
 from ...events.errors import Refused
 from ...events.orders import NODE_SENDER
 from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
+from ...events.transport.subscription import Subscription
 from ...events.values.durations import format_duration, parse_duration
 from ...projections.state.cluster import Cluster
 from ..access.presence import HEARTBEAT_S, is_present
@@ -94,26 +93,14 @@ class Watch:
         return facts, [each for each in strangers if each.startswith(NODE_SENDER)]
 
     def _listen(self) -> None:
-        subscription: Any
         try:
-            with closing(self._link.redis.pubsub()) as subscription:
-                subscription.subscribe(self._link.keys.heartbeats)
+            with closing(Subscription(self._link, self._link.keys.heartbeats, silence_s=SOCKET_TIMEOUT_S)) as beats:
                 while not self._leaving.wait(_ROUND_S):
                     self._term.renew()
                     asked_at = time.monotonic()
-                    senders = list(_heartbeats_so_far(subscription))
+                    # With all that was published so far, a backlog never looks like silence.
+                    senders = [beat.data.decode(errors="replace") for beat in beats.drain()]
                     with self._lock:
                         self._silences.hear(senders, asked_at)
         except Exception as error:
             self._failure = error
-
-
-def _heartbeats_so_far(subscription: Any) -> Iterator[str]:
-    """The answer to a ping comes after all that was published before it, so a backlog never looks like silence."""
-    subscription.ping()
-    while message := subscription.get_message(timeout=SOCKET_TIMEOUT_S):
-        if message["type"] == "pong":
-            return
-        if message["type"] == "message":
-            yield message["data"].decode(errors="replace")
-    raise redis.TimeoutError("The connection for heartbeats went silent.")

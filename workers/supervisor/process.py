@@ -13,12 +13,13 @@ from secrets import token_hex
 from typing import Self, TypeVar
 from urllib.parse import quote
 
-import orjson
 import redis
 
+from ...events.codec import Position
 from ...events.errors import Refused
 from ...events.transport.connection import connect
-from ...events.transport.streams import log_head, read_lines
+from ...events.transport.streams import log_head
+from ..access.history.follower import LogFollower
 from ..access.local.home import Home, locked, write_private
 from ..access.local.launch import Settings
 from ..access.local.server import DURABLE, configuration
@@ -112,7 +113,7 @@ class Supervisor:
         if self._settings.node:
             self._start_node(own_url)
         self._start_worker(own_url, "scheduler")
-        self._await_events(head.seq, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
+        self._await_events(head, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
         self._await(lambda: is_present(self._link, PROJECTOR))
         write_private(home.url_file, url)
 
@@ -153,12 +154,12 @@ class Supervisor:
         self._children.append(child)
         self._stack.callback(child.stop)
 
-    def _await_events(self, after_seq: int, types: set[str]) -> None:
+    def _await_events(self, after: Position, types: set[str]) -> None:
+        """Wait until an event of each of these types has been logged."""
+        log = LogFollower(self._link, after)
+
         def read_on() -> bool:
-            nonlocal after_seq
-            for event in map(orjson.loads, read_lines(self._link, after_seq, block_s=0.2)):
-                after_seq = event["seq"]
-                types.discard(event["type"])
+            types.difference_update(event["type"] for event in log.read(block_s=0.2).events)
             return not types
 
         self._await(read_on)

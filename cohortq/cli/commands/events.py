@@ -17,6 +17,7 @@ from ...projections.views.narration import Narrator
 from ...projections.views.selection import Selection
 from ...workers.access.history import History, LiveHistory
 from ...workers.access.history.export import origin_line
+from ...workers.access.history.follower import follow_log
 from ...workers.access.history.history import LogBatch, collector_paused
 from ...workers.access.presence import is_present
 from ...workers.access.views import PROJECTOR, Views
@@ -113,7 +114,7 @@ def _start(history: History, first: When) -> Snapshot:
 
 def _batches(history: History, start: Snapshot, follow: bool) -> Iterator[LogBatch]:
     if follow and isinstance(history, LiveHistory):
-        return history.follow(start.position.seq)
+        return follow_log(history.link, start.position.seq)
     return history.batches(start.position)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from ...events.errors import Unreachable
-from ...events.transport.connection import OUTAGES, Link, redacted
-from ...events.transport.streams import log_head, unreachable
+from ...events.transport.connection import Link, redacted
+from ...events.transport.retry import reporting_errors
+from ...events.transport.streams import log_head
 from ...events.values.amounts import format_amount
 from ...workers.access import incidents
 from ...workers.access.health import Durability, durability_of, leader_of, load_of
@@ -64,7 +65,7 @@ def status(as_json: bool) -> int:
 
 
 def _look(link: Link) -> Status:
-    try:
+    with reporting_errors(link):
         _let_workers_reconnect(link)
         views, holder, schedulers = Views(link), leader_of(link), present(link, "scheduler:")
         projected, head = views.position(), log_head(link).seq
@@ -84,8 +85,6 @@ def _look(link: Link) -> Status:
         )
         if not (head or schedulers):
             found.problems.append(never_led(link, led_clusters(link)))
-    except OUTAGES as error:
-        raise unreachable(link, error) from None
     found.problems.extend(_problems(found))
     return found
 

@@ -2,13 +2,11 @@
 
 import os
 import sys
-from contextlib import suppress
 
 import click
-import redis
 
-from ...events.transport.connection import OUTAGES, Link
-from ...events.transport.streams import unreachable
+from ...events.transport.connection import Link
+from ...events.transport.retry import first_contact
 from ...events.values.amounts import parse_amount
 from ...events.values.durations import parse_duration
 from ...workers.access.local.home import data_folder
@@ -101,9 +99,5 @@ def _link_until_signalled() -> Link:
     """For a worker that has nothing to finish: it can end at any point. It waits out only later outages."""
     on_stop_signals(lambda *_: sys.exit(0))
     link = open_cluster(given_url())
-    try:
-        with suppress(redis.BusyLoadingError):
-            link.redis.ping()
-    except OUTAGES as error:
-        raise unreachable(link, error) from None
+    first_contact(link, link.redis.ping)
     return link

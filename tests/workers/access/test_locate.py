@@ -13,7 +13,7 @@ from redis import Redis
 from cohortq import Client, Unreachable
 from cohortq.cli.commands import status
 from cohortq.events.transport.connection import connect
-from cohortq.workers.access import presence
+from cohortq.workers.access import locate
 from cohortq.workers.access.locate import check_cluster
 from cohortq.workers.access.presence import Presence
 from cohortq.workers.access.views import PROJECTOR
@@ -51,9 +51,9 @@ def test_a_cluster_that_is_starting_beside_another_is_waited_for(server, monkeyp
         clock = SimpleNamespace(
             monotonic=lambda: 0, sleep=lambda _: started.enter_context(Presence(second, "scheduler:b"))
         )
-        monkeypatch.setattr(presence, "time", clock)
+        monkeypatch.setattr(locate, "time", clock)
         check_cluster(second, told.append)
-        assert presence.led_clusters(second) == ["default", "second"] and len(told) == 1
+        assert locate.led_clusters(second) == ["default", "second"] and len(told) == 1
 
 
 @pytest.mark.parametrize(("uptime_s", "leader"), [(0, "scheduler:a"), (60, None)])
@@ -93,6 +93,6 @@ def test_a_user_who_may_not_list_channels_is_let_through(server):
 
 def test_a_client_is_refused_a_mistyped_cluster_too(server, monkeypatch):
     monkeypatch.setenv("COHORTQ_CLUSTER", "defualt")
-    monkeypatch.setattr(presence, "START_UP_S", 0)
+    monkeypatch.setattr(locate, "START_UP_S", 0)
     with Presence(server.link, "scheduler:a"), pytest.raises(Unreachable, match="There is no cluster 'defualt'"):
         Client(server.url)

@@ -13,6 +13,7 @@ from cohortq.projections.fold import fold
 from cohortq.projections.state.cluster import Cluster
 from cohortq.workers.access.history import Export, HistoryCut, LiveHistory, latest_state, live
 from cohortq.workers.access.history.catalog import ArchiveFile
+from cohortq.workers.access.history.follower import follow_log
 from cohortq.workers.access.history.retention import Retention
 from cohortq.workers.projector.archiver import Archiver
 from tests.logs import append, job, new_cluster, passes, portrait, random_log, read_back
@@ -217,7 +218,7 @@ def test_a_reader_notices_that_a_failover_lost_its_position(link, regrown):
 def test_a_follower_goes_on_from_the_last_event_that_survived(link):
     lost, survived, shared = two_histories()
     append(link, lost)
-    following = LiveHistory(link).follow()
+    following = follow_log(link)
     assert next(following).events == lost
 
     lose_tail(link, survived, len(survived))
@@ -244,4 +245,4 @@ def test_a_users_projection_sees_each_event_once_and_is_rebuilt_after_a_cut(link
 
 def test_a_follower_that_is_no_longer_wanted_ends_though_the_log_is_still(link, monkeypatch):
     monkeypatch.setattr("cohortq.workers.access.history.live.LONGEST_BLOCK_S", 0.01)
-    assert list(LiveHistory(link).follow(wanted=iter([True, False]).__next__)) == []
+    assert list(follow_log(link, wanted=iter([True, False]).__next__)) == []

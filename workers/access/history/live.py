@@ -2,9 +2,7 @@
 
 import gzip
 import logging
-import time
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +13,7 @@ from ....events.codec import Position, decode, position_of
 from ....events.errors import DamagedLog
 from ....events.log import Event
 from ....events.moments import Expired, When
-from ....events.transport.connection import LONGEST_BLOCK_S, OUTAGES, Link
+from ....events.transport.connection import Link
 from ....events.transport.streams import log_head, read_lines
 from ....projections import snapshot
 from ....projections.snapshot import Snapshot
@@ -25,7 +23,6 @@ from .catalog import ArchiveFile, Catalog
 from .history import History, LogBatch
 
 BATCH_EVENTS = 5000
-FOLLOWED_EVENTS_KEPT = 100_000  # How far a follower can step back, to the end of what survived a failover.
 
 logger = logging.getLogger(__name__)
 
@@ -70,29 +67,6 @@ class LiveHistory(History):
         while (batch := self.read_batch(position)).events:
             yield batch
             position = position_of(batch.events[-1])
-
-    def follow(self, after_seq: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[LogBatch]:
-        """The log, while it is wanted. It waits out outages, and after a cut goes on from the last surviving event."""
-        passed = deque([self.nearest(after_seq)], FOLLOWED_EVENTS_KEPT)
-        while wanted():
-            try:
-                batch = self._read_or_step_back(passed)
-            except OUTAGES:
-                time.sleep(0.2)
-                continue
-            if batch.events:
-                passed.extend(map(position_of, batch.events))
-                yield batch
-
-    def _read_or_step_back(self, passed: deque[Position]) -> LogBatch:
-        try:
-            return self.read_batch(passed[-1], LONGEST_BLOCK_S)
-        except HistoryCut as cut:
-            while len(passed) > 1 and not self.holds(passed[-1]):
-                passed.pop()
-            passed[-1] = self.nearest(passed[-1].seq)
-            logger.warning("%s Going on after event %d.", cut, passed[-1].seq)
-            return LogBatch([], [])
 
     def read(self, after: Position, block_s: float = 0) -> list[Event]:
         """The next whole passes, waiting up to `block_s` for the first. Raises `HistoryCut` if the position is gone."""

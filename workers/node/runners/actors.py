@@ -12,9 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import redis
-
 from ....events.transport.connection import LONGEST_BLOCK_S, Entry
+from ....events.transport.retry import Retrier
 from ...access.calls.storage import KEPT_S, calls_key, delivery
 from ...access.calls.wire import CallOutcome, CallResult, result_of, unpack
 from .call_process import CallProcess, faults_reported
@@ -22,7 +21,6 @@ from .payloads import MISSING, LoadedCall, Payloads
 from .protocol import Exit, Host, Slot
 
 CALLS_IN_BATCH = 1000
-RETRY_S = 0.2
 
 # Moves the mark to this grant, unless a later one has it, and returns where it stands. ARGV[2] overrides that.
 _CLAIM = """
@@ -150,9 +148,9 @@ class ActorAttempt:
 
     def _take_calls(self) -> None:
         server: Any = self._host.link.redis
-        cursor = b""
+        cursor, retrier = b"", Retrier(self._host.link, background=True, stop=self._ended)
         while not self._ended.is_set():
-            try:
+            with retrier:
                 # After an outage this puts the mark back, as a read may have moved it with no reply.
                 if not (mark := server.eval(_CLAIM, 1, self._stream, self._group, cursor, KEPT_S)):
                     return
@@ -166,8 +164,6 @@ class ActorAttempt:
                         cursor = read[0][1][-1][0]
                         self._room.acquire()
                         self._on_loop(self._run, read[0][1])
-            except redis.RedisError:
-                self._ended.wait(RETRY_S)
 
     def _on_loop(self, handle: Callable[[list[Entry]], None], entries: list[Entry]) -> None:
         with suppress(RuntimeError):  # The node has stopped.
