@@ -1,11 +1,14 @@
 """The events of the log.
 
-A *fact* came from outside and was accepted. A *decision* follows from the facts before it, and names
-one as its `cause`. Amounts are integers (see `amounts`), and times are seconds since the epoch.
+A *fact* came from outside and was accepted. A *decision* follows from the facts before it, and names one of them as
+its `cause`. Amounts are integers (see `values/amounts.py`), and times are seconds since the epoch.
+
+To add an event, define it here and put it in `Fact` or `Decision`. mypy then points at each place that must handle it.
 """
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict, get_args
 
+from .ids import GrantId, WorkloadId
 from .quota_specs import ObjectKind, Quotas, Taint, Toleration
 from .values.amounts import Amounts
 from .values.arrays import Span
@@ -39,6 +42,7 @@ class TermStarted(Envelope):
 
 class DeadlineReached(Envelope):
     type: Literal["deadline.reached"]
+    until: NotRequired[float]  # If the inbox had been read only up to this earlier time, later deadlines still stand.
 
 
 class EventRejected(Envelope):
@@ -88,7 +92,7 @@ class NodeGpusOccupied(Envelope):
 class NodeCordoned(Envelope):
     type: Literal["node.cordoned"]
     node: str
-    by: Literal["user", "node"]  # Each lifts only its own cordon.
+    by: Literal["user", "node"]  # A user's cordon and the node's own are set and lifted separately.
     reason: str
     drain: bool
 
@@ -124,7 +128,7 @@ class Requirements(TypedDict):
     tolerations: NotRequired[list[Toleration]]
     affinity: NotRequired[Affinity]
     time_s: NotRequired[float]
-    group: NotRequired[str]
+    group: NotRequired[WorkloadId]
     bundle: NotRequired[int]
 
 
@@ -141,7 +145,7 @@ class Program(TypedDict, total=False):
 
 class WorkloadSubmitted(Envelope, Requirements):
     type: Literal["workload.submitted"]
-    workload: str  # Its id, which is this event's `seq`.
+    workload: WorkloadId  # Its id, which is this event's `seq`.
     name: NotRequired[str]
     user: NotRequired[str]
     program: NotRequired[Program]
@@ -150,9 +154,9 @@ class WorkloadSubmitted(Envelope, Requirements):
     throttle: NotRequired[int]
     retries: NotRequired[int]
     restarts: NotRequired[int]
-    after: NotRequired[list[str]]
+    after: NotRequired[list[WorkloadId]]
     held: NotRequired[bool]
-    client: NotRequired[str]  # Is told how it fares, and takes it along when it leaves unless it is detached.
+    client: NotRequired[str]  # It is told how the workload fares. Its leaving ends the workload, unless detached.
     detached: NotRequired[bool]
 
 
@@ -161,23 +165,23 @@ DEFAULT_RESTARTS = 3
 
 class WorkloadUpdated(Envelope):
     type: Literal["workload.updated"]
-    workload: str
+    workload: WorkloadId
     priority: NotRequired[int | str]
     held: NotRequired[bool]
 
 
 class WorkloadCancelled(Envelope):
     type: Literal["workload.cancelled"]
-    workload: str
+    workload: WorkloadId
     indexes: NotRequired[list[int]]  # Only these tasks.
     user: NotRequired[str]
 
 
 class WorkloadParked(Envelope):
-    """It can't start, and neither can any other of its shape. Logged only when one of these fields changes."""
+    """A workload can't start, and neither can any other of its shape. It is logged only when that news changes."""
 
     type: Literal["workload.parked"]
-    workload: str
+    workload: WorkloadId
     reason: Reason
     wakes: list[Wake]
     never: NotRequired[bool]  # It wouldn't fit even if nothing ran.
@@ -197,7 +201,7 @@ class PassPaused(Envelope):
     """A long pass is cut, so that nothing else waits for it. The next one goes on with what was awake."""
 
     type: Literal["pass.paused"]
-    workloads: list[str]  # The first of each shape.
+    workloads: list[WorkloadId]  # The first of each shape.
     queues: list[str]
     nodes: list[str]  # Those with freed room.
 
@@ -214,7 +218,7 @@ class WorkloadAdmitted(Envelope):
     """One task is granted quota and room. The grant's id is this event's `seq`."""
 
     type: Literal["workload.admitted"]
-    workload: str
+    workload: WorkloadId
     index: int
     attempt: int
     queue: str
@@ -226,60 +230,84 @@ class WorkloadAdmitted(Envelope):
 
 class GrantCleared(Envelope):
     type: Literal["grant.cleared"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
 
 
-class GrantStopped(Envelope):
-    """Its quota and room can be promised to others now, and used once its processes have exited."""
+class _Stop(Envelope):
+    """A grant is told to end. Its quota and room can be promised to others now, and used once its processes exit."""
 
-    type: Literal["grant.stopped", "workload.preempted"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
     reason: StopReason
-    by: NotRequired[str]  # The workload that preempted it,
-    rule: NotRequired[str]  # and by which rule.
+
+
+class GrantStopped(_Stop):
+    type: Literal["grant.stopped"]
+
+
+class WorkloadPreempted(_Stop):
+    type: Literal["workload.preempted"]
+    by: WorkloadId
+    rule: str  # The rule of preemption that allowed it.
 
 
 class GrantEnded(Envelope):
-    """It ends with no word from a node: it never started, has no process, or its node is gone."""
+    """A grant ends with no report from a node: it never started, has no process, or its node is gone."""
 
     type: Literal["grant.ended"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
 
 
 class LeaseExtended(Envelope):
     type: Literal["lease.extended"]
-    grant: int
-    tasks: dict[str, list[int]]  # Indexes, by workload.
+    grant: GrantId
+    tasks: dict[WorkloadId, list[int]]  # Indexes, by workload.
 
 
 class LeaseReturned(Envelope):
     type: Literal["lease.returned"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
     indexes: list[int]  # Tasks that the node never began.
 
 
-class BundlesChanged(Envelope):
-    """A phase of the two-phase commit of a group or gang."""
+class _Bundles(Envelope):
+    """A step in the two-phase commit of a group or gang."""
 
-    type: Literal["bundle.prepared", "bundle.refused", "bundle.committed", "bundle.returned"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
     bundles: list[int]
-    node: NotRequired[str]  # The node that prepared or refused.
+
+
+class BundlesPrepared(_Bundles):
+    type: Literal["bundle.prepared"]
+    node: str
     port: NotRequired[int]  # Where a gang's ranks meet.
+
+
+class BundlesRefused(_Bundles):
+    type: Literal["bundle.refused"]
+    node: str
     reason: NotRequired[str]
 
 
+class BundlesCommitted(_Bundles):
+    type: Literal["bundle.committed"]
+
+
+class BundlesReturned(_Bundles):
+    type: Literal["bundle.returned"]
+    reason: str
+
+
 class BundlesPlaced(Envelope):
-    """A group's lost bundles have new spots."""
+    """A group's lost bundles are placed again."""
 
     type: Literal["bundle.placed"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
     bundles: list[int]
     spots: list[LoggedPlacement]
     held: NotRequired[bool]
@@ -287,8 +315,8 @@ class BundlesPlaced(Envelope):
 
 class TaskStarted(Envelope):
     type: Literal["task.started"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
     indexes: list[int]
     node: NotRequired[str]
     rank: NotRequired[int]
@@ -298,8 +326,8 @@ class TaskFinished(Envelope):
     """Attempts ended. They succeeded if `exit_code` is 0 and there is no `ending`."""
 
     type: Literal["task.finished"]
-    grant: int
-    workload: str
+    grant: GrantId
+    workload: WorkloadId
     indexes: list[int]
     exit_code: int | None
     node: NotRequired[str]
@@ -311,7 +339,7 @@ class TaskFinished(Envelope):
 
 class TaskRequeued(Envelope):
     type: Literal["task.requeued"]
-    workload: str
+    workload: WorkloadId
     indexes: list[int]
     reason: str
     attempted: bool
@@ -322,7 +350,7 @@ class TaskEnded(Envelope):
     """Tasks failed for good, or were cancelled. A success needs no event but its `task.finished`."""
 
     type: Literal["task.ended"]
-    workload: str
+    workload: WorkloadId
     indexes: list[int]
     outcome: Outcome
     exit_code: int | None
@@ -330,16 +358,16 @@ class TaskEnded(Envelope):
 
 
 class WorkloadEnded(Envelope):
-    """Its one outcome. Any of its tasks that had none share it."""
+    """A workload has its outcome. Any of its tasks that had no outcome yet get this one."""
 
     type: Literal["workload.ended"]
-    workload: str
+    workload: WorkloadId
     outcome: Outcome
     exit_code: int | None
     reason: NotRequired[str]
 
 
-Event = (
+Fact = (
     TermStarted
     | DeadlineReached
     | EventRejected
@@ -355,20 +383,32 @@ Event = (
     | WorkloadSubmitted
     | WorkloadUpdated
     | WorkloadCancelled
-    | WorkloadParked
+    | BundlesPrepared
+    | BundlesRefused
+    | LeaseReturned
+    | TaskStarted
+    | TaskFinished
+)
+# The last two are facts when a node or a producer reports them, and decisions when nobody can.
+Decision = (
+    WorkloadParked
     | CohortRequeued
     | PassPaused
     | WorkloadAdmitted
+    | WorkloadPreempted
     | GrantCleared
     | GrantStopped
     | GrantEnded
     | LeaseExtended
-    | LeaseReturned
-    | BundlesChanged
+    | BundlesCommitted
+    | BundlesReturned
     | BundlesPlaced
-    | TaskStarted
-    | TaskFinished
     | TaskRequeued
     | TaskEnded
     | WorkloadEnded
+    | TaskStarted
+    | TaskFinished
 )
+Event = Fact | Decision
+
+EVENT_TYPES: tuple[str, ...] = tuple(get_args(event.__annotations__["type"])[0] for event in get_args(Event))

@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from .ids import GrantId, WorkloadId
 from .log import Kind, Program
 from .values.amounts import Amounts
 
@@ -9,7 +10,7 @@ from .values.amounts import Amounts
 class Tasks(TypedDict):
     """Tasks of one workload, to run in order."""
 
-    workload: str
+    workload: WorkloadId
     indexes: list[int]
     attempt: int
     program: Program
@@ -28,7 +29,7 @@ class StartOrder(TypedDict):
     """Run these tasks back to back in one slot. Each gets a `task.finished` or a `lease.returned` report."""
 
     order: Literal["start"]
-    grant: int
+    grant: GrantId
     kind: Kind
     amounts: Amounts
     devices: list[int]
@@ -43,8 +44,8 @@ class StopOrder(TypedDict):
     """End what runs, and report it as `stopped`. Return what hasn't begun. An unknown grant is ignored."""
 
     order: Literal["stop"]
-    grant: int
-    workload: NotRequired[str]  # Only this workload's tasks,
+    grant: GrantId
+    workload: NotRequired[WorkloadId]  # Only this workload's tasks,
     indexes: NotRequired[list[int]]  # or only these of them.
 
 
@@ -52,7 +53,7 @@ class PrepareOrder(TypedDict):
     """Set these bundles aside, and report `bundle.prepared` or `bundle.refused`."""
 
     order: Literal["prepare"]
-    grant: int
+    grant: GrantId
     bundles: list[int]
     port: NotRequired[bool]  # Report a free port too.
 
@@ -61,7 +62,7 @@ class ConcludeOrder(TypedDict):
     """Keep prepared bundles, or give bundles up. A gang's commit is its `StartOrder` instead."""
 
     order: Literal["commit", "return"]
-    grant: int
+    grant: GrantId
     bundles: list[int]
 
 
@@ -81,7 +82,7 @@ class Receipt(TypedDict, total=False):
     """What became of one event of a message."""
 
     error: str
-    workload: str
+    workload: WorkloadId
     repeated: bool  # Its key was known, and `workload` is the earlier one.
     notices: list[str]
     changes: list[str]  # What quotas changed.

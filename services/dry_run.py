@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..events import log
+from ..events.ids import WorkloadId
 from ..events.orders import Receipt
 from ..projections.state.cluster import Cluster
 from .cycle.cycle import schedule
@@ -16,11 +17,11 @@ from .passes.current import Pass
 @dataclass
 class DryRun:
     receipts: list[Receipt]
-    labels: dict[str, str] = field(default_factory=dict)  # What to call each workload below.
+    labels: dict[WorkloadId, str] = field(default_factory=dict)  # What to call each workload below.
     admitted: list[log.WorkloadAdmitted] = field(default_factory=list)
-    stopped: list[log.GrantStopped] = field(default_factory=list)  # Preempted, or drained.
+    stopped: list[log.GrantStopped | log.WorkloadPreempted] = field(default_factory=list)  # Preempted, or drained.
     failed: list[log.WorkloadEnded] = field(default_factory=list)
-    waiting: dict[str, Explanation] = field(default_factory=dict)  # Of the submitted, those that wouldn't start.
+    waiting: dict[WorkloadId, Explanation] = field(default_factory=dict)  # Of the submitted, those that wouldn't start.
 
 
 def dry_run(cluster: Cluster, events: Iterable[object], now: float = 0) -> DryRun:

@@ -145,7 +145,7 @@ class Client(futures.Executor):
             session.require_open()
             for request in requests:
                 session.outbox.post(request)
-        ids = [request.answer.accepted().get("workload") for request in requests]
+        ids: list[str | None] = [request.answer.accepted().get("workload") for request in requests]
         return ids[0] if isinstance(events, Mapping) else ids
 
     def events(self, follow: bool = False, *, after: int = 0) -> Iterator[dict[str, Any]]:

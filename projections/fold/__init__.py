@@ -1,77 +1,92 @@
-"""`apply`: the one way in which the state changes. It never decides."""
+"""The fold: `apply` is the only way in which the state changes. It records what an event says, and never decides."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import assert_never
 
-from ...events import log
+from ...events.log import Event
 from ..state.cluster import Cluster, Pause
-from . import grants as fold_grants
-from . import nodes as fold_nodes
-from . import quotas as fold_quotas
-from . import workloads as fold_workloads
+from . import grants, nodes, quotas, workloads
 
 
-def _term_started(cluster: Cluster, event: log.TermStarted) -> None:
-    cluster.rules = event["rules"]
-
-
-def _pass_paused(cluster: Cluster, event: log.PassPaused) -> None:
-    cluster.paused = Pause(event["seq"], tuple(event["workloads"]), tuple(event["queues"]), tuple(event["nodes"]))
-
-
-def _only_recorded(cluster: Cluster, event: log.Event) -> None:
-    """The decisions that follow it make the changes."""
-
-
-FOLDS: dict[str, Callable[[Cluster, Any], None]] = {
-    "term.started": _term_started,
-    "deadline.reached": fold_grants.deadline_reached,
-    "pass.paused": _pass_paused,
-    "event.rejected": _only_recorded,
-    "client.left": _only_recorded,
-    "quotas.applied": fold_quotas.quotas_applied,
-    "quotas.deleted": fold_quotas.quotas_deleted,
-    "node.joined": fold_nodes.node_joined,
-    "node.capacity_changed": fold_nodes.capacity_changed,
-    "node.gpus_occupied": fold_nodes.gpus_occupied,
-    "node.cordoned": fold_nodes.node_cordoned,
-    "node.uncordoned": fold_nodes.node_uncordoned,
-    "node.lost": fold_nodes.node_lost,
-    "workload.submitted": fold_workloads.workload_submitted,
-    "workload.updated": fold_workloads.workload_updated,
-    "workload.cancelled": _only_recorded,
-    "workload.parked": fold_workloads.workload_parked,
-    "cohort.requeued": fold_workloads.cohort_requeued,
-    "workload.admitted": fold_grants.workload_admitted,
-    "workload.preempted": fold_grants.grant_stopped,
-    "workload.ended": fold_workloads.workload_ended,
-    "grant.cleared": fold_grants.grant_cleared,
-    "grant.stopped": fold_grants.grant_stopped,
-    "grant.ended": fold_grants.grant_ended,
-    "lease.extended": fold_grants.lease_extended,
-    "lease.returned": fold_grants.lease_returned,
-    "bundle.prepared": fold_grants.bundles_prepared,
-    "bundle.refused": _only_recorded,
-    "bundle.committed": fold_grants.bundles_committed,
-    "bundle.returned": fold_grants.bundles_returned,
-    "bundle.placed": fold_grants.bundles_placed,
-    "task.started": fold_grants.task_started,
-    "task.finished": fold_grants.task_finished,
-    "task.requeued": fold_workloads.task_requeued,
-    "task.ended": fold_workloads.task_ended,
-}
-
-
-def apply(cluster: Cluster, event: log.Event) -> None:
+def apply(cluster: Cluster, event: Event) -> None:
+    """Change the state as one event says. Cases are tried in order, so the most frequent come first."""
     cluster.seq = event["seq"]
     cluster.now = event["time"]
-    cluster.paused = None  # A pause is the last event of its pass.
-    FOLDS[event["type"]](cluster, event)
-    if "key" in event and event["type"] != "workload.submitted":
+    cluster.paused = None  # A pause is the last event of its pass, so any event after it resumes.
+    match event["type"]:
+        case "workload.submitted":
+            workloads.workload_submitted(cluster, event)
+            return  # Its key stays live until the workload ends.
+        case "task.started":
+            grants.task_started(cluster, event)
+        case "task.finished":
+            grants.task_finished(cluster, event)
+        case "workload.ended":
+            workloads.workload_ended(cluster, event)
+        case "workload.admitted":
+            grants.workload_admitted(cluster, event)
+        case "cohort.requeued":
+            workloads.cohort_requeued(cluster, event)
+        case "workload.parked":
+            workloads.workload_parked(cluster, event)
+        case "lease.extended":
+            grants.lease_extended(cluster, event)
+        case "lease.returned":
+            grants.lease_returned(cluster, event)
+        case "bundle.prepared":
+            grants.bundles_prepared(cluster, event)
+        case "bundle.committed":
+            grants.bundles_committed(cluster, event)
+        case "bundle.returned":
+            grants.bundles_returned(cluster, event)
+        case "grant.ended":
+            grants.grant_ended(cluster, event)
+        case "workload.cancelled" | "client.left" | "bundle.refused" | "event.rejected":
+            pass  # These change nothing themselves. The decisions that follow from them do.
+        case "bundle.placed":
+            grants.bundles_placed(cluster, event)
+        case "grant.stopped" | "workload.preempted":
+            grants.grant_stopped(cluster, event)
+        case "grant.cleared":
+            grants.grant_cleared(cluster, event)
+        case "task.requeued":
+            workloads.task_requeued(cluster, event)
+        case "task.ended":
+            workloads.task_ended(cluster, event)
+        case "workload.updated":
+            workloads.workload_updated(cluster, event)
+        case "deadline.reached":
+            grants.deadline_reached(cluster, event)
+        case "pass.paused":
+            cluster.paused = Pause(
+                cluster.seq, tuple(event["workloads"]), tuple(event["queues"]), tuple(event["nodes"])
+            )
+        case "node.joined":
+            nodes.node_joined(cluster, event)
+        case "node.capacity_changed":
+            nodes.capacity_changed(cluster, event)
+        case "node.gpus_occupied":
+            nodes.gpus_occupied(cluster, event)
+        case "node.cordoned":
+            nodes.node_cordoned(cluster, event)
+        case "node.uncordoned":
+            nodes.node_uncordoned(cluster, event)
+        case "node.lost":
+            nodes.node_lost(cluster, event)
+        case "quotas.applied":
+            quotas.quotas_applied(cluster, event)
+        case "quotas.deleted":
+            quotas.quotas_deleted(cluster, event)
+        case "term.started":
+            cluster.rules = event["rules"]
+        case _:
+            assert_never(event)
+    if "key" in event:
         cluster.spend_key(event["key"])
 
 
-def fold(events: Iterable[log.Event], cluster: Cluster | None = None) -> Cluster:
+def fold(events: Iterable[Event], cluster: Cluster | None = None) -> Cluster:
+    """Apply events to a state, or to an empty one, and return it."""
     cluster = cluster or Cluster()
     for event in events:
         apply(cluster, event)

@@ -1,10 +1,11 @@
 """How events change grants, and with them the books of queues and nodes."""
 
 from ...events import log
+from ...events.ids import GrantId, WorkloadId
 from ...events.values.amounts import Amounts
 from ..state.cluster import Cluster
 from ..state.nodes import Room, room_of
-from ..state.workloads import BundlePlacement, Grant, Workload
+from ..state.workloads import BundlePlacement, DeadlinePurpose, Grant, Workload
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
 
@@ -12,14 +13,14 @@ PREPARE_TIMEOUT_S = 30.0
 
 
 def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
-    workload = cluster.workloads[event["workload"]]
+    workload, grant_id = cluster.workloads[event["workload"]], GrantId(event["seq"])
     shape, flavors = workload.shape, event["flavors"]
     placements: list[BundlePlacement | None] = []
     for number, spot in enumerate(event["spots"]):
         placements.append(placement := _placement(cluster, workload, spot, shape.bundles[number]))
-        placement.node.grants[event["seq"]] = None
+        placement.node.grants[grant_id] = None
     queue = shape.queue
-    grant = Grant(event["seq"], workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, cluster.now)
+    grant = Grant(grant_id, workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, cluster.now)
     cluster.grants[grant.id] = grant
     shape.references += 1
     shape.running += 1
@@ -27,12 +28,12 @@ def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
     if queue:
         queue.add_grant(grant)
         if queue.reserver and queue.reserver is not shape:
-            cluster.review_reservation(queue)
+            cluster.waiting.review_reservation(queue)
         if queue.spec["min_run_s"]:
             set_deadline(cluster, grant, "min_run", cluster.now + queue.spec["min_run_s"])
     _add_tasks(cluster, grant, workload, [event["index"]])
     if shape.parking and shape.parking.reserves:
-        cluster.park(shape, shape.parking._replace(reserves=False))
+        cluster.waiting.park(shape, shape.parking._replace(reserves=False))
     _set_awaiting_exit(cluster, grant, event.get("held", False))
     _start_clock(cluster, grant)
 
@@ -56,7 +57,7 @@ def _add_tasks(cluster: Cluster, grant: Grant, workload: Workload, indexes: list
     workload.granted += len(indexes)
     workload.grants = workload.grants or {}
     workload.grants[grant.id] = grant
-    cluster.line_up(workload)
+    cluster.waiting.line_up(workload)
 
 
 def _set_awaiting_exit(cluster: Cluster, grant: Grant, held: bool) -> None:
@@ -85,7 +86,7 @@ def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
         set_deadline(cluster, grant, "limit", ends_at)
 
 
-def set_deadline(cluster: Cluster, grant: Grant, purpose: str, at: float | None) -> None:
+def set_deadline(cluster: Cluster, grant: Grant, purpose: DeadlinePurpose, at: float | None) -> None:
     if grant.deadlines and purpose in grant.deadlines:
         cluster.deadlines.drop((grant.deadlines.pop(purpose), grant.id, purpose))
     if at is not None:
@@ -95,7 +96,7 @@ def set_deadline(cluster: Cluster, grant: Grant, purpose: str, at: float | None)
 
 
 def deadline_reached(cluster: Cluster, event: log.DeadlineReached) -> None:
-    while cluster.deadlines and cluster.deadlines.first_key()[0] <= cluster.now:
+    while cluster.deadlines and cluster.deadlines.first_key()[0] <= event.get("until", cluster.now):
         set_deadline(cluster, cluster.deadlines.first(), cluster.deadlines.first_key()[2], None)
 
 
@@ -149,7 +150,7 @@ def lease_returned(cluster: Cluster, event: log.LeaseReturned) -> None:
 
 
 def _remove_tasks(
-    cluster: Cluster, grant: Grant, workload_id: str, indexes: list[int]
+    cluster: Cluster, grant: Grant, workload_id: WorkloadId, indexes: list[int]
 ) -> tuple[Workload | None, list[int]]:
     """Take tasks out of a grant, and return those that have no outcome yet. A grant ends with its last task."""
     tasks = grant.tasks
@@ -159,13 +160,13 @@ def _remove_tasks(
         if workload.grants and not (tasks and any(task[0] == workload_id for task in tasks)):
             del workload.grants[grant.id]
         if workload.throttle:
-            cluster.line_up(workload)
+            cluster.waiting.line_up(workload)
     if not tasks:
         _end(cluster, grant)
     return workload, counted
 
 
-def grant_stopped(cluster: Cluster, event: log.GrantStopped) -> None:
+def grant_stopped(cluster: Cluster, event: log.GrantStopped | log.WorkloadPreempted) -> None:
     grant = cluster.grants[event["grant"]]
     _release(cluster, grant)
     grant.stopped = event["reason"]
@@ -189,7 +190,7 @@ def _release(cluster: Cluster, grant: Grant) -> None:
     if grant.queue:
         grant.queue.remove_grant(grant)
         if grant.queue.reserver:
-            cluster.review_reservation(grant.queue)
+            cluster.waiting.review_reservation(grant.queue)
     cluster.awaiting_exit.pop(grant.id, None)
     cluster.incomplete_groups.pop(grant.id, None)
     if grant.ends_at is not None:
@@ -220,7 +221,7 @@ def _end(cluster: Cluster, grant: Grant) -> None:
 
 
 def _charge_to_node(cluster: Cluster, bundle: BundlePlacement) -> None:
-    """Work that is still exiting from a bundle that is given up now counts against the node."""
+    """When a group gives up a bundle, count the work that is still exiting from it against the node instead."""
     if bundle.inside and bundle.node.exiting:
         for grant in filter(None, map(cluster.exiting.get, bundle.node.grants)):
             for placement in filter(None, grant.placements):
@@ -228,14 +229,14 @@ def _charge_to_node(cluster: Cluster, bundle: BundlePlacement) -> None:
                     placement.room, placement.in_bundle = placement.node, None
 
 
-def bundles_prepared(cluster: Cluster, event: log.BundlesChanged) -> None:
+def bundles_prepared(cluster: Cluster, event: log.BundlesPrepared) -> None:
     grant = cluster.grants[event["grant"]]
     grant.port = event.get("port", grant.port)
     for placement in filter(None, (grant.placements[number] for number in event["bundles"])):
         placement.phase = "prepared"
 
 
-def bundles_committed(cluster: Cluster, event: log.BundlesChanged) -> None:
+def bundles_committed(cluster: Cluster, event: log.BundlesCommitted) -> None:
     grant = cluster.grants[event["grant"]]
     for placement in filter(None, (grant.placements[number] for number in event["bundles"])):
         placement.phase = "committed"
@@ -244,8 +245,8 @@ def bundles_committed(cluster: Cluster, event: log.BundlesChanged) -> None:
     set_deadline(cluster, grant, "prepare", None)
 
 
-def bundles_returned(cluster: Cluster, event: log.BundlesChanged) -> None:
-    """A stopped grant's bundles are out of the books already. A group that goes on has lost these."""
+def bundles_returned(cluster: Cluster, event: log.BundlesReturned) -> None:
+    """Free the bundles that a group has lost. Those of a stopped grant were freed when it was stopped."""
     grant = cluster.grants[event["grant"]]
     if grant.stopped:
         return

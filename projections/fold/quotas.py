@@ -3,7 +3,7 @@
 from ...events import log
 from ...events.quota_specs import DEFAULT_QUEUE, plain_queue
 from ..state.cluster import Cluster
-from ..state.quotas import Queue
+from ..state.workloads import Queue
 
 
 def quotas_applied(cluster: Cluster, event: log.QuotasApplied) -> None:
@@ -61,8 +61,8 @@ def _balanced_shapes(cluster: Cluster) -> set[bytes]:
 
 
 def _rebind(cluster: Cluster, balanced_before: set[bytes]) -> None:
-    """BalancedFIFO gives turns differently, so a shape that enters or leaves it lines up anew."""
+    """Rebind, and line up again the shapes that entered or left BalancedFIFO, which gives turns differently."""
     cluster.rebind()
     for key in balanced_before ^ _balanced_shapes(cluster):
         for workload in list(cluster.shapes[key].waiting.members.values()):
-            cluster.line_up(workload)
+            cluster.waiting.line_up(workload)

@@ -5,8 +5,9 @@ import orjson
 from ...events import log
 from ...events.values.amounts import GPU
 from ..state.cluster import ENDED_KEPT, Cluster, Ended
+from ..state.parked import Parking
 from ..state.task_ranges import TaskRanges
-from ..state.workloads import AttemptCounts, Parking, Workload
+from ..state.workloads import AttemptCounts, Workload
 
 _ONE_TASK = [range(1)]
 
@@ -58,12 +59,12 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
             dependency.dependants = dependency.dependants or {}
             dependency.dependants[workload_id] = None
             workload.blockers += 1
-    cluster.line_up(workload)
+    cluster.waiting.line_up(workload)
 
 
 def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
     workload = cluster.workloads[event["workload"]]
-    cluster.line_up(workload, leave=True)
+    cluster.waiting.line_up(workload, leave=True)
     workload.on_hold = event.get("held", workload.on_hold)
     if "priority" in event:
         before, requirements = workload.shape, workload.shape.requirements.copy()
@@ -79,19 +80,19 @@ def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
             if grant.queue:
                 grant.queue.by_priority = None
         cluster.release_shape(before)
-    cluster.line_up(workload)
+    cluster.waiting.line_up(workload)
 
 
 def workload_parked(cluster: Cluster, event: log.WorkloadParked) -> None:
     parking = Parking(event["reason"], tuple(event["wakes"]), event.get("never", False), event.get("reserves", False))
-    cluster.park(cluster.workloads[event["workload"]].shape, parking)
+    cluster.waiting.park(cluster.workloads[event["workload"]].shape, parking, event["seq"])
 
 
 def cohort_requeued(cluster: Cluster, event: log.CohortRequeued) -> None:
     if event.get("pardons"):
         for members in (cluster.quotas.cohorts, cluster.quotas.queues):
             if (root := members.get(event["cohort"])) and root.parent is None:
-                root.tree.shielded_tasks.clear()
+                cluster.quotas.trees[root].shielded_tasks.clear()
 
 
 def take_waiting(workload: Workload, indexes: list[int]) -> None:
@@ -104,7 +105,7 @@ def put_waiting(cluster: Cluster, workload: Workload, indexes: list[int]) -> Non
     workload.unstarted.put_in_front(indexes)
     workload.waiting_tasks += len(indexes)
     workload.shape.waiting_tasks += len(indexes)
-    cluster.line_up(workload)
+    cluster.waiting.line_up(workload)
 
 
 def count_as_ended(workload: Workload, indexes: list[int]) -> None:
@@ -135,7 +136,7 @@ def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
     if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
         workload.failure = event["outcome"], event["exit_code"], event["reason"]
     count_as_ended(workload, indexes)
-    cluster.line_up(workload)
+    cluster.waiting.line_up(workload)
 
 
 def _void(workload: Workload, indexes: set[int] | None) -> None:
@@ -149,7 +150,7 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
     workload = cluster.workloads.pop(event["workload"])
     workload_id, shape = workload.id, workload.shape
     if workload.turn:
-        cluster.line_up(workload, leave=True)
+        cluster.waiting.line_up(workload, leave=True)
     shape.waiting_tasks -= workload.waiting_tasks
     cluster.release_shape(shape)
     if workload.grants:
@@ -170,7 +171,7 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         for dependant in filter(None, map(cluster.workloads.get, workload.dependants)):
             dependant.blockers -= 1
             dependant.since = cluster.now
-            cluster.line_up(dependant)
+            cluster.waiting.line_up(dependant)
     cluster.ended[workload_id] = Ended(workload.name, event["outcome"])
     if len(cluster.ended) > ENDED_KEPT:
         oldest, (name, _) = cluster.ended.popitem(last=False)

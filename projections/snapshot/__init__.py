@@ -22,10 +22,12 @@ from ..state.cluster import Cluster, Ended, Pause
 from ..state.keyed_heap import KeyedHeap
 from ..state.node_index import Nodes
 from ..state.nodes import Node, Room
-from ..state.parked import ParkedShapes
-from ..state.quotas import Cohort, Queue, QuotaBook, Tree
+from ..state.parked import ParkedShapes, Parking
+from ..state.quota_book import QuotaBook
+from ..state.quotas import Cohort
 from ..state.task_ranges import TaskRanges
-from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Parking, Shape, Workload
+from ..state.waiting import Waiting
+from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Queue, Shape, Tree, Workload
 
 SNAPSHOT_FORMAT = 1
 
@@ -34,6 +36,7 @@ _FROZEN = (tuple, frozenset, Ended, Pause, Parking)  # Stored where they are use
 _CONTAINERS = (list, set, dict, Counter, OrderedDict, TaskRanges)  # These and records are stored once, under a number.
 _RECORDS = (
     Cluster,
+    Waiting,
     KeyedHeap,
     ParkedShapes,
     Nodes,

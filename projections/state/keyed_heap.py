@@ -1,4 +1,4 @@
-"""A waiting line: a heap whose members can also leave from the middle."""
+"""A heap whose members can also leave from the middle."""
 
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
@@ -40,7 +40,7 @@ class KeyedHeap(Generic[K, V]):
         return self._heap[0]
 
     def in_order(self) -> Iterator[tuple[K, V]]:
-        """Walk from the front, at a cost that depends on how far. The line must not change meanwhile."""
+        """Walk from the front, at a cost that depends on how far. The heap must not change meanwhile."""
         heap, last = self._heap, None
         frontier = [(heap[0], 0)] if heap else []
         while frontier:

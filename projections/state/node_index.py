@@ -18,9 +18,9 @@ class Nodes:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Node] = {}  # In the order of their numbers.
-        self.by_incarnation: dict[str, Node] = {}  # The living.
+        self.by_incarnation: dict[str, Node] = {}  # Only those that are alive.
         self.by_number: dict[int, Node] = {}
-        self.could_hold: dict[bytes, bool] = {}  # A cache for placement, true until any node is reshaped.
+        self.could_hold: dict[bytes, bool] = {}  # A cache for placement, valid until any node changes.
         self._changed: dict[int, Node] = {}
         self._filed: dict[int, Vacancy] = {}
         self._alike: dict[Vacancy, list[int]] = {}
@@ -29,7 +29,7 @@ class Nodes:
     def add(
         self, name: str, number: int, incarnation: str, address: str, labels: dict[str, str], taints: list[Taint]
     ) -> Node:
-        """An empty node, in the place of any earlier one of that name."""
+        """Add an empty node, in the place of any earlier one of that name."""
         self._forget(name)
         node = Node(
             name=name,
@@ -62,7 +62,7 @@ class Nodes:
         node.touch()
 
     def alike_with_some_of(self, bundle: Amounts) -> Iterable[list[int]]:
-        """Sets of ready nodes with the same room free, as rising numbers. All that the bundle fits are among them."""
+        """The ready nodes' numbers, in sets with equal room free. Sets that lack a resource may be left out."""
         for node in self._changed.values():
             self._refile(node)
         self._changed.clear()

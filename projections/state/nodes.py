@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ...events.ids import GrantId
 from ...events.quota_specs import Taint
 from ...events.values.amounts import GPU, MILLI, Amounts
 
@@ -15,7 +16,7 @@ class Room:
     devices: dict[int, int] = field(default_factory=dict)  # Thousandths free, by the node's GPU number.
 
     def take(self, bundle: Amounts, devices: Sequence[int], sign: int = 1) -> None:
-        """With a sign of -1, give it back."""
+        """Take a bundle out of what is free, or with a sign of -1, give it back."""
         free = self.free
         for resource, amount in bundle.items():
             free[resource] = free.get(resource, 0) - sign * amount
@@ -46,14 +47,14 @@ def room_of(amounts: Amounts, devices: Iterable[int] | None = None) -> Room:
     return Room(dict(amounts), dict.fromkeys(numbers, min(gpus, MILLI)))
 
 
-# Nodes that are alike in this are alike to placement, labels and taints aside.
+# What a node has free. Placement treats nodes with equal vacancies alike, apart from their labels and taints.
 Vacancy = tuple[tuple[tuple[str, int], ...], tuple[tuple[int, bool], ...], bool]
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Node(Room):
     name: str
-    number: int  # Breaks ties: the `seq` of its join.
+    number: int  # The `seq` of its join, which breaks ties.
     incarnation: str
     address: str
     capacity: Amounts = field(default_factory=dict)
@@ -62,9 +63,9 @@ class Node(Room):
     alive: bool = True
     cordons: dict[str, str] = field(default_factory=dict)  # The reason, by who set it.
     occupied: frozenset[int] = frozenset()  # GPUs that processes of others use.
-    grants: dict[int, None] = field(default_factory=dict)
-    zero_resource_grants: int = 0  # Grants that ask for nothing.
-    exiting: int = 0  # Stopped grants whose processes are still there.
+    grants: dict[GrantId, None] = field(default_factory=dict)
+    zero_resource_grants: int = 0  # How many of its grants ask for nothing.
+    exiting: int = 0  # How many stopped grants' processes are still there.
     _changed: dict[int, "Node"] = field(repr=False)
 
     @property
@@ -86,7 +87,7 @@ class Node(Room):
         self._changed[self.number] = self
 
     def resize(self, capacity: Amounts) -> None:
-        """Set the named resources. What runs stays, so a node that shrinks can have less than nothing free."""
+        """Set the named resources. What runs goes on, so what is free on a node that shrinks can be negative."""
         for resource, amount in capacity.items():
             before = self.capacity.get(resource, 0)
             self.capacity[resource] = amount

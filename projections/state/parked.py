@@ -1,33 +1,45 @@
-"""A set of parked shapes that knows at once whether none of them can be helped."""
-
-from __future__ import annotations
+"""Why a shape was set aside, and the sets in which such shapes wait to be woken."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
 
-if TYPE_CHECKING:
-    from .workloads import Shape
+from ...events.log import Reason, Wake
+
+S = TypeVar("S")
 
 
-class ParkedShapes:
+class Parking(NamedTuple):
+    """What the last try of a shape found. It is not tried again until something in `wakes` happens."""
+
+    reason: Reason
+    wakes: tuple[Wake, ...] = ()
+    never: bool = False  # It wouldn't fit even if nothing ran.
+    reserves: bool = False  # It holds its Backfill queue's reservation.
+
+
+class ParkedShapes(Generic[S]):
+    """Shapes that wait for the same kind of change, with a count of the resources that they can't start without.
+
+    If all of them need a GPU and none is free, the count says so at once, and none has to be looked at.
+    """
+
     __slots__ = ("_needing", "shapes")
 
     def __init__(self) -> None:
-        self.shapes: dict[Shape, None] = {}
+        self.shapes: dict[S, None] = {}
         self._needing: Counter[str] = Counter()
 
-    def file(self, shape: Shape, sign: int) -> None:
-        """Add a shape while it has its parking, or with -1, take it out."""
-        if sign > 0:
-            self.shapes[shape] = None
-        else:
-            del self.shapes[shape]
-        # One that can preempt, or is only held back, can start with nothing free.
-        if shape.parking and "admission" not in shape.parking.wakes:
-            for resource in shape.request:
-                if all(resource in bundle for bundle in shape.bundles):
-                    self._needing[resource] += sign
+    def add(self, shape: S, needed: Iterable[str]) -> None:
+        self.shapes[shape] = None
+        for resource in needed:
+            self._needing[resource] += 1
+
+    def remove(self, shape: S, needed: Iterable[str]) -> None:
+        del self.shapes[shape]
+        for resource in needed:
+            self._needing[resource] -= 1
 
     def needed_by_all(self) -> list[str]:
-        """The resources without some of which none of them can start."""
+        """The resources of which some must be free for any of these shapes to start."""
         return [resource for resource, count in self._needing.items() if count == len(self.shapes)]

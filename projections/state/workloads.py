@@ -1,25 +1,116 @@
-"""Workloads, their shapes, and the grants under which their tasks run."""
+"""Queues, the workloads that wait in them, and the grants under which their tasks run.
+
+These records point at each other in both directions, so they share one file.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from ...events.log import Kind, Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
+from ...events.ids import GrantId, TaskId, WorkloadId
+from ...events.log import Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
+from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts
 from .keyed_heap import KeyedHeap
 from .nodes import Node, Room
-from .quotas import Charge, FlavorOption, Queue
+from .parked import ParkedShapes, Parking
+from .quotas import Charge, FlavorOption, Member
 from .task_ranges import TaskRanges
 
 QueuePosition = tuple[int, int]  # Minus the priority, then the turn. Lower goes first.
-TaskId = tuple[str, int]  # A workload's id, and an index.
+DeadlinePurpose = Literal["prepare", "limit", "min_run"]
 
 
-class Parking(NamedTuple):
-    reason: Reason
-    wakes: tuple[Wake, ...] = ()
-    never: bool = False
-    reserves: bool = False
+_WAKES_BY_QUEUE: tuple[Wake, ...] = ("quota", "admission", "nodes")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Queue(Member):
+    tree: Tree = field(init=False)
+    spec: QueueSpec = field(default_factory=plain_queue)
+    deleted: bool = False  # It is removed when its last grant ends.
+    inactive: str = ""  # Why it admits nothing, or empty if it does.
+    group_of: dict[str, ResourceGroup] = field(default_factory=dict)  # By resource. One not here is unlimited.
+    line: KeyedHeap[QueuePosition, Shape] = field(default_factory=KeyedHeap)  # Its waiting shapes.
+    # Shapes that could never fit wait here instead, so that they hold nobody back. In StrictFIFO they stay in line.
+    infeasible: KeyedHeap[QueuePosition, Shape] = field(default_factory=KeyedHeap)
+    parked: dict[Wake, ParkedShapes[Shape]] = field(
+        default_factory=lambda: {wake: ParkedShapes() for wake in _WAKES_BY_QUEUE}
+    )
+    reserver: Shape | None = None  # In Backfill, the blocked shape that others may pass but not delay.
+    grants: dict[GrantId, Grant] = field(default_factory=dict)  # Not the stopped ones,
+    exiting: int = 0  # of which this many are still exiting.
+    by_priority: dict[int, dict[GrantId, Grant]] | None = (
+        None  # An index of `grants`, kept once preemption has read it.
+    )
+
+    def add_grant(self, grant: Grant) -> None:
+        self.grants[grant.id] = grant
+        if self.by_priority is not None:
+            self.by_priority.setdefault(grant.shape.priority, {})[grant.id] = grant
+
+    def remove_grant(self, grant: Grant) -> None:
+        del self.grants[grant.id]
+        if self.by_priority is not None:
+            del (peers := self.by_priority[grant.shape.priority])[grant.id]
+            if not peers:
+                del self.by_priority[grant.shape.priority]
+
+    def in_victim_order(self) -> Iterator[Grant]:
+        """Its grants by rising priority, and then the newest first."""
+        if self.by_priority is None:
+            self.by_priority = {}
+            for grant in self.grants.values():
+                self.add_grant(grant)
+        for _, peers in sorted(self.by_priority.items()):
+            yield from reversed(peers.values())
+
+    def has_some(self, resource: str) -> bool:
+        """Whether any of a resource is free, in any flavor."""
+        group = self.group_of.get(resource)
+        return group is None or any(self.free((flavor, resource)) > 0 for flavor in group["flavors"])
+
+    def is_entitled_to(self, request: Amounts) -> bool:
+        """Whether a request fits the queue's own quota, and needs more room than its own work's end would free.
+
+        One that fits now counts too. Only such a request's reservation binds other queues.
+        """
+        fits_now, exceeds_use = True, False
+        for resource, amount in request.items():
+            if group := self.group_of.get(resource):
+                flavor_resources = [(flavor, resource) for flavor in group["flavors"]]
+                uses = [
+                    (self.used.get(flavor_resource, 0), self.quota.get(flavor_resource, 0))
+                    for flavor_resource in flavor_resources
+                ]
+                if all(amount > quota for _, quota in uses):
+                    return False
+                fits_now &= any(used + amount <= quota for used, quota in uses)
+                exceeds_use |= any(used < amount for used, _ in uses)
+        return fits_now or exceeds_use
+
+    def limited(self, charge: Charge) -> Charge:
+        """The part of a charge that some quota limits."""
+        return {
+            flavor_resource: amount for flavor_resource, amount in charge.items() if flavor_resource[1] in self.group_of
+        }
+
+    @property
+    def preempts(self) -> bool:
+        return self.spec["within_queue"] != "Never" or self.spec["reclaim"] != "Never"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Tree:
+    """Queues that can borrow from each other, or a lone queue."""
+
+    root: Member
+    queues: list[Queue] = field(default_factory=list)
+    strict_queues: list[Queue] = field(default_factory=list)
+    # Tasks that were preempted can't be again until something happens from outside, which rules out endless circles.
+    shielded_tasks: set[TaskId] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -33,10 +124,10 @@ class Shape:
     request: Amounts  # The sum of the bundles.
     priority: int = 0
     queue: Queue | None = None  # None in a group, and while the queue is missing or its LocalQueue is stopped.
-    references: int = 0  # Workloads and grants.
-    waiting: "KeyedHeap[int, Workload]" = field(default_factory=KeyedHeap)
+    references: int = 0  # How many workloads and grants have it. At 0 it is forgotten.
+    waiting: KeyedHeap[int, Workload] = field(default_factory=KeyedHeap)
     waiting_tasks: int = 0
-    running: int = 0  # Grants, but for the stopped.
+    running: int = 0  # How many grants have it, not counting stopped ones.
     queue_position: QueuePosition | None = None  # That of its first waiting workload.
     parking: Parking | None = None
     reserved_seq: int = 0  # When it got its queue's reservation.
@@ -49,7 +140,7 @@ class Shape:
 
     @property
     def two_phase(self) -> bool:
-        """Groups and gangs prepare and commit. Other work starts with one order."""
+        """Whether nodes first prepare and then commit it, as for groups and gangs."""
         return self.kind == "group" or (len(self.bundles) > 1 and self.on_nodes)
 
     def charge(self, flavors: dict[str, str]) -> Charge:
@@ -61,7 +152,7 @@ class Shape:
 
 @dataclass(slots=True)
 class AttemptCounts:
-    """What a task has used up. One that is on its first attempt has no history."""
+    """The attempts that a task has had. None are kept for a task that is on its first."""
 
     attempts: int = 0
     retries: int = 0
@@ -70,7 +161,7 @@ class AttemptCounts:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Workload:
-    id: str
+    id: WorkloadId
     shape: Shape
     name: str | None
     user: str | None
@@ -83,20 +174,20 @@ class Workload:
     retries: int
     restarts: int
     on_hold: bool
-    submitted: int  # Its first turn in a queue: a `seq`.
-    enqueued: int  # Its turn in a BalancedFIFO queue.
-    since: float  # When it was last enqueued.
+    submitted: int  # The `seq` of its submission, which is its turn in most queues.
+    enqueued: int  # The `seq` at which it last began to wait, which is its turn in BalancedFIFO,
+    since: float  # and the time of that.
     unstarted: TaskRanges
     waiting_tasks: int
     unfinished: int
-    granted: int = 0  # Tasks in grants.
+    granted: int = 0  # How many of its tasks are in grants.
     turn: int = 0  # Its key in its shape's line, or 0 while it isn't in line.
-    blockers: int = 0  # Dependencies that haven't succeeded yet.
+    blockers: int = 0  # How many of its dependencies haven't succeeded yet.
     failure: tuple[Outcome, int | None, str] | None = None  # Of the first task that didn't succeed.
     attempt_counts: dict[int, AttemptCounts] | None = None
-    grants: "dict[int, Grant] | None" = None
-    dependants: dict[str, None] | None = None
-    members: dict[str, None] | None = None  # The work in a group.
+    grants: dict[GrantId, Grant] | None = None
+    dependants: dict[WorkloadId, None] | None = None
+    members: dict[WorkloadId, None] | None = None  # The work in a group.
 
     @property
     def label(self) -> str:
@@ -123,7 +214,7 @@ class Workload:
         granted = set(self.granted_indexes())
         return {index for index in indexes if index in granted or self.unstarted.holds(index)}
 
-    def own_grant(self) -> "Grant | None":
+    def own_grant(self) -> Grant | None:
         """A group's grant, unless it waits or was stopped."""
         return next((grant for grant in (self.grants or {}).values() if not grant.stopped), None)
 
@@ -136,20 +227,20 @@ class BundlePlacement:
     room: Room  # What it draws on: the node, or a group's bundle there.
     bundle: Amounts
     devices: list[int]
-    in_bundle: int | None = None  # Which of the group's.
+    in_bundle: int | None = None  # For work in a group, the number of the group's bundle that it draws on.
     phase: Literal["placed", "prepared", "committed"] = "placed"
-    inside: Room | None = None  # In a group's bundle, what its work has left.
+    inside: Room | None = None  # For a group's own bundle, what the work inside it leaves free.
 
 
-TaskState = Literal["granted", "started", "void"]  # A void task has its outcome, but its node hasn't let go yet.
+TaskState = Literal["granted", "started", "void"]  # A void task was cancelled, but its node still has it.
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Grant:
     """Quota and room, given by one admission. With more than one task, it is a lease."""
 
-    id: int
-    workload: str  # The one that was admitted.
+    id: GrantId
+    workload: WorkloadId  # The one that was admitted. A lease may hold tasks of others too.
     shape: Shape
     queue: Queue | None
     flavors: dict[str, str]
@@ -159,8 +250,8 @@ class Grant:
     admitted_at: float
     awaiting_exit: bool = False
     stopped: StopReason | None = None
-    ends_at: float | None = None  # By its time limit.
-    deadlines: dict[str, float] | None = None
+    ends_at: float | None = None  # When its time limit ends it.
+    deadlines: dict[DeadlinePurpose, float] | None = None
     ranks: set[int] | None = None  # A started gang's ranks that haven't exited,
     failure: TaskFinished | None = None  # and the first that went wrong.
     port: int = 0
@@ -181,9 +272,9 @@ class Grant:
             if placement:
                 placement.room.take(placement.bundle, placement.devices, sign)
 
-    def indexes_by_workload(self, *states: TaskState) -> dict[str, list[int]]:
+    def indexes_by_workload(self, *states: TaskState) -> dict[WorkloadId, list[int]]:
         """Its tasks, or only those in the given states."""
-        indexes: dict[str, list[int]] = {}
+        indexes: dict[WorkloadId, list[int]] = {}
         for (workload, index), state in self.tasks.items():
             if not states or state in states:
                 indexes.setdefault(workload, []).append(index)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from ...events.values.amounts import GPU, MILLI, all_in_units, in_units
 from ..state.cluster import Cluster
 from ..state.nodes import Node
-from ..state.quotas import FlavorResource, Queue
+from ..state.quotas import FlavorResource
+from ..state.workloads import Queue
 from .records import Gpu, NodeRecord, QueueRecord, QuotaUse, WorkloadState, clauses
 
 

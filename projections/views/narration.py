@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from ...events.ids import WorkloadId
 from ...events.log import Event
 from ...events.values.amounts import format_amounts
 from ...events.values.arrays import count_tasks
@@ -74,7 +75,7 @@ class Narrator:
             words.append(f"(cause: {event['cause']} {self._facts.get(event['cause'], '')}".rstrip() + ")")
         return "  ".join(filter(None, words)).replace("\n", "\\n").replace("\t", "\\t")
 
-    def _job(self, workload_id: str) -> str:
+    def _job(self, workload_id: WorkloadId) -> str:
         return f"job {workload_id} ({self._names[workload_id]})" if workload_id in self._names else f"job {workload_id}"
 
     def _value(self, kind: str, name: str, value: Any) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...events.ids import WorkloadId
 from ...events.log import Event, Kind
 from ..fold import apply
 from ..state.cluster import Cluster
@@ -28,7 +29,7 @@ Summary = Callable[[Cluster, Shape], str]
 class FinishedRef(NamedTuple):
     """What it takes to forget a finished record: what it is looked up by, and what is kept beside it."""
 
-    id: str
+    id: WorkloadId
     name: str | None
     queue: str
     user: str | None
@@ -62,12 +63,12 @@ class Projection:
     def __init__(self, cluster: Cluster | None = None, stored: Iterable[WorkloadRecord] | None = None) -> None:
         """`stored` is what a store holds at the cluster's position. Without it, records are made from the cluster."""
         self.cluster = cluster or Cluster()
-        self.records: dict[str, WorkloadRecord] = {}
+        self.records: dict[WorkloadId, WorkloadRecord] = {}
         self.names: dict[str, str] = {}
         self._finished: dict[bool, deque[FinishedRef]] = {False: deque(), True: deque()}  # By being a call.
         self._counts: Counter[tuple[str, WorkloadState]] = Counter()
         self._changes = ViewChanges()
-        self._touched: dict[str, WorkloadState | None] = {}  # The state as stored, by id.
+        self._touched: dict[WorkloadId, WorkloadState | None] = {}  # The state as stored, by id.
         self._touched_shapes: set[bytes] = set()
         self._touched_nodes: set[str] = set()
         self._touched_queues: set[str] = set()
@@ -131,7 +132,7 @@ class Projection:
             self._touched_nodes.update([fields["node"]] if "node" in fields else ())
         apply(cluster, event)
 
-    def _touch(self, workload_id: str) -> WorkloadRecord:
+    def _touch(self, workload_id: WorkloadId) -> WorkloadRecord:
         record = self.records[workload_id]
         self._touched.setdefault(workload_id, record["state"])
         self._touched_shapes.add(self.cluster.workloads[workload_id].shape.key)

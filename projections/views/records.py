@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, NotRequired, TypedDict
 
+from ...events.ids import WorkloadId
 from ...events.log import Ending, Kind, Reason, WorkloadSubmitted
 from ...events.quota_specs import QueueStrategy, Taint
 from ...events.values.amounts import MILLI, all_in_units, in_units, is_size
@@ -37,7 +38,7 @@ class Wait(TypedDict):
 
 
 class WorkloadRecord(TypedDict):
-    id: str
+    id: WorkloadId
     name: str | None
     user: str | None
     queue: str

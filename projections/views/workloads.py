@@ -150,7 +150,7 @@ def _task_finished(record: WorkloadRecord, cluster: Cluster, event: log.TaskFini
             run["ending"] = event["ending"]
 
 
-def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.BundlesChanged) -> None:
+def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.BundlesCommitted) -> None:
     if record["kind"] == "group":
         workload, grant = cluster.workloads[record["id"]], cluster.grants[event["grant"]]
         for number in event["bundles"]:
@@ -158,7 +158,7 @@ def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.Bund
         record["nodes"] = sorted({placement.node.name for placement in grant.placements if placement})
 
 
-def _bundles_returned(record: WorkloadRecord, cluster: Cluster, event: log.BundlesChanged) -> None:
+def _bundles_returned(record: WorkloadRecord, cluster: Cluster, event: log.BundlesReturned) -> None:
     if record["kind"] == "group":
         _close_runs(record, [_run_key(0, number) for number in event["bundles"]], event["time"])
         record["nodes"] = sorted({node for run in record["open_runs"].values() if (node := run["node"])})

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from ...events.log import Wake
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import Queue
-from ...projections.state.workloads import Parking, Shape
+from ...projections.state.parked import Parking
+from ...projections.state.workloads import Queue, Shape
 from ..placement.place import NodeRequest, ProposedPlacement, could_ever_place, node_request_of, place
 from .flavor_choice import Choice, choices
 from .hypothetical import WithoutGrants

@@ -10,8 +10,8 @@ from math import inf
 
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node, Room
-from ...projections.state.quotas import Charge, FlavorResource, Queue
-from ...projections.state.workloads import Grant, Shape, Workload
+from ...projections.state.quotas import Charge, FlavorResource
+from ...projections.state.workloads import Grant, Queue, Shape, Workload
 from ..placement.flavors import combinations, options_by_group
 from ..placement.place import (
     NodeRequest,
@@ -210,7 +210,7 @@ class Reservations:
                 yield self.of(grant)
         if passing and queue.reserver:
             yield self.of(queue.reserver)
-        for _, holder in islice(cluster.reservers.in_order(), FOREIGN_RESERVATIONS) if shape.on_nodes else ():
+        for _, holder in islice(cluster.waiting.reservers.in_order(), FOREIGN_RESERVATIONS) if shape.on_nodes else ():
             if preempting or holder is shape:
                 break
             if holder.queue is not queue:

@@ -14,7 +14,7 @@ def share(member: Member) -> Share:
     parent, ratio = member.parent, Fraction(0)
     if parent is None:
         return NO_SHARE
-    for resource, flavors in member.tree.flavors_of.items():
+    for resource, flavors in member.flavors_of.items():
         flavor_resources = [(flavor, resource) for flavor in flavors]
         borrowed = sum(
             max(0, member.used.get(flavor_resource, 0) - member.quota.get(flavor_resource, 0))
@@ -33,5 +33,5 @@ def is_over(member: Member, flavor_resources: Iterable[FlavorResource]) -> bool:
 
 def borrows(member: Member) -> bool:
     return any(
-        member.is_over((flavor, resource)) for resource, flavors in member.tree.flavors_of.items() for flavor in flavors
+        member.is_over((flavor, resource)) for resource, flavors in member.flavors_of.items() for flavor in flavors
     )

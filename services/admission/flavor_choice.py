@@ -7,8 +7,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import FlavorOption, FlavorResource, Queue
-from ...projections.state.workloads import Workload
+from ...projections.state.quotas import FlavorOption, FlavorResource
+from ...projections.state.workloads import Queue, Workload
 from ..placement.flavors import COMBINATIONS_TRIED, options_by_group
 from .hypothetical import WithoutGrants
 from .preemption import Preemptor, find_victims

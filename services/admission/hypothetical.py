@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from ...projections.state.quotas import Charge, Queue
-from ...projections.state.workloads import Grant
+from ...projections.state.quotas import Charge
+from ...projections.state.workloads import Grant, Queue
 
 
 @contextmanager

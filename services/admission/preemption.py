@@ -7,8 +7,8 @@ from heapq import merge
 from itertools import takewhile
 
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import Charge, Cohort, FlavorResource, Member, Queue
-from ...projections.state.workloads import Grant, Workload
+from ...projections.state.quotas import Charge, Cohort, FlavorResource, Member
+from ...projections.state.workloads import Grant, Queue, Workload
 from .fair_share import borrows, is_over, share
 from .hypothetical import WithoutGrants, charged
 

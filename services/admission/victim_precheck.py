@@ -3,7 +3,7 @@
 from math import inf
 
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import Queue, Tree
+from ...projections.state.workloads import Queue, Tree
 from .fair_share import borrows
 
 

@@ -2,8 +2,9 @@
 
 from operator import attrgetter
 
-from ...projections.state.quotas import UNLIMITED, Charge, Queue
-from ...projections.state.workloads import Parking, Shape
+from ...projections.state.parked import Parking
+from ...projections.state.quotas import UNLIMITED, Charge
+from ...projections.state.workloads import Queue, Shape
 from ..admission.assess import Blocked, Fits, assess
 from ..admission.backfill import Reservation, Reservations, placements_clear_of
 from ..admission.hypothetical import WithoutGrants
@@ -170,7 +171,7 @@ class _Cycle:
             group.queue is head.queue for group in self.cluster.incomplete_groups.values()
         ):
             return None
-        if not (head.passing or self.cluster.reservers or self.cluster.incomplete_groups):
+        if not (head.passing or self.cluster.waiting.reservers or self.cluster.incomplete_groups):
             return fits.proposals
         reservations = Reservations(self.cluster, self.pass_.now) if fits.victims else self.reservations
         binding = [

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
-from ...projections.state.quotas import Member, Queue, Tree
-from ...projections.state.workloads import QueuePosition, Shape
+from ...projections.state.quotas import Member
+from ...projections.state.workloads import Queue, QueuePosition, Shape, Tree
 from ..admission.assess import Blocked, Fits
 from ..admission.fair_share import Share, is_over, share
 from ..admission.hypothetical import charged

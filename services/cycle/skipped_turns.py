@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from heapq import merge
 from itertools import islice, takewhile
 
-from ...projections.state.quotas import Queue
-from ...projections.state.workloads import QueuePosition, Shape
+from ...projections.state.workloads import Queue, QueuePosition, Shape
 from ..admission.assess import Blocked, Fits, assess
 from ..passes.current import Pass
 from .head_order import Head

@@ -16,8 +16,7 @@ from itertools import islice
 
 from ...events.log import CohortRequeued
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import Queue, Tree
-from ...projections.state.workloads import Shape
+from ...projections.state.workloads import Queue, Shape, Tree
 from ..admission.backfill import FOREIGN_RESERVATIONS
 from ..passes.agenda import Agenda
 from ..passes.current import Pass
@@ -94,15 +93,15 @@ def wake_parked(pass_: Pass) -> None:
     for queue, cause in _peers(triggers.order_changed):
         round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
     for group, cause in triggers.bundle_freed.items():
-        round_.wake(cluster.parked_in_group.get(group, ()), cause)
+        round_.wake(cluster.waiting.parked_in_group.get(group, ()), cause)
     for node, cause in triggers.node_changed.items():
-        round_.wake(cluster.preferring.get(node.name, ()), cause)
-        oversized = cluster.parked["capacity"].shapes if node.ready else ()
+        round_.wake(cluster.waiting.preferring.get(node.name, ()), cause)
+        oversized = cluster.waiting.parked["capacity"].shapes if node.ready else ()
         round_.wake((shape for shape in oversized if any(map(node.could_hold, shape.bundles))), cause)
     nodes = triggers.room_freed | triggers.node_changed
     if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
-        round_.wake_those_that_can(cluster.parked["order"].shapes, min(causes))
-    if nodes and cluster.parked["nodes"].shapes:
+        round_.wake_those_that_can(cluster.waiting.parked["order"].shapes, min(causes))
+    if nodes and cluster.waiting.parked["nodes"].shapes:
         agenda.room |= {node: cause for node, cause in nodes.items() if node.ready}
         agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)
     _offer_room(round_)
@@ -115,7 +114,7 @@ def wake_after_admissions(pass_: Pass) -> bool:
     for queue, cause in _peers(admitted):
         round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
     if admitted:
-        round_.wake_those_that_can(pass_.cluster.parked["order"].shapes, min(admitted.values()))
+        round_.wake_those_that_can(pass_.cluster.waiting.parked["order"].shapes, min(admitted.values()))
     round_.log(unshielded={})
     return bool(pass_.agenda.unsorted)
 
@@ -123,7 +122,7 @@ def wake_after_admissions(pass_: Pass) -> bool:
 def _offer_room(round_: _WakeRound) -> None:
     """Whole trees are offered it, as the order of their queues depends on each other's use."""
     agenda, queues = round_.pass_.agenda, 0
-    if agenda.unoffered and agenda.has_room_for_any(round_.pass_.cluster.parked["nodes"]):
+    if agenda.unoffered and agenda.has_room_for_any(round_.pass_.cluster.waiting.parked["nodes"]):
         cause = min(agenda.room.values())
         for tree in agenda.unoffered:
             for queue in tree.queues:
@@ -150,12 +149,12 @@ def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
         groups = options_by_group(cluster, queue, shape)
         return not all(any(queue.fits_own_quota(option.charge) for option in options) for options in groups)
 
-    if len(cluster.wanting_room) > 1:
-        for _, shape in list(islice(cluster.reservers.in_order(), FOREIGN_RESERVATIONS)):
-            if shape.queue in cluster.wanting_room and not borrows(shape.queue, shape):
+    if len(cluster.waiting.wanting_room) > 1:
+        for _, shape in list(islice(cluster.waiting.reservers.in_order(), FOREIGN_RESERVATIONS)):
+            if shape.queue in cluster.waiting.wanting_room and not borrows(shape.queue, shape):
                 yield shape.queue
     yield from sorted(
-        cluster.wanting_room, key=lambda queue: (borrows(queue, queue.line.first()), queue.line.first_key())
+        cluster.waiting.wanting_room, key=lambda queue: (borrows(queue, queue.line.first()), queue.line.first_key())
     )
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from ...projections.fold.grants import set_end
 from ...projections.state.cluster import Cluster
 from ...projections.state.keyed_heap import KeyedHeap
-from ...projections.state.quotas import UNLIMITED, FlavorOption, FlavorResource, Queue
-from ...projections.state.workloads import Workload
+from ...projections.state.quotas import UNLIMITED, FlavorOption, FlavorResource
+from ...projections.state.workloads import Queue, Workload
 from ..admission.assess import Fits, assess
 from ..admission.hypothetical import WithoutGrants, charged
 from ..placement.affinity import affinity_failure

@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from ...events import log
+from ...events.ids import WorkloadId
 from ...events.values.amounts import format_amounts
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Shape
@@ -17,7 +18,7 @@ class Explanation(TypedDict):
     obstacles: list[Obstacle]
 
 
-def explain(cluster: Cluster, workload_id: str) -> Explanation:
+def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
     workload = cluster.workloads.get(workload_id)
     if workload is None:
         ended = cluster.ended.get(workload_id)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from heapq import nlargest
 from typing import NotRequired, TypedDict
 
+from ...events.ids import WorkloadId
 from ...events.log import Reason
 from ...events.values.amounts import Amounts, all_in_units
 from ...projections.state.cluster import Cluster
@@ -36,7 +37,7 @@ class Obstacle(TypedDict):
 
 
 def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) -> list[Holder]:
-    held: dict[tuple[str, str], Counter[str]] = {}
+    held: dict[tuple[WorkloadId, str], Counter[str]] = {}
     for grant in grants:
         amounts: Amounts = {name: grant.shape.request[name] for name in resources if name in grant.shape.request}
         if amounts and not grant.stopped:

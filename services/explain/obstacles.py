@@ -7,8 +7,7 @@ from ...events.values.amounts import format_amounts
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import room_of
-from ...projections.state.quotas import Queue
-from ...projections.state.workloads import Grant, Shape, Workload
+from ...projections.state.workloads import Grant, Queue, Shape, Workload
 from ..admission.assess import assess
 from ..admission.backfill import Reservation, Reservations, placements_clear_of
 from ..admission.hypothetical import WithoutGrants

@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NotRequired, TypedDict
 
+from ...events.ids import WorkloadId
 from ...events.log import Event, Reason
 from ...projections.fold import apply
 from ...projections.state.cluster import Cluster
@@ -49,7 +50,7 @@ def no_waits() -> Waits:
     return {"starts": [], "preemptions": [], "requeues": [], "waiting_s": {}}
 
 
-def waits_of(workload_id: str, cluster: Cluster, events: Iterable[Event]) -> Waits:
+def waits_of(workload_id: WorkloadId, cluster: Cluster, events: Iterable[Event]) -> Waits:
     """Fold the events, from before its submission, into a state that changes."""
     waits = no_waits()
     reason: Reason | None = None
@@ -71,7 +72,7 @@ def waits_of(workload_id: str, cluster: Cluster, events: Iterable[Event]) -> Wai
     return waits
 
 
-def _note(waits: Waits, cluster: Cluster, workload_id: str, event: Event, logged: list[Event]) -> None:
+def _note(waits: Waits, cluster: Cluster, workload_id: WorkloadId, event: Event, logged: list[Event]) -> None:
     seq, time = event["seq"], event["time"]
     if event["type"] in ("workload.admitted", "lease.extended") and not cluster.workloads[workload_id].granted:
         start: PastStart = {"seq": seq, "time": time, "waited_s": waits["waiting_s"]}

@@ -8,8 +8,8 @@ from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
-from ...projections.state.quotas import FlavorOption, FlavorResource, Queue
-from ...projections.state.workloads import Shape, Workload
+from ...projections.state.quotas import FlavorOption, FlavorResource
+from ...projections.state.workloads import Queue, Shape, Workload
 from ..placement.affinity import affinity_failure
 from ..placement.constraints import unmatched_key, untolerated
 from ..placement.flavors import combinations, matching_by_group, uncovered

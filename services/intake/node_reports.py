@@ -4,6 +4,7 @@ from typing import Any
 
 from ...events import log, reports
 from ...events.errors import unknown
+from ...events.ids import GrantId
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 
@@ -50,7 +51,7 @@ def _joined(cluster: Cluster, report: reports.Join, incarnation: str) -> list[lo
 
 
 def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Event]:
-    grant = cluster.grants.get(report.grant)
+    grant = cluster.grants.get(GrantId(report.grant))
     if grant is None or grant.awaiting_exit or not grant.shape.two_phase:
         return []
     placements = ((number, grant.placements[number]) for number in report.bundles if number < len(grant.placements))
@@ -67,7 +68,7 @@ def _as_fact(report: reports.Report, **checked: object) -> Any:
 
 
 def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> list[log.Event]:
-    grant = cluster.grants.get(report.grant)
+    grant = cluster.grants.get(GrantId(report.grant))
     if grant is None or grant.id not in node.grants or not grant.launched:
         return []
     indexes = [index for index in dict.fromkeys(report.indexes) if (report.workload, index) in grant.tasks]

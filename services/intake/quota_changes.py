@@ -7,7 +7,7 @@ from ...events import limits
 from ...events.errors import Refused, suggestion, unknown
 from ...events.quota_specs import DEFAULT_FLAVOR, ObjectKind, Quotas
 from ...events.values.amounts import format_amount
-from ...projections.state.quotas import QuotaBook, missing_flavors
+from ...projections.state.quota_book import QuotaBook, missing_flavors
 
 NOUNS: dict[ObjectKind, str] = {
     "flavors": "flavor",

@@ -7,10 +7,11 @@ from pydantic import BaseModel, ValidationError
 
 from ...events import requests
 from ...events.errors import Refused, suggestion
+from ...events.ids import WorkloadId
+from ...events.log import EVENT_TYPES
 from ...events.orders import NODE_SENDER, Receipt
 from ...events.reports import REPORTS
 from ...events.values.fields import first_problem
-from ...projections.fold import FOLDS
 from ..explain.obstacles import queue_trouble
 from ..explain.shortages import impossibility
 from ..lifecycle.reactions import record_fact
@@ -60,7 +61,7 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
     if not isinstance(kind, str):
         raise Refused(f"type: an event needs one of {', '.join(models)}.")
     if kind not in models:
-        if kind in FOLDS:
+        if kind in EVENT_TYPES:
             raise Refused(f"type: only the scheduler and the nodes can say {kind}.")
         raise Refused(f"type: there is no event {kind[:80]!r}.{suggestion(kind[:80], models)}")
     try:
@@ -69,7 +70,7 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
         raise first_problem(error, models[kind]) from None
 
 
-def _warning(pass_: Pass, workload_id: str) -> str | None:
+def _warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
     """What keeps a workload that was just submitted from ever running."""
     if (workload := pass_.cluster.workloads.get(workload_id)) is None:
         ended: Any = pass_.events[-1]

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...events import log
 from ...events.errors import Refused, unknown
+from ...events.ids import WorkloadId
 from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.requests import Submit
 from ...events.values.amounts import MILLI, Amounts, format_amounts
@@ -58,7 +59,7 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
     return logged
 
 
-def known_job(cluster: Cluster, job: str) -> str:
+def known_job(cluster: Cluster, job: str) -> WorkloadId:
     if (workload_id := cluster.resolve(job)) is None:
         recent = (name for name, _ in zip(reversed(cluster.names), range(200), strict=False))
         raise Refused(f"There is no job {job}.") if job.isdecimal() else unknown("job", job, recent)
@@ -108,7 +109,7 @@ def _name(cluster: Cluster, request: Submit, kind: log.Kind) -> str | None:
         return None
     if name.isdecimal():
         raise Refused(f"name: {name} could be taken for a job's id. Put a letter in it.")
-    namesake = cluster.workloads.get(cluster.names.get(name, ""))
+    namesake = cluster.workloads.get(cluster.names[name]) if name in cluster.names else None
     if namesake and (kind in ("actor", "group") or namesake.shape.kind in ("actor", "group")):
         raise Refused(f"name: {name!r} is taken by job {namesake.id}, and the name of an actor or group is unique.")
     return name

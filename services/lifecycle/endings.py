@@ -4,6 +4,7 @@ from collections import deque
 from typing import Literal
 
 from ...events import log
+from ...events.ids import WorkloadId
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant, Workload
@@ -37,11 +38,19 @@ def stop(pass_: Pass, grant: Grant, reason: log.StopReason, by: Workload | None 
         stop(pass_, member, "returned")
     if by or grant.launched:
         pass_.triggers.released(grant, pass_.cause)
-    event: log.GrantStopped = {"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason}
     if by:
-        pass_.record({**event, "type": "workload.preempted", "by": by.id, "rule": rule})
+        pass_.record(
+            {
+                "type": "workload.preempted",
+                "grant": grant.id,
+                "workload": grant.workload,
+                "reason": reason,
+                "by": by.id,
+                "rule": rule,
+            }
+        )
     elif grant.launched:
-        pass_.record(event)
+        pass_.record({"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason})
     if grant.launched:
         for node in by_node(grant, list(range(len(grant.placements)))):
             pass_.order(node, {"order": "stop", "grant": grant.id})
@@ -110,7 +119,7 @@ def finish(pass_: Pass, event: log.TaskFinished) -> None:
         _try_again(pass_, workload, indexes, last)
 
 
-def finished_unseen(grant: Grant, workload: str, indexes: list[int]) -> log.TaskFinished:
+def finished_unseen(grant: Grant, workload: WorkloadId, indexes: list[int]) -> log.TaskFinished:
     """The end of tasks that nobody can report, and so have no exit code."""
     return {"type": "task.finished", "grant": grant.id, "workload": workload, "indexes": indexes, "exit_code": None}
 

@@ -4,7 +4,8 @@ from heapq import heapify, heappop, heapreplace
 
 from ...events import log
 from ...projections.state.cluster import Cluster
-from ...projections.state.workloads import BundlePlacement, Grant, Parking, Shape
+from ...projections.state.parked import Parking
+from ...projections.state.workloads import BundlePlacement, Grant, Shape
 from ..admission.hypothetical import WithoutGrants
 from ..passes.current import ADMISSIONS_IN_PASS, Pass
 from ..placement.constraints import unmatched_key

@@ -7,8 +7,7 @@ from ...events.orders import PrepareOrder, StartOrder, Tasks
 from ...events.quota_specs import DEFAULT_GRACE_S
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
-from ...projections.state.quotas import Queue
-from ...projections.state.workloads import BundlePlacement, Grant, Shape, Workload
+from ...projections.state.workloads import BundlePlacement, Grant, Queue, Shape, Workload
 from ..admission.hypothetical import WithoutGrants
 from ..passes.current import Pass
 

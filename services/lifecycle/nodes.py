@@ -23,7 +23,7 @@ def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeJoined 
 
 def _note_change(pass_: Pass, node: Node) -> None:
     pass_.triggers.node_changed.setdefault(node, pass_.cause)
-    for tree in pass_.cluster.quotas.trees:
+    for tree in pass_.cluster.quotas.trees.values():
         if tree.shielded_tasks:
             pass_.triggers.expire_shields(tree.queues[0], pass_.cause)
 

@@ -1,7 +1,8 @@
 """Putting a shape to rest: parked with its reason, or failed."""
 
 from ...events import log
-from ...projections.state.workloads import Parking, Shape
+from ...projections.state.parked import Parking
+from ...projections.state.workloads import Shape
 from ..passes.current import Pass
 from .endings import end_tasks, end_workload
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...events import log
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import Queue
+from ...projections.state.workloads import Queue
 from ..passes.current import Pass
 from .endings import stop
 
@@ -12,7 +12,7 @@ from .endings import stop
 def on_quotas_changed(pass_: Pass, fact: log.QuotasApplied | log.QuotasDeleted) -> None:
     """Wake the trees that it touches, as they were and as they are."""
     cluster, book = pass_.cluster, pass_.cluster.quotas
-    unshielded = [queue for tree in book.trees if tree.shielded_tasks for queue in tree.queues]
+    unshielded = [queue for tree in book.trees.values() if tree.shielded_tasks for queue in tree.queues]
     before = {shape: (shape.queue, shape.priority) for shape in cluster.shapes.values()}
     touched = _touched_queues(cluster, fact)
     pass_.record(fact)
@@ -38,7 +38,7 @@ def _touched_queues(cluster: Cluster, fact: log.QuotasApplied | log.QuotasDelete
         *map(book.cohorts.get, named.get("cohorts", ())),
         *map(book.queue_behind, named.get("local_queues", ())),
     ]
-    trees = {member.tree for member in members if member}
+    trees = {book.tree_of(member) for member in members if member}
     if "fair_sharing" in named or named.get("flavors") or not book.declared:
-        trees.update(book.trees)
+        trees.update(book.trees.values())
     return [queue for tree in trees for queue in tree.queues]

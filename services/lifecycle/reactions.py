@@ -67,7 +67,7 @@ def _lease_returned(pass_: Pass, fact: log.LeaseReturned) -> None:
         pass_.agenda.wake(workload.shape, pass_.cause)
 
 
-def _prepared(pass_: Pass, fact: log.BundlesChanged) -> None:
+def _prepared(pass_: Pass, fact: log.BundlesPrepared) -> None:
     pass_.record(fact)
     grant = pass_.cluster.grants[fact["grant"]]
     # From the end, as nodes tend to answer in order.
@@ -75,7 +75,7 @@ def _prepared(pass_: Pass, fact: log.BundlesChanged) -> None:
         commit(pass_, grant)
 
 
-def _refused(pass_: Pass, fact: log.BundlesChanged) -> None:
+def _refused(pass_: Pass, fact: log.BundlesRefused) -> None:
     pass_.record(fact)
     reason = f"Node {fact['node']} refused a bundle: {fact.get('reason', 'it gave no reason').rstrip('.')}."
     give_up_bundles(pass_, pass_.cluster.grants[fact["grant"]], [], reason)

@@ -12,9 +12,8 @@ from itertools import count
 
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
-from ...projections.state.parked import ParkedShapes
-from ...projections.state.quotas import Queue, Tree
-from ...projections.state.workloads import Parking, QueuePosition, Shape
+from ...projections.state.parked import ParkedShapes, Parking
+from ...projections.state.workloads import Queue, QueuePosition, Shape, Tree
 from ..admission.victim_precheck import VictimPrecheck
 from ..placement.flavors import options_by_group
 
@@ -138,7 +137,7 @@ class Agenda:
             cursor.rest.pop()
         del self.wake_cursors[queue]
 
-    def _wakeable(self, queue: Queue) -> list[ParkedShapes]:
+    def _wakeable(self, queue: Queue) -> list[ParkedShapes[Shape]]:
         """Those of its sets of parked shapes for which something is left."""
         hopeful = []
         if (parked := queue.parked["nodes"]).shapes and self.has_room_for_any(parked):
@@ -147,7 +146,7 @@ class Agenda:
             hopeful.append(parked)
         return hopeful
 
-    def has_room_for_any(self, parked: ParkedShapes) -> bool:
+    def has_room_for_any(self, parked: ParkedShapes[Shape]) -> bool:
         needed = parked.needed_by_all()
         return any(all(node.free.get(resource, 0) > 0 for resource in needed) for node in self.room)
 

@@ -1,8 +1,8 @@
 """What a pass has changed that may help parked work. Each is kept with the fact that caused it."""
 
+from ...events.ids import WorkloadId
 from ...projections.state.nodes import Node
-from ...projections.state.quotas import Queue
-from ...projections.state.workloads import Grant, Workload
+from ...projections.state.workloads import Grant, Queue, Workload
 
 
 class Triggers:
@@ -13,7 +13,7 @@ class Triggers:
         self.quotas_changed: dict[Queue, int] = {}
         self.room_freed: dict[Node, int] = {}
         self.node_changed: dict[Node, int] = {}
-        self.bundle_freed: dict[str, int] = {}  # By group.
+        self.bundle_freed: dict[WorkloadId, int] = {}  # By group.
         self.order_changed: dict[Queue, int] = {}
         self.admitted: dict[Queue, int] = {}
         self.shields_expired: dict[Queue, int] = {}

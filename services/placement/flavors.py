@@ -6,8 +6,8 @@ from itertools import islice, product
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import MILLI, PODS, Amounts
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import FlavorOption, Queue
-from ...projections.state.workloads import Shape
+from ...projections.state.quotas import FlavorOption
+from ...projections.state.workloads import Queue, Shape
 from .constraints import flavor_matches
 
 COMBINATIONS_TRIED = 256

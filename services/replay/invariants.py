@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ...events.ids import GrantId
 from ...events.values.amounts import GPU, MILLI
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Room
@@ -14,7 +15,7 @@ def violations(cluster: Cluster) -> Iterator[str]:
     yield from _tasks(cluster)
 
 
-def overdrafts(cluster: Cluster, grant_id: int) -> Iterator[str]:
+def overdrafts(cluster: Cluster, grant_id: GrantId) -> Iterator[str]:
     """The limits that a grant exceeds, just after its admission."""
     grant = cluster.grants[grant_id]
     if grant.queue:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ...events.ids import GrantId
 from ...events.log import Event
 from ...projections.fold import apply
 from ...projections.state.cluster import Cluster
@@ -110,7 +111,9 @@ def _first_difference(logged: list[Event], decided: list[Event]) -> Difference |
 def _fold_within_limits(cluster: Cluster, logged: list[Event]) -> Difference | None:
     for event in logged:
         apply(cluster, event)
-        if event["type"] == "workload.admitted" and (overdraft := next(overdrafts(cluster, event["seq"]), None)):
+        if event["type"] == "workload.admitted" and (
+            overdraft := next(overdrafts(cluster, GrantId(event["seq"])), None)
+        ):
             return Difference(event["seq"], f"At event {event['seq']}, an invariant is broken: {overdraft}", event)
     return None
 

@@ -7,10 +7,11 @@ from math import inf
 from typing import Any
 
 from ...events.errors import Refused
+from ...events.ids import TaskId, WorkloadId
 from ...events.log import Event
 from ...events.orders import NODE_SENDER, Receipt
 from ...projections.state.cluster import Cluster
-from ...projections.state.workloads import TaskId, Workload
+from ...projections.state.workloads import Workload
 from ..cycle.cycle import schedule
 from ..intake.receive import receive
 from ..lifecycle.reactions import record_fact
@@ -69,7 +70,7 @@ class VirtualCluster:
 
     def finish(self, job: str, exit_code: int = 0) -> None:
         """Have the running tasks of a workload exit."""
-        workload = self.cluster.workloads[self.cluster.resolve(job) or job]
+        workload = self.cluster.workloads[self.cluster.resolve(job) or WorkloadId(job)]
         for grant in (workload.grants or {}).values():
             if workload.shape.on_nodes:
                 self._nodes.finish(grant.id, workload.id, exit_code, self.now)
@@ -137,6 +138,6 @@ class VirtualCluster:
         if seconds < inf:
             heappush(self._external_ends, (self.now + seconds, grant, task, exit_code))
 
-    def _run_of_task(self, workload_id: str, index: int) -> Run:
+    def _run_of_task(self, workload_id: WorkloadId, index: int) -> Run:
         workload = self.cluster.workloads.get(workload_id)  # None if it was cancelled in the pass that started it.
         return self._run_of(workload, index) if workload else Run()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
+from ...events.ids import TaskId, WorkloadId
 from ...events.orders import Order, StartOrder, StopOrder
 from ...projections.state.keyed_heap import KeyedHeap
-from ...projections.state.workloads import TaskId
 
 GANG_PORT = 29500
 STOPPED_EXIT_CODE = 128 + 15
@@ -30,7 +30,7 @@ class _Slot:
     order: StartOrder
     todo: deque[TaskId]
     lease_ends_at: float
-    task: TaskId = ("", 0)
+    task: TaskId = (WorkloadId(""), 0)
     run: Run = field(default_factory=Run)
     began_at: float = 0.0
     ends_at: float = inf
@@ -38,7 +38,7 @@ class _Slot:
 
 
 class VirtualNodes:
-    def __init__(self, run_of: Callable[[str, int], Run]) -> None:
+    def __init__(self, run_of: Callable[[WorkloadId, int], Run]) -> None:
         self._run_of = run_of
         self._slots: dict[int, list[_Slot]] = {}  # By grant. A gang has one a rank.
         self._agenda: KeyedHeap[tuple[float, int], _Slot] = KeyedHeap()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ...events.errors import Refused, unknown
 from ...events.files.manifests import to_quotas
 from ...events.files.sections import within
+from ...events.ids import WorkloadId
 from ...events.values.fields import BadField
 from ...projections.state.workloads import Grant, Workload
 from .cluster import VirtualCluster
@@ -41,7 +42,7 @@ class Stage:
 
     def __init__(self, fair_sharing: bool = False) -> None:
         self.virtual = VirtualCluster(keep_events=True)
-        self._ids: dict[str, str | None] = {}  # None for the refused.
+        self._ids: dict[str, WorkloadId | None] = {}  # None for the refused.
         self._failed: list[str] = []
         self._names: dict[str, str] = {}
         self._events_seen = 0
@@ -131,7 +132,7 @@ class Stage:
     def _unfinished(self, name: str) -> Workload | None:
         if name not in self._ids:
             raise unknown("workload", name, self._ids)
-        workload = self.virtual.cluster.workloads.get(self._ids[name] or "")
+        workload = self.virtual.cluster.workloads.get(self._ids[name] or WorkloadId(""))
         if workload is None:
             self._notices.append(f"{name} has ended already.")
         return workload

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Container
 from typing import Any, NamedTuple, TypedDict
 
+from ...events.ids import GrantId
 from ...events.log import Event
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant
@@ -38,7 +39,7 @@ class Timeline:
         """Call it once the event is folded."""
         fields: Any = event
         kind = event["type"]
-        identity = event["seq"] if kind == "workload.admitted" else fields.get("grant")
+        identity = GrantId(event["seq"]) if kind == "workload.admitted" else fields.get("grant")
         if identity is None:
             return
         grant, bars = self._cluster.grants.get(identity), self._open.get(identity, {})

@@ -87,7 +87,7 @@ class ViewStore:
     def write(self, changes: ViewChanges, position: Position) -> None:
         keys, gone = self._keys, [finished_ref.id for finished_ref in changes.forgotten]
         with self._transaction() as transaction:
-            records = {record["id"]: record for record, _ in changes.workloads}
+            records: dict[str, WorkloadRecord] = {record["id"]: record for record, _ in changes.workloads}
             _put(transaction, keys.workloads, {**records, **dict.fromkeys(gone)})
             _put(transaction, keys.each, {**changes.each, **dict.fromkeys(gone)})
             _put(transaction, keys.names, changes.names)

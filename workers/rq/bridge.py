@@ -101,8 +101,8 @@ class Bridge:
         for ticket in tickets:
             if workload := cluster.live_keys.get(ticket.id):
                 self._held[workload] = ticket
-            elif ended := cluster.ended.get(cluster.spent_keys.get(ticket.id, "")):
-                reason = f"Its workload ended while no bridge ran. See `cohortq show {cluster.spent_keys[ticket.id]}`."
+            elif (spent_by := cluster.spent_keys.get(ticket.id)) and (ended := cluster.ended.get(spent_by)):
+                reason = f"Its workload ended while no bridge ran. See `cohortq show {spent_by}`."
                 self._unrecorded.append((ticket, ended.outcome, reason))
             else:
                 unsent.append(ticket)

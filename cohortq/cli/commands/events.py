@@ -9,9 +9,8 @@ from itertools import compress
 import click
 
 from ...events.errors import Refused, Unreachable, unknown
-from ...events.log import Event
+from ...events.log import EVENT_TYPES, Event
 from ...events.moments import LATEST, Expired, When, format_time, parse_when
-from ...projections.fold import FOLDS
 from ...projections.snapshot import Snapshot
 from ...projections.views.narration import Narrator
 from ...projections.views.selection import Selection
@@ -82,9 +81,9 @@ def events(
 def _types_matching(written: tuple[str, ...]) -> set[str]:
     kinds: set[str] = set()
     for pattern in (part.strip().lower() for each in written for part in each.split(",")):
-        matching = {kind for kind in FOLDS if fnmatchcase(kind, pattern) or kind.startswith(f"{pattern}.")}
+        matching = {kind for kind in EVENT_TYPES if fnmatchcase(kind, pattern) or kind.startswith(f"{pattern}.")}
         if not matching:
-            raise unknown("event type", pattern, FOLDS)
+            raise unknown("event type", pattern, EVENT_TYPES)
         kinds |= matching
     return kinds
 

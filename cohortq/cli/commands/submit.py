@@ -45,11 +45,12 @@ def _forecasts(rehearsal: "DryRun", first_job: int) -> Iterator[dict[str, Any]]:
     """What would become of each job, in the order of submission."""
     labels, failures = rehearsal.labels, {ended["workload"]: ended.get("reason") for ended in rehearsal.failed}
     nodes: dict[str, list[str]] = {}
-    victims: dict[str | None, list[str]] = {}
+    victims: dict[str, list[str]] = {}
     for admitted in rehearsal.admitted:
         nodes.setdefault(admitted["workload"], []).extend(spot["node"] for spot in admitted["spots"])
     for stopped in rehearsal.stopped:
-        victims.setdefault(stopped.get("by"), []).append(labels[stopped["workload"]])
+        if stopped["type"] == "workload.preempted":
+            victims.setdefault(stopped["by"], []).append(labels[stopped["workload"]])
     for receipt in rehearsal.receipts[first_job:]:
         job = receipt["workload"]
         where, waits = list(dict.fromkeys(nodes.get(job, ()))), rehearsal.waiting.get(job)

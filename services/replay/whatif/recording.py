@@ -5,8 +5,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ....events import log
+from ....events.ids import TaskId
 from ....projections.state.cluster import Cluster
-from ....projections.state.workloads import Grant, TaskId, Workload
+from ....projections.state.workloads import Grant, Workload
 from ...intake.quota_changes import NOUNS, objects
 from ...simulation import Run
 from ..verify import unstamped

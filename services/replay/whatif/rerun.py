@@ -8,7 +8,8 @@ from math import inf
 from operator import itemgetter
 from typing import Any
 
-from ....projections.state.workloads import TaskId, Workload
+from ....events.ids import TaskId, WorkloadId
+from ....projections.state.workloads import Workload
 from ...intake.quota_changes import check_cohorts
 from ...lifecycle.reactions import record_fact
 from ...passes.current import Pass
@@ -28,12 +29,12 @@ class Rerun:
         self._cluster = self._virtual.cluster
         self.tally = Tally()
         # The core reads a workload's age from its id, so each gets the id that it would have had.
-        self._ids: dict[str, str] = {}
-        self._recorded_ids: dict[str, str] = {}
+        self._ids: dict[WorkloadId, WorkloadId] = {}
+        self._recorded_ids: dict[WorkloadId, WorkloadId] = {}
         self._span_ends: dict[TaskId, float] = {}  # When each task that never finished will have had its time.
         self._expiries: list[tuple[float, TaskId]] = []  # A heap of when to cancel them.
         self._overdue: set[TaskId] = set()  # Withdrawn by now, but still owed what the log shows of them.
-        self._closing: dict[str, None] = {}  # Likewise for groups.
+        self._closing: dict[WorkloadId, None] = {}  # Likewise for groups.
 
     def play(self) -> None:
         self._set_up()
@@ -50,7 +51,7 @@ class Rerun:
         self._advance(inf)
         self.tally.close(self._cluster)
 
-    def admissions(self) -> list[str]:
+    def admissions(self) -> list[WorkloadId]:
         """The recorded ids of the workloads, in the order that they were first admitted."""
         return [self._recorded_ids[workload_id] for workload_id in self.tally.admissions]
 
@@ -87,7 +88,7 @@ class Rerun:
         self.tally.count(self._virtual.events, self._cluster)
         self._virtual.events.clear()
 
-    def _is_group(self, workload_id: str) -> bool:
+    def _is_group(self, workload_id: WorkloadId) -> bool:
         return workload_id in self._cluster.workloads and self._cluster.workloads[workload_id].shape.kind == "group"
 
     def _recorded(self, task: TaskId) -> TaskId:
@@ -132,7 +133,7 @@ class Rerun:
                 self._submit(pass_, fact)
                 return
             case {"type": "workload.updated" | "workload.cancelled", "workload": job}:
-                if (workload := cluster.workloads.get(self._ids.get(job, ""))) is None:
+                if (workload := cluster.workloads.get(self._ids.get(job, WorkloadId("")))) is None:
                     return
                 if fact["type"] == "workload.cancelled":
                     self._withdraw(pass_, workload, fact.get("indexes"))
@@ -147,7 +148,7 @@ class Rerun:
         return any(map(self._is_owed_any, self._cluster.workloads.values()))
 
     def _submit(self, pass_: Pass, recorded: Arrival) -> None:
-        ids, workload_id = self._ids, str(self._cluster.seq + 1)
+        ids, workload_id = self._ids, WorkloadId(str(self._cluster.seq + 1))
         fact: Any = recorded | {"workload": workload_id}
         if "group" in fact:
             fact["group"] = ids.get(fact["group"])
@@ -184,7 +185,7 @@ class Rerun:
     def _next_expiry(self) -> float:
         return min([self._expiries[0][0] if self._expiries else inf, *map(self._closes_at, self._closing)])
 
-    def _closes_at(self, workload_id: str) -> float:
+    def _closes_at(self, workload_id: WorkloadId) -> float:
         group = self._cluster.workloads.get(workload_id)
         if group is None:
             return self._virtual.now

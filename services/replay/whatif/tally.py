@@ -6,6 +6,7 @@ from math import ceil
 from statistics import fmean
 from typing import Any, NamedTuple, TypedDict
 
+from ....events.ids import WorkloadId
 from ....events.log import Event
 from ....events.values.amounts import PODS, Amounts
 from ....projections.state.cluster import Cluster
@@ -38,7 +39,7 @@ class _Submission(NamedTuple):
 
 class Tally:
     def __init__(self) -> None:
-        self.admissions: dict[str, None] = {}  # Workloads, in the order that they were first admitted.
+        self.admissions: dict[WorkloadId, None] = {}  # Workloads, in the order that they were first admitted.
         self._submissions: dict[str, _Submission] = {}
         self._tasks: Counter[str] = Counter()
         self._waits_s: defaultdict[str, list[float]] = defaultdict(list)
@@ -131,7 +132,7 @@ def _capacities(cluster: Cluster) -> tuple[Amounts, Amounts]:
     in_quotas: Counter[str] = Counter()
     for node in cluster.nodes.by_incarnation.values():
         on_nodes.update(node.capacity)
-    for tree in cluster.quotas.trees:
+    for tree in cluster.quotas.trees.values():
         for (_, resource), amount in tree.root.quota.items():
             in_quotas[resource] += amount * (resource != PODS)
     return on_nodes, in_quotas

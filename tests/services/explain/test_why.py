@@ -37,7 +37,7 @@ class Trial:
         for other in self.cluster.workloads.values():
             if other.id not in {identity, *self.ahead}:
                 other.on_hold = True
-                self.cluster.line_up(other)
+                self.cluster.waiting.line_up(other)
 
     def starts_with(self, lifted):
         for obstacle in lifted:
@@ -75,7 +75,7 @@ class Trial:
                 self.accept("workload.updated", workload=workload.id, held=False)
             case {"reason": "dependency"}:
                 workload.blockers = 0
-                cluster.line_up(workload)
+                cluster.waiting.line_up(workload)
             case {"reason": "quota", "flavor": flavor, "resource": resource}:
                 slot = {"flavor": flavor, "resource": resource}
                 lent = queue.quota.get((flavor, resource), 0) - queue.kept.get((flavor, resource), 0)

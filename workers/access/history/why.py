@@ -4,6 +4,7 @@ from math import inf
 from typing import Any
 
 from ....events.errors import Refused, unknown
+from ....events.ids import WorkloadId
 from ....events.moments import LATEST, When, format_time
 from ....projections.state.cluster import Cluster
 from ....services.explain.explain import Explanation, explain
@@ -42,12 +43,12 @@ def why(history: History, job: str, when: When = LATEST) -> Why:
     return {"id": workload_id, "name": name, "seq": cluster.seq, "time": time, **explanation, **waits}
 
 
-def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> str:
+def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> WorkloadId:
     """The id of a job that ended long before the moment, or came after it."""
     if job.isdecimal():
         event = next(history.events(int(job) - 1), None) if 0 < int(job) < 1 << 53 else None
         if event and event["type"] == "workload.submitted" and event["workload"] == job:
-            return job
+            return event["workload"]
         raise Refused(f"There is no job {job}.")
     latest = cluster if when == LATEST else history.state_at().cluster
     if workload_id := latest.resolve(job):
