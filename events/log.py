@@ -65,6 +65,13 @@ class QuotasDeleted(Envelope):
     name: str
 
 
+class NodeSlots(TypedDict):
+    """How many tasks a node can run at once: see `reports.SlotCounts`."""
+
+    tasks: int
+    zero_resource_tasks: int
+
+
 class NodeJoined(Envelope):
     type: Literal["node.joined"]
     node: str
@@ -73,6 +80,7 @@ class NodeJoined(Envelope):
     capacity: Amounts
     labels: dict[str, str]
     taints: list[Taint]
+    slots: NotRequired[NodeSlots]  # Without it, any number.
 
 
 class NodeCapacityChanged(Envelope):
@@ -271,6 +279,7 @@ class LeaseReturned(Envelope):
     grant: GrantId
     workload: WorkloadId
     indexes: list[int]  # Tasks that the node never began.
+    node: NotRequired[str]
 
 
 class _Bundles(Envelope):

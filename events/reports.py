@@ -1,83 +1,104 @@
-"""The events that a node worker publishes. Its messages carry its incarnation as their sender."""
+"""The reports that a node worker publishes. Its messages carry its incarnation as their sender.
 
-from typing import Annotated, Literal
+These types are the only description of a report: mypy checks against them what the node's state machine writes, and
+intake validates against them what arrives.
+"""
 
-from pydantic import Field
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Annotated, Literal, NamedTuple, NotRequired
 
-from . import limits
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic can't validate the standard library's.
+
+from .ids import GrantId, WorkloadId
 from .log import Ending
-from .values.fields import Capacity, Count, Int32, Labels, Model, Name, Taints, Text
 
 
-class Report(Model):
-    pass
+class _ValidatedAs(NamedTuple):
+    """Has pydantic validate a field as the named type of `values.fields`.
+
+    That module is imported only when a validator is built, so that a node never loads pydantic.
+    """
+
+    field_type: str
+
+    def __get_pydantic_core_schema__(self, source: object, build_schema: Callable[[object], object]) -> object:
+        return build_schema(getattr(import_module(".values.fields", __package__), self.field_type))
 
 
-class Join(Report):
+_Name = Annotated[str, _ValidatedAs("Name")]
+_Text = Annotated[str, _ValidatedAs("Text")]
+_Count = Annotated[int, _ValidatedAs("Count")]
+_Grant = Annotated[GrantId, _ValidatedAs("Count")]
+
+
+class SlotCounts(TypedDict):
+    """How many tasks a node can run at once. A task takes a slot of one kind or the other."""
+
+    tasks: _Count
+    zero_resource_tasks: _Count  # For tasks that ask for no resources, and are neither actors nor a gang's ranks.
+
+
+class Join(TypedDict):
     type: Literal["node.joined"]
-    node: Name
-    address: Name = "127.0.0.1"
-    resources: Capacity
-    labels: Labels = Field(default_factory=dict)
-    taints: Taints = Field(default_factory=list)
+    node: _Name
+    address: NotRequired[_Name]
+    resources: Mapping[str, object]  # As an operator writes them, such as {"memory": "64Gi"}. Intake parses them,
+    taints: NotRequired[Sequence[object]]  # and these too.
+    labels: NotRequired[Annotated[dict[str, str], _ValidatedAs("Labels")]]
+    slots: NotRequired[SlotCounts]
 
 
-class Left(Report):
+class Left(TypedDict):
     type: Literal["node.left"]
 
 
-class Unfit(Report):
-    """The node takes itself out of service, or back."""
+class Cordon(TypedDict):
+    """The node takes itself out of service, or puts itself back."""
 
     type: Literal["node.cordoned", "node.uncordoned"]
-    reason: Text = ""
+    reason: NotRequired[_Text]
 
 
-class GpusOccupied(Report):
+class GpusOccupied(TypedDict):
     type: Literal["node.gpus_occupied"]
-    devices: list[Count]
+    devices: list[_Count]
 
 
-class Vote(Report):
+class Vote(TypedDict):
+    """The answer to a `prepare` order."""
+
     type: Literal["bundle.prepared", "bundle.refused"]
-    grant: Count
-    bundles: list[Count]
-    port: Count | None = None
-    reason: Text | None = None
+    grant: _Grant
+    bundles: list[_Count]
+    port: NotRequired[_Count]
+    reason: NotRequired[_Text]
 
 
-class TaskReport(Report):
-    grant: Count
-    workload: Name
-    indexes: list[Count]
-    rank: Count | None = None
+class _AboutTasks(TypedDict):
+    grant: _Grant
+    workload: Annotated[WorkloadId, _ValidatedAs("Name")]
+    indexes: list[_Count]
+    rank: NotRequired[_Count]
 
 
-class Started(TaskReport):
+class Started(_AboutTasks):
     type: Literal["task.started"]
 
 
-class Returned(TaskReport):
+class Returned(_AboutTasks):
+    """The node never began these tasks, and never will."""
+
     type: Literal["lease.returned"]
 
 
-class Finished(TaskReport):
+class Finished(_AboutTasks):
     type: Literal["task.finished"]
-    exit_code: Int32 | None
-    seconds: Annotated[float, Field(ge=0, le=limits.DURATION_S)] | None = None
-    ending: Ending | None = None
-    reason: Text | None = None
+    exit_code: Annotated[int, _ValidatedAs("Int32")] | None
+    seconds: NotRequired[Annotated[float, _ValidatedAs("Seconds")]]  # How long they ran, in all.
+    ending: NotRequired[Ending]
+    reason: NotRequired[_Text]
 
 
-REPORTS: dict[str, type[Report]] = {
-    "node.joined": Join,
-    "node.left": Left,
-    "node.cordoned": Unfit,
-    "node.uncordoned": Unfit,
-    "node.gpus_occupied": GpusOccupied,
-    "bundle.prepared": Vote,
-    "bundle.refused": Vote,
-    "task.started": Started,
-    "lease.returned": Returned,
-    "task.finished": Finished,
-}
+TaskReport = Started | Returned | Finished
+Report = Join | Left | Cordon | GpusOccupied | Vote | TaskReport

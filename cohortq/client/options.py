@@ -83,4 +83,4 @@ def _validate(written: bytes) -> None:
     try:
         Submit.model_validate(orjson.loads(written))
     except ValidationError as error:
-        raise first_problem(error, Submit) from None
+        raise first_problem(error, Submit.model_fields) from None

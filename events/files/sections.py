@@ -49,7 +49,7 @@ def validated(model: type[M], written: Any, notices: Notices | None = None) -> M
         detail = error.errors(include_url=False, include_input=False)[0]
         if isinstance(cause := detail.get("ctx", {}).get("error"), BadField):
             raise within(detail["loc"], cause) from None
-        raise first_problem(error, model) from None
+        raise first_problem(error, model.model_fields) from None
 
 
 def within(path: FieldPath, error: BadField) -> BadField:

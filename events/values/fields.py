@@ -1,6 +1,7 @@
 """Field types and error messages that all of our pydantic models share."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -76,6 +77,7 @@ LabelValue = Annotated[str, Field(max_length=limits.NAME_LENGTH), BeforeValidato
 Labels = Annotated[dict[Name, LabelValue], Field(max_length=limits.CONSTRAINTS)]
 Count = Annotated[int, Field(ge=0, le=1 << 53)]
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
+Seconds = Annotated[float, Field(ge=0, le=limits.DURATION_S)]
 Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
 Bundle = Annotated[Amounts, BeforeValidator(_bundle, dict[str, float | str])]
 Capacity = Annotated[Amounts, BeforeValidator(_capacity, dict[str, float | str])]
@@ -138,14 +140,14 @@ class BadField(Refused):
         self.path, self.problem = path, problem
 
 
-def first_problem(error: ValidationError, model: type[BaseModel]) -> BadField:
+def first_problem(error: ValidationError, field_names: Iterable[str]) -> BadField:
     """One message for a failed validation. It doesn't quote the input, which may be a secret."""
     details = error.errors(include_url=False, include_input=False)
     detail = next((detail for detail in details if detail["type"] == "extra_forbidden"), details[0])
     path = detail["loc"]
     match detail["type"]:
         case "extra_forbidden":
-            problem = "there is no such field." + suggestion(str(path[-1]), model.model_fields, cutoff=0.6)
+            problem = "there is no such field." + suggestion(str(path[-1]), field_names, cutoff=0.6)
         case "missing":
             problem = "this field is required."
         case "model_type":

@@ -1,12 +1,42 @@
 """Turning a node's reports into facts. A stale one is dropped, so that each task has exactly one outcome."""
 
-from typing import Any
+from functools import cache
+from typing import get_args, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError, with_config
 
 from ...events import log, reports
 from ...events.errors import unknown
-from ...events.ids import GrantId
+from ...events.values.fields import Capacity, Model, Taints, first_problem
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
+
+REPORT_TYPES: dict[str, type[reports.Report]] = {
+    name: report_type
+    for report_type in get_args(reports.Report)
+    for name in get_args(get_type_hints(report_type)["type"])
+}
+_UNSTAMPED: log.Envelope = {}  # mypy lets `**report` make an event only beside the optional keys that it lacks.
+
+
+class _ParsedJoin(Model):
+    """The fields of a join that arrive as an operator wrote them."""
+
+    resources: Capacity
+    taints: Taints
+
+
+def validated_report(name: str, event: object) -> reports.Report:
+    """Check an event against the report type of that name."""
+    try:
+        return _validator(name).validate_python(event)
+    except ValidationError as error:
+        raise first_problem(error, get_type_hints(REPORT_TYPES[name])) from None
+
+
+@cache
+def _validator(name: str) -> TypeAdapter[reports.Report]:
+    return TypeAdapter(with_config(Model.model_config)(REPORT_TYPES[name]))
 
 
 def known_node(cluster: Cluster, name: str) -> Node:
@@ -18,65 +48,94 @@ def known_node(cluster: Cluster, name: str) -> Node:
 def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) -> list[log.Event]:
     node = cluster.nodes.by_incarnation.get(incarnation)
     if node is None:
-        return _joined(cluster, report, incarnation) if isinstance(report, reports.Join) else []
-    match report:
-        case reports.TaskReport():
+        return _joined(cluster, report, incarnation) if report["type"] == "node.joined" else []
+    match report["type"]:
+        case "task.started" | "task.finished" | "lease.returned":
             return _about_tasks(cluster, report, node)
-        case reports.Vote():
+        case "bundle.prepared" | "bundle.refused":
             return _vote(cluster, report, node)
-        case reports.Left():
+        case "node.left":
             return [{"type": "node.lost", "node": node.name, "reason": "its worker was stopped"}]
-        case reports.Unfit(type="node.cordoned"):
-            return [{"type": "node.cordoned", "node": node.name, "by": "node", "reason": report.reason, "drain": False}]
-        case reports.Unfit():
+        case "node.cordoned":
+            reason = report.get("reason", "")
+            return [{"type": "node.cordoned", "node": node.name, "by": "node", "reason": reason, "drain": False}]
+        case "node.uncordoned":
             return [{"type": "node.uncordoned", "node": node.name, "by": "node"}]
-        case reports.GpusOccupied():
-            return [{"type": "node.gpus_occupied", "node": node.name, "devices": report.devices}]
-    return []
+        case "node.gpus_occupied":
+            return [{"type": "node.gpus_occupied", "node": node.name, "devices": report["devices"]}]
+        case "node.joined":  # A repeat.
+            return []
 
 
 def _joined(cluster: Cluster, report: reports.Join, incarnation: str) -> list[log.Event]:
+    try:
+        parsed = _ParsedJoin.model_validate({"resources": report["resources"], "taints": report.get("taints", [])})
+    except ValidationError as error:
+        raise first_problem(error, ()) from None
     joined: log.NodeJoined = {
         "type": "node.joined",
-        "node": report.node,
+        "node": report["node"],
         "incarnation": incarnation,
-        "address": report.address,
-        "capacity": report.resources,
-        "labels": report.labels,
-        "taints": [taint.logged() for taint in report.taints],
+        "address": report.get("address", "127.0.0.1"),
+        "capacity": parsed.resources,
+        "labels": report.get("labels", {}),
+        "taints": [taint.logged() for taint in parsed.taints],
     }
-    if (earlier := cluster.nodes.by_name.get(report.node)) and earlier.alive:
-        return [{"type": "node.lost", "node": report.node, "reason": "its worker started again"}, joined]
+    if "slots" in report:
+        joined["slots"] = report["slots"]
+    if (earlier := cluster.nodes.by_name.get(report["node"])) and earlier.alive:
+        return [{"type": "node.lost", "node": report["node"], "reason": "its worker started again"}, joined]
     return [joined]
 
 
 def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Event]:
-    grant = cluster.grants.get(GrantId(report.grant))
+    grant = cluster.grants.get(report["grant"])
     if grant is None or grant.awaiting_exit or not grant.shape.two_phase:
         return []
-    placements = ((number, grant.placements[number]) for number in report.bundles if number < len(grant.placements))
+    placements = ((number, grant.placements[number]) for number in report["bundles"] if number < len(grant.placements))
     bundles = [
         number
         for number, placement in placements
         if placement and placement.node is node and placement.phase == "placed"
     ]
-    return [_as_fact(report, workload=grant.workload, bundles=bundles, node=node.name)] if bundles else []
-
-
-def _as_fact(report: reports.Report, **checked: object) -> Any:
-    return {name: value for name, value in vars(report).items() if value is not None or name == "exit_code"} | checked
+    vote: log.BundlesPrepared = {
+        **_UNSTAMPED,
+        **report,
+        "workload": grant.workload,
+        "bundles": bundles,
+        "node": node.name,
+    }
+    return [vote] if bundles else []
 
 
 def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> list[log.Event]:
-    grant = cluster.grants.get(GrantId(report.grant))
+    grant = cluster.grants.get(report["grant"])
     if grant is None or grant.id not in node.grants or not grant.launched:
         return []
-    indexes = [index for index in dict.fromkeys(report.indexes) if (report.workload, index) in grant.tasks]
-    fact = _as_fact(report, indexes=indexes, node=node.name)
     if grant.ranks is None:
-        fact.pop("rank", None)
-    elif report.rank not in grant.ranks:
+        report.pop("rank", None)
+    elif report.get("rank") not in grant.ranks:
         return []
-    elif isinstance(report, reports.Returned):
-        fact |= {"type": "task.finished", "exit_code": None, "ending": "stopped"}
-    return [fact] if indexes else []
+    indexes = [index for index in dict.fromkeys(report["indexes"]) if (report["workload"], index) in grant.tasks]
+    if not indexes:
+        return []
+    if report["type"] == "task.started":
+        started: log.TaskStarted = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
+        return [started]
+    if report["type"] == "task.finished":
+        finished: log.TaskFinished = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
+        return [finished]
+    workload = report["workload"]
+    if grant.ranks is not None:  # A gang can't take one rank back, as the others may run.
+        finished = {
+            "type": "task.finished",
+            "grant": grant.id,
+            "workload": workload,
+            "indexes": indexes,
+            "node": node.name,
+            "rank": report["rank"],
+            "exit_code": None,
+            "ending": "stopped",
+        }
+        return [finished]
+    return [{"type": "lease.returned", "grant": grant.id, "workload": workload, "indexes": indexes, "node": node.name}]

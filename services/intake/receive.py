@@ -1,6 +1,6 @@
 """The inbox: each event is validated, checked against the cluster, and logged as a fact or as a rejection."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -10,14 +10,13 @@ from ...events.errors import Refused, suggestion
 from ...events.ids import WorkloadId
 from ...events.log import EVENT_TYPES
 from ...events.orders import NODE_SENDER, Receipt
-from ...events.reports import REPORTS
 from ...events.values.fields import first_problem
 from ..explain.obstacles import queue_trouble
 from ..explain.shortages import impossibility
 from ..lifecycle.reactions import record_fact
 from ..passes.current import Pass
 from ..placement.affinity import affinity_failure
-from .node_reports import facts_of_report
+from .node_reports import REPORT_TYPES, facts_of_report, validated_report
 from .requests import REASON_LENGTH, facts_of_request
 
 M = TypeVar("M", bound=BaseModel)
@@ -41,7 +40,8 @@ def _receive(pass_: Pass, event: object, sender: str | None) -> Receipt:
     receipt: Receipt = {}
     try:
         if sender and sender.startswith(NODE_SENDER):
-            facts = facts_of_report(pass_.cluster, _validated(event, REPORTS), sender)
+            report = validated_report(_type_of(event, REPORT_TYPES), event)
+            facts = facts_of_report(pass_.cluster, report, sender)
         else:
             request = _validated(event, requests.REQUESTS)
             facts = facts_of_request(pass_, request, receipt)
@@ -54,7 +54,7 @@ def _receive(pass_: Pass, event: object, sender: str | None) -> Receipt:
     return receipt
 
 
-def _validated(event: object, models: Mapping[str, type[M]]) -> M:
+def _type_of(event: object, models: Collection[str]) -> str:
     if not isinstance(event, dict):
         raise Refused('An event is a JSON object, such as {"type": "workload.submitted", "command": ["true"]}.')
     kind = event.get("type")
@@ -64,10 +64,15 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
         if kind in EVENT_TYPES:
             raise Refused(f"type: only the scheduler and the nodes can say {kind}.")
         raise Refused(f"type: there is no event {kind[:80]!r}.{suggestion(kind[:80], models)}")
+    return kind
+
+
+def _validated(event: object, models: Mapping[str, type[M]]) -> M:
+    model = models[_type_of(event, models)]
     try:
-        return models[kind].model_validate(event)
+        return model.model_validate(event)
     except ValidationError as error:
-        raise first_problem(error, models[kind]) from None
+        raise first_problem(error, model.model_fields) from None
 
 
 def _warning(pass_: Pass, workload_id: WorkloadId) -> str | None:

@@ -1,26 +1,28 @@
-"""What the node's state machine asks of the world around it."""
+"""What the node's state machine asks its driver to do. Where an instruction has an answer, that is a method of it."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ...events.ids import TaskId, WorkloadId
 from ...events.log import Ending, Program
 from ...events.orders import PrepareOrder, StartOrder
 
-TaskId = tuple[str, int]
-Purpose = Literal["lease", "limit", "probe", "patience"]
+AlarmPurpose = Literal["lease", "time_limit", "probe", "cordon_timeout"]
 
 
 class Task(NamedTuple):
-    workload: str
+    """One attempt of one task. Its first two fields are its `TaskId`."""
+
+    workload: WorkloadId
     number: int  # Its index in the workload.
     attempt: int
     program: Program
-    each: str | None
+    each: str | None  # What takes the place of `{}` in its command.
     client: str | None
 
 
 class StopRequest(NamedTuple):
-    """Why a task is to be ended, and how gently."""
+    """Why a task is to be ended, and how long it has between SIGTERM and SIGKILL."""
 
     ending: Ending
     grace_s: float
@@ -28,81 +30,92 @@ class StopRequest(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Work:
-    """One `start` order, from its arrival until each of its tasks is reported."""
+class Launch:
+    """One `start` order, from its arrival until each of its tasks is reported. They run in turn, in one slot."""
 
     order: StartOrder
-    tasks: dict[TaskId, Task]  # The unreported, in order.
-    rank: int | None
-    weightless: bool
+    tasks: dict[TaskId, Task]  # Those that aren't reported as finished or returned yet, in order.
+    rank: int | None  # In a gang.
+    zero_resource: bool  # Which kind of slot it takes: see `reports.SlotCounts`.
     has_slot: bool = False
     begun: bool = False
     recalled: bool = False
     running: Task | None = None
     stop_requests: dict[TaskId, StopRequest] = field(default_factory=dict)
-    signalled_grace_s: float | None = None
+    signalled_grace_s: float | None = None  # That of the last `StopProcess`.
 
 
 class RunTasks(NamedTuple):
-    """Begin these tasks, and answer with `task_started`, `task_finished` and `tasks_returned`."""
+    """Run these tasks in turn, and answer with `task_started`, `task_finished` and `tasks_returned`."""
 
-    work: Work
+    launch: Launch
     tasks: list[Task]
 
 
 class Recall(NamedTuple):
-    """Answer with `tasks_returned` for those that haven't begun."""
+    """Begin no more of the launch's tasks, and answer with `tasks_returned` for those that haven't begun."""
 
-    work: Work
+    launch: Launch
 
 
-class Signal(NamedTuple):
+class StopProcess(NamedTuple):
     """End the running task's processes. Unless they have ended already, it finishes as `stopped`."""
 
-    work: Work
+    launch: Launch
     grace_s: float
 
 
 class Release(NamedTuple):
-    """The slot is done with, and so are its alarms."""
+    """All of the launch's tasks are reported: forget it, and cancel its alarms."""
 
-    work: Work
+    launch: Launch
 
 
 class Alarm(NamedTuple):
-    """Answer with `alarm_rang`. It takes the place of any earlier alarm of this purpose and work."""
+    """Answer with `alarm_rang` after a time. It replaces any earlier alarm of the same purpose and launch."""
 
-    purpose: Purpose
+    purpose: AlarmPurpose
     after_s: float
-    work: Work | None = None
+    launch: Launch | None = None
     task: Task | None = None
 
 
 class Probe(NamedTuple):
-    """Write a file and start a process, and answer with `probed`."""
+    """Check that the node can write a file and start a process, and answer with `probed`."""
 
 
 class FindPort(NamedTuple):
-    """Answer with `port_found`."""
+    """Find a free port for a gang to meet on, and answer with `port_found`."""
 
     order: PrepareOrder
 
 
-class Beat(NamedTuple):
-    """Start the heartbeats."""
+class StartHeartbeats(NamedTuple):
+    """The scheduler has accepted the node, and expects its heartbeats from now on."""
 
 
-class Say(NamedTuple):
-    """Tell the operator."""
+class TellOperator(NamedTuple):
+    """Write a warning to the worker's log."""
 
     text: str
     is_incident: bool = False  # It shows in `cohortq status` too.
 
 
-class End(NamedTuple):
-    """The incarnation is over, once its last reports are written."""
+class EndIncarnation(NamedTuple):
+    """Write the last reports, and then either exit or join again as a new incarnation."""
 
     rejoin: bool
 
 
-Instruction = RunTasks | Recall | Signal | Release | Alarm | Probe | FindPort | Beat | Say | End
+Instruction = (
+    RunTasks
+    | Recall
+    | StopProcess
+    | Release
+    | Alarm
+    | Probe
+    | FindPort
+    | StartHeartbeats
+    | TellOperator
+    | EndIncarnation
+)

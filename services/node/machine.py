@@ -6,44 +6,52 @@ Orders and what happened to processes go in, through its public methods. Reports
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from math import inf
 from typing import Literal
 
+from ...events import reports
+from ...events.ids import GrantId, TaskId
 from ...events.log import Ending
 from ...events.orders import Order, PrepareOrder, StartOrder, StopOrder
 from ...events.values.amounts import format_amount
-from ...events.values.durations import format_duration
 from . import instructions as do
-from .instructions import StopRequest, Task, TaskId, Work
-from .report_queue import Report, ReportQueue
+from .instructions import Launch, StopRequest, Task
+from .report_queue import ReportQueue
 
 PROBE_EVERY_S = 2.0
-CORDON_PATIENCE_S = 3.0  # An idle node that drains waits no longer for a scheduler.
+CORDON_TIMEOUT_S = 3.0  # How long an idle node that drains waits for the scheduler to confirm its cordon.
 SHUTDOWN_GRACE_S = 3.0
 
-# In the order that they come. `stopping` and `dismissed` end what runs, and the second reports nothing.
+# In the order that they come. `stopping` and `dismissed` both end what runs, and `dismissed` reports none of it.
 Phase = Literal["serving", "draining", "stopping", "dismissed", "over"]
 
 
 class Machine:
-    def __init__(self, join: Report, slots: int, weightless_slots: int) -> None:
-        """Tasks that ask for nothing have slots of their own, as the scheduler sends any number of them."""
-        self.outbox = ReportQueue()
+    def __init__(self, slots: reports.SlotCounts | None = None, outbox: ReportQueue | None = None) -> None:
+        """With no `slots`, it runs any number of tasks at once."""
+        self.outbox = ReportQueue() if outbox is None else outbox
         self.instructions: deque[do.Instruction] = deque()
         self.phase: Phase = "serving"
-        self._grants: dict[int, list[Work]] = {}  # A gang can have several ranks here.
-        self._free_slots = {False: slots, True: weightless_slots}
-        self._waiting: dict[bool, dict[Work, None]] = {False: {}, True: {}}
-        self._prepared: set[tuple[int, int]] = set()  # Grants and bundles, between the two phases.
-        self._occupied: set[int] = set()
-        self._fault: str | None = None
+        self._slots = slots
+        self._grants: dict[GrantId, list[Launch]] = {}  # A gang can have several ranks here.
+        # Both of these are by `Launch.zero_resource`.
+        self._free_slots: list[float] = [slots["tasks"], slots["zero_resource_tasks"]] if slots else [inf, inf]
+        self._waiting: tuple[dict[Launch, None], ...] = {}, {}
+        self._prepared: set[tuple[GrantId, int]] = set()  # Grants and their bundles that wait for a commit or a return.
+        self._occupied_gpus: set[int] = set()
+        self._fault: str | None = None  # Why the node can't start anything.
         self._unanswered_cordons = 0
-        self._patient = True
+        self._cordon_timed_out = False
         self._rejoin = True
         self._suspended = False
-        self.outbox.add(join)
 
-    def works(self) -> Iterator[Work]:
-        return (work for works in list(self._grants.values()) for work in list(works))
+    def join(self, offer: reports.Join) -> None:
+        """Ask to join the cluster, and tell the scheduler how many tasks it may send."""
+        self.outbox.add({**offer, "slots": self._slots} if self._slots else offer)
+
+    def launches(self) -> Iterator[Launch]:
+        """Walks over copies, so launches may end meanwhile, and other threads may call it."""
+        return (launch for launches in list(self._grants.values()) for launch in list(launches))
 
     def ordered(self, order: Order) -> None:
         if self.phase in ("dismissed", "over"):
@@ -58,7 +66,7 @@ class Machine:
             case "commit" | "return":
                 self._prepared -= {(order["grant"], bundle) for bundle in order["bundles"]}
             case "welcome":
-                self.instructions += do.Beat(), do.Probe()
+                self.instructions += do.StartHeartbeats(), do.Probe()
             case "cordoned":
                 self._unanswered_cordons -= 1
             case "dismissed":
@@ -67,168 +75,204 @@ class Machine:
 
     def _start(self, order: StartOrder) -> None:
         rank = order["gang"]["rank"] if "gang" in order else None
-        weightless = not order["amounts"] and order["kind"] != "actor" and rank is None
-        work = Work(order, {task[:2]: task for task in _tasks_of(order)}, rank, weightless)
-        self._prepared.discard((order["grant"], rank or 0))
-        self._grants.setdefault(order["grant"], []).append(work)
-        self._waiting[weightless][work] = None
+        zero_resource = not order["amounts"] and order["kind"] != "actor" and rank is None
+        launch = Launch(order, _tasks_of(order), rank, zero_resource)
+        if rank is not None:  # A gang's `start` order is also its commit.
+            self._prepared.discard((order["grant"], rank))
+        self._grants.setdefault(order["grant"], []).append(launch)
+        self._waiting[zero_resource][launch] = None
         if self.phase == "stopping":
-            self._recall(work)
-        self._fill_slots(weightless)
+            self._recall(launch)
+        self._fill_slots(zero_resource)
 
-    def _fill_slots(self, weightless: bool) -> None:
-        waiting = self._waiting[weightless]
-        while waiting and self._free_slots[weightless] and self.phase in ("serving", "draining"):
-            del waiting[work := next(iter(waiting))]
-            self._free_slots[weightless] -= 1
-            work.has_slot = True
-            self.instructions.append(do.RunTasks(work, list(work.tasks.values())))
+    def _fill_slots(self, zero_resource: bool) -> None:
+        waiting = self._waiting[zero_resource]
+        while waiting and self._free_slots[zero_resource] and self.phase in ("serving", "draining"):
+            del waiting[launch := next(iter(waiting))]
+            self._free_slots[zero_resource] -= 1
+            launch.has_slot = True
+            self.instructions.append(do.RunTasks(launch, list(launch.tasks.values())))
 
     def _stop(self, order: StopOrder) -> None:
         indexes = set(order.get("indexes", ()))
-        for work in list(self._grants.get(order["grant"], ())):
+        for launch in list(self._grants.get(order["grant"], ())):
             named = [
                 (workload, index)
-                for workload, index in work.tasks
+                for workload, index in launch.tasks
                 if workload == order.get("workload", workload) and ("indexes" not in order or index in indexes)
             ]
-            self._request_stop(work, named, StopRequest("stopped", work.order["grace_s"]))
+            self._request_stop(launch, named, StopRequest("stopped", launch.order["grace_s"]))
 
     def _prepare(self, order: PrepareOrder) -> None:
         if refusal := self._fault or (None if self.phase == "serving" else "The node is draining."):
-            self._vote("bundle.refused", order, reason=refusal)
+            self._refuse(order, refusal)
             return
         self._prepared |= {(order["grant"], bundle) for bundle in order["bundles"]}
         if order.get("port"):
             self.instructions.append(do.FindPort(order))
         else:
-            self._vote("bundle.prepared", order)
+            self.outbox.add({"type": "bundle.prepared", "grant": order["grant"], "bundles": order["bundles"]})
 
     def port_found(self, order: PrepareOrder, port: int | None) -> None:
         if port:
-            self._vote("bundle.prepared", order, port=port)
+            self.outbox.add(
+                {"type": "bundle.prepared", "grant": order["grant"], "bundles": order["bundles"], "port": port}
+            )
         else:
-            self._vote("bundle.refused", order, reason="The node has no free port.")
+            self._refuse(order, "The node has no free port.")
 
-    def _vote(self, kind: str, order: PrepareOrder, **details: object) -> None:
-        self.outbox.add({"type": kind, "grant": order["grant"], "bundles": order["bundles"], **details})
+    def _refuse(self, order: PrepareOrder, why: str) -> None:
+        self.outbox.add({"type": "bundle.refused", "grant": order["grant"], "bundles": order["bundles"], "reason": why})
 
-    def task_started(self, work: Work, task: Task) -> None:
-        work.running = task
-        self._report("task.started", work, task)
-        if not work.begun and "lease_s" in work.order:  # From now, so that a slow first start can't spend the lease.
-            self.instructions.append(do.Alarm("lease", work.order["lease_s"], work))
-        if time_s := work.order["time_s"]:
-            self.instructions.append(do.Alarm("limit", time_s, work, task))
-        work.begun = True
-        self._signal_if_due(work)
+    def task_started(self, launch: Launch, task: Task) -> None:
+        launch.running = task
+        grant = launch.order["grant"]
+        self._report(
+            launch, {"type": "task.started", "grant": grant, "workload": task.workload, "indexes": [task.number]}
+        )
+        if not launch.begun and "lease_s" in launch.order:  # Timed from now, or a slow first start would use it up.
+            self.instructions.append(do.Alarm("lease", launch.order["lease_s"], launch))
+        if time_s := launch.order["time_s"]:
+            self.instructions.append(do.Alarm("time_limit", time_s, launch, task))
+        launch.begun = True
+        if launch.stop_requests:
+            self._signal_if_due(launch)
 
     def task_finished(
         self,
-        work: Work,
+        launch: Launch,
         task: Task,
         code: int | None,
         seconds: float,
         ending: Ending | None = None,
         reason: str | None = None,
     ) -> None:
-        if not work.tasks.pop(task[:2], None):
+        if not launch.tasks.pop(task[:2], None):
             return
-        work.running = None
+        launch.running = None
         if ending == "stopped":
-            ending, _, reason = work.stop_requests.get(task[:2]) or StopRequest("lost", 0, "Its process was stopped.")
+            ending, _, reason = launch.stop_requests.get(task[:2]) or StopRequest("lost", 0, "Its process was stopped.")
         elif ending == "node_fault":
             self.probed(reason or "The node can't start a job.")
-            self._recall(work)
-        self._report("task.finished", work, task, seconds, exit_code=code, ending=ending, reason=reason)
-        self._release_if_empty(work)
+            self._recall(launch)
+        self._report_finish(launch, task, code, seconds, ending, reason)
+        self._release_if_empty(launch)
 
-    def tasks_returned(self, work: Work, tasks: Iterable[Task]) -> None:
+    def tasks_returned(self, launch: Launch, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            if not work.tasks.pop(task[:2], None):
+            if not launch.tasks.pop(task[:2], None):
                 continue
-            if work.rank is None:
-                self._report("lease.returned", work, task)
+            if launch.rank is None:
+                grant, workload = launch.order["grant"], task.workload
+                self._report(
+                    launch, {"type": "lease.returned", "grant": grant, "workload": workload, "indexes": [task.number]}
+                )
             else:  # A gang can't take one rank back, as the others may run.
-                ending = work.stop_requests[task[:2]].ending if task[:2] in work.stop_requests else "lost"
-                self._report("task.finished", work, task, exit_code=None, ending=ending)
+                ending = launch.stop_requests[task[:2]].ending if task[:2] in launch.stop_requests else "lost"
+                self._report_finish(launch, task, None, 0, ending, None)
             self.outbox.urgent = True
-            self._release_if_empty(work)
-        self._signal_if_due(work)
+            self._release_if_empty(launch)
+        self._signal_if_due(launch)
 
-    def _report(self, kind: str, work: Work, task: Task, seconds: float = 0, **outcome: object) -> None:
-        if self.phase != "dismissed" and not (self._suspended and outcome.get("ending") == "lost"):
-            self.outbox.add_task(kind, work.order["grant"], work.rank, task.workload, task.number, seconds, **outcome)
+    def _report_finish(
+        self, launch: Launch, task: Task, code: int | None, seconds: float, ending: Ending | None, reason: str | None
+    ) -> None:
+        if self._suspended and ending == "lost":  # The node's next join has it restarted.
+            return
+        report: reports.Finished = {
+            "type": "task.finished",
+            "grant": launch.order["grant"],
+            "workload": task.workload,
+            "indexes": [task.number],
+            "exit_code": code,
+            "seconds": seconds,
+        }
+        if ending:
+            report["ending"] = ending
+        if reason:
+            report["reason"] = reason
+        self._report(launch, report)
 
-    def _release_if_empty(self, work: Work) -> None:
-        if work.tasks:
+    def _report(self, launch: Launch, report: reports.TaskReport) -> None:
+        if launch.rank is not None:
+            report["rank"] = launch.rank
+        if self.phase != "dismissed":
+            self.outbox.merge(report)
+
+    def _release_if_empty(self, launch: Launch) -> None:
+        if launch.tasks:
             return
         self.outbox.urgent = True
-        grant = work.order["grant"]
-        self._grants[grant].remove(work)
+        grant = launch.order["grant"]
+        self._grants[grant].remove(launch)
         if not self._grants[grant]:
             del self._grants[grant]
-        if work.has_slot:
-            self.instructions.append(do.Release(work))
-            self._free_slots[work.weightless] += 1
-            self._fill_slots(work.weightless)
+        if launch.has_slot:
+            self.instructions.append(do.Release(launch))
+            self._free_slots[launch.zero_resource] += 1
+            self._fill_slots(launch.zero_resource)
         else:
-            del self._waiting[work.weightless][work]
+            del self._waiting[launch.zero_resource][launch]
         self._end_if_done()
 
-    def memory_measured(self, work: Work, task: Task, used_bytes: int) -> None:
-        if work.running is task and used_bytes > (limit := work.order["amounts"]["memory"]):
+    def memory_measured(self, launch: Launch, task: Task, used_bytes: int) -> None:
+        if launch.running is task and used_bytes > (limit := launch.order["amounts"]["memory"]):
             used, asked = format_amount("memory", used_bytes), format_amount("memory", limit)
             reason = f"It used {used} of memory, and asked for {asked}. Raise --mem."
-            self._request_stop(work, [task[:2]], StopRequest("memory", 0, reason))
+            self._request_stop(launch, [task[:2]], StopRequest("memory", 0, reason))
 
     def alarm_rang(self, alarm: do.Alarm) -> None:
-        purpose, _, work, task = alarm
+        purpose, _, launch, task = alarm
         if purpose == "probe":
             self.instructions.append(do.Probe())
-        elif purpose == "patience":
-            self._patient = False
+        elif purpose == "cordon_timeout":
+            self._cordon_timed_out = True
             self._end_if_done()
-        elif purpose == "lease" and work:
-            self._recall(work)
-        elif work and task and work.running is task:
-            reason = f"It reached its time limit of {format_duration(work.order['time_s'] or 0)}."
-            self._request_stop(work, [task[:2]], StopRequest("timeout", work.order["grace_s"], reason))
+        elif purpose == "lease" and launch:
+            self._recall(launch)
+        elif launch and task and launch.running is task:
+            self._request_stop(launch, [task[:2]], StopRequest("timeout", launch.order["grace_s"]))
 
-    def _request_stop(self, work: Work, tasks: list[TaskId], stop_request: StopRequest) -> None:
-        """A task's first doom names its ending. A later one can only hasten it."""
+    def _request_stop(self, launch: Launch, tasks: list[TaskId], stop_request: StopRequest) -> None:
+        """Stop these tasks, and return all of the launch's that haven't begun.
+
+        The first request for a task decides its ending and reason. A later one can only shorten its grace.
+        """
         for task in tasks:
-            first = work.stop_requests.get(task, stop_request)
-            work.stop_requests[task] = first._replace(grace_s=min(first.grace_s, stop_request.grace_s))
+            first = launch.stop_requests.get(task, stop_request)
+            launch.stop_requests[task] = first._replace(grace_s=min(first.grace_s, stop_request.grace_s))
         if tasks:
-            self._recall(work)
-            self._signal_if_due(work)
+            self._recall(launch)
+            self._signal_if_due(launch)
 
-    def _recall(self, work: Work) -> None:
-        if work.tasks and not work.recalled:
-            work.recalled = True
-            if work.has_slot:
-                self.instructions.append(do.Recall(work))
+    def _recall(self, launch: Launch) -> None:
+        if launch.tasks and not launch.recalled:
+            launch.recalled = True
+            if launch.has_slot:
+                self.instructions.append(do.Recall(launch))
             else:
-                self.tasks_returned(work, list(work.tasks.values()))
+                self.tasks_returned(launch, list(launch.tasks.values()))
 
-    def _signal_if_due(self, work: Work) -> None:
-        """Only when the doomed task is the slot's last, or the signal could hit the next one in the same process."""
-        stop_request = (
-            work.stop_requests.get(work.running[:2])
-            if work.stop_requests and work.running and len(work.tasks) == 1
-            else None
-        )
-        if stop_request and stop_request.grace_s != work.signalled_grace_s:
-            work.signalled_grace_s = stop_request.grace_s
-            self.instructions.append(do.Signal(work, stop_request.grace_s))
+    def _signal_if_due(self, launch: Launch) -> None:
+        """Stop the running task's process if that was requested, but only once the launch has no other task left.
+
+        Until then, a warm process could move on to the next task, and the signal would hit that one.
+        """
+        if not launch.running or len(launch.tasks) > 1:
+            return
+        stop_request = launch.stop_requests.get(launch.running[:2])
+        if stop_request and stop_request.grace_s != launch.signalled_grace_s:
+            launch.signalled_grace_s = stop_request.grace_s
+            self.instructions.append(do.StopProcess(launch, stop_request.grace_s))
 
     def probed(self, fault: str | None) -> None:
-        """Every start of a job is a probe too."""
+        """Cordon the node while it can't start anything, and lift the cordon once it can. A failed start counts too."""
         if fault:
             self.instructions.append(do.Alarm("probe", PROBE_EVERY_S))
         if bool(fault) != bool(self._fault) and self.phase == "serving":
-            self.instructions.append(do.Say(f"{fault} It is cordoned until it can." if fault else "Back in service."))
+            self.instructions.append(
+                do.TellOperator(f"{fault} It is cordoned until it can." if fault else "Back in service.")
+            )
             if fault:
                 self._cordon(fault)
             else:
@@ -240,9 +284,12 @@ class Machine:
         self.outbox.add({"type": "node.cordoned", "reason": reason})
 
     def gpus_measured(self, filled: set[int], ours: set[int]) -> None:
-        """What fills a GPU that none of our jobs has must be another's. One that we use keeps its last verdict."""
-        if (occupied := (filled - ours) | (self._occupied & ours)) != self._occupied:
-            self._occupied = occupied
+        """Report the GPUs that other programs use: those with memory in use, which none of our jobs has.
+
+        While one of our jobs has a GPU, we can't tell whose memory it is, so that GPU's status stays as it was.
+        """
+        if (occupied := (filled - ours) | (self._occupied_gpus & ours)) != self._occupied_gpus:
+            self._occupied_gpus = occupied
             self.outbox.add({"type": "node.gpus_occupied", "devices": sorted(occupied)})
 
     def interrupted(self) -> None:
@@ -251,52 +298,64 @@ class Machine:
         if self.phase == "serving":
             self.phase = "draining"
             self._cordon("Its worker is draining.")
-            self.instructions.append(do.Alarm("patience", CORDON_PATIENCE_S))
+            self.instructions.append(do.Alarm("cordon_timeout", CORDON_TIMEOUT_S))
             if self._grants:
-                self.instructions.append(do.Say("Draining: what runs will finish. Interrupt again to stop it."))
+                self.instructions.append(
+                    do.TellOperator("Draining: what runs will finish. Interrupt again to stop it.")
+                )
         elif self.phase == "draining":
             self.phase = "stopping"
             self._end_all(SHUTDOWN_GRACE_S, "Its node's worker was stopped.")
 
     def suspended(self) -> None:
-        """End what runs, but don't leave. What waits for this node waits on, and its next join restarts the rest."""
+        """End what runs, for a restart of the worker, without leaving the cluster.
+
+        So work that is pinned to this node goes on waiting for it. What was ended restarts at the node's next join.
+        """
         self._rejoin, self._suspended = False, True
-        if self.phase == "serving" and self._grants:  # Or what it returns meanwhile would be sent straight back.
+        if self.phase == "serving" and self._grants:  # Or the tasks that it returns would be sent straight back.
             self._cordon("Its worker is stopping.")
         if self.phase in ("serving", "draining"):
             self.phase = "stopping"
             self._end_all(SHUTDOWN_GRACE_S, "Its node's worker was stopped.")
 
     def dismissed(self, why: str) -> None:
-        """The scheduler no longer knows what runs here, and may have started it elsewhere."""
+        """Kill all that runs, and join again: the scheduler has lost track of it, and may have started it elsewhere."""
         if self.phase in ("dismissed", "over"):
             return
         self.phase = "dismissed"
-        running = [work.running for work in self.works() if work.running]
+        running = [launch.running for launch in self.launches() if launch.running]
         named = ", ".join(f"job {task.workload} index {task.number} attempt {task.attempt}" for task in running)
-        self.instructions.append(do.Say(f"{why} Stopped: {named or 'nothing, as nothing ran'}.", bool(running)))
+        self.instructions.append(
+            do.TellOperator(f"{why} Stopped: {named or 'nothing, as nothing ran'}.", bool(running))
+        )
         self.outbox.take()
         self._end_all(0, why)
 
     def _end_all(self, grace_s: float, reason: str) -> None:
-        for work in self.works():
-            self._request_stop(work, list(work.tasks), StopRequest("lost", min(grace_s, work.order["grace_s"]), reason))
+        for launch in self.launches():
+            self._request_stop(
+                launch, list(launch.tasks), StopRequest("lost", min(grace_s, launch.order["grace_s"]), reason)
+            )
         self._end_if_done()
 
     def _end_if_done(self) -> None:
         if self._grants or self.phase in ("serving", "over"):
             return
-        if self.phase == "draining" and self._patient and (self._unanswered_cordons > 0 or self._prepared):
+        more_may_come = self._unanswered_cordons > 0 or self._prepared
+        if self.phase == "draining" and more_may_come and not self._cordon_timed_out:
             return
         self.phase = "over"
         if not self._suspended:
             self.outbox.add({"type": "node.left"})
-        self.instructions.append(do.End(self._rejoin))
+        self.instructions.append(do.EndIncarnation(self._rejoin))
 
 
-def _tasks_of(order: StartOrder) -> Iterator[Task]:
+def _tasks_of(order: StartOrder) -> dict[TaskId, Task]:
+    by_id = {}
     for tasks in order["tasks"]:
-        each = tasks.get("each")
+        workload, each, client = tasks["workload"], tasks.get("each"), tasks.get("client")
         for place, index in enumerate(tasks["indexes"]):
             line = each[place] if each else None
-            yield Task(tasks["workload"], index, tasks["attempt"], tasks["program"], line, tasks.get("client"))
+            by_id[workload, index] = Task(workload, index, tasks["attempt"], tasks["program"], line, client)
+    return by_id

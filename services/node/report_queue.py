@@ -1,16 +1,14 @@
 """Reports that wait to be sent, merged where one can speak for many tasks."""
 
-from typing import Any
-
-Report = dict[str, Any]  # One of `events.reports`, as it is written.
+from ...events.reports import Report, TaskReport
 
 
 class ReportQueue:
     def __init__(self) -> None:
-        self.urgent = False  # Something waits for the scheduler's answer.
+        self.urgent = False  # Whether to send at once, because something waits for the scheduler's answer.
         self._starts: list[Report] = []  # They go first, so that no merge puts a task's end before its start.
         self._others: list[Report] = []
-        self._open: dict[tuple[object, ...], Report] = {}
+        self._mergeable: dict[tuple[object, ...], TaskReport] = {}
 
     def __bool__(self) -> bool:
         return bool(self._starts or self._others)
@@ -19,22 +17,22 @@ class ReportQueue:
         self._others.append(report)
         self.urgent = True
 
-    def add_task(
-        self, kind: str, grant: int, rank: int | None, workload: str, index: int, seconds: float = 0, **outcome: object
-    ) -> None:
-        """Tasks of one workload and slot share a report if they fared alike."""
-        key = (kind, grant, rank, workload, *outcome.values())
-        if not (report := self._open.get(key)):
-            report = self._open[key] = {"type": kind, "grant": grant, "workload": workload, "indexes": []}
-            report |= {name: value for name, value in outcome.items() if value is not None or name == "exit_code"}
-            if rank is not None:
-                report["rank"] = rank
-            (self._starts if kind == "task.started" else self._others).append(report)
-        report["indexes"].append(index)
-        if seconds:
-            report["seconds"] = round(report.get("seconds", 0) + seconds, 6)
+    def merge(self, report: TaskReport) -> None:
+        """Add a report about tasks. It joins a waiting one that says the same of other tasks of its slot."""
+        key: tuple[object, ...] = report["type"], report["grant"], report.get("rank"), report["workload"]
+        seconds = 0.0
+        if report["type"] == "task.finished":
+            key += report["exit_code"], report.get("ending"), report.get("reason")
+            seconds = report.pop("seconds", 0.0)
+        merged = self._mergeable.setdefault(key, report)
+        if merged is report:
+            (self._starts if report["type"] == "task.started" else self._others).append(report)
+        else:
+            merged["indexes"] += report["indexes"]
+        if seconds and merged["type"] == "task.finished":
+            merged["seconds"] = round(merged.get("seconds", 0) + seconds, 6)
 
     def take(self) -> list[Report]:
         reports = self._starts + self._others
-        self._starts, self._others, self._open, self.urgent = [], [], {}, False
+        self._starts, self._others, self._mergeable, self.urgent = [], [], {}, False
         return reports

@@ -97,8 +97,11 @@ class Node(Host):
         gpus = SimpleNamespace(ids=lambda devices: list(map(str, devices)))
         files = SimpleNamespace(stem=lambda attempt: attempt, root="")
         with Presence(self.link, f"node:{self.name}") as self.presence:
-            while self._live(Incarnation(self.name, self.link, Machine(join, 64, 2), self, gpus, files, self.presence)):
-                pass
+            rejoin = True
+            while rejoin:
+                machine = Machine({"tasks": 64, "zero_resource_tasks": 2})
+                machine.join(join)
+                rejoin = self._live(Incarnation(self.name, self.link, machine, self, gpus, files, self.presence))
         self.world.outside.call_soon(self.crash)
 
     def _live(self, life):
@@ -115,7 +118,7 @@ class Node(Host):
 
     def holdings(self):
         machine = self.life.machine
-        return self.children or self.life.slots or list(machine.works()) or machine._prepared
+        return self.children or self.life.slots or list(machine.launches()) or machine._prepared
 
     def drain(self):
         self._signal(Machine.interrupted)
@@ -152,9 +155,9 @@ class Child:
         self.node, self.attempt, self.incarnation = node, attempt, node.presence.sender
         self.task = attempt[:2]
         self.order = next(
-            work.order
-            for work in node.life.slots
-            if self.task in work.tasks and (work.rank or 0) == attempt.rank and not work.running
+            launch.order
+            for launch in node.life.slots
+            if self.task in launch.tasks and (launch.rank or 0) == attempt.rank and not launch.running
         )
         self.exit = None
         self._on_exit, self._stopping = on_exit, False

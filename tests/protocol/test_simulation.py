@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from cohortq.events.reports import TaskReport
 from cohortq.services.intake import node_reports as reports
 from cohortq.services.intake import receive as intake
 from cohortq.services.lifecycle import launch
@@ -54,10 +53,10 @@ def test_it_finds_a_commit_that_is_not_fenced(monkeypatch):
 
 def test_it_finds_a_report_that_is_not_checked_against_its_attempt(monkeypatch):
     def credit_the_present_attempt(cluster, report, incarnation):
-        if isinstance(report, TaskReport) and report.grant not in cluster.grants:
+        if "indexes" in report and report["grant"] not in cluster.grants:
             for grant in cluster.grants.values():
-                if (report.workload, report.indexes[0]) in grant.tasks and grant.launched:
-                    report = report.model_copy(update={"grant": grant.id})
+                if (report["workload"], report["indexes"][0]) in grant.tasks and grant.launched:
+                    report = report | {"grant": grant.id}
                     incarnation = grant.placements[0].node.incarnation
         return reports.facts_of_report(cluster, report, incarnation)
 

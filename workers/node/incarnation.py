@@ -1,4 +1,4 @@
-"""One life of a node: it feeds the state machine, and carries out what that says."""
+"""A node from one join until it leaves or is declared dead. This feeds its state machine, and does what that says."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from ...events.errors import Refused
 from ...events.log import Ending, Kind
@@ -32,41 +32,48 @@ _PORTS_REMEMBERED = 1000
 
 logger = logging.getLogger("cohortq.node")
 
+P = ParamSpec("P")
+
 
 class NodeSlot:
-    """A `runners.NodeSlot`."""
+    """A launch as its runner sees it. It implements `runners.protocol.Slot`."""
 
-    def __init__(self, life: "Incarnation", work: do.Work, tasks: list[Task]) -> None:
-        self.order, self.tasks = work.order, tasks
+    def __init__(self, incarnation: "Incarnation", launch: do.Launch, tasks: list[Task]) -> None:
+        self.order, self.tasks = launch.order, tasks
         self.process: Process | None = None
-        self._life, self._work = life, work
-        self._defaults, self._fixed = slot_environment(work.order, life.name, life.gpus.ids(work.order["devices"]))
+        self._incarnation, self._launch = incarnation, launch
+        self._defaults, self._fixed = slot_environment(
+            launch.order, incarnation.name, incarnation.gpus.ids(launch.order["devices"])
+        )
 
     def started(self, task: Task) -> None:
-        self._life.tell(Machine.task_started, self._work, task)
+        self._incarnation.tell(Machine.task_started, self._launch, task)
 
     def finished(
         self, task: Task, code: int | None, seconds: float, ending: Ending | None = None, reason: str | None = None
     ) -> None:
-        self._life.writes_wait = True
-        self._life.tell(Machine.task_finished, self._work, task, code, seconds, ending, reason)
+        self._incarnation.writes_wait = True
+        self._incarnation.tell(Machine.task_finished, self._launch, task, code, seconds, ending, reason)
 
     def returned(self, tasks: Sequence[Task]) -> None:
-        self._life.tell(Machine.tasks_returned, self._work, tasks)
+        self._incarnation.tell(Machine.tasks_returned, self._launch, tasks)
 
     def environment(self, task: Task, submitted: Mapping[str, str] | None) -> dict[str, str]:
         return {**self._defaults, **(submitted or {}), **self._fixed, **task_environment(task)}
 
     def output(self, task: Task) -> str:
-        return self._life.files.stem(attempt_of_task(self._work, task))
+        return self._incarnation.files.stem(attempt_of_task(self._launch, task))
 
 
-def attempt_of_task(work: do.Work, task: Task) -> Attempt:
-    return Attempt(task.workload, task.number, task.attempt, work.rank or 0)
+def attempt_of_task(launch: do.Launch, task: Task) -> Attempt:
+    return Attempt(task.workload, task.number, task.attempt, launch.rank or 0)
 
 
 class Incarnation:
-    """A `runners.Host`, and the `Listener` of its uplink. Its end is `ended`, which says whether to join again."""
+    """Implements `runners.protocol.Host` for its runners, and `Listener` for its uplink.
+
+    The future `ended` is resolved when it is over, with whether the worker should join again.
+    """
 
     def __init__(
         self,
@@ -81,13 +88,13 @@ class Incarnation:
         self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, files
         self.loop = asyncio.get_running_loop()
         self.spawn = guards.spawn
-        self.slots: dict[do.Work, NodeSlot] = {}
+        self.slots: dict[do.Launch, NodeSlot] = {}
         self.ended: asyncio.Future[bool] = self.loop.create_future()
-        self.writes_wait = False  # They belong to a task that finished, and go when its report does.
+        self.writes_wait = False  # Whether the writes are a finished task's, which can wait for its report.
         self._presence = presence
         self._uplink = Uplink(link, self)
         self._runners: dict[Kind, Runner] = {}
-        self._alarms: dict[tuple[do.Purpose, do.Work | None], asyncio.TimerHandle] = {}
+        self._alarms: dict[tuple[do.AlarmPurpose, do.Launch | None], asyncio.TimerHandle] = {}
         self._ports: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
         self._writes: list[Command] = []
         self._flush_timer: asyncio.TimerHandle | None = None
@@ -106,16 +113,21 @@ class Incarnation:
         for runner in self._runners.values():
             runner.close()
 
-    def tell(self, event: Callable[..., None], *details: object) -> None:
-        """Put an event to the machine. What follows is done later, so that no runner is called from inside itself."""
-        event(self.machine, *details)
+    def tell(self, method: Callable[Concatenate[Machine, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Call a method of the state machine, and have the instructions that follow carried out.
+
+        That happens on the loop's next turn, so that no runner is called from inside itself.
+        """
+        method(self.machine, *args, **kwargs)
         self._act_soon()
 
-    def tell_from_thread(self, event: Callable[..., None], *details: object) -> None:
-        self._from_thread(self.tell, event, *details)
+    def tell_from_thread(
+        self, method: Callable[Concatenate[Machine, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self._from_thread(lambda: self.tell(method, *args, **kwargs))
 
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
-        self._uplink.fetch(commands, partial(self._from_thread, on_replies))
+        self._uplink.fetch(commands, lambda replies: self._from_thread(on_replies, replies))
 
     def write(self, *commands: Command) -> None:
         self._writes += commands
@@ -135,7 +147,7 @@ class Incarnation:
         self._from_thread(self._end)
 
     def abandon(self) -> None:
-        """End now, whatever is unsaid."""
+        """End now, even if some reports are unwritten."""
         self._rejoin = False
         self._end()
 
@@ -153,9 +165,9 @@ class Incarnation:
         else:
             self.ended.set_result(self._rejoin)
 
-    def _from_thread(self, callback: Callable[..., None], *details: object) -> None:
+    def _from_thread(self, callback: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
         if not self.ended.done():
-            self.loop.call_soon_threadsafe(callback, *details)
+            self.loop.call_soon_threadsafe(partial(callback, *args, **kwargs))
 
     def _take_orders(self, orders: list[Order]) -> None:
         for order in orders:
@@ -188,44 +200,43 @@ class Incarnation:
 
     def _carry_out(self, instruction: do.Instruction) -> None:
         match instruction:
-            case do.RunTasks(work, tasks):
-                self._run(work, tasks)
-            case do.Recall(work) if work.tasks:
-                self._runners[work.order["kind"]].recall(self.slots[work])
-            case do.Signal(work, grace_s) if work.tasks and (process := self.slots[work].process):
+            case do.RunTasks(launch, tasks):
+                self._run(launch, tasks)
+            case do.Recall(launch) if launch.tasks:
+                self._runners[launch.order["kind"]].recall(self.slots[launch])
+            case do.StopProcess(launch, grace_s) if launch.tasks and (process := self.slots[launch].process):
                 process.stop(grace_s)
-            case do.Release(work):
-                del self.slots[work]
-                self._cancel_alarm("lease", work)
-                self._cancel_alarm("limit", work)
+            case do.Release(launch):
+                del self.slots[launch]
+                self._cancel_alarm("lease", launch)
+                self._cancel_alarm("time_limit", launch)
             case do.Alarm(purpose, after_s, about, _):
                 self._cancel_alarm(purpose, about)
-                ring = partial(self.tell, Machine.alarm_rang, instruction)
-                self._alarms[purpose, about] = self.loop.call_later(after_s, ring)
+                self._alarms[purpose, about] = self.loop.call_later(after_s, self._ring, instruction)
             case do.Probe():
                 self.spawn([sys.executable, "-V"], {}, None, self._probe_exited, output=f"{self.files.root}/probe")
             case do.FindPort(order):
                 if port := free_port(avoid=self._ports):  # A gang may not have bound its port yet.
                     self._ports.append(port)
                 self.machine.port_found(order, port)
-            case do.Beat():
+            case do.StartHeartbeats():
                 self._presence.sender = self._uplink.incarnation
                 logger.info("Node %s has joined.", self.name)
-            case do.Say(text, is_incident):
+            case do.TellOperator(text, is_incident):
                 logger.warning("%s", text)
                 if is_incident:
                     self.write(*incidents.record(self.link.keys, f"Node {self.name}: {text}"))
-            case do.End(rejoin):
+            case do.EndIncarnation(rejoin):
                 self._rejoin = rejoin
                 self._flush()
                 self._uplink.finish()
                 if not rejoin:
                     self.loop.call_later(LAST_REPORTS_S, self._abandon_unless_owing)
 
-    def _run(self, work: do.Work, tasks: list[Task]) -> None:
-        slot = self.slots[work] = NodeSlot(self, work, tasks)
+    def _run(self, launch: do.Launch, tasks: list[Task]) -> None:
+        slot = self.slots[launch] = NodeSlot(self, launch, tasks)
         try:
-            if (kind := work.order["kind"]) not in self._runners:
+            if (kind := launch.order["kind"]) not in self._runners:
                 self._runners[kind] = make_runner(kind, self)
             self._runners[kind].run(slot)
         except Exception as error:
@@ -233,8 +244,11 @@ class Incarnation:
                 slot.finished(task, None, 0, "lost", f"Node {self.name} failed to run it: {error!r:.500}")
             raise
 
-    def _cancel_alarm(self, purpose: do.Purpose, work: do.Work | None) -> None:
-        if alarm := self._alarms.pop((purpose, work), None):
+    def _ring(self, alarm: do.Alarm) -> None:
+        self.tell(Machine.alarm_rang, alarm)
+
+    def _cancel_alarm(self, purpose: do.AlarmPurpose, launch: do.Launch | None) -> None:
+        if alarm := self._alarms.pop((purpose, launch), None):
             alarm.cancel()
 
     def _probe_exited(self, end: Exit) -> None:

@@ -12,10 +12,10 @@ import redis
 
 from ...events.codec import Position, position_of
 from ...events.orders import NODE_SENDER, Order
+from ...events.reports import Report
 from ...events.transport.connection import LONGEST_BLOCK_S, Command, Link
 from ...events.transport.retry import Retrier, raise_passing
 from ...events.transport.streams import Sender
-from ...services.node.report_queue import Report
 
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.

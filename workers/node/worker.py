@@ -44,7 +44,7 @@ class Worker:
         found = detect_cpu_and_memory() | ({GPU: self._gpus.count * MILLI} if self._gpus.count else {})
         self._capacity = found | settings.resources
         self._token = token_hex(8)
-        self._life: Incarnation | None = None
+        self._incarnation: Incarnation | None = None
         self._leaving = False
 
     def serve(self) -> None:
@@ -58,12 +58,12 @@ class Worker:
             RpcServer(self._link, f"node {self._name}", self._answer),
             Presence(self._link, f"node:{self._name}") as presence,
         ):
-            asyncio.run(self._live(files, address, presence))
+            asyncio.run(self._serve_incarnations(files, address, presence))
 
     def _prepare_to_join(self) -> tuple[OutputFiles, str]:
         """Of two workers that pass this at once, the scheduler dismisses one, which then fails it."""
         with closing(RpcClient(self._link)) as asker:
-            rivals = asker.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=bool(self._life))
+            rivals = asker.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=bool(self._incarnation))
         if rivals:
             raise Refused(f"A node named {self._name} is running already. Give this one another, with --name.")
         files = OutputFiles(self._settings.folder.absolute(), history_id(self._link), self._name)
@@ -76,7 +76,7 @@ class Worker:
                 return self._prepare_to_join()
         return None
 
-    async def _live(self, files: OutputFiles, address: str, presence: Presence) -> None:
+    async def _serve_incarnations(self, files: OutputFiles, address: str, presence: Presence) -> None:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._signalled, Machine.interrupted)
         loop.add_signal_handler(signal.SIGINT, self._signalled, Machine.interrupted)
@@ -84,67 +84,74 @@ class Worker:
         logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
         with closing(GuardPool(loop, self._name, self._settings.folder.absolute() / "scratch")) as guards:
             while not self._leaving:
-                life = Incarnation(self._name, self._link, self._machine(address), guards, self._gpus, files, presence)
-                with closing(life):
-                    self._life = life
-                    life.open()
-                    self._start_chores(life)
-                    if not await life.ended:
+                incarnation = Incarnation(
+                    self._name, self._link, self._machine(address), guards, self._gpus, files, presence
+                )
+                with closing(incarnation):
+                    self._incarnation = incarnation
+                    incarnation.open()
+                    self._start_monitors(incarnation)
+                    if not await incarnation.ended:
                         return
                 if prepared := await asyncio.to_thread(self._prepare_to_rejoin):
                     files, address = prepared
 
     def _machine(self, address: str) -> Machine:
-        join = {
-            "type": "node.joined",
-            "node": self._name,
-            "address": address,
-            "resources": all_in_units(self._capacity),
-            "labels": self._gpus.labels() | self._settings.labels,
-            "taints": self._settings.taints,
-        }
         cpus = self._capacity["cpu"] // MILLI
-        return Machine(join, slots=max(256, 2 * cpus), weightless_slots=min(max(32, 4 * cpus), 128))
+        machine = Machine({"tasks": max(256, 2 * cpus), "zero_resource_tasks": min(max(32, 4 * cpus), 128)})
+        machine.join(
+            {
+                "type": "node.joined",
+                "node": self._name,
+                "address": address,
+                "resources": all_in_units(self._capacity),
+                "labels": self._gpus.labels() | self._settings.labels,
+                "taints": self._settings.taints,
+            }
+        )
+        return machine
 
     def _signalled(self, event: Callable[[Machine], None]) -> None:
         impatient = self._leaving or event is Machine.suspended
         self._leaving = True
-        if life := self._life:
-            life.tell(event)
+        if incarnation := self._incarnation:
+            incarnation.tell(event)
             if impatient:
-                life.loop.call_later(SHUTDOWN_GRACE_S + LAST_REPORTS_S, life.abandon)
+                incarnation.loop.call_later(SHUTDOWN_GRACE_S + LAST_REPORTS_S, incarnation.abandon)
 
     def _answer(self, question: RpcRequest) -> RpcResponse | None:
         if "rival_of" in question:
             return None if question["rival_of"] == self._token else RpcResponse({})
-        return answer_about_output(question, self._life.files, self._running) if self._life else None
+        return answer_about_output(question, self._incarnation.files, self._running) if self._incarnation else None
 
     def _running(self) -> set[Attempt]:
         """What has begun or may yet. Other threads call this, so it reads copies."""
-        works = self._life.machine.works() if self._life else ()
-        return {attempt_of_task(work, task) for work in works for task in list(work.tasks.values())}
+        launches = self._incarnation.machine.launches() if self._incarnation else ()
+        return {attempt_of_task(launch, task) for launch in launches for task in list(launch.tasks.values())}
 
-    def _start_chores(self, life: Incarnation) -> None:
-        def repeat(chore: Callable[[Incarnation], None], every_s: float) -> None:
-            while not life.ended.done():
+    def _start_monitors(self, incarnation: Incarnation) -> None:
+        def repeat(monitor: Callable[[Incarnation], None], every_s: float) -> None:
+            while not incarnation.ended.done():
                 with suppress(OSError):
-                    chore(life)
+                    monitor(incarnation)
                 time.sleep(every_s)
 
-        chores = [(self._measure_memory, MEASURE_MEMORY_EVERY_S), (self._sweep_output, SWEEP_OUTPUT_EVERY_S)]
-        for chore in chores + ([(self._look_at_gpus, LOOK_AT_GPUS_EVERY_S)] if self._gpus.real else []):
-            threading.Thread(target=repeat, args=chore, name=f"cohortq{chore[0].__name__}", daemon=True).start()
+        monitors = [(self._measure_memory, MEASURE_MEMORY_EVERY_S), (self._sweep_output, SWEEP_OUTPUT_EVERY_S)]
+        for monitor in monitors + ([(self._look_at_gpus, LOOK_AT_GPUS_EVERY_S)] if self._gpus.real else []):
+            threading.Thread(target=repeat, args=monitor, name=f"cohortq{monitor[0].__name__}", daemon=True).start()
 
-    def _measure_memory(self, life: Incarnation) -> None:
-        for work, slot in list(life.slots.items()):
-            task, process, limit = work.running, slot.process, work.order["amounts"].get("memory")
+    def _measure_memory(self, incarnation: Incarnation) -> None:
+        for launch, slot in list(incarnation.slots.items()):
+            task, process, limit = launch.running, slot.process, launch.order["amounts"].get("memory")
             if task and limit and isinstance(process, GuardedProcess) and (guard := process.guard):
-                life.tell_from_thread(Machine.memory_measured, work, task, tree_bytes(guard.process.pid, limit))
+                incarnation.tell_from_thread(
+                    Machine.memory_measured, launch, task, tree_bytes(guard.process.pid, limit)
+                )
 
-    def _look_at_gpus(self, life: Incarnation) -> None:
-        ours = {device for work in life.machine.works() for device in work.order["devices"]}
-        life.tell_from_thread(Machine.gpus_measured, self._gpus.filled(), ours)
+    def _look_at_gpus(self, incarnation: Incarnation) -> None:
+        ours = {device for launch in incarnation.machine.launches() for device in launch.order["devices"]}
+        incarnation.tell_from_thread(Machine.gpus_measured, self._gpus.filled(), ours)
 
-    def _sweep_output(self, life: Incarnation) -> None:
-        running = set(map(life.files.stem, self._running()))
-        life.files.sweep(self._settings.keep_output_s, self._settings.keep_output_bytes, running)
+    def _sweep_output(self, incarnation: Incarnation) -> None:
+        running = set(map(incarnation.files.stem, self._running()))
+        incarnation.files.sweep(self._settings.keep_output_s, self._settings.keep_output_bytes, running)

@@ -52,7 +52,7 @@ def _jobs_in(document: Document, flags: JobFlags) -> list[FileJob]:
             try:
                 checked = Submit.model_validate(written)
             except ValidationError as error:
-                problem = first_problem(error, Submit)
+                problem = first_problem(error, Submit.model_fields)
                 raise BadField(("jobs", number, *problem.path), problem.problem) from None
             given = {field: value for field, value in written.items() if value is not None}
             if checked.chdir:

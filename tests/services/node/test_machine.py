@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from cohortq.events.reports import REPORTS
+from cohortq.services.intake.node_reports import validated_report
 from cohortq.services.node import instructions as do
 from cohortq.services.node.machine import Machine
 
@@ -19,8 +19,9 @@ def start(grant, indexes=(0,), workload="7", **fields):
 
 
 class Node(Machine):
-    def __init__(self, slots=8, weightless_slots=2):
-        super().__init__(JOIN, slots, weightless_slots)
+    def __init__(self, slots=8):
+        super().__init__({"tasks": slots, "zero_resource_tasks": 2})
+        self.join(JOIN)
         self.ordered({"order": "welcome"})
         self.reports(), self.told()
 
@@ -32,16 +33,16 @@ class Node(Machine):
     def reports(self, *fields):
         reports = self.outbox.take()
         for report in reports:
-            REPORTS[report["type"]].model_validate(report)
+            assert validated_report(report["type"], report) == report
         return [tuple(map(report.get, ("type", *fields))) for report in reports]
 
     def begin(self, order):
         """Start the order's first task."""
         self.ordered(order)
-        [(work, tasks)] = self.told(do.RunTasks)
-        self.task_started(work, tasks[0])
+        [(launch, tasks)] = self.told(do.RunTasks)
+        self.task_started(launch, tasks[0])
         self.reports()
-        return work, tasks
+        return launch, tasks
 
 
 @pytest.fixture
@@ -49,49 +50,55 @@ def node():
     return Node()
 
 
+def test_a_join_says_how_many_tasks_the_node_can_run_at_once():
+    machine = Machine(slots := {"tasks": 8, "zero_resource_tasks": 2})
+    machine.join(JOIN)
+    assert machine.outbox.take() == [JOIN | {"slots": slots}]
+
+
 def test_the_successes_of_a_lease_share_one_report_which_follows_their_starts(node):
-    work, tasks = node.begin(start(1, range(3)))
-    node.task_finished(work, tasks[0], 0, 0.5)
+    launch, tasks = node.begin(start(1, range(3)))
+    node.task_finished(launch, tasks[0], 0, 0.5)
     assert not node.outbox.urgent
     for task in tasks[1:]:
-        node.task_started(work, task)
-        node.task_finished(work, task, 0, 0.25)
+        node.task_started(launch, task)
+        node.task_finished(launch, task, 0, 0.25)
     assert node.outbox.urgent
     assert node.reports("indexes", "seconds") == [("task.started", [1, 2], None), ("task.finished", [0, 1, 2], 1.0)]
 
 
 def test_a_lease_that_runs_out_returns_what_has_not_begun_and_lets_the_running_task_be(node):
-    work, tasks = node.begin(start(1, range(3), lease_s=0.25))
+    launch, tasks = node.begin(start(1, range(3), lease_s=0.25))
     [alarm] = node.told()
     node.alarm_rang(alarm)
-    assert node.told() == [do.Recall(work)]
-    node.tasks_returned(work, tasks[1:])
+    assert node.told() == [do.Recall(launch)]
+    node.tasks_returned(launch, tasks[1:])
     assert node.reports("indexes") == [("lease.returned", [1, 2])]
     assert node.told() == []
 
 
 def test_a_stop_signals_only_once_no_other_task_can_take_the_process(node):
-    work, tasks = node.begin(start(1, range(2)))
+    launch, tasks = node.begin(start(1, range(2)))
     node.ordered({"order": "stop", "grant": 1})
-    assert node.told() == [do.Recall(work)]
-    node.tasks_returned(work, tasks[1:])
-    assert node.told() == [do.Signal(work, 30)]
-    node.task_finished(work, tasks[0], 0, 1, "stopped")
+    assert node.told() == [do.Recall(launch)]
+    node.tasks_returned(launch, tasks[1:])
+    assert node.told() == [do.StopProcess(launch, 30)]
+    node.task_finished(launch, tasks[0], 0, 1, "stopped")
     assert node.reports("exit_code", "ending") == [("lease.returned", None, None), ("task.finished", 0, "stopped")]
 
 
 def test_a_task_that_ended_before_its_stop_keeps_its_outcome(node):
-    work, [task] = node.begin(start(1))
+    launch, [task] = node.begin(start(1))
     node.ordered({"order": "stop", "grant": 1})
-    node.task_finished(work, task, 3, 1)
+    node.task_finished(launch, task, 3, 1)
     assert node.reports("exit_code", "ending") == [("task.finished", 3, None)]
 
 
 def test_a_stop_for_a_later_task_spares_the_running_one(node):
-    work, tasks = node.begin(start(1, range(2)))
+    launch, tasks = node.begin(start(1, range(2)))
     node.ordered({"order": "stop", "grant": 1, "workload": "7", "indexes": [1]})
-    node.tasks_returned(work, tasks[1:])
-    assert node.told(do.Signal) == []
+    node.tasks_returned(launch, tasks[1:])
+    assert node.told(do.StopProcess) == []
 
 
 def test_a_stop_for_unknown_work_does_nothing(node):
@@ -102,52 +109,52 @@ def test_a_stop_for_unknown_work_does_nothing(node):
 
 
 def test_a_time_limit_ends_its_own_task_and_never_the_next(node):
-    work, tasks = node.begin(start(1, range(2), time_s=90))
+    launch, tasks = node.begin(start(1, range(2), time_s=90))
     [first_limit] = node.told()
-    node.task_finished(work, tasks[0], 0, 90)
-    node.task_started(work, tasks[1])
+    node.task_finished(launch, tasks[0], 0, 90)
+    node.task_started(launch, tasks[1])
     [second_limit] = node.told()
     node.reports()
     node.alarm_rang(first_limit)
     assert node.told() == []
     node.alarm_rang(second_limit)
-    node.task_finished(work, tasks[1], 143, 90, "stopped")
-    assert node.reports("ending", "reason") == [("task.finished", "timeout", "It reached its time limit of 1m 30s.")]
+    node.task_finished(launch, tasks[1], 143, 90, "stopped")
+    assert node.reports("ending") == [("task.finished", "timeout")]
 
 
 def test_too_much_memory_cuts_a_grace_short(node):
-    work, [task] = node.begin(start(1, amounts={"memory": 1000}))
-    node.memory_measured(work, task, 1000)
+    launch, [task] = node.begin(start(1, amounts={"memory": 1000}))
+    node.memory_measured(launch, task, 1000)
     node.ordered({"order": "stop", "grant": 1})
-    node.memory_measured(work, task, 1001)
-    assert node.told(do.Signal) == [do.Signal(work, 30), do.Signal(work, 0)]
+    node.memory_measured(launch, task, 1001)
+    assert node.told(do.StopProcess) == [do.StopProcess(launch, 30), do.StopProcess(launch, 0)]
 
 
 def test_work_that_asks_for_nothing_waits_for_a_slot_and_holds_back_no_other(node):
     for grant in range(1000):
         node.ordered(start(grant, amounts={}))
-    (work, [task]), _ = node.told()
+    (launch, [task]), _ = node.told()
     node.ordered(start(1000))
     node.ordered(start(1001, amounts={}, kind="actor"))
     node.ordered({"order": "stop", "grant": 2})
-    node.task_finished(work, task, 0, 1)
-    assert [run.work.order["grant"] for run in node.told(do.RunTasks)] == [1000, 1001, 3]
+    node.task_finished(launch, task, 0, 1)
+    assert [run.launch.order["grant"] for run in node.told(do.RunTasks)] == [1000, 1001, 3]
     assert node.reports("grant") == [("lease.returned", 2), ("task.finished", 0)]
 
 
 def test_two_ranks_on_one_node_report_and_stop_apart(node):
     ranks = [node.begin(start(1, gang={"rank": rank, "size": 2, "address": "n1", "port": 1})) for rank in (0, 1)]
     node.ordered({"order": "stop", "grant": 1})
-    assert len(node.told(do.Signal)) == 2
-    for work, [task] in ranks:
-        node.task_finished(work, task, 143, 1, "stopped")
+    assert len(node.told(do.StopProcess)) == 2
+    for launch, [task] in ranks:
+        node.task_finished(launch, task, 143, 1, "stopped")
     assert node.reports("rank") == [("task.finished", 0), ("task.finished", 1)]
 
 
 def test_a_node_that_cannot_start_a_job_is_cordoned_first_and_refuses_bundles_until_its_probe_passes(node):
     prepare = {"order": "prepare", "grant": 2, "bundles": [0]}
-    work, [task] = node.begin(start(1))
-    node.task_finished(work, task, None, 0, "node_fault", "No space left.")
+    launch, [task] = node.begin(start(1))
+    node.task_finished(launch, task, None, 0, "node_fault", "No space left.")
     node.ordered(prepare)
     node.probed("No space left.")
     assert node.reports() == [("node.cordoned",), ("task.finished",), ("bundle.refused",)]
@@ -166,25 +173,25 @@ def test_a_draining_node_runs_what_was_on_its_way_before_it_leaves(node):
     node.interrupted()
     node.ordered({"order": "prepare", "grant": 2, "bundles": [0]})
     assert node.reports() == [("node.cordoned",), ("bundle.refused",)]
-    work, [task] = node.begin(start(1))
+    launch, [task] = node.begin(start(1))
     node.ordered({"order": "cordoned"})
-    assert node.told(do.End) == []
-    node.task_finished(work, task, 0, 1)
+    assert node.told(do.EndIncarnation) == []
+    node.task_finished(launch, task, 0, 1)
     assert node.reports() == [("task.finished",), ("node.left",)]
-    assert node.told(do.End) == [do.End(rejoin=False)]
+    assert node.told(do.EndIncarnation) == [do.EndIncarnation(rejoin=False)]
 
 
 def test_an_idle_node_drains_with_no_scheduler(node):
     node.interrupted()
     node.alarm_rang(*node.told(do.Alarm))
-    assert node.told() == [do.End(rejoin=False)]
+    assert node.told() == [do.EndIncarnation(rejoin=False)]
 
 
 def test_what_a_second_interrupt_kills_is_lost_and_not_failed(node):
-    work, [task] = node.begin(start(1))
+    launch, [task] = node.begin(start(1))
     node.interrupted()
     node.interrupted()
-    node.task_finished(work, task, 143, 1, "stopped")
+    node.task_finished(launch, task, 143, 1, "stopped")
     assert node.reports("ending") == [("node.cordoned", None), ("task.finished", "lost"), ("node.left", None)]
 
 
@@ -194,17 +201,17 @@ def test_a_suspended_node_reports_real_outcomes_only_and_does_not_leave(node):
     node.task_finished(first, killed, 143, 1, "stopped")
     node.task_finished(second, done, 0, 1)
     assert node.reports("grant") == [("node.cordoned", None), ("task.finished", 2)]
-    assert node.told(do.End) == [do.End(rejoin=False)]
+    assert node.told(do.EndIncarnation) == [do.EndIncarnation(rejoin=False)]
 
 
 def test_a_dismissed_node_names_and_kills_its_attempts_before_it_joins_again(node):
-    work, [task] = node.begin(start(1))
+    launch, [task] = node.begin(start(1))
     node.ordered({"order": "dismissed"})
     said, _, signal = node.told()
     assert "job 7 index 0 attempt 1" in said.text
-    assert signal == do.Signal(work, 0)
-    node.task_finished(work, task, 137, 1, "stopped")
-    assert node.told(do.End) == [do.End(rejoin=True)]
+    assert signal == do.StopProcess(launch, 0)
+    node.task_finished(launch, task, 137, 1, "stopped")
+    assert node.told(do.EndIncarnation) == [do.EndIncarnation(rejoin=True)]
     assert node.reports() == [("node.left",)]
 
 
@@ -216,19 +223,21 @@ def test_every_task_is_reported_exactly_once_whatever_comes_between(seed):
     def advance():
         for instruction in node.told():
             match instruction:
-                case do.RunTasks(work, tasks):
-                    unbegun[work] = tasks
-                case do.Recall(work):
-                    node.tasks_returned(work, unbegun[work])
-                    unbegun[work] = []
+                case do.RunTasks(launch, tasks):
+                    unbegun[launch] = tasks
+                case do.Recall(launch):
+                    node.tasks_returned(launch, unbegun[launch])
+                    unbegun[launch] = []
                 case do.Alarm():
                     alarms.append(instruction)
-        if busy := [work for work in unbegun if work.tasks]:
-            if (work := chance.choice(busy)).running:
-                ending = "stopped" if work.signalled_grace_s is not None else chance.choice([None, None, "node_fault"])
-                node.task_finished(work, work.running, chance.randrange(2), 1, ending)
+        if busy := [launch for launch in unbegun if launch.tasks]:
+            if (launch := chance.choice(busy)).running:
+                ending = (
+                    "stopped" if launch.signalled_grace_s is not None else chance.choice([None, None, "node_fault"])
+                )
+                node.task_finished(launch, launch.running, chance.randrange(2), 1, ending)
             else:
-                node.task_started(work, unbegun[work].pop(0))
+                node.task_started(launch, unbegun[launch].pop(0))
 
     for grant in range(60):
         indexes = range(chance.randint(1, 4))
@@ -239,7 +248,7 @@ def test_every_task_is_reported_exactly_once_whatever_comes_between(seed):
         node.ordered({"order": "stop", "grant": chance.randrange(grant + 9), "indexes": [chance.randrange(4)]})
         if alarms:
             node.alarm_rang(alarms.pop(chance.randrange(len(alarms))))
-    while any(node.works()):
+    while any(node.launches()):
         advance()
     for kind, grant, indexes in node.reports("grant", "indexes"):
         if kind in ("task.finished", "lease.returned"):
