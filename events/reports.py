@@ -65,13 +65,18 @@ class GpusOccupied(TypedDict):
     devices: list[_Count]
 
 
-class Vote(TypedDict):
-    """The answer to a `prepare` order."""
-
-    type: Literal["bundle.prepared", "bundle.refused"]
+class _AboutBundles(TypedDict):
     grant: _Grant
     bundles: list[_Count]
+
+
+class Prepared(_AboutBundles):
+    type: Literal["bundle.prepared"]
     port: NotRequired[_Count]
+
+
+class PrepareRefused(_AboutBundles):
+    type: Literal["bundle.refused"]
     reason: NotRequired[_Text]
 
 
@@ -100,5 +105,6 @@ class Finished(_AboutTasks):
     reason: NotRequired[_Text]
 
 
+Vote = Prepared | PrepareRefused  # The answer to a `prepare` order.
 TaskReport = Started | Returned | Finished
 Report = Join | Left | Cordon | GpusOccupied | Vote | TaskReport

@@ -98,14 +98,25 @@ def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Event]
         for number, placement in placements
         if placement and placement.node is node and placement.phase == "placed"
     ]
-    vote: log.BundlesPrepared = {
+    if not bundles:
+        return []
+    if report["type"] == "bundle.prepared":
+        prepared: log.BundlesPrepared = {
+            **_UNSTAMPED,
+            **report,
+            "workload": grant.workload,
+            "bundles": bundles,
+            "node": node.name,
+        }
+        return [prepared]
+    refused: log.BundlesRefused = {
         **_UNSTAMPED,
         **report,
         "workload": grant.workload,
         "bundles": bundles,
         "node": node.name,
     }
-    return [vote] if bundles else []
+    return [refused]
 
 
 def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> list[log.Event]:
