@@ -244,5 +244,5 @@ def test_a_users_projection_sees_each_event_once_and_is_rebuilt_after_a_cut(link
 
 
 def test_a_follower_that_is_no_longer_wanted_ends_though_the_log_is_still(link, monkeypatch):
-    monkeypatch.setattr("cohortq.workers.access.history.live.LONGEST_BLOCK_S", 0.01)
+    monkeypatch.setattr("cohortq.workers.access.history.follower.LONGEST_BLOCK_S", 0.01)
     assert list(follow_log(link, wanted=iter([True, False]).__next__)) == []
