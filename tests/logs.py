@@ -1,7 +1,7 @@
 """Logs to test with, made by the real core on the virtual cluster."""
 
 import random
-from collections.abc import Mapping
+from collections import Counter
 from itertools import groupby
 from operator import itemgetter
 
@@ -9,12 +9,17 @@ import orjson
 
 from cohortq.events.codec import Position, decode, encode
 from cohortq.events.log import LOG_FORMAT
+from cohortq.projections.state.keyed_heap import KeyedHeap
+from cohortq.projections.state.quotas import Cohort
 from cohortq.services.lifecycle.reactions import record_fact
 from cohortq.services.passes.current import RULES
 from cohortq.services.simulation import Run, VirtualCluster
 
 BEGAN_AT = 1_800_000_000.0
 STRATEGIES = ("StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill")
+# The attributes that only serve to cache what the rest of the state implies, and the dicts whose order means nothing.
+CACHES = {"options", "by_priority", "could_hold", "_changed", "_filed", "_alike", "_with_free", "books_version"}
+_ONLY_LOOKED_UP = {"used", "preferring"}
 
 
 def new_cluster(**options):
@@ -107,29 +112,41 @@ def export(path, events):
     return path
 
 
-def portrait(root, *, sharing=False):
-    """Everything that an object leads to, in order, as plain data. It knows no class, so it can't miss a field."""
+def attributes_of(record):
+    return [name for kind in type(record).__mro__ for name in getattr(kind, "__slots__", ())] or list(vars(record))
+
+
+def portrait(root, visit=lambda record: None):
+    """All that a state leads to, as plain data that is equal for states that must lead to the same decisions.
+
+    It finds attributes by itself, so it can't miss one. `visit` is called with each object that has attributes.
+    """
     numbers, found = {}, []
 
     def mention(value):
-        if isinstance(value, tuple):
-            return type(value), list(map(mention, value))
-        if isinstance(value, str | bytes | int | float | range | frozenset | None):
+        if isinstance(value, str | bytes | int | float | range | frozenset | set | None):
             return type(value), value
-        if isinstance(value, list | dict | set) and not sharing:
-            return contents(value)
+        if isinstance(value, Counter):
+            return +value
+        if isinstance(value, dict):
+            return [mention(item) for item in value.items() if item[0] != "crc"] or mention(None)
+        if isinstance(value, list | tuple):
+            return type(value), list(map(mention, value))
         if id(value) not in numbers:
             numbers[id(value)] = len(found)
             found.append(value)
         return numbers[id(value)]
 
-    def contents(value):
-        if isinstance(value, set):
-            return value
-        if isinstance(value, list | dict):
-            return type(value), list(map(mention, value.items() if isinstance(value, Mapping) else value))
-        names = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())] or vars(value)
-        return type(value), {name: mention(getattr(value, name)) for name in names}
+    def contents(record):
+        visit(record)
+        if isinstance(record, KeyedHeap):
+            return mention(list(record.in_order()))
+        values = {name: getattr(record, name) for name in attributes_of(record) if name not in CACHES}
+        if isinstance(record, Cohort):  # Only a queue's zeros show anywhere.
+            values["used"] = Counter(record.used)
+        for name in values.keys() & _ONLY_LOOKED_UP:
+            values[name] = type(values[name])(dict(sorted(values[name].items())))
+        return type(record), {name: mention(value) for name, value in values.items()}
 
     mention(root)
-    return [contents(value) for value in found]
+    return [contents(record) for record in found]

@@ -171,12 +171,12 @@ def grant_stopped(cluster: Cluster, event: log.GrantStopped | log.WorkloadPreemp
     _release(cluster, grant)
     grant.stopped = event["reason"]
     cluster.exiting[grant.id] = grant
-    _count_as_leaving(grant, 1)
+    count_as_exiting(grant, 1)
     if event["type"] == "workload.preempted" and grant.queue:
         grant.queue.tree.shielded_tasks.update(grant.tasks)
 
 
-def _count_as_leaving(grant: Grant, sign: int) -> None:
+def count_as_exiting(grant: Grant, sign: int) -> None:
     if grant.queue:
         grant.queue.exiting += sign
     for placement in filter(None, grant.placements):
@@ -208,7 +208,7 @@ def grant_ended(cluster: Cluster, event: log.GrantEnded) -> None:
 def _end(cluster: Cluster, grant: Grant) -> None:
     if grant.stopped:
         del cluster.exiting[grant.id]
-        _count_as_leaving(grant, -1)
+        count_as_exiting(grant, -1)
     else:
         _release(cluster, grant)
     for placement in filter(None, grant.placements):

@@ -6,21 +6,19 @@ from ...events import log
 from ...events.values.amounts import GPU
 from ..state.cluster import ENDED_KEPT, Cluster, Ended
 from ..state.parked import Parking
-from ..state.task_ranges import TaskRanges
+from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.workloads import AttemptCounts, Workload
-
-_ONE_TASK = [range(1)]
 
 
 def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     workload_id, seq = event["workload"], event["seq"]
     shape = cluster.use_shape(event)
-    todo, tasks = TaskRanges(_ONE_TASK), 1
+    todo, tasks = TaskRanges(ONE_TASK), 1
     if "array" in event:
         todo = TaskRanges(range(*span) for span in reversed(event["array"]))
         tasks = sum(map(len, todo))
     program = bytes(memoryview(orjson.dumps(event.get("program", {}))))  # The copy sheds orjson's spare buffer.
-    workload = cluster.workloads[workload_id] = Workload(
+    workload = Workload(
         workload_id,
         shape,
         event.get("name"),
@@ -41,25 +39,32 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         tasks,
         tasks,
     )
-    shape.waiting_tasks += tasks
     if GPU in shape.request:
         for resource, amount in shape.request.items():
             cluster.gpu_demand[resource] += amount
     if workload.name:
         cluster.names[workload.name] = workload_id
-    if workload.key:
-        cluster.live_keys[workload.key] = workload_id
-    if workload.client and not workload.detached:
-        cluster.clients.setdefault(workload.client, {})[workload_id] = None
-    if "group" in event and (group := cluster.workloads.get(event["group"])):
-        group.members = group.members or {}
-        group.members[workload_id] = None
     for name in event.get("after", ()):
         if dependency := cluster.workloads.get(name):
             dependency.dependants = dependency.dependants or {}
             dependency.dependants[workload_id] = None
             workload.blockers += 1
+    add_workload(cluster, workload)
     cluster.waiting.line_up(workload)
+
+
+def add_workload(cluster: Cluster, workload: Workload) -> None:
+    """Enter a new or restored workload in the cluster and its indexes."""
+    workload_id, shape = workload.id, workload.shape
+    cluster.workloads[workload_id] = workload
+    shape.waiting_tasks += workload.waiting_tasks
+    if workload.key:
+        cluster.live_keys[workload.key] = workload_id
+    if workload.client and not workload.detached:
+        cluster.clients.setdefault(workload.client, {})[workload_id] = None
+    if "group" in shape.requirements and (group := cluster.workloads.get(shape.requirements["group"])):
+        group.members = group.members or {}
+        group.members[workload_id] = None
 
 
 def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:

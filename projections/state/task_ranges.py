@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+ONE_TASK = [range(1)]  # What a workload that is no array has to start.
+
 
 class TaskRanges(list[range]):
     """A stack of ranges. The last one starts first."""

@@ -36,8 +36,12 @@ class Waiting:
         if not leave and workload.startable:
             balanced = shape.queue and shape.queue.spec["strategy"] == "BalancedFIFO"
             turn = workload.enqueued if balanced else workload.submitted
-        if turn == workload.turn:
-            return
+        if turn != workload.turn:
+            self.set_turn(workload, turn)
+
+    def set_turn(self, workload: Workload, turn: int) -> None:
+        """Move a workload to this place in its shape's line, or with 0, out of the line."""
+        shape = workload.shape
         if workload.turn:
             shape.waiting.drop(workload.turn)
         if turn:

@@ -1,0 +1,193 @@
+"""From a cluster to the records of a snapshot."""
+
+from collections.abc import Iterator, Mapping
+
+from ...events.log import Wake
+from ..state.cluster import Cluster
+from ..state.nodes import Node
+from ..state.parked import ParkedShapes
+from ..state.quota_book import QuotaBook
+from ..state.task_ranges import ONE_TASK
+from ..state.workloads import Grant, Queue, Shape, Workload
+from . import schema
+
+_ShapeRows = Mapping[Shape, int]
+
+
+def capture(cluster: Cluster) -> schema.Tables:
+    """The cluster must not change until the tables have been read."""
+    book, pause = cluster.quotas, cluster.paused
+    shape_rows = {shape: row for row, shape in enumerate(cluster.shapes.values())}
+    return schema.Tables(
+        cluster=[_cluster(cluster)],
+        pause=[schema.StoredPause(pause.seq, [*pause.workloads], [*pause.queues], [*pause.nodes])] if pause else [],
+        quotas=[_quotas(book)],
+        queues=(_queue(book, queue) for queue in book.queues.values()),
+        nodes=_nodes(cluster),
+        shapes=map(_shape, shape_rows),
+        workloads=(_workload(workload, shape_rows) for workload in cluster.workloads.values()),
+        attempts=_attempts(cluster),
+        endings=(schema.StoredEnding(each, ended.name, ended.outcome) for each, ended in cluster.ended.items()),
+        grants=(_grant(grant, shape_rows) for grant in cluster.grants.values()),
+        placements=_placements(cluster),
+        order=[_order(cluster, shape_rows)],
+    )
+
+
+def _cluster(cluster: Cluster) -> schema.StoredCluster:
+    return schema.StoredCluster(
+        seq=cluster.seq,
+        time=cluster.now,
+        rules=cluster.rules,
+        latest_by_name=cluster.names,
+        spent_keys=dict(cluster.spent_keys),
+        gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
+    )
+
+
+def _quotas(book: QuotaBook) -> schema.StoredQuotas:
+    return schema.StoredQuotas(
+        flavors=book.flavors,
+        cohorts=book.cohort_specs,
+        local_queues=book.local_queues,
+        priority_classes=book.priority_classes,
+        fair_sharing=book.fair_sharing,
+    )
+
+
+def _queue(book: QuotaBook, queue: Queue) -> schema.StoredQueue:
+    return schema.StoredQueue(
+        name=queue.name,
+        spec=queue.spec,
+        declared=queue.name in book.declared,
+        deleted=queue.deleted,
+        ever_used=sorted(queue.used),
+        shielded_tasks=sorted(queue.tree.shielded_tasks) if queue is queue.tree.queues[0] else [],
+    )
+
+
+def _nodes(cluster: Cluster) -> Iterator[schema.StoredNode]:
+    known = cluster.nodes.by_number
+    in_use = {each.node.number: each.node for grant in cluster.grants.values() for each in grant.placements if each}
+    return (_node(node, number in known) for number, node in sorted((in_use | known).items()))
+
+
+def _node(node: Node, is_known: bool) -> schema.StoredNode:
+    return schema.StoredNode(
+        number=node.number,
+        name=node.name,
+        incarnation=node.incarnation,
+        address=node.address,
+        capacity=node.capacity,
+        labels=node.labels,
+        taints=node.taints,
+        state="forgotten" if not is_known else "alive" if node.alive else "dead",
+        cordons=node.cordons,
+        gpus_ever=len(node.devices),
+        occupied_gpus=sorted(node.occupied),
+    )
+
+
+def _shape(shape: Shape) -> schema.StoredShape:
+    parking = shape.parking
+    return schema.StoredShape(
+        requirements=shape.requirements,
+        priority=shape.priority,
+        parked_for=parking.reason if parking else None,
+        wakes=list(parking.wakes) if parking else [],
+        never_fits=bool(parking and parking.never),
+        reserves=bool(parking and parking.reserves),
+        reserved_seq=shape.reserved_seq,
+        task_s=shape.task_s,
+    )
+
+
+def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorkload:
+    ranges = workload.unstarted
+    return schema.StoredWorkload(
+        id=workload.id,
+        shape=shape_rows[workload.shape],
+        name=workload.name,
+        user=workload.user,
+        key=workload.key,
+        client=workload.client,
+        detached=workload.detached,
+        program=workload.program.decode(),
+        each=workload.each,
+        throttle=workload.throttle,
+        retries=workload.retries,
+        restarts=workload.restarts,
+        on_hold=workload.on_hold,
+        enqueued_seq=workload.enqueued,
+        enqueued_at=workload.since,
+        turn=workload.turn,
+        unstarted=None if ranges == ONE_TASK else [(each.start, each.stop, each.step) for each in ranges],
+        unmet_dependencies=workload.blockers,
+        failure=workload.failure,
+        grants=list(workload.grants) if workload.grants else None,
+        dependants=list(workload.dependants) if workload.dependants else None,
+    )
+
+
+def _attempts(cluster: Cluster) -> Iterator[schema.StoredAttempts]:
+    for workload in cluster.workloads.values():
+        if workload.attempt_counts:
+            for index, counts in workload.attempt_counts.items():
+                yield schema.StoredAttempts(workload.id, index, counts.attempts, counts.retries, counts.restarts)
+
+
+def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
+    return schema.StoredGrant(
+        id=grant.id,
+        workload=grant.workload,
+        shape=shape_rows[grant.shape],
+        queue=grant.queue.name if grant.queue else None,
+        flavors=grant.flavors,
+        tasks=[(workload_id, index, state) for (workload_id, index), state in grant.tasks.items()],
+        admitted_at=grant.admitted_at,
+        awaiting_exit=grant.awaiting_exit,
+        stopped=grant.stopped,
+        ends_at=grant.ends_at,
+        deadlines=grant.deadlines or {},
+        running_ranks=None if grant.ranks is None else sorted(grant.ranks),
+        failed_rank=grant.failure,
+        port=grant.port,
+        lost_bundle_at=grant.lost_bundle_at,
+    )
+
+
+def _placements(cluster: Cluster) -> Iterator[schema.StoredPlacement]:
+    group_bundles = {}  # By the room inside each. A group's grant is older than those of the work in it.
+    for grant in cluster.grants.values():
+        for bundle, placement in enumerate(grant.placements):
+            if placement is None:
+                continue
+            if placement.inside:
+                group_bundles[placement.inside] = grant.id, bundle
+            yield schema.StoredPlacement(
+                grant=grant.id,
+                bundle=bundle,
+                node=placement.node.number,
+                gpus=placement.devices,
+                phase=placement.phase,
+                drawn_from=None if placement.in_bundle is None else group_bundles[placement.room],
+            )
+
+
+def _order(cluster: Cluster, shape_rows: _ShapeRows) -> schema.StoredOrder:
+    def by_wake(parked: Mapping[Wake, ParkedShapes[Shape]]) -> dict[Wake, list[int]]:
+        return {wake: [shape_rows[shape] for shape in each.shapes] for wake, each in parked.items()}
+
+    return schema.StoredOrder(
+        parked=by_wake(cluster.waiting.parked),
+        parked_by_queue={name: by_wake(queue.parked) for name, queue in cluster.quotas.queues.items()},
+        parked_by_group={
+            group: [shape_rows[shape] for shape in shapes] for group, shapes in cluster.waiting.parked_in_group.items()
+        },
+        queues_wanting_room=[queue.name for queue in cluster.waiting.wanting_room],
+        grants_by_node={name: list(node.grants) for name, node in cluster.nodes.by_name.items()},
+        grants_awaiting_exit=list(cluster.awaiting_exit),
+        grants_exiting=list(cluster.exiting),
+        incomplete_groups=list(cluster.incomplete_groups),
+        clients=list(cluster.clients),
+    )

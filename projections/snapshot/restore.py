@@ -1,0 +1,223 @@
+"""From the records of a snapshot to a cluster, with its indexes, heaps, books and counters rebuilt."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
+from typing import TypeVar
+
+from ...events.log import Wake
+from ..fold.grants import count_as_exiting, set_deadline
+from ..fold.workloads import add_workload
+from ..state.cluster import Cluster, Ended, Pause
+from ..state.node_index import Nodes
+from ..state.nodes import Node, Room, room_of
+from ..state.parked import ParkedShapes, Parking
+from ..state.quota_book import QuotaBook
+from ..state.task_ranges import ONE_TASK, TaskRanges
+from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Queue, Shape, Workload
+from . import schema
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def restore(tables: schema.Tables) -> Cluster:
+    cluster = _cluster(tables)
+    _restore_quotas(cluster.quotas, tables)
+    nodes = {record.number: _node(cluster, record) for record in tables.nodes}
+    stored_shapes = list(tables.shapes)
+    shapes = [_shape(cluster, record) for record in stored_shapes]
+    for grant in tables.grants:
+        cluster.grants[grant.id] = _grant(cluster, grant, shapes[grant.shape])
+    for placement in tables.placements:
+        _place(cluster, placement, nodes[placement.node])
+    _restore_workloads(cluster, tables, shapes)
+    for each in cluster.grants.values():
+        _count_grant(cluster, each)
+    # Parking comes last: it depends on which shapes have waiting work, and on what the queues use.
+    for shape, record in zip(shapes, stored_shapes, strict=True):
+        if record.parked_for:
+            parking = Parking(record.parked_for, tuple(record.wakes), record.never_fits, record.reserves)
+            cluster.waiting.park(shape, parking, record.reserved_seq)
+    [order] = tables.order
+    _restore_order(cluster, order, shapes)
+    return cluster
+
+
+def _cluster(tables: schema.Tables) -> Cluster:
+    cluster, [record] = Cluster(), tables.cluster
+    cluster.seq, cluster.now, cluster.rules = record.seq, record.time, record.rules
+    cluster.names = record.latest_by_name
+    cluster.spent_keys.update(record.spent_keys)
+    cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
+    cluster.ended.update((ending.id, Ended(ending.name, ending.outcome)) for ending in tables.endings)
+    for pause in tables.pause:
+        cluster.paused = Pause(pause.seq, tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes))
+    return cluster
+
+
+def _restore_quotas(book: QuotaBook, tables: schema.Tables) -> None:
+    [quotas], queues = tables.quotas, list(tables.queues)
+    book.flavors, book.cohort_specs, book.local_queues = quotas.flavors, quotas.cohorts, quotas.local_queues
+    book.priority_classes, book.fair_sharing = quotas.priority_classes, quotas.fair_sharing
+    book.declared = {record.name for record in queues if record.declared}
+    book.queues = {record.name: Queue(record.name, spec=record.spec, deleted=record.deleted) for record in queues}
+    book.rebuild()
+    for record in queues:
+        queue = book.queues[record.name]
+        for flavor, resource in record.ever_used:
+            queue.used[flavor, resource] = 0
+        queue.tree.shielded_tasks.update((workload_id, index) for workload_id, index in record.shielded_tasks)
+
+
+def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
+    nodes = Nodes() if record.state == "forgotten" else cluster.nodes
+    node = nodes.add(record.name, record.number, record.incarnation, record.address, record.labels, record.taints)
+    node.devices = dict.fromkeys(range(record.gpus_ever), 0)
+    node.resize(record.capacity)
+    node.cordons, node.occupied = record.cordons, frozenset(record.occupied_gpus)
+    if record.state != "alive":
+        nodes.mark_dead(node)
+    return node
+
+
+def _shape(cluster: Cluster, record: schema.StoredShape) -> Shape:
+    shape = cluster.use_shape(record.requirements)
+    shape.references = 0  # Its workloads and grants are counted as they are restored.
+    shape.priority, shape.reserved_seq, shape.task_s = record.priority, record.reserved_seq, record.task_s
+    return shape
+
+
+def _grant(cluster: Cluster, record: schema.StoredGrant, shape: Shape) -> Grant:
+    grant = Grant(
+        id=record.id,
+        workload=record.workload,
+        shape=shape,
+        queue=None if record.queue is None else cluster.quotas.queues[record.queue],
+        flavors=record.flavors,
+        charge=shape.charge(record.flavors),
+        placements=[None] * len(shape.bundles) if shape.on_nodes else [],
+        tasks={(workload_id, index): state for workload_id, index, state in record.tasks},
+        admitted_at=record.admitted_at,
+        awaiting_exit=record.awaiting_exit,
+        stopped=record.stopped,
+        ends_at=record.ends_at,
+        ranks=None if record.running_ranks is None else set(record.running_ranks),
+        failure=record.failed_rank,
+        port=record.port,
+        lost_bundle_at=record.lost_bundle_at,
+    )
+    for purpose, at in record.deadlines.items():
+        set_deadline(cluster, grant, purpose, at)
+    return grant
+
+
+def _place(cluster: Cluster, record: schema.StoredPlacement, node: Node) -> None:
+    grant = cluster.grants[record.grant]
+    amounts = grant.shape.bundles[record.bundle]
+    room: Room = node
+    in_bundle = None
+    if record.drawn_from:
+        group_grant, in_bundle = record.drawn_from
+        outer = cluster.grants[group_grant].placements[in_bundle]
+        if not (outer and outer.inside):
+            raise ValueError(f"grant {grant.id} is in a bundle that no group holds")
+        room = outer.inside
+    inside = room_of(amounts, record.gpus) if grant.shape.kind == "group" else None
+    grant.placements[record.bundle] = BundlePlacement(node, room, amounts, record.gpus, in_bundle, record.phase, inside)
+    node.grants[grant.id] = None
+
+
+def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence[Shape]) -> None:
+    tasks = [(task[0], state) for grant in cluster.grants.values() for task, state in grant.tasks.items()]
+    granted = Counter(workload_id for workload_id, _ in tasks)
+    voided = Counter(workload_id for workload_id, state in tasks if state == "void")
+    for record in tables.workloads:
+        shape = shapes[record.shape]
+        unstarted, waiting_tasks = TaskRanges(ONE_TASK), 1
+        if record.unstarted is not None:
+            unstarted = TaskRanges(starmap(range, record.unstarted))
+            waiting_tasks = sum(map(len, unstarted))
+        workload = Workload(  # Keywords would make a large snapshot slower to load.
+            record.id,
+            shape,
+            record.name,
+            record.user,
+            record.key,
+            record.client,
+            record.detached,
+            record.program.encode(),
+            record.each,
+            record.throttle,
+            record.retries,
+            record.restarts,
+            record.on_hold,
+            int(record.id),
+            record.enqueued_seq,
+            record.enqueued_at,
+            unstarted,
+            waiting_tasks,
+            waiting_tasks,
+        )
+        workload.blockers = record.unmet_dependencies
+        if record.failure:
+            outcome, exit_code, reason = record.failure
+            workload.failure = outcome, exit_code, reason
+        if record.dependants:
+            workload.dependants = dict.fromkeys(record.dependants)
+        if record.grants:
+            workload.grants = {grant_id: cluster.grants[grant_id] for grant_id in record.grants}
+            workload.granted = granted[workload.id]
+            workload.unfinished += workload.granted - voided[workload.id]
+        shape.references += 1
+        add_workload(cluster, workload)
+        cluster.waiting.set_turn(workload, record.turn)
+    for task in tables.attempts:
+        workload = cluster.workloads[task.workload]
+        workload.attempt_counts = workload.attempt_counts or {}
+        workload.attempt_counts[task.task_index] = AttemptCounts(task.attempts, task.retries, task.restarts)
+
+
+def _count_grant(cluster: Cluster, grant: Grant) -> None:
+    """Enter a grant in the books of its shape, queue and rooms, and in the cluster's indexes."""
+    grant.shape.references += 1
+    if grant.stopped:
+        cluster.exiting[grant.id] = grant
+        count_as_exiting(grant, 1)
+        return
+    grant.shape.running += 1
+    grant.occupy()
+    if grant.queue:
+        grant.queue.add_grant(grant)
+    if grant.awaiting_exit:
+        cluster.awaiting_exit[grant.id] = grant
+    if None in grant.placements:
+        cluster.incomplete_groups[grant.id] = grant
+    if grant.ends_at is not None:
+        cluster.ending.put((grant.ends_at, grant.id), grant)
+
+
+def _restore_order(cluster: Cluster, order: schema.StoredOrder, shapes: Sequence[Shape]) -> None:
+    def reorder_parked(parked: Mapping[Wake, ParkedShapes[Shape]], rows_by_wake: Mapping[Wake, list[int]]) -> None:
+        for wake, rows in rows_by_wake.items():
+            _reorder(parked[wake].shapes, (shapes[row] for row in rows))
+
+    queues = cluster.quotas.queues
+    reorder_parked(cluster.waiting.parked, order.parked)
+    for name, rows_by_wake in order.parked_by_queue.items():
+        reorder_parked(queues[name].parked, rows_by_wake)
+    _reorder(cluster.waiting.parked_in_group, order.parked_by_group)
+    for group, rows in order.parked_by_group.items():
+        _reorder(cluster.waiting.parked_in_group[group], (shapes[row] for row in rows))
+    _reorder(cluster.waiting.wanting_room, (queues[name] for name in order.queues_wanting_room))
+    for name, grant_ids in order.grants_by_node.items():
+        _reorder(cluster.nodes.by_name[name].grants, grant_ids)
+    _reorder(cluster.awaiting_exit, order.grants_awaiting_exit)
+    _reorder(cluster.exiting, order.grants_exiting)
+    _reorder(cluster.incomplete_groups, order.incomplete_groups)
+    _reorder(cluster.clients, order.clients)
+
+
+def _reorder(index: dict[K, V], keys: Iterable[K]) -> None:
+    for key in keys:
+        index[key] = index.pop(key)

@@ -1,0 +1,188 @@
+"""What a snapshot stores: tables of records. The names of the tables and fields below are the stored names.
+
+Only what can't be worked out again is stored. `restore` rebuilds the indexes, heaps, books and counters.
+
+To store something more:
+1. Add a field at the end of its record, or a table at the end of `Tables`. Its default is its value in older snapshots.
+2. Fill it in `capture`, and read it in `restore`.
+3. If the present format has been released, raise `SNAPSHOT_FORMAT`. Either way, run `tests/fixtures/make_fixtures.py`.
+
+Never rename a field here. Values are plain JSON, so a tuple comes back as a list, and the keys of a dict are text.
+Records refer to a workload or a grant by its id, to a queue by its name, to a node by its number, and to a shape by its
+row in `Tables.shapes`. Specs, requirements and programs have the form that they have in the log.
+"""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from ...events.ids import GrantId, WorkloadId
+from ...events.log import Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
+from ...events.quota_specs import FlavorSpec, LocalQueueSpec, MemberSpec, QueueSpec, Taint
+
+SNAPSHOT_FORMAT = 2
+
+
+class StoredCluster(NamedTuple):
+    seq: int
+    time: float
+    rules: int
+    latest_by_name: dict[str, WorkloadId]  # The id of the latest workload of each name.
+    spent_keys: dict[str, WorkloadId | Literal[""]]  # Oldest first, each with the workload that it submitted, if any.
+    gpu_demand: dict[str, str]  # In decimal, as these sums can pass 64 bits.
+
+
+class StoredPause(NamedTuple):
+    """What a pass that was cut had still to try."""
+
+    seq: int
+    workloads: list[WorkloadId]
+    queues: list[str]
+    nodes: list[str]
+
+
+class StoredQuotas(NamedTuple):
+    """The quota objects other than queues."""
+
+    flavors: dict[str, FlavorSpec]
+    cohorts: dict[str, MemberSpec]
+    local_queues: dict[str, LocalQueueSpec]
+    priority_classes: dict[str, int]
+    fair_sharing: bool
+
+
+class StoredQueue(NamedTuple):
+    name: str
+    spec: QueueSpec
+    declared: bool
+    deleted: bool
+    ever_used: list[tuple[str, str]]  # Flavors and resources. Listings go on showing them when their use is 0.
+    shielded_tasks: list[tuple[WorkloadId, int]]  # Those of a whole tree are stored with its first queue.
+
+
+class StoredNode(NamedTuple):
+    number: int
+    name: str
+    incarnation: str
+    address: str
+    capacity: dict[str, int]
+    labels: dict[str, str]
+    taints: list[Taint]
+    state: Literal["alive", "dead", "forgotten"]  # A forgotten node is known only to the grants that were on it.
+    cordons: dict[str, str]
+    gpus_ever: int  # The most GPUs that it has had. Work may still run on one that it no longer offers.
+    occupied_gpus: list[int]
+
+
+class StoredShape(NamedTuple):
+    requirements: Requirements
+    priority: int  # It keeps this number if its priority class is deleted.
+    parked_for: Reason | None
+    wakes: list[Wake]
+    never_fits: bool
+    reserves: bool
+    reserved_seq: int
+    task_s: float | None
+
+
+class StoredWorkload(NamedTuple):
+    """An unfinished workload."""
+
+    id: WorkloadId
+    shape: int
+    name: str | None
+    user: str | None
+    key: str | None
+    client: str | None
+    detached: bool
+    program: str  # As JSON.
+    each: list[str] | None
+    throttle: int | None
+    retries: int
+    restarts: int
+    on_hold: bool
+    enqueued_seq: int
+    enqueued_at: float
+    turn: int  # Its place in its shape's line, or 0. It keeps that place when its queue is deleted.
+    unstarted: list[tuple[int, int, int]] | None  # Ranges, of which the last starts first. None is just the index 0.
+    unmet_dependencies: int
+    failure: tuple[Outcome, int | None, str] | None
+    grants: list[GrantId] | None  # In the order in which they got its tasks.
+    dependants: list[WorkloadId] | None
+
+
+class StoredAttempts(NamedTuple):
+    """What a task that is past its first attempt has used up."""
+
+    workload: WorkloadId
+    task_index: int
+    attempts: int
+    retries: int
+    restarts: int
+
+
+class StoredEnding(NamedTuple):
+    """An ended workload that can still be named in `after`."""
+
+    id: WorkloadId
+    name: str | None
+    outcome: Outcome
+
+
+class StoredGrant(NamedTuple):
+    id: GrantId
+    workload: WorkloadId
+    shape: int
+    queue: str | None
+    flavors: dict[str, str]
+    tasks: list[tuple[WorkloadId, int, Literal["granted", "started", "void"]]]
+    admitted_at: float
+    awaiting_exit: bool
+    stopped: StopReason | None
+    ends_at: float | None
+    deadlines: dict[Literal["prepare", "limit", "min_run"], float]
+    running_ranks: list[int] | None
+    failed_rank: TaskFinished | None
+    port: int
+    lost_bundle_at: float | None
+
+
+class StoredPlacement(NamedTuple):
+    """Where one bundle of a grant is. A lost bundle has no record."""
+
+    grant: GrantId
+    bundle: int
+    node: int
+    gpus: list[int]
+    phase: Literal["placed", "prepared", "committed"]
+    drawn_from: tuple[GrantId, int] | None  # For work in a group: that group's grant, and which of its bundles.
+
+
+class StoredOrder(NamedTuple):
+    """The order in which members entered some indexes. Their members are rebuilt, but a decision may walk them."""
+
+    parked: dict[Wake, list[int]]
+    parked_by_queue: dict[str, dict[Wake, list[int]]]
+    parked_by_group: dict[WorkloadId, list[int]]
+    queues_wanting_room: list[str]
+    grants_by_node: dict[str, list[GrantId]]
+    grants_awaiting_exit: list[GrantId]
+    grants_exiting: list[GrantId]
+    incomplete_groups: list[GrantId]
+    clients: list[str]
+
+
+class Tables(NamedTuple):
+    """Each table can be read only once. Rows are oldest first, except that queues are in the order of their names."""
+
+    cluster: Iterable[StoredCluster]  # One row.
+    pause: Iterable[StoredPause]  # At most one row.
+    quotas: Iterable[StoredQuotas]  # One row.
+    queues: Iterable[StoredQueue]
+    nodes: Iterable[StoredNode]
+    shapes: Iterable[StoredShape]
+    workloads: Iterable[StoredWorkload]
+    attempts: Iterable[StoredAttempts]
+    endings: Iterable[StoredEnding]
+    grants: Iterable[StoredGrant]
+    placements: Iterable[StoredPlacement]
+    order: Iterable[StoredOrder]  # One row.
