@@ -13,4 +13,5 @@ DEPENDENCIES = 10_000
 CONSTRAINTS = 256
 COHORT_DEPTH = 64
 AMOUNT = 1 << 62
+SMALLEST_MEMORY_BYTES = 1 << 20  # No process runs in less, so a smaller request has lost its unit.
 DURATION_S = 100 * 365 * 86_400

@@ -7,25 +7,25 @@ from typing import NamedTuple
 
 from .errors import Refused
 from .log import Event
-from .values.durations import parse_duration
+from .values.durations import parse_duration_with_unit
 
 
 class When(NamedTuple):
-    """A sequence number or a time. With neither, the end of the log."""
+    """A moment in the log: a sequence number or a time. With neither, it is the end of the log."""
 
     seq: float = inf
     time: float = inf
 
     def includes(self, event: Event) -> bool:
-        """Whether the event's pass had begun by then."""
+        """Whether the event's pass had begun by this moment. A pass is one commit, so it counts whole or not at all."""
         return event["pass"] <= self.seq and event["time"] <= self.time
 
     def at_or_after(self, event: Event) -> bool:
-        """Or at it. Unlike `includes`, this can split a pass."""
+        """Whether this moment is at or after the event. Unlike `includes`, this can split a pass."""
         return event["seq"] <= self.seq and event["time"] <= self.time
 
     def at_or_before(self, event: Event) -> bool:
-        """Or at it."""
+        """Whether this moment is at or before the event."""
         return event["seq"] >= self.seq or event["time"] >= self.time
 
 
@@ -33,23 +33,48 @@ LATEST = When()
 
 
 def parse_when(written: str, now: float | None = None) -> When:
-    """Read `1234`, `03:10`, `2h ago`, `now` or ISO 8601. A time of day is the latest one, in the local zone."""
+    """Read `1234`, `03:10`, `2h ago`, `now`, `@1900000000` or ISO 8601.
+
+    A time of day is its latest occurrence, in the local zone. A whole number is a sequence number, and the caller must
+    refuse one that the log hasn't reached with `past_the_end`.
+    """
     text = written.strip()
     present = datetime.now() if now is None else datetime.fromtimestamp(now)
-    if re.fullmatch(r"[0-9]{1,18}", text):
+    if re.fullmatch(r"0|[1-9][0-9]{0,17}", text):
         return When(seq=int(text))
+    if re.fullmatch(r"0[0-9]{1,17}", text):
+        raise Refused(f"{text} is ambiguous. For the sequence number, write {int(text)}.{_as_a_time(text)}")
+    if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?|[0-9]{10}\.[0-9]+", text):
+        return When(time=float(text.removeprefix("@")))
     if text.lower() == "now":
         return When(time=present.timestamp())
     if text.lower().endswith("ago"):
-        return When(time=present.timestamp() - parse_duration(text[:-3]))
+        return When(time=present.timestamp() - parse_duration_with_unit(text[:-3]))
     try:
         if re.match(r"[0-9]{1,2}:", text):
             return When(time=_latest(time.fromisoformat(text.upper() if text[2:3] == ":" else f"0{text}"), present))
         return When(time=datetime.fromisoformat(text.upper()).timestamp())
     except (ValueError, OverflowError):
         raise Refused(
-            f"{written[:80]!r} is not a moment. Write a sequence number, 03:10, '2h ago' or 2030-01-31T03:10."
+            f"{written[:80]!r} is not a moment. Write a sequence number, 03:10, '2h ago', 2030-01-31T03:10, "
+            "or @ and seconds since the epoch."
         ) from None
+
+
+def past_the_end(seq: int, last_seq: int) -> Refused:
+    """The refusal of a sequence number that the log hasn't reached. It is often a time, written as digits alone."""
+    return Refused(f"There is no event {seq}, as the log ends at event {last_seq}.{_as_a_time(str(seq))}")
+
+
+def _as_a_time(digits: str) -> str:
+    """A sentence on how to write the time that these digits may stand for, or nothing if they look like none."""
+    if clock := re.fullmatch(r"([01]?[0-9]|2[0-3])([0-5][0-9])([0-5][0-9])?", digits):
+        return f" For the time of day, write {':'.join(filter(None, clock.groups()))}."
+    if date := re.fullmatch(r"(2[0-9]{3})([01][0-9])([0-3][0-9])", digits):
+        return f" For the date, write {'-'.join(date.groups())}."
+    if len(digits) in (10, 13):  # Seconds or milliseconds.
+        return f" For the time since the epoch, write @{digits[:10]}."
+    return ""
 
 
 def _latest(clock: time, present: datetime) -> float:
@@ -59,10 +84,12 @@ def _latest(clock: time, present: datetime) -> float:
 
 
 def format_time(seconds: float) -> str:
-    """In the local zone, and in a form that `parse_when` reads."""
+    """Write a time in the local zone, in a form that `parse_when` reads."""
     return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")
 
 
 class Expired(Refused):
+    """The moment that was asked for is older than the part of the log that is kept."""
+
     def __init__(self, seq: int, seconds: float) -> None:
         super().__init__(f"The log is kept only from event {seq}, at {format_time(seconds)}. The rest has expired.")

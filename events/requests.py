@@ -8,6 +8,7 @@ from . import limits
 from .errors import Refused
 from .log import DEFAULT_RESTARTS, Spread
 from .values.fields import (
+    BadField,
     Bundle,
     Capacity,
     Count,
@@ -23,6 +24,8 @@ from .values.fields import (
     any_case,
 )
 
+VIRTUAL_PROGRAM = "virtual"  # The command or payload of a scenario's workload that names none. It starts no process.
+
 
 def _listed(written: object) -> object:
     return written if isinstance(written, list) else [written]
@@ -35,7 +38,7 @@ def _arguments(written: object) -> object:
 
 
 def _priority(written: object) -> object:
-    """A number, however it is written, or else the name of a priority class."""
+    """Read a priority: a whole number, also as text or a float, or else the name of a priority class."""
     if isinstance(written, str) and written.strip().lstrip("+-").isdecimal() and len(written) < 20:
         written = int(written)
     if isinstance(written, float) and written.is_integer():
@@ -117,6 +120,20 @@ class Submit(Request):
     function: Name | None = None
     client: Name | None = None
     detached: bool = False
+
+    @model_validator(mode="after")
+    def _enough_memory_for_a_process(self) -> Self:
+        for bundle in self.bundles or [self.resources or {}]:
+            if 0 < (asked := bundle.get("memory", 0)) < limits.SMALLEST_MEMORY_BYTES and self._starts_a_process():
+                raise BadField(
+                    ("bundles",) if self.bundles else ("resources", "memory"),
+                    f"{asked:,} bytes of memory are too few to run in, and the least is 1Mi. "
+                    f"A number alone is bytes: for megabytes write {asked}M, and for gigabytes {asked}G.",
+                )
+        return self
+
+    def _starts_a_process(self) -> bool:
+        return (self.command[0] if self.command else self.payload) not in (None, VIRTUAL_PROGRAM)
 
 
 class Cancel(Request):

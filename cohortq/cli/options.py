@@ -1,9 +1,12 @@
 """The flags that most commands share, and the cluster that they lead to."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
+from ..events.errors import Refused
 from .render.terminal import notice
 
 if TYPE_CHECKING:
@@ -32,9 +35,18 @@ def given_url() -> str | None:
 
 
 def given_cluster(*, start: bool = False) -> "Link":
-    """With `start`, the local cluster is started if it is the one meant, and is down."""
+    """Connect to the cluster of `--url` or COHORTQ_URL, or else the local one, which `start` starts if it is down."""
     from ..workers.access.locate import check_cluster, open_cluster
 
     link = open_cluster(given_url(), start=start)
     check_cluster(link, notice)
     return link
+
+
+@contextmanager
+def blaming(flag: str) -> Iterator[None]:
+    """Put the flag's name before any refusal that is raised inside."""
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"--{flag}: {error}") from None

@@ -7,14 +7,18 @@ import redis
 
 from ..events.errors import Refused
 from ..events.transport.connection import Link
-from ..events.values.amounts import GPU, MILLI, Amounts, parse_amounts
+from ..events.values.amounts import GPU, MILLI, Amounts, parse_amount_with_unit, parse_amounts, resource_name
 from ..workers.access.locate import led_clusters, never_led, open_cluster
-from .options import given_url
+from .options import blaming, given_url
 from .render.terminal import notice
 
 
 def parse_resources(written: Iterable[str]) -> Amounts:
-    amounts = parse_amounts(parse_pairs("--resources", written))
+    pairs = parse_pairs("--resources", written)
+    with blaming("resources"):
+        for name, amount in pairs.items():
+            parse_amount_with_unit(resource_name(name), amount)
+        amounts = parse_amounts(pairs)
     if amounts.get(GPU, 0) % MILLI:
         raise Refused("--resources: a node has a whole number of GPUs.")
     return amounts
@@ -33,7 +37,10 @@ def parse_pairs(flag: str, lists: Iterable[str]) -> dict[str, str]:
 
 
 def cluster_to_join() -> Link:
-    """A worker may start long before its scheduler, so a name that looks mistyped only earns a notice."""
+    """Connect to the cluster that a worker is to join.
+
+    If no scheduler ever led a cluster of that name, it prints a notice and goes on, as one may start later.
+    """
     link = open_cluster(given_url())
     with suppress(redis.RedisError):  # The worker has its own words for that.
         if not link.redis.exists(link.keys.log) and (led := led_clusters(link)) and link.keys.cluster not in led:

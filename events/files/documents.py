@@ -6,7 +6,7 @@ import math
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from io import BytesIO
@@ -16,35 +16,31 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from ..errors import Refused
-from ..limits import NESTING
+from .yaml import lines_down_to, yaml_documents
 
 if TYPE_CHECKING:
-    from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
-
-    Node = MappingNode | ScalarNode | SequenceNode
+    from ..values.fields import FieldPath
+    from .yaml import YamlNode
 
 FILE_BYTES = 64 << 20
-YAML_CHARACTERS = 8 << 20
-ALIASED_SIZE = 16 << 20  # What aliases may add to a file, in characters.
 GZIP_MAGIC = b"\x1f\x8b"
 
-_FieldPath = Sequence[str | int]
-
-_GAP = re.compile(r"(?:\s+|(?:#|//)[^\n]*)*")
+_BETWEEN_VALUES = re.compile(r"(?:\s+|(?:#|//)[^\n]*)*")
 _OPENS_AS_JSON = re.compile(r'[\[\s]*\{\s*"')
 _JSON_LINE = re.compile(r'^\{ *".*\} *$', re.MULTILINE)
-_VALUE_SIZE = 16  # What a value counts for, besides its text.
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
+    """One YAML document or JSON value of a file, and where it stands there."""
+
     value: Any
     source: str
     line: int
-    written: "Node | str"  # What `value` was read from, in which to find a field's line.
+    written: "YamlNode | str"  # The YAML node or JSON text that `value` was read from, to find a field's line in.
 
-    def where(self, path: _FieldPath = ()) -> str:
-        """The file and line of a field, or of the nearest one around it that is written."""
+    def where(self, path: "FieldPath" = ()) -> str:
+        """The file and line of a field. For a field that is absent, those of the nearest field around it."""
         return f"{self.source}, line {self.line + _lines_down(self.written, path)}"
 
     def refusal(self, error: Refused) -> Refused:
@@ -66,7 +62,7 @@ def read_documents(path: str | Path) -> list[Document]:
 
 
 def read_each(path: str | Path) -> list[Document | Refused]:
-    """Like `read_documents`, but a broken line of JSON Lines spoils only itself."""
+    """Read as `read_documents` does, but give a refusal in place of each broken line of JSON Lines, and go on."""
     text, source = read_text(path), source_name(path)
     try:
         return list(parse_documents(text, source))
@@ -110,19 +106,20 @@ def parse_documents(text: str, source: str) -> list[Document]:
     suffix = Path(source).suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".yaml", ".yml") and _OPENS_AS_JSON.match(text)):
         return list(_json_documents(text, source))
-    return [document for document in _yaml_documents(text, source) if document.value is not None]
+    parsed = yaml_documents(text, source)
+    return [Document(value, source, node.start_mark.line + 1, node) for value, node in parsed if value is not None]
 
 
 def _json_documents(text: str, source: str, line: int = 1) -> Iterator[Document]:
-    """Values one after another, so a JSON file and a JSON Lines file read alike."""
+    """Parse JSON values that follow one another, which covers both JSON and JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_finite)
     counted = end = 0
-    while (gap := _GAP.match(text, end)) and (start := gap.end()) < len(text):
+    while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
         line += text.count("\n", counted, start)
         counted = start
         try:
             value, end = decoder.raw_decode(text, start)
-            orjson.dumps(value)
+            orjson.dumps(value)  # Fails on what the log couldn't hold, such as an integer over 64 bits.
         except json.JSONDecodeError as error:
             line += text.count("\n", start, min(error.pos, len(text.rstrip())))
             problem = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -149,132 +146,14 @@ def _finite(written: str) -> float:
     return number
 
 
-def _yaml_documents(text: str, source: str) -> Iterator[Document]:
-    from ruamel.yaml.error import MarkedYAMLError
-    from ruamel.yaml.reader import ReaderError
-
-    if len(text) > YAML_CHARACTERS:
-        raise Refused(f"{source} is larger than the limit of {YAML_CHARACTERS >> 20} MiB for YAML. Write it as JSON.")
-    builder = _Builder(source, room=ALIASED_SIZE + _VALUE_SIZE * len(text))
-    try:
-        for node in _compose(text):
-            yield Document(builder.build(node), source, node.start_mark.line + 1, node)
-    except MarkedYAMLError as error:
-        line = (error.problem_mark or error.context_mark).line + 1
-        raise _not_yaml(text, source, line, error.problem or error.context) from None
-    except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise Refused(f"{source}, line {line}: YAML can't hold the character U+{error.character:04X}.") from None
+def _lines_down(written: "YamlNode | str", path: "FieldPath") -> int:
+    """How many lines below the start of its document a field is."""
+    if not isinstance(written, str):
+        return lines_down_to(written, path)
+    if not path or "\n" not in written:
+        return 0
+    try:  # The JSON parser keeps no lines. JSON is nearly always YAML too, so it is parsed again as that.
+        _, node = next(yaml_documents(written.replace("\t", " "), ""))
     except Refused:
-        raise
-    except (AssertionError, ValueError, OverflowError) as error:  # An unknown %YAML version, or a bad escape.
-        raise Refused(f"{source}: this is not YAML: {error}.") from None
-
-
-def _not_yaml(text: str, source: str, line: int, problem: str) -> Refused:
-    """The parser's complaint, in the user's words where a usual slip is behind it."""
-    if "max_depth" in problem:
-        return Refused(f"{source}, line {line}: it is nested deeper than the limit of {NESTING}.")
-    if "'\\t'" in problem:
-        problem = "it has a tab, where only spaces are allowed"
-    elif "'`'" in problem:
-        problem = "it has a backtick. Remove a Markdown fence, and put other text in quotes"
-    elif "\N{NO-BREAK SPACE}" in (before := "\n".join(text.split("\n", line)[:line])):
-        line = before.count("\n", 0, before.rindex("\N{NO-BREAK SPACE}")) + 1
-        problem += ". The line has a no-break space, as text from a web page can, so type its spaces again"
-    return Refused(f"{source}, line {line}: this is not YAML: {problem}.")
-
-
-def _compose(text: str) -> Iterator["Node"]:
-    from ruamel.yaml import YAML
-
-    yaml = YAML(typ="safe", pure=True)
-    yaml.max_depth = NESTING
-    yaml.composer.warn_double_anchors = False
-    nodes: Iterator[Node] = yaml.compose_all(text)
-    return nodes
-
-
-@dataclass(slots=True)
-class _Builder:
-    """Turns YAML nodes into what JSON can hold, and counts what aliases expand to."""
-
-    source: str
-    room: int
-
-    def build(self, node: "Node", depth: int = 0) -> Any:
-        self.room -= _VALUE_SIZE + (len(node.value) if node.id == "scalar" else 0)
-        if self.room < 0:
-            raise self._refusal(node, f"aliases expand to more than the limit of {ALIASED_SIZE >> 20} MiB")
-        if depth > NESTING:
-            raise self._refusal(node, f"it is nested deeper than the limit of {NESTING}")
-        if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
-            raise self._refusal(node, f"the tag {node.tag} means nothing here. If it is text, put it in quotes")
-        if node.id == "scalar":
-            return self._scalar(node)
-        if node.id == "sequence":
-            return [self.build(item, depth + 1) for item in node.value]
-        return self._mapping(node, depth)
-
-    def _mapping(self, node: "Node", depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        fields: dict[str, Any] = {}
-        for key, written in node.value:
-            value = self.build(written, depth + 1)
-            if key.id != "scalar":
-                raise self._refusal(key, "a key must be text. If this is a value, put it in quotes")
-            if str(key.tag).endswith(":merge"):
-                for defaults in value if isinstance(value, list) else [value]:
-                    if not isinstance(defaults, dict):
-                        raise self._refusal(key, "<< merges only maps")
-                    merged = defaults | merged
-            elif (name := self._text(key)) in fields:
-                raise self._refusal(key, f"{name[:80]!r} is given twice")
-            else:
-                self.room -= len(name)
-                fields[name] = value
-        return merged | fields
-
-    def _scalar(self, node: "Node") -> Any:
-        """A number stays text unless it reads back as written, so `007` and `3.10` reach a command unchanged."""
-        text = self._text(node)
-        match str(node.tag).rpartition(":")[2]:
-            case "null":
-                return None
-            case "bool" if text.lower() in ("true", "false"):
-                return text.lower() == "true"
-            case "int" if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
-                return int(text)
-            case "float" if re.fullmatch(r"-?[0-9]+\.[0-9]+", text) and str(float(text)) == text:
-                return float(text)
-        return text
-
-    def _text(self, node: "Node") -> str:
-        try:  # Joins the escaped surrogate pairs that JSON writers make.
-            return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
-        except UnicodeDecodeError:
-            raise self._refusal(node, "an escape stands for half of a character") from None
-
-    def _refusal(self, node: "Node", problem: str) -> Refused:
-        return Refused(f"{self.source}, line {node.start_mark.line + 1}: {problem}.")
-
-
-def _lines_down(written: "Node | str", path: _FieldPath) -> int:
-    """How far below the start of its document a field is."""
-    if isinstance(written, str):
-        if not path or "\n" not in written or len(written) > YAML_CHARACTERS:
-            return 0
-        try:  # JSON is nearly always YAML too, whose parser keeps lines.
-            written = next(_yaml_documents(written.replace("\t", " "), "")).written
-        except Refused:
-            return 0
-        return _lines_down(written, path)
-    node = found = written
-    for part in path:
-        if node.id == "sequence" and isinstance(part, int) and part < len(node.value):
-            node = found = node.value[part]
-        elif node.id == "mapping" and (pair := next((pair for pair in node.value if pair[0].value == part), None)):
-            found, node = pair
-        else:
-            break
-    return int(found.start_mark.line - written.start_mark.line)
+        return 0
+    return lines_down_to(node, path)

@@ -8,7 +8,7 @@ from ..errors import suggestion
 from ..quota_specs import ObjectKind
 from ..values.fields import BadField, Int32, LabelValue, Name
 from .kueue_specs import ClusterQueueSpec, CohortSpec, KueueFlavorSpec, KueueLocalQueueSpec, KueueSection
-from .sections import validated
+from .sections import context_of, validated
 from .short_form import Timing
 
 ANNOTATION_PREFIX = "cohortq/"
@@ -30,14 +30,14 @@ class Metadata(KueueSection):
 
     @field_validator("namespace")
     @classmethod
-    def _say_ignored(cls, namespace: str, info: ValidationInfo) -> str:
-        if namespace and info.context is not None:
-            info.context["namespace is ignored: there are no namespaces."] = None
+    def _notice_namespace(cls, namespace: str, info: ValidationInfo) -> str:
+        if namespace:
+            context_of(info).notice("namespace is ignored: there are no namespaces.")
         return namespace
 
     @field_validator("annotations", mode="before")
     @classmethod
-    def _ours(cls, written: object, info: ValidationInfo) -> object:
+    def _timing_in_annotations(cls, written: object, info: ValidationInfo) -> object:
         if not isinstance(written, dict):
             return written
         timing = {}
@@ -46,10 +46,10 @@ class Metadata(KueueSection):
                 timing[_TIMING_FIELDS[key]] = value
             elif str(key).startswith("cohortq"):
                 raise BadField((key,), "there is no such annotation." + suggestion(key, _TIMING_FIELDS))
-            elif info.context is not None:
-                info.context[f"annotations are ignored, unless they start with {ANNOTATION_PREFIX}."] = None
+            else:
+                context_of(info).notice(f"annotations are ignored, unless they start with {ANNOTATION_PREFIX}.")
         try:
-            return validated(Timing, timing)
+            return validated(Timing, timing, context_of(info))
         except BadField as error:
             key = next(key for key, field in _TIMING_FIELDS.items() if field == error.path[0])
             raise BadField((key,), error.problem) from None
@@ -57,12 +57,13 @@ class Metadata(KueueSection):
 
 class Manifest(KueueSection):
     IGNORED: ClassVar = {"status": _RECORD}
-    BECOMES: ClassVar[ObjectKind]
+    BECOMES: ClassVar[ObjectKind]  # The kind of quota object that it defines.
 
     kind: str
     metadata: Metadata
 
     def logged(self) -> Any:
+        """The quota object, as the log holds it."""
         raise NotImplementedError
 
 

@@ -11,8 +11,8 @@ from .. import quota_specs as quotas
 from ..errors import Refused
 from ..quota_specs import Fungibility, QueueStrategy, StopPolicy
 from ..values.amounts import MILLI, format_amount, is_size, parse_amount, resource_name
-from ..values.fields import BadField, Int32, Labels, LabelValue, Name, TaintModel, TolerationModel, any_case
-from .sections import FieldPath, Section, Weight
+from ..values.fields import BadField, FieldPath, Int32, Labels, LabelValue, Name, TaintModel, TolerationModel, any_case
+from .sections import Section, Weight
 
 _WithinQueue = Literal["Never", "LowerPriority", "LowerOrNewerEqualPriority"]
 _Reclaim = Literal["Never", "LowerPriority", "Any"]
@@ -61,7 +61,7 @@ class ResourceQuota(KueueSection):
     lending_limit: Any = None
 
     @model_validator(mode="after")
-    def _count(self) -> Self:
+    def _parse_quantities(self) -> Self:
         for field in ("nominal_quota", "borrowing_limit", "lending_limit"):
             if (written := getattr(self, field)) is not None:
                 try:
@@ -80,7 +80,10 @@ class ResourceQuota(KueueSection):
 
 
 def _quantity(resource: str, written: object) -> int:
-    """kubectl prints a size such as 1.2Gi in thousandths of a byte. Nobody means megabytes by so many digits."""
+    """Read an amount, also in the form `1288490188800m`, as kubectl prints a size such as 1.2Gi.
+
+    Elsewhere a size that ends in `m` is refused, as it may mean megabytes. With so many digits it can't.
+    """
     if is_size(resource) and isinstance(written, str) and re.fullmatch(r"[0-9]{9,25}m", written):
         written = -(-int(written[:-1]) // MILLI)
     return parse_amount(resource, written)
@@ -197,6 +200,7 @@ class FlavorFungibility(KueueSection):
 
 
 def _in_v1beta2(word: str) -> Fungibility:
+    """Map v1beta1's `Borrow` and `Preempt` to their later name."""
     return "TryNextFlavor" if word == "TryNextFlavor" else "MayStopSearch"
 
 
@@ -204,7 +208,7 @@ class AdmissionScope(KueueSection):
     admission_mode: LabelValue = "NoAdmissionFairSharing"
 
     @model_validator(mode="after")
-    def _off(self) -> Self:
+    def _must_be_off(self) -> Self:
         if self.admission_mode != "NoAdmissionFairSharing":
             raise Refused("cohortq has no admission fair sharing, so admissions would differ. Remove it")
         return self

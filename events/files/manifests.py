@@ -5,12 +5,13 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, cast
 
+from .. import limits
 from ..errors import Refused, suggestion
-from ..quota_specs import ObjectKind, Quotas
+from ..quota_specs import MemberSpec, ObjectKind, Quotas
 from ..values.fields import BadField
 from .documents import Document
 from .kueue import KINDS, Manifest
-from .sections import Notices, validated, within
+from .sections import ReadingContext, validated
 from .short_form import ShortForm
 
 _KIND_WORDS: dict[str, ObjectKind] = {
@@ -24,23 +25,26 @@ _KIND_WORDS: dict[str, ObjectKind] = {
 
 
 def to_quotas(documents: Sequence[Any]) -> tuple[Quotas, list[str]]:
-    """The objects that documents define, and notices. A `BadField`'s path starts with the document's index."""
-    reading = _Reading()
+    """The quota objects that the documents of an event or a scenario define, and notices.
+
+    A `BadField`'s path starts with the document's index.
+    """
+    reader = _QuotaReader(ReadingContext())
     for number, document in enumerate(documents):
         try:
-            reading.add(document)
+            reader.add(document)
         except BadField as error:
-            raise within((number,), error) from None
-    return cast(Quotas, reading.quotas), list(reading.notices)
+            raise error.within((number,)) from None
+    return cast(Quotas, reader.quotas), list(reader.context.notices)
 
 
 def quotas_in(documents: Sequence[Document]) -> tuple[Quotas, list[str]]:
-    """As `to_quotas`, with the file and line in a refusal."""
-    reading = _Reading()
+    """The quota objects that files define, and notices. A time limit needs a unit, and a refusal names the line."""
+    reader = _QuotaReader(ReadingContext(time_limits_need_units=True))
     for document in documents:
         with document.blamed():
-            reading.add(document.value)
-    return cast(Quotas, reading.quotas), list(reading.notices)
+            reader.add(document.value)
+    return cast(Quotas, reader.quotas), list(reader.context.notices)
 
 
 def object_kind(written: str) -> ObjectKind:
@@ -56,14 +60,14 @@ def _no_such_kind(written: str) -> str:
     return f"cohortq has no kind {written[:80]!r}. It has {', '.join(KINDS)}.{suggestion(written[:80], KINDS, 0.7)}"
 
 
-class _Reading:
-    """The objects of the documents so far. As with kubectl, the later of two definitions holds."""
+class _QuotaReader:
+    """Collects the quota objects of documents. As with kubectl, the later of two definitions holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: ReadingContext) -> None:
         self.quotas: dict[str, Any] = {}
-        self.notices: Notices = {}
-        self._namespaces: dict[str, str] = {}  # Of each LocalQueue.
-        self._cohorts: dict[str, str] = {}  # As first written, whatever their letter case.
+        self.context = context
+        self._namespaces: dict[str, str] = {}  # Each LocalQueue's namespace.
+        self._cohorts: dict[str, str] = {}  # Each cohort's first spelling, by its name in lower case.
 
     def add(self, document: Any) -> None:
         if isinstance(document, list):
@@ -71,7 +75,7 @@ class _Reading:
         elif not isinstance(document, dict):
             raise BadField((), "it must be a Kueue manifest, or a map with `queues`.")
         elif not document.keys() & {"kind", "apiVersion", "metadata"}:
-            self._add_short_form(validated(ShortForm, document, self.notices))
+            self._add_short_form(validated(ShortForm, document, self.context))
         elif not isinstance(kind := document.get("kind"), str):
             raise BadField(("kind",), f"this field is required, and is one of {', '.join(KINDS)}.")
         elif kind.lower() == "list":
@@ -79,9 +83,9 @@ class _Reading:
                 raise BadField(("items",), "a List needs a list of manifests here.")
             self._add_items(document["items"], "items")
         elif kind == "Namespace":
-            self.notices["A Namespace is ignored: there are no namespaces."] = None
+            self.context.notice("A Namespace is ignored: there are no namespaces.")
         elif model := next((model for name, model in KINDS.items() if name.lower() == kind.lower()), None):
-            self._add_manifest(validated(model, document, self.notices))
+            self._add_manifest(validated(model, document, self.context))
         else:
             raise BadField(("kind",), _no_such_kind(kind))
 
@@ -90,12 +94,13 @@ class _Reading:
             try:
                 self.add(item)
             except BadField as error:
-                raise within((*path, number), error) from None
+                raise error.within((*path, number)) from None
 
     def _add_short_form(self, short_form: ShortForm) -> None:
         for name, queue in short_form.queues.items():
             self._check_spelling(queue.cohort, "queues", name, "cohort")
-            self._define("queues", name, queue.logged())
+            self._define("queues", name, spec := queue.logged())
+            self._notice_tiny_memory(name, spec)
         if short_form.fair_sharing is not None:
             self.quotas["fair_sharing"] = short_form.fair_sharing
 
@@ -105,6 +110,7 @@ class _Reading:
             raise BadField(("metadata", "annotations"), "only a ClusterQueue takes cohortq's annotations.")
         if kind in ("queues", "cohorts"):
             self._check_spelling(spec["parent"], "spec")
+            self._notice_tiny_memory(metadata.name, spec)
         if kind == "local_queues":
             namespace = metadata.namespace or "default"
             first = self._namespaces.setdefault(metadata.name, namespace)
@@ -117,15 +123,24 @@ class _Reading:
         self._define(kind, metadata.name, spec)
 
     def _check_spelling(self, cohort: str | None, *path: str) -> None:
-        """Naming a cohort makes it, so a slip would silently part queues that are meant to share."""
+        """Refuse two cohort names that differ only in case or trailing punctuation.
+
+        A cohort exists as soon as it is named, so such a typo would silently separate queues that are meant to share.
+        """
         if cohort is None:
             return
         first = self._cohorts.setdefault(unicodedata.normalize("NFKC", cohort).casefold().strip(" .,;"), cohort)
         if first != cohort:
             raise BadField(path, f"{cohort!r} and {first!r} would be two cohorts. Spell them alike, or further apart.")
 
+    def _notice_tiny_memory(self, name: str, spec: MemberSpec) -> None:
+        """Say so if a memory quota is too small for any process. It isn't refused, as external work can use it."""
+        for quota in spec["quotas"]:
+            if quota["resource"] == "memory" and 0 < (owned := quota["nominal"]) < limits.SMALLEST_MEMORY_BYTES:
+                self.context.notice(f"{name} owns only {owned:,} bytes of memory. For gigabytes, write {owned}G.")
+
     def _define(self, kind: ObjectKind, name: str, spec: object) -> None:
         objects = self.quotas.setdefault(kind, {})
         if objects.get(name, spec) != spec:
-            self.notices[f"{name} is defined more than once, and the last definition holds."] = None
+            self.context.notice(f"{name} is defined more than once, and the last definition holds.")
         objects[name] = spec

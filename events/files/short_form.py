@@ -8,7 +8,7 @@ from ..errors import Refused
 from ..quota_specs import DEFAULT_FLAVOR, DEFAULT_GRACE_S, QueueSpec, QueueStrategy, QuotaSpec, plain_queue
 from ..values.amounts import MILLI, Amounts, format_amount, parse_amounts
 from ..values.fields import BadField, Duration, Name, any_case
-from .sections import Section, TimeLimit, Weight
+from .sections import Section, TimeLimit, Weight, context_of
 
 
 def _quota(written: object) -> Amounts:
@@ -35,6 +35,7 @@ class Timing(Section):
         return self
 
     def timed_queue(self) -> QueueSpec:
+        """A queue with these rules, and defaults for all else."""
         return {
             **plain_queue(),
             "default_time_s": self.default_time,
@@ -56,11 +57,10 @@ class ShortQueue(Timing):
 
     @model_validator(mode="before")
     @classmethod
-    def _say_what_is_empty(cls, written: object, info: ValidationInfo) -> object:
-        if isinstance(written, dict) and info.context is not None:
-            empty = (key for key in cls.model_fields if key in written and written[key] is None)
-            notices = (f"A queue's {key} is left empty, which counts as not set." for key in empty)
-            info.context.update(dict.fromkeys(notices))
+    def _notice_empty_keys(cls, written: object, info: ValidationInfo) -> object:
+        for key in cls.model_fields:
+            if isinstance(written, dict) and key in written and written[key] is None:
+                context_of(info).notice(f"A queue's {key} is left empty, which counts as not set.")
         return {} if written is None else written
 
     @model_validator(mode="after")

@@ -1,1 +1,1 @@
-"""Amounts, durations, arrays and field types: how people write each, and how we hold it."""
+"""Amounts, durations, arrays and field types: how people write each, and how it is stored."""

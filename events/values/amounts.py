@@ -26,6 +26,7 @@ _QUANTITY = re.compile(r"\+?([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+
 
 @lru_cache(maxsize=1024)
 def resource_name(written: str) -> str:
+    """A resource's name in lower case, with aliases such as `nvidia.com/gpu` resolved."""
     name = written.strip().lower()
     if not _NAME.fullmatch(name) or len(name) > limits.NAME_LENGTH:
         raise Refused(f"{written[:80]!r} is no resource name. Use letters, digits and . _ / -, as in cpu or gpu.")
@@ -41,7 +42,27 @@ def sum_of(bundles: Iterable[Amounts]) -> Amounts:
 
 
 def is_size(resource: str) -> bool:
+    """Whether a resource is counted in bytes."""
     return resource.startswith(_SIZES)
+
+
+def parse_amount_with_unit(resource: str, written: str) -> int:
+    """Read an amount as `parse_amount` does, but refuse a size that is a number alone, other than 0."""
+    amount, number = parse_amount(resource, written), written.strip()
+    if amount and is_size(resource) and not number[-1].isalpha():
+        raise Refused(
+            f"{resource}: {number[:80]} has no unit. "
+            f"Write {number[:80]}M for megabytes, {number[:80]}G for gigabytes or {number[:80]}B for bytes."
+        )
+    return amount
+
+
+def parse_size(written: str) -> int:
+    """Read a size on disk as bytes. It must have a unit."""
+    try:
+        return parse_amount_with_unit("memory", written)
+    except Refused as error:
+        raise Refused(str(error).removeprefix("memory: ")) from None
 
 
 def parse_amount(resource: str, written: object) -> int:
@@ -66,6 +87,7 @@ def _parse_quantity(resource: str, written: str) -> int:
 
 
 def _factor(resource: str, unit: str, written: str) -> int | None:
+    """How many bytes or thousandths one `unit` is, or None if there is no such unit."""
     if unit == "m":
         if is_size(resource):
             raise Refused(

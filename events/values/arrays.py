@@ -9,11 +9,17 @@ from ..errors import Refused
 Span = list[int]  # The start, stop and step of a `range`.
 
 _SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
+_THOUSANDS_COMMA = re.compile(r"(?<![0-9])[1-9][0-9]{0,2},0[0-9]{2}(?![0-9])")
 
 
 def parse_array(written: str) -> tuple[list[Span], int | None]:
-    """The spans in rising order, and how many tasks may run at once."""
-    listed, percent, throttle = written.replace(" ", "").partition("%")
+    """Read an array as its spans, in rising order, and the number of tasks that may run at once."""
+    if re.search(r"[0-9]\s+[0-9]", written):
+        with_commas = ",".join(written.replace(",", " ").split())
+        raise Refused(f"{written[:80]!r} has a space between digits. For several indexes, write {with_commas[:80]}.")
+    if number := _THOUSANDS_COMMA.search(written):
+        raise Refused(f"{number[0]} would be two indexes. For one number, write {number[0].replace(',', '')}.")
+    listed, percent, throttle = "".join(written.split()).partition("%")
     matches = [match for part in listed.split(",") if (match := _SPAN.fullmatch(part))]
     if len(matches) != listed.count(",") + 1 or (percent and not re.fullmatch(r"[1-9][0-9]{0,8}", throttle)):
         raise Refused(

@@ -15,27 +15,43 @@ _UNITS_S = {
 }
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _PART = re.compile(rf"({_NUMBER}) *([a-z]+) *")
-_CLOCK = re.compile(r"(?:([0-9]+)-)?([0-9]+):([0-5]?[0-9]):([0-5]?[0-9])")
+_NO_UNIT = re.compile(rf"{_NUMBER}(?:e[+-]?[0-9]+)?")
+_CLOCK = re.compile(r"([0-9]+):([0-5]?[0-9]):([0-5]?[0-9])")
+_DAYS_AND_CLOCK = re.compile(r"([0-9]+)-([0-9]+)(?::([0-5]?[0-9])(?::([0-5]?[0-9]))?)?")
 _LONGEST_TEXT = 64
 
 
 def parse_duration(written: object) -> float:
-    """Read seconds, `90m`, `1h 30m`, `1:30:00` or `2-12:00:00`, as seconds."""
+    """Read `90m`, `1h 30m`, `1:30:00`, or Slurm's `2-12`, `2-12:30` and `2-12:30:00`, as seconds.
+
+    A number alone is seconds. Where a person may have meant another unit, use `parse_duration_with_unit`.
+    """
     text = str(written).strip().lower()
     seconds = _seconds(text) if len(text) <= _LONGEST_TEXT else None
     if seconds is None:
-        raise Refused(f"{str(written)[:80]!r} is not a duration. Write seconds, or such as 90m, 2h or 1:30:00.")
+        raise Refused(f"{str(written)[:80]!r} is not a duration. Write such as 45s, 90m, 2h, 1:30:00 or 1-12:00.")
     if seconds > limits.DURATION_S:
         raise Refused(f"{written} is longer than the limit of 100 years.")
     return seconds
 
 
+def parse_duration_with_unit(written: object) -> float:
+    """Read a duration as `parse_duration` does, but refuse a number alone, other than 0."""
+    text = str(written).strip().lower()
+    if _NO_UNIT.fullmatch(text) and (number := float(text)):
+        raise Refused(
+            f"{text[:80]} has no unit. Write {number:.15g}m for minutes, {number:.15g}s for seconds, "
+            f"{number:.15g}h for hours or {number:.15g}d for days."
+        )
+    return parse_duration(written)
+
+
 def _seconds(text: str) -> float | None:
-    if re.fullmatch(rf"{_NUMBER}(?:e[+-]?[0-9]+)?", text):
+    if _NO_UNIT.fullmatch(text):
         return float(text)
-    if clock := _CLOCK.fullmatch(text):
-        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
-        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    if clock := _CLOCK.fullmatch(text) or _DAYS_AND_CLOCK.fullmatch(text):
+        counts = reversed(clock.groups("0"))
+        return float(sum(int(count) * _UNITS_S[unit] for count, unit in zip(counts, "smhd", strict=False)))
     if re.fullmatch(r"[0-9]+:[0-9]+", text):
         raise Refused(f"{text!r} could be hours or minutes. Write {text}:00 for hours, or 0:{text} for minutes.")
     parts = _PART.findall(text)
@@ -45,7 +61,7 @@ def _seconds(text: str) -> float | None:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: `2h 5m`, `45s`, `0.3s`."""
+    """Write a duration in its two largest units: `2h 5m`, `45s`, `0.3s`."""
     if seconds < 10:
         return f"{round(seconds, 2):g}s"
     left = round(seconds)

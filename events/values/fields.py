@@ -14,13 +14,13 @@ from .durations import parse_duration
 
 
 class Model(BaseModel):
-    """A misspelt field is an error."""
+    """The base of every model that checks input. An unknown field is an error, so that misspellings are caught."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
 
 def any_case(literal: Any) -> BeforeValidator:
-    """Take a choice in any letter case, with or without its dashes and underscores."""
+    """A validator that accepts the choices of a `Literal` in any letter case, with or without dashes."""
 
     def bare(word: str) -> str:
         return re.sub(r"[-_ ]", "", word).lower()
@@ -105,25 +105,27 @@ class TolerationModel(Model):
         return {"key": self.key, "value": None if self.operator == "Exists" else self.value, "effect": self.effect}
 
 
-def _spelt_out(written: object) -> object:
+def _taint_fields(written: object) -> object:
     """Read `key=value:Effect`, as kubectl writes a taint."""
     if not isinstance(written, str):
         return written
+    if re.search(r"[,\s]", written):
+        raise Refused(f"{written[:80]!r} has a comma or a space. Give each taint by itself, as KEY=VALUE:EFFECT")
     pair, _, effect = written.partition(":")
     key, _, value = pair.partition("=")
     return {"key": key, "value": value, "effect": effect}
 
 
 def _toleration(written: object) -> object:
-    """A bare key tolerates every value."""
-    fields = _spelt_out(written)
+    """Read a toleration that is written like a taint. A key alone tolerates every value."""
+    fields = _taint_fields(written)
     if isinstance(written, str) and isinstance(fields, dict) and "=" not in written:
         return fields | {"operator": "Exists"}
     return fields
 
 
 Taints = Annotated[
-    list[Annotated[TaintModel, BeforeValidator(_spelt_out, TaintModel | str)]], Field(max_length=limits.CONSTRAINTS)
+    list[Annotated[TaintModel, BeforeValidator(_taint_fields, TaintModel | str)]], Field(max_length=limits.CONSTRAINTS)
 ]
 Tolerations = Annotated[
     list[Annotated[TolerationModel, BeforeValidator(_toleration, TolerationModel | str)]],
@@ -131,20 +133,29 @@ Tolerations = Annotated[
 ]
 
 
-class BadField(Refused):
-    """A refusal that knows where in a document it arose, so that a reader of files can add the line."""
+FieldPath = tuple[str | int, ...]  # The keys and list indexes that lead to a value in a document.
 
-    def __init__(self, path: tuple[str | int, ...], problem: str) -> None:
+
+class BadField(Refused):
+    """A refusal of one field. It carries the field's path, from which a reader of files finds the line."""
+
+    def __init__(self, path: FieldPath, problem: str) -> None:
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in path).removeprefix(".")
         super().__init__(f"{place}: {problem}" if place else problem)
         self.path, self.problem = path, problem
 
+    def within(self, outer: FieldPath) -> "BadField":
+        """The same refusal, with the path of the enclosing value put before its own."""
+        return BadField((*outer, *self.path), self.problem)
+
 
 def first_problem(error: ValidationError, field_names: Iterable[str]) -> BadField:
-    """One message for a failed validation. It doesn't quote the input, which may be a secret."""
+    """Turn a failed validation into one refusal. It doesn't quote the input, which may be a secret."""
     details = error.errors(include_url=False, include_input=False)
     detail = next((detail for detail in details if detail["type"] == "extra_forbidden"), details[0])
     path = detail["loc"]
+    if isinstance(cause := detail.get("ctx", {}).get("error"), BadField):
+        return cause.within(path)
     match detail["type"]:
         case "extra_forbidden":
             problem = "there is no such field." + suggestion(str(path[-1]), field_names, cutoff=0.6)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ...events.errors import Refused, unknown
 from ...events.files.manifests import to_quotas
-from ...events.files.sections import within
 from ...events.ids import WorkloadId
+from ...events.requests import VIRTUAL_PROGRAM
 from ...events.values.fields import BadField
 from ...projections.state.workloads import Grant, Workload
 from .cluster import VirtualCluster
@@ -18,20 +18,20 @@ STEP_S = 1.0
 class Played(NamedTuple):
     number: int  # From 0.
     step: Step
-    state: ScenarioState | None  # None where nobody needs it.
+    state: ScenarioState | None  # None if `final` left it out.
     differences: list[str]
     notices: list[str]
 
 
 def play(scenario: Scenario, *, final: bool = False) -> Iterator[Played]:
-    """With `final`, a state is taken only after the last step, and where one is expected."""
+    """Play a scenario step by step. With `final`, only the last step and those with `expect` get a state."""
     stage = Stage(scenario.fair_sharing)
     for number, step in enumerate(scenario.steps):
         try:
             notices = stage.take(step)
         except Refused as error:
             cause = error if isinstance(error, BadField) else BadField((), str(error))
-            raise within(("steps", number, step.action), cause) from None
+            raise cause.within(("steps", number, step.action)) from None
         state = stage.state() if step.expect or not final or number == len(scenario.steps) - 1 else None
         differences = list(step.expect.differences(state)) if step.expect and state else []
         yield Played(number, step, state, differences, notices)
@@ -42,7 +42,7 @@ class Stage:
 
     def __init__(self, fair_sharing: bool = False) -> None:
         self.virtual = VirtualCluster(keep_events=True)
-        self._ids: dict[str, WorkloadId | None] = {}  # None for the refused.
+        self._ids: dict[str, WorkloadId | None] = {}  # By name. None for a workload that was refused.
         self._failed: list[str] = []
         self._names: dict[str, str] = {}
         self._events_seen = 0
@@ -51,10 +51,10 @@ class Stage:
             self._publish({"type": "quotas.applied", "fair_sharing": True})
 
     def take(self, step: Step) -> list[str]:
-        """Act, let the step's time pass, and return notices."""
+        """Do the step's action, let its time pass, and return the notices that came of it."""
         self._notices = []
         if step.apply is not None:
-            to_quotas(step.apply)  # Its refusal knows the field, and so the line.
+            to_quotas(step.apply)  # Checked here too, as this refusal names the field, and so the line.
             self._publish({"type": "quotas.applied", "manifests": step.apply})
         elif step.delete:
             self._publish({"type": "quotas.deleted", "kind": step.delete.kind, "name": step.delete.name})
@@ -149,13 +149,13 @@ class Stage:
 
 
 def _stand_ins(written: dict[str, Any]) -> dict[str, Any]:
-    """What a scenario may leave out and a real submission may not."""
+    """Values for the fields that a scenario may leave out, but that a real submission needs."""
     stand_ins: dict[str, Any] = {} if "bundles" in written else {"resources": {}}
     if written.get("actor"):
-        return stand_ins | {"payload": "virtual", "context": "virtual"}
+        return stand_ins | {"payload": VIRTUAL_PROGRAM, "context": VIRTUAL_PROGRAM}
     if written.get("reserve") or written.get("external"):
         return stand_ins
-    return stand_ins | {"command": ["virtual", "{}"]}
+    return stand_ins | {"command": [VIRTUAL_PROGRAM, "{}"]}
 
 
 def _holds_all(grant: Grant | None) -> bool:

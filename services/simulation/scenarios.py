@@ -7,10 +7,10 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from ...events.errors import Refused, suggestion
 from ...events.files.documents import Document
-from ...events.files.sections import FieldPath, Section, validated, within
+from ...events.files.sections import Section, validated
 from ...events.requests import OneOrMore, Submit
 from ...events.values.amounts import resource_name
-from ...events.values.fields import BadField, Count, Duration, Name, Text
+from ...events.values.fields import BadField, Count, Duration, FieldPath, Name, Text
 
 _Names = Annotated[list[Name], OneOrMore]
 
@@ -57,7 +57,7 @@ class Deletion(Section):
 
 
 class NodeChange(Section):
-    """Its values are checked as a real node's are."""
+    """A node that joins or changes. Its values are checked later, by the cluster, as a real node's are."""
 
     name: Name
     resources: Any
@@ -79,7 +79,7 @@ class Step(Section):
     @field_validator("submit")
     @classmethod
     def _named_and_spelt_right(cls, workload: dict[str, Any]) -> dict[str, Any]:
-        """A wrong value is the cluster's to refuse, which a scenario may expect. A wrong field is a slip."""
+        """Refuse an unknown field or a missing name. Values are left to the cluster, whose refusal may be expected."""
         for field in workload:
             if field not in Submit.model_fields:
                 raise BadField((field,), "there is no such field." + suggestion(field, Submit.model_fields, 0.6))
@@ -109,7 +109,7 @@ class Scenario(Section):
 
 
 def scenarios_in(document: Document) -> Iterator[tuple[FieldPath, Scenario]]:
-    """A document is a scenario or a list of them. Each comes with its path."""
+    """The scenarios of a document, which is one scenario or a list of them, each with its path there."""
     listed = isinstance(document.value, list)
     for number, written in enumerate(document.value if listed else [document.value]):
         path = (number,) if listed else ()
@@ -118,4 +118,4 @@ def scenarios_in(document: Document) -> Iterator[tuple[FieldPath, Scenario]]:
                 raise BadField((), "this is no scenario, as it has no `steps`. Quotas go in a step's `apply`.")
             yield path, validated(Scenario, written)
         except BadField as error:
-            raise document.refusal(within(path, error)) from None
+            raise document.refusal(error.within(path)) from None

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from ...events import limits
 from ...events.errors import Refused
@@ -18,9 +18,14 @@ SLOWDOWN_BOUND_S = 10
 MOST_PROCESSORS = 1 << 32
 
 _QUEUE = "trace"
-_FIELDS = {1: "job number", 2: "submit time", 4: "run time", 8: "processors requested", 9: "time requested"}
-_WHOLE_FIELDS = (1, 8)
-_SIZE = re.compile(r";\s*MaxProcs\s*:\s*([0-9]{1,10})(?:\s|$)", re.IGNORECASE)
+_FIELDS = {
+    1: "job number",
+    2: "submit time",
+    4: "run time",
+    5: "processors allocated",
+    8: "processors requested",
+    9: "time requested",
+}
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]{0,15})?")
 
 
@@ -29,14 +34,14 @@ class Job(NamedTuple):
     submit_s: float
     run_s: float
     processors: int
-    limit_s: float
+    limit_s: float | None
 
 
 @dataclass(slots=True)
 class Trace:
     processors: int
     jobs: list[Job] = field(default_factory=list)
-    left_out: Counter[str] = field(default_factory=Counter)  # By why.
+    left_out: Counter[str] = field(default_factory=Counter)  # The number of jobs, by the reason.
 
 
 class Figures(TypedDict):
@@ -55,10 +60,7 @@ def looks_like_trace(text: str) -> bool:
 
 
 def parse_trace(text: str, source: str) -> Trace:
-    size = _SIZE.search(text)
-    if size is None or not 0 < int(size[1]) <= MOST_PROCESSORS:
-        raise Refused(f"{source} doesn't say how large the machine is. Add a line such as `; MaxProcs: 128`.")
-    trace, numbers = Trace(int(size[1])), set()
+    trace, numbers = Trace(_machine_size(text, source)), set()
     for line, written in enumerate(text.split("\n"), 1):
         if words := written.partition(";")[0].split():
             job = _job(words, f"{source}, line {line}")
@@ -78,27 +80,45 @@ def left_out_notices(trace: Trace) -> list[str]:
     return [f"Jobs left out as they {why}: {count:,}." for why, count in trace.left_out.items()]
 
 
+def _machine_size(text: str, source: str) -> int:
+    """The header's `MaxProcs`, or else its `MaxNodes`, which is all that some traces of one processor a node give."""
+    for key in "MaxProcs", "MaxNodes":
+        size = re.search(rf";\s*{key}\s*:\s*(\S+)", text, re.IGNORECASE)
+        if size and size[1] not in ("-1", "0", ";"):
+            if not re.fullmatch(r"0*[1-9][0-9]{0,9}", size[1]) or int(size[1]) > MOST_PROCESSORS:
+                raise Refused(f"{source}: {key} is {size[1][:40]!r}. Write a whole number up to {MOST_PROCESSORS}.")
+            return int(size[1])
+    raise Refused(f"{source} doesn't say how large the machine is. Add a line such as `; MaxProcs: 128`.")
+
+
 def _job(words: list[str], where: str) -> Job:
+    """Read one line of a trace. The format writes -1 for a value that is unknown."""
     if len(words) < max(_FIELDS):
         raise Refused(f"{where}: a job needs at least {max(_FIELDS)} fields with spaces between, and has {len(words)}.")
-    values: list[Any] = []
-    for position, name in _FIELDS.items():
+
+    def number(position: int) -> float:
         word = words[position - 1]
         if not _NUMBER.fullmatch(word):
-            raise Refused(f"{where}: field {position} ({name}) is {word[:40]!r}, which is not a number.")
+            raise Refused(f"{where}: field {position} ({_FIELDS[position]}) is {word[:40]!r}, which is not a number.")
         value = float(word)
-        if position in _WHOLE_FIELDS and not value.is_integer():
-            raise Refused(f"{where}: field {position} ({name}) is {word}, which is not whole.")
-        values.append(int(value) if value.is_integer() else value)
-    job = Job(*values)
-    if job.limit_s > limits.DURATION_S:
+        return int(value) if value.is_integer() else value
+
+    def whole(position: int) -> int:
+        if not isinstance(value := number(position), int):
+            raise Refused(f"{where}: field {position} ({_FIELDS[position]}) is {value}, which is not whole.")
+        return value
+
+    job_number, submit_s, run_s, requested, limit_s = whole(1), number(2), number(4), whole(8), number(9)
+    processors = requested if requested > 0 else whole(5)
+    if limit_s > limits.DURATION_S:
         raise Refused(f"{where}: field 9 ({_FIELDS[9]}) is longer than the limit of 100 years.")
-    return job._replace(run_s=min(job.run_s, job.limit_s))
+    if limit_s <= 0:
+        return Job(job_number, submit_s, run_s, processors, None)
+    return Job(job_number, submit_s, min(run_s, limit_s), processors, limit_s)
 
 
 def _unplayable(job: Job, processors: int) -> str | None:
-    if job.limit_s <= 0:
-        return "request no time"
+    """Why a job is left out, or None if it can be played."""
     if job.run_s <= 0:
         return "have no run time"
     if job.submit_s < 0:
@@ -127,7 +147,7 @@ def play_trace(trace: Trace, strategy: QueueStrategy) -> Figures:
     return _figures(trace, strategy, starts)
 
 
-def _submission(name: str, job: Job) -> dict[str, Any]:
+def _submission(name: str, job: Job) -> dict[str, object]:
     return {
         "type": "workload.submitted",
         "name": name,

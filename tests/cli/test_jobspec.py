@@ -1,14 +1,17 @@
 """What flags and files become, with no cluster."""
 
 import os
+from types import SimpleNamespace
 
 import click
 import pytest
 
 from cohortq.cli.commands.submit import submit
 from cohortq.cli.jobspec.spec import read_job_spec
+from cohortq.cli.jobspec.variables import SET_BY_NODE, SET_BY_NODE_IN_GANG
 from cohortq.events.errors import Refused
 from cohortq.events.requests import Submit
+from cohortq.workers.node.processes.environment import slot_environment, task_environment
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +54,18 @@ def test_a_job_gets_the_environment_less_what_only_holds_here(monkeypatch):
     assert job("--clean-env", "--env", "A=b=c", "--env", "TMPDIR", "--", "true").env == {"A": "b=c", "TMPDIR": "/t"}
 
 
+def test_every_variable_that_a_node_overrides_is_refused_and_no_other():
+    gang = {"rank": 0, "size": 2, "address": "n1", "port": 1}
+    for order, refused in ({}, SET_BY_NODE), ({"gang": gang}, SET_BY_NODE | SET_BY_NODE_IN_GANG):
+        _, fixed = slot_environment({"amounts": {}, **order}, "n1", [])
+        assert {*fixed, *task_environment(SimpleNamespace(workload="1", number=0, attempt=1))} == set(refused)
+
+
+def test_a_variable_that_is_only_inherited_or_that_the_node_would_keep_is_not_refused(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert job("--env", "PET_NNODES=2", "--env", "CUDA_DEVICE_ORDER=PCI_BUS_ID", "--", "true").env["PET_NNODES"] == "2"
+
+
 def test_the_usual_queue_yields_to_a_named_one(monkeypatch):
     monkeypatch.setenv("COHORTQ_QUEUE", "usual")
     assert (job("--", "true").queue, job("--queue", "other", "--", "true").queue) == ("usual", "other")
@@ -68,7 +83,15 @@ def test_each_reads_lines_however_they_were_saved(tmp_path, saved):
     ("args", "message"),
     [
         ("--cpus two -- true", "--cpus: cpu: 'two' is not an amount"),
-        ("--mem 4096 -- true", "--mem: 4096 would be bytes"),
+        ("--mem 1500000 -- true", "--mem: memory: 1500000 has no unit. Write 1500000M"),
+        ("--mem 1.5 -- true", "1.5G for gigabytes"),
+        ("--mem 4e9 -- true", "has no unit"),
+        ("--mem 512Ki -- true", "--mem: 512Ki is too little memory"),
+        ("--resource ephemeral-storage=4000000000 -- true", "has no unit"),
+        ("--time 90 -- true", "--time: 90 has no unit. Write 90m for minutes, 90s for seconds"),
+        ("--selector zone!=a -- true", "can't compare with !="),
+        ("--env CUDA_VISIBLE_DEVICES=1 -- true", "ask for them with --gpus"),
+        ("--nodes 2 --env PET_MASTER_PORT=1 -- true", "--env: PET_MASTER_PORT is set by the node"),
         ("--cpus 2 --resource cpu=3 -- true", "--resource: cpu is asked for twice"),
         ("--time soon -- true", "--time: 'soon' is not a duration"),
         ("--array 9-1 -- true", "--array: The array's range 9-1"),
@@ -110,6 +133,12 @@ jobs:
         ("jobs:\n- command: a b", "line 2: jobs[0].command: it must be a list"),
         ("jobs:\n- {name: a, after: b}\n- {name: b, after: a}", "line 2: jobs[0].after: a waits for b waits for a"),
         ("jobs:\n- {name: a}\n- {name: a}\n- {after: a}", "line 4: jobs[2].after: 2 jobs in this file are named 'a'"),
+        ("jobs:\n- command: [a]\n  time: 90", "line 3: jobs[0].time: 90 has no unit"),
+        ("jobs:\n- command: [a]\n  array: 1 2 3", "line 3: jobs[0].array: '1 2 3' has a space between digits"),
+        ("jobs:\n- command: [a]\n  resources: {memory: 4000}", "line 3: jobs[0].resources.memory: 4,000 bytes"),
+        ("jobs:\n- command: [a]\n  env: {COHORTQ_INDEX: 3}", "line 3: jobs[0].env: COHORTQ_INDEX is set by the node"),
+        ("jobs:\n- {command: [a], tolerations: ['a,b']}", "Give each taint by itself"),
+        ("queues: {a: {max_time: 90}}\njobs: [{command: [a]}]", "line 1: queues.a.max_time: 90 has no unit"),
         ("jobs: {a: 1}", "line 1: jobs: it must be a list"),
         ("queues: {a: {quota: {cpu: x}}}\njobs: [{command: [a]}]", "line 1: queues.a.quota"),
         ("queues: {a: {}}", "has no `jobs`"),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cohortq.events.errors import Refused
-from cohortq.events.moments import When, parse_when
+from cohortq.events.moments import When, parse_when, past_the_end
 
 NOON = datetime(2030, 6, 15, 12, tzinfo=UTC).timestamp()
 HOUR = 3600
@@ -27,6 +27,8 @@ def _two_hours_east():
         ("2h ago", 2),
         (" 1 hour 30 min AGO ", 1.5),
         ("now", 0),
+        (f"@{NOON - HOUR:.0f}", 1),
+        (f"{NOON - HOUR:.3f}", 1),
         ("13:00", 1),
         ("3:00", 11),
         ("15:00:00", 23),
@@ -43,6 +45,20 @@ def test_a_time_is_local_unless_it_says_otherwise_and_a_time_of_day_is_in_the_pa
 
 def test_a_whole_number_is_a_sequence_number():
     assert parse_when("20300615") == When(seq=20300615)
+
+
+@pytest.mark.parametrize(("written", "advice"), [("0310", "write 310.*write 03:10"), ("5 ago", "5 has no unit")])
+def test_digits_that_may_mean_two_moments_are_refused(written, advice):
+    with pytest.raises(Refused, match=advice):
+        parse_when(written)
+
+
+@pytest.mark.parametrize(
+    ("seq", "form"),
+    [(1430, "14:30"), (20270102, "2027-01-02"), (1798900000, "@1798900000"), (1798900000123, "@1798900000")],
+)
+def test_a_number_past_the_logs_end_is_refused_with_the_time_that_it_may_be(seq, form):
+    assert str(past_the_end(seq, 9)).endswith(f"write {form}.")
 
 
 @pytest.mark.parametrize("written", ["", "soon", "25:00", "-3", "2h", "2030-13-01", "0001-01-01"])

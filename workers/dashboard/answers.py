@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ...events.errors import Refused, unknown
-from ...events.moments import LATEST, When, parse_when
+from ...events.moments import LATEST, When, parse_when, past_the_end
 from ...events.transport.streams import log_head
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, described, runs_of
 from ..access.history.why import Why, why
@@ -42,7 +42,7 @@ class Answers:
 
     def moment(self, query: Query) -> dict[str, Any]:
         """Where the slider stands, and what it spans."""
-        source, when = self._source, _when(query)
+        source, when = self._source, self._when(query)
         first_seq, last_seq = source.span()
         with source.views(when) as views:
             seq, now = (
@@ -60,7 +60,7 @@ class Answers:
 
     def queues(self, query: Query) -> dict[str, Any]:
         """The busiest of those that match. The built-in queue is left out while it is unused beside others."""
-        with self._source.views(_when(query)) as views:
+        with self._source.views(self._when(query)) as views:
             queues = views.queues()
         queues = [each for each in queues if each["quotas"] or each["pending"] or each["running"]] or queues
         found = [each for each in queues if _matches(query, each["name"], each["cohort"])]
@@ -69,17 +69,17 @@ class Answers:
 
     def usage(self, query: Query) -> dict[str, Any]:
         names = {queue["name"] for queue in self.queues(query)["queues"]}
-        with self._source.scene(_when(query)) as scene:
+        with self._source.scene(self._when(query)) as scene:
             return scene.usage.series(names)
 
     def nodes(self, query: Query) -> dict[str, Any]:
-        with self._source.views(_when(query)) as views:
+        with self._source.views(self._when(query)) as views:
             nodes = views.nodes()
         found = [each for each in nodes if _matches(query, each["name"], each["state"], *each["labels"].values())]
         return {"nodes": found[:NODES_SHOWN], "total": len(found)}
 
     def timeline(self, query: Query) -> dict[str, Any]:
-        with self._source.scene(_when(query)) as scene:
+        with self._source.scene(self._when(query)) as scene:
             bars = scene.timeline.bars()
         return {"bars": [bar for bar in bars if _matches(query, bar["node"], bar["queue"], bar["label"])]}
 
@@ -87,7 +87,7 @@ class Answers:
         """The newest that match. A search stops at a page, so it has no `total`."""
         states = [state for state in (*UNFINISHED, *FINISHED) if query.get("state", "") in ("", state)]
         searching = bool(query.get("search", "").strip())
-        with self._source.views(_when(query)) as views:
+        with self._source.views(self._when(query)) as views:
             ids, total = views.ids(states, limit=None if searching else JOBS_SHOWN)
             found = list(islice(_search(views, ids, query), JOBS_SHOWN))
         jobs: list[object] = [described(record) | {"runs": [], "bundles": []} for record in found]
@@ -98,11 +98,11 @@ class Answers:
 
     def why(self, query: Query) -> Why:
         record = self._record(query)
-        seq = record["ended_seq"] or self._source.seq_of(_when(query))
+        seq = record["ended_seq"] or self._source.seq_of(self._when(query))
         return self._why(record["id"], record["submitted_at"], seq)
 
     def events(self, query: Query) -> dict[str, Any]:
-        record, when = self._record(query), _when(query)
+        record, when = self._record(query), self._when(query)
         story = self._story(record["id"], record["submitted_at"], when)
         return story.until(When(seq=record["ended_seq"]) if record["ended_seq"] else when)
 
@@ -119,16 +119,18 @@ class Answers:
                 return {"stdout": out.decode(errors="replace"), "stderr": err.decode(errors="replace")}
         raise Refused("That run is no longer on record. `cohortq logs` prints the output of all.")
 
+    def _when(self, query: Query) -> When:
+        when = parse_when(query["at"]) if query.get("at") else LATEST
+        if when.seq != LATEST.seq and when.seq > (last_seq := self._source.span()[1]):
+            raise past_the_end(int(when.seq), last_seq)
+        return when
+
     def _record(self, query: Query) -> WorkloadRecord:
-        job, when = query.get("job", ""), _when(query)
+        job, when = query.get("job", ""), self._when(query)
         with self._source.views(when) as views:
             if record := views.find(job):
                 return record
         raise unknown("job", job, ()) if when == LATEST else Refused(f"Job {job} is not known at this moment.")
-
-
-def _when(query: Query) -> When:
-    return parse_when(query["at"]) if query.get("at") else LATEST
 
 
 def _matches(query: Query, *texts: str | None) -> bool:

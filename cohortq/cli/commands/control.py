@@ -5,8 +5,7 @@ import click
 from ...events.values.durations import format_duration, parse_duration
 from ...projections.views.records import FINISHED
 from ...workers.access.views import Views
-from ..jobspec.flags import blaming
-from ..options import given_cluster, json_option, url_option
+from ..options import blaming, given_cluster, json_option, url_option
 from ..render.following import fate, follow_all, say_jobs
 from ..render.terminal import notice
 from ..requests import RawEvent, demand

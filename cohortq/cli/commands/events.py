@@ -20,7 +20,7 @@ from ...workers.access.history.follower import follow_log
 from ...workers.access.history.history import LogBatch, collector_paused
 from ...workers.access.presence import is_present
 from ...workers.access.views import PROJECTOR, Views
-from ..history import open_history
+from ..history import check_in_log, open_history
 from ..options import json_option, url_option
 from ..render.terminal import exit_with_reader, say
 
@@ -51,13 +51,17 @@ def events(
 
     Example: cohortq events --job train --since '2h ago'
     """
-    first, last = parse_when(since) if since else When(seq=0), parse_when(until) if until else LATEST
+    first = When(seq=0) if since is None else parse_when(since)
+    last = LATEST if until is None else parse_when(until)
     kinds = _types_matching(types)
     if follow and (file or until):
         raise Refused("--follow reads a running cluster for ever, so it takes no FILE or --until.")
     if follow:
         exit_with_reader()
     with open_history(file) as history, nullcontext() if follow else collector_paused():
+        check_in_log(history, last)
+        if first.seq != LATEST.seq and first.seq > 1:
+            _check_since(history, first)
         workload = _find_job(history, job) if job else None
         start = _start(history, When(seq=int(workload)) if workload else first)
         selection, narrator = Selection(start.cluster, workload, node, queue), Narrator(start.cluster)
@@ -78,6 +82,14 @@ def events(
                 return
 
 
+def _check_since(history: History, first: When) -> None:
+    """Refuse a `--since` past the log's end, but for the very next event, at which a reader resumes."""
+    try:
+        check_in_log(history, When(seq=first.seq - 1))
+    except Refused:
+        check_in_log(history, first)  # Refuses too, and names the number that was typed.
+
+
 def _types_matching(written: tuple[str, ...]) -> set[str]:
     kinds: set[str] = set()
     for pattern in (part.strip().lower() for each in written for part in each.split(",")):
@@ -89,7 +101,11 @@ def _types_matching(written: tuple[str, ...]) -> set[str]:
 
 
 def _find_job(history: History, job: str) -> str:
-    """An id is the `seq` of the submission, so it is found however long ago that was. The state is the last resort."""
+    """The id of the job that an id or a name stands for.
+
+    An id is the `seq` of the submission, so it is looked up in the log, however old. A name is looked up in the views,
+    or with no projector in the latest state, which is slower to build.
+    """
     if job.isascii() and job.isdecimal() and len(job) < 19:
         event = next(history.events(max(0, int(job) - 1)), None)
         if event and event["type"] == "workload.submitted" and event["workload"] == job:

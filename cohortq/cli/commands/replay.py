@@ -13,7 +13,7 @@ from ...projections.views.records import described
 from ...services.explain.explain import summary
 from ...workers.access.history import History
 from ...workers.access.history.history import collector_paused
-from ..history import open_history
+from ..history import check_in_log, open_history
 from ..options import json_option, url_option
 from ..render.records import jobs_table, nodes_table, queues_table
 from ..render.terminal import notice, say, say_json
@@ -35,13 +35,14 @@ def replay(file: str | None, until: str | None, verify: bool, changes: tuple[str
 
     Example: cohortq replay --until 03:10
     """
-    when = parse_when(until) if until else LATEST
+    when = LATEST if until is None else parse_when(until)
     if verify and changes:
         raise Refused("--verify checks what happened, and --with plays what didn't. Give one of them.")
     with collector_paused():
         if verify:
             return _verify(file, when, as_json)
         with open_history(file) as history:
+            check_in_log(history, when)
             if changes:
                 _compare(history, when, changes, as_json)
             else:
@@ -79,6 +80,7 @@ def _verify(file: str | None, when: When, as_json: bool) -> int:
     verdict, failure = Verdict(), None
     try:
         with open_history(file) as history:
+            check_in_log(history, when)
             cluster, position = history.origin()
             verdict = verify(cluster, history.events_until(when, position))
             failure = verdict.difference and str(history.damage(verdict.difference.seq, verdict.difference.what))

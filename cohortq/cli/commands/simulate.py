@@ -6,10 +6,9 @@ import click
 
 from ...events.errors import Refused
 from ...events.files.documents import Document, parse_documents, read_text, source_name
-from ...events.files.sections import FieldPath, within
 from ...events.quota_specs import QueueStrategy
 from ...events.values.durations import format_duration
-from ...events.values.fields import BadField
+from ...events.values.fields import BadField, FieldPath
 from ...services.simulation import swf
 from ...services.simulation.play import Played, play
 from ...services.simulation.scenarios import Scenario, ScenarioState, Step, scenarios_in
@@ -66,11 +65,11 @@ def _play_trace(trace: swf.Trace, strategy: QueueStrategy, as_json: bool) -> Non
 
 
 def _play_scenario(document: Document, path: FieldPath, scenario: Scenario, *, final: bool, as_json: bool) -> bool:
-    """Print how it went, and say whether that was as expected."""
+    """Play one scenario and print its states. Returns whether every expectation held."""
     try:
         steps = list(play(scenario, final=final))
     except BadField as error:
-        raise document.refusal(within(path, error)) from None
+        raise document.refusal(error.within(path)) from None
     shown = steps[-1:] if final else steps
     if as_json:
         say_json({"name": scenario.name, "states": [played.state for played in shown]})

@@ -13,7 +13,7 @@ from ...events.values.durations import format_duration
 from ...services.explain.findings import Obstacle
 from ...services.explain.past_waits import PastPreemption, PastStart
 from ...workers.access.history.why import Why, why
-from ..history import open_history
+from ..history import check_in_log, open_history
 from ..options import json_option, url_option
 from ..render.terminal import job_label, say, say_json
 
@@ -41,8 +41,9 @@ def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> No
 
     Example: cohortq why train --at 03:10
     """
-    when = parse_when(at) if at else LATEST
+    when = LATEST if at is None else parse_when(at)
     with open_history(file) as history:
+        check_in_log(history, when)
         answer = why(history, job, when)
     if as_json:
         say_json(answer)
@@ -86,7 +87,7 @@ def _past(answer: Why) -> Iterator[str]:
 
 
 def _end_of_longest_wait(answer: Why) -> int | None:
-    """The last event before the pass that ended it."""
+    """The `seq` of the last event before the job's longest wait ended, at which `why` shows what held it up."""
     waits = [(start["waited_s"], start.get("let_in_by")) for start in answer["starts"]]
     waits.append((answer["waiting_s"], answer.get("ended")))
     ends = [(sum(waited.values()), end["pass"] - 1) for waited, end in waits if end and waited.keys() - {"held"}]

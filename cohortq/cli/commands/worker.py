@@ -7,12 +7,12 @@ import click
 
 from ...events.transport.connection import Link
 from ...events.transport.retry import first_contact
-from ...events.values.amounts import parse_amount
-from ...events.values.durations import parse_duration
+from ...events.values.amounts import parse_size
+from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.local.home import data_folder
 from ...workers.access.locate import open_cluster
 from ...workers.access.settings import log_to_stderr
-from ..options import given_url, url_option
+from ..options import blaming, given_url, url_option
 from ..render.terminal import on_stop_signals
 from ..worker_options import cluster_to_join, parse_pairs, parse_resources
 from .rq import rq_worker
@@ -79,6 +79,10 @@ def node(
     from ...workers.node import NodeSettings, run_node
 
     usual = NodeSettings(folder=data_folder())
+    with blaming("keep-output"):
+        keep_s = usual.keep_output_s if keep_output is None else parse_duration_with_unit(keep_output)
+    with blaming("keep-output-size"):
+        keep_bytes = usual.keep_output_bytes if keep_output_size is None else parse_size(keep_output_size)
     settings = NodeSettings(
         folder=usual.folder,
         name=name,
@@ -86,8 +90,8 @@ def node(
         labels=parse_pairs("--label", labels),
         taints=list(taints),
         address=address,
-        keep_output_s=parse_duration(keep_output) if keep_output else usual.keep_output_s,
-        keep_output_bytes=parse_amount("memory", keep_output_size) if keep_output_size else usual.keep_output_bytes,
+        keep_output_s=keep_s,
+        keep_output_bytes=keep_bytes,
     )
     run_node(cluster_to_join(), settings)
 

@@ -1,18 +1,22 @@
 """Files of the short form: quotas to apply, and jobs to submit."""
 
 import heapq
+from collections.abc import Iterator
+from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
-
-from pydantic import ValidationError
 
 from ...events.errors import Refused
 from ...events.files.documents import Document, read_documents, source_name
 from ...events.files.manifests import quotas_in
+from ...events.files.sections import validated
 from ...events.requests import Submit
-from ...events.values.fields import BadField, first_problem
+from ...events.values.arrays import parse_array
+from ...events.values.durations import parse_duration_with_unit
+from ...events.values.fields import BadField
 from ..requests import RawEvent
 from .flags import JobFlags
+from .variables import check_settable, is_gang
 
 
 class FileJob(NamedTuple):
@@ -50,19 +54,39 @@ def _jobs_in(document: Document, flags: JobFlags) -> list[FileJob]:
         jobs = []
         for number, written in enumerate(listed or ()):
             try:
-                checked = Submit.model_validate(written)
-            except ValidationError as error:
-                problem = first_problem(error, Submit.model_fields)
-                raise BadField(("jobs", number, *problem.path), problem.problem) from None
-            given = {field: value for field, value in written.items() if value is not None}
-            if checked.chdir:
-                given["chdir"] = checked.chdir
-            jobs.append(FileJob(flags.request(given), checked, document, number))
+                jobs.append(FileJob(*_read_job(written, flags), document, number))
+            except BadField as error:
+                raise error.within(("jobs", number)) from None
         return jobs
 
 
+def _read_job(written: RawEvent, flags: JobFlags) -> tuple[RawEvent, Submit]:
+    """The event that submits a file's job, and the job as the file alone has it."""
+    checked = validated(Submit, written)
+    given = {field: value for field, value in written.items() if value is not None}
+    given |= checked.model_dump(include={"chdir", "replicas"}, exclude_none=True)  # As text and as a number.
+    with _in_field("time"):
+        parse_duration_with_unit(given.get("time", 0))
+    with _in_field("array"):
+        parse_array(checked.array or "0")
+    with _in_field("env"):
+        check_settable(checked.env or {}, gang=is_gang(given | flags.fields))
+    return flags.request(given), checked
+
+
+@contextmanager
+def _in_field(field: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise BadField((field,), str(error)) from None
+
+
 def _in_order(jobs: list[FileJob]) -> list[FileJob]:
-    """The file's order, but for a job that waits for a later one. Else the name would mean an older job."""
+    """Sort jobs so that each follows those that it waits for, and otherwise keep the file's order.
+
+    A name in `after` means the latest job of that name, so submitted too early, a job would wait for an older one.
+    """
     named: dict[str | None, list[int]] = {}
     for place, job in enumerate(jobs):
         named.setdefault(job.checked.name, []).append(place)

@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import click
 
+from ...events import limits
 from ...events.errors import Refused
-from ...events.values.amounts import parse_amount, resource_name
+from ...events.values.amounts import parse_amount_with_unit, resource_name
 from ...events.values.arrays import parse_array
-from ...events.values.durations import parse_duration
+from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.submitter import is_utf8, portable_environment
+from ..options import blaming
 from ..requests import RawEvent
+from .variables import check_settable, is_gang
 
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
@@ -33,7 +35,7 @@ _OPTIONS = [
     click.option("--tolerate", metavar="TAINT", multiple=True, help="KEY, KEY=VALUE or KEY=VALUE:EFFECT."),
     click.option("--node", metavar="NAME", help="Run on this node only."),
     click.option("--soft", is_flag=True, help="With --node: run elsewhere if that node is busy or gone."),
-    click.option("--time", metavar="DURATION", help="Its time limit, such as 90m or 1:30:00."),
+    click.option("--time", metavar="DURATION", help="Its time limit, with a unit: 90m, 1:30:00 or 1-12:00."),
     click.option("--retries", metavar="N", type=_COUNT, help="How often to rerun it if it fails. Default: 0."),
     click.option("--restarts", metavar="N", type=_COUNT, help="How often to rerun it if it is lost. Default: 3."),
     click.option("--after", metavar="JOB", multiple=True, help="Start once this job has succeeded."),
@@ -46,7 +48,7 @@ _OPTIONS = [
     click.option("--clean-env", is_flag=True, help="Pass on no variables but those of --env."),
 ]
 
-# The fields that a flag of another name sets. Any other has its field's name.
+# The flag that sets each field, where their names differ.
 _FLAG_OF_FIELD = {"replicas": "nodes", "tolerations": "tolerate", "affinity": "node", "resources": "resource"}
 _SAME_NAME = ("name", "queue", "priority", "strategy", "time", "retries", "restarts", "array", "throttle", "chdir")
 _RESOURCE_OF_FLAG = {"cpus": "cpu", "mem": "memory", "gpus": "gpu"}
@@ -60,11 +62,13 @@ def job_options(command: _Callback) -> _Callback:
 
 @dataclass(frozen=True, slots=True)
 class JobFlags:
+    """The flags of `submit` or `run`, as fields of a submission."""
+
     fields: RawEvent  # Only what was typed.
-    inherited: dict[str, str]  # The environment to start from.
+    inherited: dict[str, str]  # The submitter's variables, to which a file and --env add.
 
     def request(self, written: RawEvent) -> RawEvent:
-        """A job as it is sent: the submitter's surroundings, then what is written of it, then the flags."""
+        """The event that submits a job. Flags win over `written`, which wins over the submitter's own settings."""
         request = {"type": "workload.submitted"} | written | self.fields
         if "queue" not in request and "group" not in request and (queue := os.environ.get("COHORTQ_QUEUE")):
             request["queue"] = queue
@@ -73,11 +77,13 @@ class JobFlags:
             request["resources"] = {resource_name(name): asked[name] for name in asked} | self.fields["resources"]
         if "command" in request:
             request["chdir"] = _absolute(request.get("chdir") or ".")
+            with blaming("env"):
+                check_settable(self.fields.get("env", {}), gang=is_gang(request))
             request["env"] = self.inherited | written.get("env", {}) | self.fields.get("env", {})
         return request
 
     def reworded(self, error: str) -> str:
-        """A refusal of a field, in terms of the flag that set it."""
+        """Reword the scheduler's refusal of a field so that it names the flag that set the field."""
         match = re.match(r"(\w+)\S*: (.*)", error, re.DOTALL)
         if not match or match[1] not in self.fields:
             return error
@@ -88,7 +94,7 @@ class JobFlags:
 
 def read_flags(flags: dict[str, Any]) -> JobFlags:
     fields = {name: flags[name] for name in _SAME_NAME if flags[name] is not None}
-    for flag, parse in (("time", parse_duration), ("array", parse_array)):
+    for flag, parse in (("time", parse_duration_with_unit), ("array", parse_array)):
         if flag in fields:
             with blaming(flag):
                 parse(fields[flag])
@@ -110,14 +116,6 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
     return JobFlags(fields, {} if flags["clean_env"] else portable_environment())
 
 
-@contextmanager
-def blaming(flag: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as error:
-        raise Refused(f"--{flag}: {error}") from None
-
-
 def _pair(flag: str, written: str) -> tuple[str, str]:
     key, equals, value = written.partition("=")
     if not key or not equals:
@@ -133,8 +131,8 @@ def _resources(flags: dict[str, Any]) -> dict[str, str]:
         with blaming(flag):
             if (name := resource_name(written)) in resources:
                 raise Refused(f"{name} is asked for twice.")
-            if 0 < parse_amount(name, amount) < 1 << 20 and name == "memory" and amount.isdecimal():
-                raise Refused(f"{amount} would be bytes, too few to run in. Give a unit, as in {amount}M or {amount}G.")
+            if 0 < parse_amount_with_unit(name, amount) < limits.SMALLEST_MEMORY_BYTES and name == "memory":
+                raise Refused(f"{amount} is too little memory to run in. The least is 1Mi.")
             resources[name] = amount
     return resources
 
@@ -144,7 +142,9 @@ def _selector(pairs: tuple[str, ...]) -> dict[str, list[str]]:
     for key, values in (_pair("selector", pair) for pair in pairs):
         if "=" in values:
             raise Refused("--selector takes one label. Repeat the flag for another.")
-        selector.setdefault(key, []).extend(values.split(","))
+        if key.endswith(("!", "<", ">")):
+            raise Refused(f"--selector can't compare with {key[-1]}=. List the values that are allowed, as K=A,B.")
+        selector.setdefault(key.strip(), []).extend(map(str.strip, values.split(",")))
     return selector
 
 

@@ -67,3 +67,25 @@ def test_a_trace_is_refused_or_plays_to_its_end(lines):
         trace = parse_trace("\n".join(["; MaxProcs: 4", *lines]), "a.swf")
         starts = play_trace(trace, "Backfill")["starts"]
         assert all(starts[str(job.number)] >= job.submit_s for job in trace.jobs)
+
+
+@pytest.mark.parametrize(
+    ("written", "hours"),
+    [("1-12:00", 36), ("0-3", 3), ("2-0", 48), ("1-00:30", 24.5), ("1-1:30:00", 25.5), ("1:30:00", 1.5)],
+)
+def test_slurms_forms_of_a_duration_mean_what_they_do_there(written, hours):
+    assert parse_duration(written) == hours * 3600
+
+
+@pytest.mark.parametrize(
+    ("written", "advice"),
+    [("1 2 3", "write 1,2,3"), ("1\n2", "write 1,2"), ("0-10 000", "space"), ("1-10,000", "write 10000")],
+)
+def test_digits_that_may_be_one_index_or_several_are_refused(written, advice):
+    with pytest.raises(Refused, match=advice):
+        parse_array(written)
+
+
+@pytest.mark.parametrize("written", [" 1, 2, 3\n", "1 - 3", "001,002,003"])
+def test_spaces_around_an_arrays_punctuation_and_leading_zeros_mean_nothing(written):
+    assert [index for span in parse_array(written)[0] for index in range(*span)] == [1, 2, 3]

@@ -114,7 +114,7 @@ def test_a_completion_costs_the_same_however_many_shapes_wait_for_it(strategy, q
         story = Story({"q": {"strategy": strategy, "quota": quota}}, n1={"cpu": 2, "memory": "1Ti"}).unchecked()
         story.submit("first", queue="q")
         job = {"type": "workload.submitted", "queue": "q", "command": ["true"]}
-        story.send([job | {"resources": {"cpu": 1, "memory": 1 + number}} for number in range(shapes)])
+        story.send([job | {"resources": {"cpu": 1, "memory": (1 << 20) + number}} for number in range(shapes)])
         return work_of(lambda: story.finish("first"))
 
     assert cost(shapes=1000) == cost(shapes=10)

@@ -97,6 +97,12 @@ def test_run_times_are_cut_to_the_request_and_jobs_that_cannot_run_are_counted(p
     assert "no run time: 1" in result.stderr and "more processors than the machine has: 1" in result.stderr
 
 
+@pytest.mark.parametrize("size", ["; MaxProcs: 8\n; MaxNodes: 2", "; MaxNodes: 8", "; MaxProcs: -1\n; MaxNodes: 8"])
+def test_a_job_with_no_request_has_the_processors_that_it_got_and_no_limit(played, size):
+    result = played(f"{size}\n1 0 -1 100 8 -1 -1 -1 -1\n2 10 -1 50 4 -1 -1 -1 -1", "--json", name="a.swf")
+    assert json.loads(result.stdout)["starts"] == {"1": 0, "2": 100}
+
+
 def outcomes(virtual):
     return [(event["time"], event["outcome"]) for event in virtual.events if event["type"] == "workload.ended"]
 

@@ -50,6 +50,7 @@ def test_it_listens_on_loopback_only(exported):
 def test_a_wrong_moment_or_job_gets_a_message(exported):
     status, text = get(exported, "/api/jobs?at=teatime")
     assert status == 400 and "not a moment" in text
+    assert get(exported, "/api/jobs?at=20270102")[1].endswith("For the date, write 2027-01-02.")
     assert get(exported, "/api/job?job=nope") == (400, "There is no job named 'nope'.")
 
 

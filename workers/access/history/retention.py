@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from ....events.errors import Refused
-from ....events.values.amounts import parse_amount
-from ....events.values.durations import parse_duration
+from ....events.values.amounts import parse_size
+from ....events.values.durations import parse_duration_with_unit
 from ..settings import setting
 from .catalog import ArchiveFile
 
@@ -21,8 +21,8 @@ class Retention:
         usual = cls()
         return cls(
             setting("COHORTQ_LOG_EVENTS", _parse_count, usual.redis_events),
-            setting("COHORTQ_ARCHIVE_TIME", parse_duration, usual.archive_s),
-            setting("COHORTQ_ARCHIVE_SIZE", _parse_size, usual.archive_bytes),
+            setting("COHORTQ_ARCHIVE_TIME", parse_duration_with_unit, usual.archive_s),
+            setting("COHORTQ_ARCHIVE_SIZE", parse_size, usual.archive_bytes),
         )
 
     @property
@@ -54,10 +54,3 @@ def _parse_count(written: str) -> int:
     if not written.strip().isdecimal() or int(written) < 10:
         raise Refused(f"{written[:80]!r} is not a whole number of 10 or more.")
     return int(written)
-
-
-def _parse_size(written: str) -> int:
-    try:
-        return parse_amount("memory", written)
-    except Refused as error:
-        raise Refused(str(error).removeprefix("memory: ")) from None
