@@ -1,4 +1,4 @@
-"""No-op RQ jobs on two slots, under `rq worker`, its SimpleWorker, and cohortq."""
+"""No-op RQ jobs on two slots, under cohortq and under the RQ worker that isolates jobs as much."""
 
 import subprocess
 import sys
@@ -20,11 +20,12 @@ WARM_UP_JOBS = 50
 def rq(effort: Effort) -> Iterator[Row]:
     """No-op RQ jobs a second, from their enqueueing until all are in the finished registry."""
     forking, simple = _rq_worker("rq.Worker", effort), _rq_worker("rq.SimpleWorker", effort)
-    everysec, durable = _bridged("everysec", effort), _bridged("always", effort)
+    forked, durable = _bridged("everysec", effort), _bridged("always", effort)
+    reused = _bridged("everysec", effort, "--reuse-process")
     worker = f"rq worker {version('rq')}"
-    yield Row("RQ jobs, everysec", "a second", everysec, worker, forking, Target("at least", 5, "ratio"))
-    yield Row("RQ jobs, everysec", "a second", everysec, "its SimpleWorker", simple)
-    yield Row("RQ jobs", "a second", durable, worker, forking)
+    yield Row("RQ jobs, forked, everysec", "a second", forked, worker, forking, Target("at least", 2, "ratio"))
+    yield Row("RQ jobs, forked", "a second", durable, worker, forking)
+    yield Row("RQ jobs, --reuse-process, everysec", "a second", reused, "its SimpleWorker", simple)
 
 
 def _rq_worker(worker_class: str, effort: Effort) -> list[float]:
@@ -34,9 +35,9 @@ def _rq_worker(worker_class: str, effort: Effort) -> list[float]:
         return _rates(cluster, effort)
 
 
-def _bridged(appendfsync: str, effort: Effort) -> list[float]:
+def _bridged(appendfsync: str, effort: Effort, *flags: str) -> list[float]:
     with live_cluster(appendfsync=appendfsync) as cluster:
-        cluster.cli.start("worker", "rq", "default", env={"RQ_REDIS_URL": cluster.url})
+        cluster.cli.start("worker", "rq", "default", *flags, env={"RQ_REDIS_URL": cluster.url})
         return _rates(cluster, effort)
 
 
@@ -56,6 +57,6 @@ def _rates(cluster: LiveCluster, effort: Effort) -> list[float]:
 
 
 def _await(condition: Callable[[], bool]) -> None:
-    """RQ announces no job's end, so this looks often."""
+    """Poll until the condition holds, as RQ announces no job's end."""
     while not condition():
         time.sleep(0.01)

@@ -1,19 +1,17 @@
 """An RQ application: the settings that `rq worker` would have been given, and the classes that they name."""
 
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib import import_module
 from secrets import token_hex
-from typing import Any
-
-from rq.serializers import resolve_serializer
-from rq.utils import import_attribute, import_job_class, import_queue_class
+from typing import Any, Self
 
 from ...events.errors import Refused, unknown
 from ...events.transport.connection import Link
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Application:
     queues: tuple[str, ...]
     preload: tuple[str, ...] = ()
@@ -22,10 +20,30 @@ class Application:
     serializer: str | None = None
     exception_handlers: tuple[str, ...] = ()
     result_ttl_s: int | None = None
-    fork_each_job: bool = False
+    reuse_process: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        settings: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in json.loads(text).items()
+        }
+        return cls(**settings)
+
+    def __setstate__(self, values: list[object]) -> None:
+        """Load the pickle with which cohortq 0.1 left jobs waiting. It lists the fields in order.
+
+        The last was `fork_each_job`. Nobody could ask for reuse then, so those jobs are forked whatever it says.
+        """
+        vars(self).update(zip((field.name for field in fields(self)), [*values[:-1], False], strict=True))
 
     def load(self) -> dict[str, Any]:
         """Import what it names, and return the arguments of an RQ worker."""
+        from rq.serializers import resolve_serializer  # Not at the top, as a node checks RQ's version after unpickling.
+        from rq.utils import import_attribute, import_job_class, import_queue_class
+
         try:
             if _uses_django():
                 import_module("django").setup()
@@ -45,7 +63,7 @@ class Application:
             raise Refused(f"The RQ application can't be loaded: {type(error).__name__}: {error}") from error
 
     def check_server(self, link: Link) -> None:
-        """Only Django tells us where the application's queues are, so only there can a mismatch be caught."""
+        """Refuse queues that are not on the cluster's Redis. Only Django's settings say where the queues are."""
         if not _uses_django_rq():
             return
         declared, probe = import_module("django.conf").settings.RQ_QUEUES, link.keys("probe", token_hex(8))
@@ -66,7 +84,7 @@ def _uses_django_rq() -> bool:
 
 
 def close_databases() -> None:
-    """Django's connections must neither be shared with a fork, nor go stale between jobs."""
+    """Close Django's database connections, which must neither be shared with a fork nor go stale between jobs."""
     if _uses_django():
         import_module("django.db").connections.close_all()
 

@@ -1,7 +1,7 @@
 """Waiting for jobs in RQ's queues, and seeing which were put `at_front`.
 
-RQ leaves no trace of `at_front` but the end of the list that it pushes to, and our lists are nearly always empty. So we
-listen to Redis's keyspace notifications, which name the command.
+RQ leaves no trace of `at_front` but the end of the list that it pushes to. The bridge keeps the lists nearly empty, so
+a job's position tells nothing. We listen instead to Redis's keyspace notifications, which say LPUSH or RPUSH.
 """
 
 import logging
@@ -32,7 +32,7 @@ class Arrivals:
         self._queues = {f"__keyspace@{database}__:{queue.key}".encode(): queue.name for queue in queues}
         self._marker = link.keys("rq", "marker", token_hex(8))
         self._pushed_in_front: Counter[str] = Counter()
-        self._news = False
+        self._pushed = False
         self._subscription = Subscription(link, *self._queues, self._marker, silence_s=SOCKET_TIMEOUT_S)
 
     def close(self) -> None:
@@ -48,13 +48,13 @@ class Arrivals:
         return [each.decode() for each in ids], self._pushed_in_front.pop(queue.name, 0)
 
     def wait(self, timeout_s: float) -> None:
-        """Until something is pushed, or has been since the last wait."""
-        while not self._news and (message := self._subscription.receive(timeout_s)):
+        """Block until a job is pushed. Return at once if one was since the last wait."""
+        while not self._pushed and (message := self._subscription.receive(timeout_s)):
             self._note(message)
-        self._news = False
+        self._pushed = False
 
     def _note(self, message: Published) -> None:
-        self._news |= message.data in (b"lpush", b"rpush")
+        self._pushed |= message.data in (b"lpush", b"rpush")
         if message.data == b"lpush":
             self._pushed_in_front[self._queues[message.channel]] += 1
 

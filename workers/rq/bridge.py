@@ -1,7 +1,7 @@
 """The bridge: it takes jobs from RQ's queues, submits each as a workload, and sees that each gets its outcome in RQ.
 
-All that it knows is in the tickets and the log, so it can be killed at any point. A ticket's id is its workload's key,
-which makes it safe to submit a ticket again.
+It keeps no state but the tickets and the log, so it can be killed at any point. A ticket's id is its workload's
+idempotency key, so a ticket that is submitted twice makes one workload.
 """
 
 import logging
@@ -29,19 +29,19 @@ from ..access.presence import Presence, worker_name
 from .application import Application
 from .arrivals import Arrivals
 from .handback import cancel_workloads, hand_back
-from .slot import WORKER_TTL_S
+from .slot_worker import WORKER_TTL_S
 from .submissions import BridgeOptions, SubmissionBuilder
-from .tickets import IN_SCRIPT, OPEN, Ticket, Tickets
+from .tickets import OPEN, TICKETS_PER_SCRIPT, Ticket, Tickets
 from .upkeep import enqueue_due_jobs, has_due_jobs, record_endings, run_in_fork
 
 logger = logging.getLogger(__name__)
 
-TICK_S = 1.0  # RQ's scheduled jobs and suspension send no word, so they are looked at as often as RQ does.
-_GATHER_S = 0.02  # After a batch, so that a stream of jobs shares round trips.
+TICK_S = 1.0  # Nothing announces a scheduled job that is due, or a suspension, so we poll as often as RQ does.
+_GATHER_S = 0.02  # The pause after taking a batch, so that jobs which arrive one by one share round trips.
 
 
 def run_bridge(link: Link, application: Application, options: BridgeOptions, *, burst: bool = False) -> None:
-    """Until it is interrupted or, with `burst`, no job is left."""
+    """Run a bridge until it is interrupted or, with `burst`, no job is left."""
     bridge = first_contact(link, lambda: Bridge(link, application, options))
     retrier = Retrier(link, "Trying again.", also=(Unreachable, HistoryCut, Refused))
     with Presence(link, bridge.worker.name), closing(bridge):
@@ -57,10 +57,10 @@ class Bridge:
         self.worker.log.setLevel(logging.WARNING)
         application.check_server(link)
         self._builder = SubmissionBuilder(link, application, options, self.worker.serializer)
-        self._builder.open(latest_state(link).cluster, [])
-        self._builder.check()
-        self._held: OrderedDict[str, Ticket] = OrderedDict()  # By workload.
-        self._unrecorded: list[tuple[Ticket, Outcome, str]] = []
+        self._builder.refresh(latest_state(link).cluster, [])
+        self._builder.check_routes()
+        self._submitted: OrderedDict[str, Ticket] = OrderedDict()  # By the id of a workload that has not ended.
+        self._unrecorded: list[tuple[Ticket, Outcome, str]] = []  # Endings that RQ may not know of, with reasons.
 
     def close(self) -> None:
         with suppress(redis.RedisError):
@@ -69,7 +69,7 @@ class Bridge:
     def serve(self, burst: bool) -> None:
         self._register()
         with closing(Arrivals(self._link, self.worker.queues)) as arrivals:
-            self._take_stock()
+            self._load_tickets()
             tick_at = 0.0
             while True:
                 self._follow_log()
@@ -78,7 +78,7 @@ class Bridge:
                     tick_at = time.monotonic() + TICK_S
                 suspended = self._obey_suspension()
                 taken = [self._take(arrivals, queue, suspended) for queue in self.worker.queues]
-                if burst and not (any(taken) or self._held or self._unrecorded):
+                if burst and not (any(taken) or self._submitted or self._unrecorded):
                     return
                 if any(taken):
                     time.sleep(_GATHER_S)
@@ -86,36 +86,37 @@ class Bridge:
                     arrivals.wait(max(0, tick_at - time.monotonic()))
 
     def _register(self) -> None:
-        """It shows in `rq info` as a worker, even while no slot runs a job."""
+        """Register as an RQ worker, so that `rq info` shows the queues as served even while no job runs."""
         self.worker.connection.delete(self.worker.key)
         self.worker.register_birth()
         self.worker.set_state(WorkerStatus.IDLE)
 
-    def _take_stock(self) -> None:
-        """Pick up the tickets of these queues, whichever bridge left them, and wherever it left off."""
+    def _load_tickets(self) -> None:
+        """Take over every ticket of our queues: follow its workload, record its ending, or submit it if none did."""
         tickets = self._tickets.of_queues(self.worker.queue_names())
         cluster, self._log.position = latest_state(self._link)
-        self._builder.open(cluster, tickets)
-        self._held.clear()
+        self._builder.refresh(cluster, tickets)
+        self._submitted.clear()
         unsent = []
         for ticket in tickets:
             if workload := cluster.live_keys.get(ticket.id):
-                self._held[workload] = ticket
+                self._submitted[workload] = ticket
             elif (spent_by := cluster.spent_keys.get(ticket.id)) and (ended := cluster.ended.get(spent_by)):
                 reason = f"Its workload ended while no bridge ran. See `cohortq show {spent_by}`."
                 self._unrecorded.append((ticket, ended.outcome, reason))
             else:
                 unsent.append(ticket)
-        for start in range(0, len(unsent), IN_SCRIPT):
-            batch = unsent[start : start + IN_SCRIPT]
+        for start in range(0, len(unsent), TICKETS_PER_SCRIPT):
+            batch = unsent[start : start + TICKETS_PER_SCRIPT]
             self._submit(self._drop_settled(batch))
         self._record_endings()
 
     def _take(self, arrivals: Arrivals, queue: Queue, suspended: bool) -> bool:
-        ids, in_front = arrivals.peek(queue, IN_SCRIPT)
+        """Take and submit a batch of a queue's jobs. Return whether there were any."""
+        ids, in_front = arrivals.peek(queue, TICKETS_PER_SCRIPT)
         if suspended or not ids or not self._builder.routes.get(queue.name):
             return False
-        self._submit(self._tickets.take(queue, self._builder.issue(queue, ids, in_front)))
+        self._submit(self._tickets.take(queue, self._builder.tickets_for(queue, ids, in_front)))
         return True
 
     def _submit(self, tickets: Sequence[Ticket]) -> None:
@@ -126,7 +127,7 @@ class Bridge:
                 if "error" in receipt:
                     self._unrecorded.append((ticket, "failed", receipt["error"]))
                 else:
-                    self._held[receipt["workload"]] = ticket
+                    self._submitted[receipt["workload"]] = ticket
             if notices := [notice for receipt in receipts for notice in receipt.get("notices", ())]:
                 logger.warning("%s%s", notices[0], f" So do {len(notices) - 1:,} more." if notices[1:] else "")
 
@@ -136,9 +137,9 @@ class Bridge:
         for events in self._log.catch_up():
             for event in events:
                 quotas_changed |= event["type"].startswith("quotas.")
-                if event["type"] == "task.requeued" and (ticket := self._held.get(event["workload"])):
+                if event["type"] == "task.requeued" and (ticket := self._submitted.get(event["workload"])):
                     self._tickets.revoke(ticket.id, event["seq"])
-                elif event["type"] == "workload.ended" and (ticket := self._held.pop(event["workload"], None)):
+                elif event["type"] == "workload.ended" and (ticket := self._submitted.pop(event["workload"], None)):
                     self._builder.forget(ticket)
                     if event["outcome"] == "succeeded":
                         succeeded.append(ticket)
@@ -147,7 +148,7 @@ class Bridge:
         self._tickets.drop(succeeded)
         self._record_endings()
         if quotas_changed:
-            self._take_stock()
+            self._load_tickets()
 
     def _record_endings(self) -> None:
         endings, self._unrecorded = self._unrecorded, []
@@ -158,18 +159,19 @@ class Bridge:
             )
 
     def _drop_settled(self, tickets: Sequence[Ticket]) -> list[Ticket]:
-        """Returns the others, whose jobs still await an outcome."""
+        """Drop the tickets whose jobs need no outcome from us any more, and return the others."""
         statuses = self._tickets.statuses(tickets) if tickets else []
         self._tickets.drop([ticket for ticket, status in zip(tickets, statuses, strict=True) if status not in OPEN])
         return [ticket for ticket, status in zip(tickets, statuses, strict=True) if status in OPEN]
 
     def _obey_suspension(self) -> bool:
+        """Return whether `rq suspend` is in force, and if so hand the waiting jobs back."""
         suspended = bool(is_suspended(self.worker.connection))
         if self.worker.get_state() != (state := WorkerStatus.SUSPENDED if suspended else WorkerStatus.IDLE):
             logger.info("RQ is %s.", "suspended, so waiting jobs go back to its queues" if suspended else "resumed")
             self.worker.set_state(state)
-        if suspended and self._held:
-            hand_back(self._link, self.worker.queue_names(), {each.id: job for job, each in self._held.items()})
+        if suspended and self._submitted:
+            hand_back(self._link, self.worker.queue_names(), {each.id: job for job, each in self._submitted.items()})
         return suspended
 
     def _tick(self) -> None:
@@ -181,15 +183,18 @@ class Bridge:
         self._cancel_withdrawn()
         if worker.should_run_maintenance_tasks:
             if worker.last_cleaned_at:
-                self._take_stock()
+                self._load_tickets()
             run_in_fork(worker.run_maintenance_tasks)
             worker.last_cleaned_at = worker.last_heartbeat
 
     def _cancel_withdrawn(self) -> None:
-        """RQ tells no one of a waiting job that is cancelled, deleted or expires, so a few are checked each tick."""
-        checked = dict(islice(self._held.items(), IN_SCRIPT))
+        """Cancel the workloads of jobs that were cancelled, deleted or have expired in RQ.
+
+        RQ announces none of those, so each tick checks the next batch of tickets.
+        """
+        checked = dict(islice(self._submitted.items(), TICKETS_PER_SCRIPT))
         for workload in checked:
-            self._held.move_to_end(workload)
+            self._submitted.move_to_end(workload)
         statuses = self._tickets.statuses(list(checked.values())) if checked else []
         cancel_workloads(
             self._link, [each for each, status in zip(checked, statuses, strict=True) if status == "withdrawn"]

@@ -1,112 +1,160 @@
-"""The process in which RQ jobs run. Unlike RQ's own work horse, it stays for the next job while it is sound."""
+"""A horse, which is RQ's word for the process in which a job's own code runs, and how a slot talks to it."""
 
 import os
-import random
 import select
 import signal
 import socket
 import sys
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NamedTuple
 
 import psutil
 
 from ..access.calls.wire import Frames, framed
 from ..call_process.sources import Sources
+from . import leftovers
+from .fork_server import ForkServer
+from .tickets import Fields
 
-GROWTH_BYTES = 64 << 20  # A horse that has grown by more is replaced, so that no leak adds up.
+GROWTH_BYTES = 64 << 20  # A reused horse that has grown by more is replaced, so that no leak adds up.
 _SOURCES_CHECKED_EVERY_S = 0.5
 _OUTPUTS = (1, 2)
+_PID_BYTES = 4  # A horse takes a job by sending its process id.
 _JOB_VARIABLES = ("COHORTQ_JOB", "COHORTQ_ATTEMPT", "RQ_JOB_ID", "RQ_WORKER_ID")
 
-Perform = Callable[..., str | None]  # Runs and records a job. Returns the type of what that raised, if anything.
+
+class Assignment(NamedTuple):
+    """A job for a horse to run, as plain values."""
+
+    ticket_id: str
+    grant: int
+    job_id: str
+    fields: Fields
+    execution_id: str
+    began_at: float
+
+
+class Report(NamedTuple):
+    """What a horse says once a job has ended."""
+
+    failure: str | None = None  # Why RQ didn't record the job as finished.
+    left_to_slot: bool = False  # The job succeeded, and the slot is to record that,
+    result: bytes | None = None  # with this as its serialized return value, unless it returned None.
 
 
 class Horse:
-    """The parent's end."""
+    """The slot's end."""
 
-    def __init__(self, perform: Perform) -> None:
-        self._socket, theirs = socket.socketpair()
-        self.pid = os.fork()
-        if not self.pid:
-            self._socket.close()
-            _serve(theirs, perform)
-        theirs.close()
-        with suppress(OSError):
-            os.setpgid(self.pid, self.pid)  # The horse does so too, as either may come first.
-        self.exit: tuple[int, int, Any] | None = None  # What `wait4` returned.
+    def __init__(self, server: ForkServer) -> None:
+        self._server = server
+        self._socket = server.connect()
+        self._frames = Frames(self._socket)
+        self.pid = 0  # Known once it has taken a job.
+        self.report: Report | None = None  # On its latest job.
+        self.status: int | None = None  # Its wait status, once it has exited.
 
-    def give(self, *job: object) -> bool:
-        """Returns whether it took the job, which it doesn't if it has died or is no longer sound."""
-        message = b"." + framed((job, {name: os.environ[name] for name in _JOB_VARIABLES}))
+    def give(self, assignment: Assignment) -> bool:
+        """Send it a job, and return whether it took it. It doesn't if it has died, or must not be reused."""
+        self.report = None
+        message = b"." + framed((tuple(assignment), {name: os.environ[name] for name in _JOB_VARIABLES}))
         try:
             sent = socket.send_fds(self._socket, [message], _OUTPUTS)  # Each job has output files of its own.
             if sent < len(message):  # Even an empty send fails if it has already run the job and exited.
                 self._socket.sendall(message[sent:])
-            return bool(self._socket.recv(1))
+            pid = self._socket.recv(_PID_BYTES, socket.MSG_WAITALL)
         except ConnectionError:
             return False
+        self.pid = int.from_bytes(pid) or self.pid
+        return bool(pid)
 
     def wait(self) -> None:
-        """Until it has answered or exited. This consumes nothing, so a signal can interrupt it at any point."""
+        """Block until it has set `report` or `status`. RQ interrupts this with SIGALRM, and then calls it again."""
+        if self.report or self.status is not None:
+            return
         select.select([self._socket], [], [])
-        if not self.exit and not self._socket.recv(1, socket.MSG_PEEK):
-            self.exit = os.wait4(self.pid, 0)
-
-    def answer(self) -> str | None:
-        raised: str | None = Frames(self._socket).read()[0]
-        return raised
+        if not self._socket.recv(1, socket.MSG_PEEK):
+            self._server.await_an_exit()
+        signal.alarm(0)  # Nothing has been read so far. From here on, an interruption would lose what was.
+        if reports := self._frames.read():
+            self.report = Report(*reports[0])
+        else:
+            self.status = self._server.wait(self.pid)
 
     def kill(self) -> None:
-        """With whatever its jobs have left running in its group."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        """Kill its process group. The fork server ends any descendant that has left the group."""
+        if self.pid and self.status is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def dismiss(self) -> None:
-        if not self.exit:
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
+        """End it, and wait until its descendants have ended too."""
+        self.kill()
         self._socket.close()
+        if self.pid and self.status is None:
+            self.status = self._server.wait(self.pid)
 
 
-def _serve(parent: socket.socket, perform: Perform) -> NoReturn:
-    try:
-        os.setpgid(0, 0)
-        os.register_at_fork(after_in_child=parent.close)  # A job's own fork must not hide this process's death.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        random.seed()
-        _take_jobs(parent, perform)
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-
-
-def _take_jobs(parent: socket.socket, perform: Perform) -> None:
-    process, sources, frames = psutil.Process(), Sources(), Frames(parent)
-    most_bytes, directory = process.memory_info().rss + GROWTH_BYTES, os.getcwd()
-    checked_at = time.monotonic()
-    while outputs := socket.recv_fds(parent, 1, len(_OUTPUTS))[1]:
-        for given, number in zip(outputs, _OUTPUTS, strict=True):
-            os.dup2(given, number)
-            os.close(given)
-        [(job, variables)] = frames.read()
-        if time.monotonic() - checked_at > _SOURCES_CHECKED_EVERY_S:
-            checked_at = time.monotonic()
-            if sources.have_changed():
-                return
-        parent.sendall(b".")
-        os.environ.update(variables)
-        os.chdir(directory)
-        began_ns = time.time_ns()
-        raised = perform(*job)
-        sources.note_imports(began_ns)
+def serve_jobs(slot: socket.socket, perform: Callable[[Assignment], Report], *, reuse: bool) -> None:
+    """The horse's end: run one job or, with `reuse`, one after another for as long as this process is fit to."""
+    os.register_at_fork(after_in_child=slot.close)  # A job's own fork must not report, or hide this process's death.
+    reused = _Reuse() if reuse else None
+    for assignment in _assignments(slot):
+        if reused and not reused.prepare_for(assignment):
+            return
+        slot.sendall(os.getpid().to_bytes(_PID_BYTES))
+        report = perform(assignment)
+        if reused:
+            reused.clean_up()
         with suppress(OSError, ValueError, AttributeError):  # A job may have closed or replaced either stream.
             sys.stdout.flush()
             sys.stderr.flush()
-        parent.sendall(framed(raised))
-        if process.memory_info().rss > most_bytes:
+        slot.sendall(framed(tuple(report)))
+        if not reused or reused.has_grown():
             return
+
+
+def _assignments(slot: socket.socket) -> Iterator[Assignment]:
+    """Receive each job, and take on its output files and environment variables."""
+    frames = Frames(slot)
+    while outputs := socket.recv_fds(slot, 1, len(_OUTPUTS))[1]:
+        for given, number in zip(outputs, _OUTPUTS, strict=True):
+            os.dup2(given, number)
+            os.close(given)
+        [(assignment, variables)] = frames.read()
+        for name, value in variables.items():
+            os.environ[name] = value
+        yield Assignment(*assignment)
+
+
+class _Reuse:
+    """What a horse does between jobs when it runs more than one."""
+
+    def __init__(self) -> None:
+        leftovers.adopt_orphans()
+        self._process, self._sources, self._directory = psutil.Process(), Sources(), os.getcwd()
+        self._most_bytes = self._process.memory_info().rss + GROWTH_BYTES
+        self._grant: int | None = None
+        self._checked_at = time.monotonic()
+        self._began_ns = 0
+
+    def prepare_for(self, assignment: Assignment) -> bool:
+        """Return False if code that this process has imported was edited since, so that the job needs a new one.
+
+        The jobs of one grant were all enqueued before its first began, so they share a check if they are quick.
+        """
+        if assignment.grant != self._grant or time.monotonic() - self._checked_at > _SOURCES_CHECKED_EVERY_S:
+            if self._grant is not None and self._sources.have_changed():
+                return False
+            self._grant, self._checked_at = assignment.grant, time.monotonic()
+        os.chdir(self._directory)
+        self._began_ns = time.time_ns()
+        return True
+
+    def clean_up(self) -> None:
+        leftovers.end()
+        self._sources.note_imports(self._began_ns)
+
+    def has_grown(self) -> bool:
+        return bool(self._process.memory_info().rss > self._most_bytes)

@@ -11,10 +11,11 @@ from ...events.values.amounts import resource_name
 
 FIELDS = ("queue", "priority", "resources", "selector", "tolerations", "affinity", "time", "restarts")
 
-_PICKLE = pickle.PROTO
+_PICKLE_PREFIX = pickle.PROTO
 
 
 def job_options_in(meta: bytes | None, serializer: Any) -> dict[str, Any]:
+    """Return the submission's fields that a job's serialized `meta` sets. Raise `Refused` if they are malformed."""
     job_options = _read(meta, serializer)
     if not isinstance(job_options, dict) or not isinstance(job_options.get("resources", {}), dict):
         raise Refused("""meta["cohortq"] must be a dict, such as {"resources": {"gpu": 1}}.""")
@@ -31,11 +32,11 @@ def job_options_in(meta: bytes | None, serializer: Any) -> dict[str, Any]:
 
 
 def _read(meta: bytes | None, serializer: Any) -> Any:
-    """A `meta` that can't be read asks for nothing. RQ runs such a job too."""
+    """Return `meta["cohortq"]`, or no options if `meta` can't be read, as RQ runs such a job too."""
     try:
-        if not meta or (meta.startswith(_PICKLE) and b"cohortq" not in meta):
+        if not meta or (meta.startswith(_PICKLE_PREFIX) and b"cohortq" not in meta):
             return {}
-        read = _PlainUnpickler(io.BytesIO(meta)).load() if meta.startswith(_PICKLE) else serializer.loads(meta)
+        read = _PlainUnpickler(io.BytesIO(meta)).load() if meta.startswith(_PICKLE_PREFIX) else serializer.loads(meta)
         return read.get("cohortq", {})
     except Exception:
         return {}

@@ -31,40 +31,40 @@ logger = logging.getLogger(__name__)
 
 # How far in priority an RQ queue is behind the one before it. Jobs that are put `at_front` use the room between.
 PRIORITY_STEP = 100
-_CALLED = re.compile(rb"[\w.]{1,200}(?=\()")  # How RQ starts a description. Its arguments follow, and are not logged.
-APPLICATION_KEPT_S = 30 * 86_400  # From when a bridge last had a ticket of it.
+_FUNCTION_NAME = re.compile(rb"[\w.]{1,200}(?=\()")  # Starts RQ's description. The arguments that follow stay private.
+APPLICATION_KEPT_S = 30 * 86_400  # How long its context and settings stay in Redis after a bridge last used them.
 
 
 @dataclass(frozen=True, slots=True)
 class BridgeOptions:
-    queues: dict[str | None, str]  # The cohortq queue of an RQ queue, or with None, of any other.
-    fallback_queue: str  # For an RQ queue with no namesake.
-    resources: dict[str, int | float]  # What a job asks for, apart from its own wishes.
+    queues: dict[str | None, str]  # The cohortq queue for each RQ queue. The key None stands for all the others.
+    fallback_queue: str  # For an RQ queue that `queues` doesn't cover, if no cohortq queue has its name.
+    resources: dict[str, int | float]  # What a job asks for, unless its `meta` says otherwise.
 
 
 class SubmissionBuilder:
     def __init__(self, link: Link, application: Application, options: BridgeOptions, serializer: Any) -> None:
-        self.routes: dict[str, str | None] = {}  # The cohortq queue of each RQ queue, while that exists.
+        self.routes: dict[str, str | None] = {}  # The cohortq queue of each RQ queue, or None if it doesn't exist.
         self._link, self._application, self._options, self._serializer = link, application, options, serializer
-        self._known: list[str] = []
-        self._leads: dict[str, dict[str, int]] = {}  # By RQ queue, of the tickets that were put in front.
+        self._queue_names: list[str] = []
+        self._leads: dict[str, dict[str, int]] = {}  # By RQ queue and ticket, for jobs that were put in front.
         self._user = user_name()
         path = list(map(os.path.abspath, sys.path))
         self._context = pack(tuple(Context(sys.executable, os.getcwd(), path, portable_environment())))
-        self._call = pack([(pickle.dumps(partial(perform, application)), b"")])
+        self._call = pack([(pickle.dumps(partial(perform, application.to_json())), b"")])
         self._context_name = "rq-" + sha256(self._context + self._call).hexdigest()[:32]
 
-    def open(self, cluster: Cluster, tickets: list[Ticket]) -> None:
+    def refresh(self, cluster: Cluster, tickets: list[Ticket]) -> None:
         """Look the queues up, and store what the nodes need in order to run these tickets and new ones."""
-        book = cluster.quotas
-        self._known = sorted((book.declared or {DEFAULT_QUEUE}) | book.local_queues.keys())
-        wanted = {name: self._wanted(name) for name in self._application.queues}
-        routes = {name: queue if queue in self._known else None for name, queue in wanted.items()}
+        quotas = cluster.quotas
+        self._queue_names = sorted((quotas.declared or {DEFAULT_QUEUE}) | quotas.local_queues.keys())
+        destinations = {name: self._destination(name) for name in self._application.queues}
+        routes = {name: queue if queue in self._queue_names else None for name, queue in destinations.items()}
         for name, queue in routes.items():
             if queue and queue != self.routes.get(name):
                 logger.info("Jobs of the RQ queue %s go to %s.", name, queue)
             elif not queue and self.routes.get(name):
-                logger.warning("Jobs of the RQ queue %s stay there, as %s takes no work.", name, wanted[name])
+                logger.warning("Jobs of the RQ queue %s stay there, as %s takes no work.", name, destinations[name])
         self.routes = routes
         self._leads = {
             name: {each.id: each.lead for each in tickets if each.lead and each.queue == name} for name in routes
@@ -77,39 +77,42 @@ class SubmissionBuilder:
             transaction.expire(payload_key(keys, name), APPLICATION_KEPT_S)
         transaction.execute()
 
-    def check(self) -> None:
+    def check_routes(self) -> None:
+        """Refuse to start if the jobs of some RQ queue have no cohortq queue to go to."""
         for name, queue in self.routes.items():
-            if queue is None and self._wanted(name) != self._options.fallback_queue:
-                raise unknown("queue", self._wanted(name), self._known)
+            if queue is None and self._destination(name) != self._options.fallback_queue:
+                raise unknown("queue", self._destination(name), self._queue_names)
             if queue is None:
-                raise Refused(f"No queue takes the jobs of {name!r}. Give --queue one of: {', '.join(self._known)}.")
+                raise Refused(
+                    f"No queue takes the jobs of {name!r}. Give --queue one of: {', '.join(self._queue_names)}."
+                )
 
-    def _wanted(self, name: str) -> str:
+    def _destination(self, name: str) -> str:
         given = self._options.queues.get(name) or self._options.queues.get(None)
-        return given or (name if name in self._known else self._options.fallback_queue)
+        return given or (name if name in self._queue_names else self._options.fallback_queue)
 
-    def issue(self, queue: Queue, ids: list[str], in_front: int) -> list[Ticket]:
+    def tickets_for(self, queue: Queue, ids: list[str], in_front: int) -> list[Ticket]:
         """Tickets for the first jobs of a queue, of which the first `in_front` were put there `at_front`."""
         reads = self._link.redis.pipeline(transaction=False)
         for job in ids:
             reads.hmget(queue.job_class.key_for(job), ["enqueued_at", "meta", "status", "description"])
-        issued, leads = f"rq-{time.time_ns():x}-{token_hex(4)}", self._leads[queue.name]
+        batch_id, leads = f"rq-{time.time_ns():x}-{token_hex(4)}", self._leads[queue.name]
         ahead_of = max(leads.values(), default=0)
         tickets = []
         for place, (job, (enqueued_at, meta, status, description)) in enumerate(zip(ids, reads.execute(), strict=True)):
-            identity, fault = f"{issued}-{place:04}", None if status else "It has expired."
+            ticket_id, fault = f"{batch_id}-{place:04}", None if status else "It has expired."
             lead = min(ahead_of + in_front - place, PRIORITY_STEP - 1) if place < in_front else 0
             if lead:
-                leads[identity] = lead
-            request = self._request(queue.name, job, identity, lead)
-            if called := _CALLED.match(description or b""):
+                leads[ticket_id] = lead
+            request = self._request(queue.name, job, ticket_id, lead)
+            if called := _FUNCTION_NAME.match(description or b""):
                 request["function"] = called[0].decode()
             try:
                 job_options = job_options_in(meta, self._serializer)
                 request |= job_options | {"resources": request["resources"] | job_options.get("resources", {})}
             except Refused as error:
                 fault = str(error)
-            tickets.append(Ticket(identity, queue.name, job, (enqueued_at or b"").decode(), lead, request, fault))
+            tickets.append(Ticket(ticket_id, queue.name, job, (enqueued_at or b"").decode(), lead, request, fault))
         return tickets
 
     def forget(self, ticket: Ticket) -> None:

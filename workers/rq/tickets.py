@@ -2,7 +2,7 @@
 
 A job is always in its queue or has a *ticket*, as one script moves it either way. An attempt *claims* the ticket before
 it runs the job, with the id of its grant. Ids only grow, so a later claim fences every earlier attempt out. The
-claim becomes 0 in the transaction that records the outcome.
+transaction that records the outcome also ends the claim: it becomes 0 if the job finished, and -1 otherwise.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,8 +24,9 @@ local function status_of(ticket)
   local status, enqueued_at = unpack(redis.call('HMGET', ticket.job_key, 'status', 'enqueued_at'))
   local claim = redis.call('HGET', claims, ticket.id)
   enqueued_at = enqueued_at or ''
-  if not status or status == 'canceled' or claim == '0' or enqueued_at > ticket.enqueued_at then return false end
-  if enqueued_at < ticket.enqueued_at then return 'queued' end -- An earlier run under its id has since saved itself.
+  if not status or status == 'canceled' or claim == '0' or claim == '-1' then return false end
+  if enqueued_at > ticket.enqueued_at then return false end
+  if enqueued_at < ticket.enqueued_at then return 'queued' end -- An earlier run of this id overwrote the hash.
   return (status == 'queued' or (status == 'started' and claim)) and status
 end
 
@@ -45,7 +46,8 @@ local function stored(id)
 end
 """
 
-# A script that begins with a delete goes on when Redis is full, which is what keeps a job from being dropped halfway.
+# A full Redis lets a script finish once it has made a write. The first here is LREM, which is allowed even then, so a
+# job is never removed from its queue without getting its ticket.
 _TAKE = """
 local taken = {}
 for at = 2, #ARGV do
@@ -67,7 +69,10 @@ local ticket, grant = stored(ARGV[2]), ARGV[3]
 if not ticket then return {'withdrawn'} end
 local earlier = redis.call('HGET', claims, ticket.id)
 if earlier and tonumber(earlier) > tonumber(grant) then return {'superseded'} end
+if earlier == '-1' then return {'superseded'} end
+-- cohortq 0.1 ended every claim with 0, so the status has to agree.
 if earlier == '0' and redis.call('HGET', ticket.job_key, 'status') ~= 'failed' then return {'finished'} end
+if earlier == '0' then return {'superseded'} end
 if not status_of(ticket) then return {'withdrawn'} end
 if redis.call('EXISTS', ARGV[4]) == 1 then return {'suspended'} end
 if earlier then forget_executions(ticket) end
@@ -112,7 +117,7 @@ return given
 Fields = dict[bytes, bytes]  # A job's hash.
 
 OPEN = ("queued", "started")  # The statuses of a job that awaits its outcome.
-IN_SCRIPT = 500  # Tickets. Redis serves no one else while a script runs.
+TICKETS_PER_SCRIPT = 500  # Redis serves no one else while a script runs.
 _LOCK_S = 90  # Outlasts a job's callback, which RQ gives 60 s.
 
 
@@ -120,10 +125,10 @@ class Ticket(NamedTuple):
     id: str  # Also its workload's `key` and `payload`. Ids sort in the order that the jobs were taken.
     queue: str
     job: str
-    enqueued_at: str  # Tells this stay in the queue from another of the same job.
-    lead: int  # How far ahead of its queue it was put. 0 unless `at_front`.
-    request: dict[str, Any]  # What submits its workload,
-    fault: str | None  # unless this is wrong with it.
+    enqueued_at: str  # Tells this enqueueing from others of the same job, such as its retries.
+    lead: int  # The priority that `at_front` adds, or 0.
+    request: dict[str, Any]  # The event that submits its workload.
+    fault: str | None  # Why it can't be submitted, if so.
 
 
 class Claim(NamedTuple):
@@ -152,19 +157,19 @@ class Tickets:
     def give_back(self, tickets: Sequence[Ticket]) -> list[Ticket]:
         """Put those that wait at the front of their queues, in order, and return them."""
         given = []
-        for start in reversed(range(0, len(tickets), IN_SCRIPT)):
-            batch = tickets[start : start + IN_SCRIPT]
+        for start in reversed(range(0, len(tickets), TICKETS_PER_SCRIPT)):
+            batch = tickets[start : start + TICKETS_PER_SCRIPT]
             given += [batch[place] for place in self._run(_GIVE_BACK, *(ticket.id for ticket in batch))]
         return given
 
     def of_queues(self, queues: Iterable[str]) -> list[Ticket]:
-        """In the order in which they stood in their queues."""
-        stored = map(orjson.loads, dict(self._redis.hscan_iter(self._tickets, count=IN_SCRIPT)).values())
+        """Return the tickets of these RQ queues, in the order in which their jobs stood there."""
+        stored = map(orjson.loads, dict(self._redis.hscan_iter(self._tickets, count=TICKETS_PER_SCRIPT)).values())
         tickets, names = (Ticket(*map(fields.get, Ticket._fields)) for fields in stored), set(queues)
         return sorted((each for each in tickets if each.queue in names), key=lambda each: (-each.lead, each.id))
 
     def statuses(self, tickets: Sequence[Ticket]) -> list[str]:
-        """One of `OPEN`, or else `settled` if some attempt claimed it, and `withdrawn` if none did."""
+        """Return each job's status if it is in `OPEN`. Otherwise: `settled` if it was claimed, or else `withdrawn`."""
         return [status.decode() for status in self._run(_STATUSES, *(ticket.id for ticket in tickets))]
 
     def drop(self, tickets: Sequence[Ticket]) -> None:
@@ -172,10 +177,11 @@ class Tickets:
             self._redis.pipeline().hdel(self._tickets, *ids).hdel(self._claims, *ids).execute()
 
     def lock(self, ticket: Ticket) -> Any:
-        """Keeps other bridges from recording its outcome. It lapses if its holder is killed."""
+        """Return a lock that keeps other bridges from recording this outcome. It expires if its holder is killed."""
         return self._redis.lock(f"{self._claims}:{ticket.id}", timeout=_LOCK_S)
 
     def claim(self, ticket_id: str, grant: int) -> Claim:
+        """Claim a ticket for an attempt and mark its job as started, or say why the job must not run."""
         verdict, *claimed = self._run(_CLAIM, ticket_id, grant, WORKERS_SUSPENDED)
         if not claimed:
             return Claim(verdict.decode())
@@ -185,10 +191,14 @@ class Tickets:
     def is_claimed_by(self, ticket_id: str, grant: int) -> bool:
         return bool(self._link.call("HGET", self._claims, ticket_id) == b"%d" % grant)
 
-    def release(self, ticket_id: str, transaction: Any) -> None:
+    def has_finished(self, ticket_id: str) -> bool:
+        """Whether some attempt has recorded its job's success."""
+        return bool(self._link.call("HGET", self._claims, ticket_id) == b"0")
+
+    def release(self, ticket_id: str, transaction: Any, *, finished: bool) -> None:
         """End a claim, in the transaction that records its outcome."""
-        transaction.hset(self._claims, ticket_id, 0)
+        transaction.hset(self._claims, ticket_id, 0 if finished else -1)
 
     def revoke(self, ticket_id: str, seq: int) -> None:
-        """A job whose attempt was lost or preempted before the event `seq` shows as queued again."""
+        """End a claim from before the event `seq`, whose attempt was lost or preempted, and mark its job as queued."""
         self._run(_REVOKE, ticket_id, seq)

@@ -1,4 +1,4 @@
-"""What `rq worker` does between jobs. It reads jobs, which can run their code, so the bridge does it in a fork."""
+"""What `rq worker` does between jobs. The bridge does it in a fork, as loading a job can run the application's code."""
 
 import logging
 import multiprocessing
@@ -16,15 +16,15 @@ from .tickets import OPEN, Ticket, Tickets
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_S = 300.0
+_CHORE_TIMEOUT_S = 300.0
 
 
 def run_in_fork(chore: Callable[..., object], *args: Any) -> None:
-    """A chore that fails has said why on stderr, and is due again later."""
+    """Run a function in a forked process, and wait for it. If it fails, it prints why and is tried again when due."""
     close_databases()
     process = multiprocessing.get_context("fork").Process(target=chore, args=args, daemon=True)
     process.start()
-    process.join(_PATIENCE_S)
+    process.join(_CHORE_TIMEOUT_S)
     process.kill()
 
 
@@ -33,10 +33,10 @@ def has_due_jobs(queue: Queue) -> bool:
 
 
 def enqueue_due_jobs(worker: Worker) -> None:
-    """One tick of RQ's scheduler. Its locks are held for that tick only, so a killed bridge holds nothing up."""
+    """Run one tick of RQ's scheduler. Its locks are held for that tick only, so a killed bridge blocks no other."""
     classes = {name: getattr(worker, name) for name in ("job_class", "queue_class", "serializer")}
     scheduler: Any = RQScheduler(worker.queues, worker.connection, logging_level="WARNING", **classes)
-    scheduler._connection = worker.connection  # The copy that it would make loses a Sentinel.
+    scheduler._connection = worker.connection  # The client that it would build itself doesn't follow Sentinel.
     scheduler.acquire_locks()
     try:
         scheduler.enqueue_scheduled_jobs()
@@ -45,7 +45,7 @@ def enqueue_due_jobs(worker: Worker) -> None:
 
 
 def record_endings(worker: Worker, tickets: Tickets, endings: list[tuple[Ticket, Outcome, str]]) -> None:
-    """Tell RQ of jobs whose workloads ended with no word to it: they were refused, cancelled, or ended by the node."""
+    """Record in RQ the jobs that no slot recorded, as their workloads were refused, cancelled or ended by a node."""
     for ticket, outcome, reason in endings:
         with tickets.lock(ticket):  # Every bridge of its queue sees the same ending.
             [status] = tickets.statuses([ticket])

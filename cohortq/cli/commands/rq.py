@@ -9,6 +9,7 @@ import click
 from ...events.errors import Refused
 from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.values.amounts import all_in_units
+from ...workers.rq.version import require_supported_rq
 from ..options import given_cluster, json_option, url_option
 from ..render.terminal import on_stop_signals, say, say_json
 
@@ -20,7 +21,10 @@ _queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
 @click.option("--queue", "routes", metavar="[RQ=]QUEUE", multiple=True, help="The cohortq queue for all, or for one.")
 @click.option("--resources", metavar="K=V,…", multiple=True, help="What each job asks for. Default: cpu=1.")
 @click.option("--preload", metavar="MODULE", multiple=True, help="Import this once in each slot, before any job.")
-@click.option("--fork-each-job", is_flag=True, help="Give every job a process of its own, as `rq worker` does.")
+@click.option(
+    "--reuse-process/--fork-each-job",
+    help="Keep a job's process for the next job, which is faster, or by default fork each job as `rq worker` does.",
+)
 @click.option("-b", "--burst", is_flag=True, help="Exit once no job waits or runs.")
 @click.option("-P", "--path", "paths", metavar="DIR", multiple=True, help="Where to import from. Default: here.")
 @click.option("-S", "--serializer", metavar="NAME", help="json, pickle, or an import path.")
@@ -43,6 +47,7 @@ def rq_worker(
     Example: cohortq worker rq high default low --queue product
     """
     on_stop_signals(lambda *_: sys.exit(0))
+    require_supported_rq()
     from ...workers.rq.application import Application
     from ...workers.rq.bridge import run_bridge
     from ...workers.rq.submissions import BridgeOptions
@@ -57,8 +62,8 @@ def rq_worker(
 
 def _routes(written: tuple[str, ...], queues: tuple[str, ...]) -> dict[str | None, str]:
     routes = {name or None: queue for name, _, queue in (route.rpartition("=") for route in written)}
-    if strangers := [name for name in routes if name and name not in queues]:
-        raise Refused(f"--queue: {strangers[0]!r} is not among the RQ queues to serve: {', '.join(queues)}.")
+    if unserved := [name for name in routes if name and name not in queues]:
+        raise Refused(f"--queue: {unserved[0]!r} is not among the RQ queues to serve: {', '.join(queues)}.")
     return routes
 
 
@@ -71,6 +76,7 @@ def handback(queues: tuple[str, ...], as_json: bool) -> None:
 
     Example: cohortq handback high default low
     """
+    require_supported_rq()
     from rq import Worker
 
     from ...workers.access.history import latest_state

@@ -3,7 +3,10 @@
 import asyncio
 import ctypes
 import os
+import random
 import signal
+import subprocess
+import threading
 import time
 
 from rq import Retry, get_current_job
@@ -40,6 +43,10 @@ def ask_for_retry(name):
     return Retry(max=2) if mark(name) == 1 else "again"
 
 
+def always_ask_for_retry():
+    return Retry(max=1)
+
+
 def wait_for(gate):
     """Marks that it has begun, and ends when the test opens the gate."""
     mark(gate, os.getpid())
@@ -64,6 +71,34 @@ def hog_the_interpreter():
 def leak(megabytes):
     LEAKED.append(b"x" * (megabytes << 20))
     return len(LEAKED)
+
+
+def make_a_mess():
+    random.seed(7)
+    os.environ["MESS"] = "1"
+    os.chdir("/")
+    LEAKED.append(1)
+    threading.Thread(target=time.sleep, args=[600]).start()
+    connection = get_current_job().connection.connection_pool.get_connection()
+    connection.send_command("SUBSCRIBE", "anything")
+    get_current_job().connection.connection_pool.release(connection)
+    get_current_job().connection.connection_pool.get_connection().send_command("BLPOP", "nothing", 0)
+
+
+def look_around():
+    return random.random(), ("MESS" in os.environ, os.getcwd(), len(LEAKED), threading.active_count())
+
+
+def leave_children(name, then):
+    """Starts a child, one in a session of its own, and an orphan, and marks their ids."""
+    children = [subprocess.Popen(["sleep", "600"], start_new_session=apart).pid for apart in (False, True)]
+    orphan = subprocess.check_output("sleep 600 > /dev/null & echo $!", shell=True, start_new_session=True)
+    mark(name, " ".join(map(str, [*children, int(orphan)])))
+    {"return": int, "raise": fail, "crash": crash, "hang": lambda: time.sleep(600)}[then]()
+
+
+def keep_result_for_ever():
+    get_current_job().result_ttl = -1
 
 
 def use_meta():
@@ -100,6 +135,19 @@ def on_failure(job, connection, kind, error, traceback):
 
 def on_stopped(job, connection):
     connection.rpush("marks:on_stopped", job.id)
+
+
+def broken_callback(*_):
+    raise KeyError("callback")
+
+
+def handle_badly(job, *_):
+    if job.id == "handler-raises":
+        raise KeyError("handler")
+
+
+def crash_once_recorded(job, connection, result):
+    job.send_webhooks = lambda *_, **__: crash()
 
 
 def handle(job, kind, error, traceback):

@@ -41,7 +41,7 @@ def test_a_job_gains_a_queue_resources_and_a_why(make_cluster, shop, start_bridg
 
 def test_what_goes_wrong_with_one_job_harms_no_other(make_cluster, shop, start_bridge):
     cluster = make_cluster(resources="cpu=1,memory=1Gi")
-    start_bridge(cluster)
+    start_bridge(cluster, "--reuse-process")
     failures = {
         "no field 'resource'. Did you mean 'resources'?": shop.enqueue("add", 1, 1, meta={"cohortq": {"resource": {}}}),
         "no queue named 'nowhere'": shop.enqueue("add", 1, 1, meta={"cohortq": {"queue": "nowhere"}}),
@@ -188,7 +188,7 @@ def test_jobs_run_changed_code_and_the_password_is_in_no_environment_or_command_
     running = shop.block("gate")
 
     assert first != second
-    slot = psutil.Process(int(shop.marks("gate")[0])).parent()
+    slot = psutil.Process(int(shop.marks("gate")[0])).parent().parent()
     assert "hunter2" not in str([environment, slot.environ(), slot.cmdline()])
     assert [each.get_current_job_id() for each in Worker.all(shop.redis) if each.get_state() == "busy"] == [running.id]
     shop.open("gate")

@@ -1,20 +1,60 @@
 import os
+import signal
 import socket
+from functools import partial
+
+import psutil
+import pytest
 
 from cohortq.workers.rq import horse as horses
+from cohortq.workers.rq.fork_server import ForkServer
+from cohortq.workers.rq.horse import Assignment, Horse, Report, serve_jobs
+from tests.harness import eventually
+
+ASSIGNMENT = Assignment("ticket", 1, "job", {}, "execution", 0.0)
 
 
-def test_a_job_that_crashes_its_horse_at_once_counts_as_taken_so_it_is_not_run_again(monkeypatch):
+@pytest.fixture
+def start_server(monkeypatch):
     for name in horses._JOB_VARIABLES:
         monkeypatch.setenv(name, "1")
-    horse, send_fds = horses.Horse(lambda: os._exit(3)), socket.send_fds
+    servers = []
+
+    def start(perform):
+        servers.append(ForkServer(partial(serve_jobs, perform=perform, reuse=False)))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server._socket.close()
+        os.waitpid(server.pid, 0)  # A server ends by itself once its slot has gone.
+
+
+def test_a_job_that_crashes_its_horse_at_once_counts_as_taken_so_it_is_not_run_again(start_server, monkeypatch):
+    server = start_server(lambda _: os._exit(3))
+    horse, send_fds = Horse(server), socket.send_fds
 
     def send_and_await_the_crash(*arguments):
         sent = send_fds(*arguments)
-        horse.exit = os.wait4(horse.pid, 0)
+        server.await_an_exit()
         return sent
 
     monkeypatch.setattr(socket, "send_fds", send_and_await_the_crash)
-    assert horse.give()
-    assert os.waitstatus_to_exitcode(horse.exit[1]) == 3
+    assert horse.give(ASSIGNMENT)
+    horse.wait()
+    assert os.waitstatus_to_exitcode(horse.status) == 3
+
+
+def test_a_horse_that_is_killed_while_it_waits_costs_no_job(start_server):
+    server = start_server(lambda _: Report(left_to_slot=True, result=bytes(1 << 20)))
+    [waiting] = eventually(psutil.Process(server.pid).children)
+    waiting.send_signal(signal.SIGKILL)
+    server.await_an_exit()
+
+    horse = Horse(server)
+    assert horse.give(ASSIGNMENT)
+    horse.wait()
     horse.dismiss()
+
+    assert horse.report.result == bytes(1 << 20)
+    assert horse.pid != waiting.pid

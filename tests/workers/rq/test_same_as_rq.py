@@ -47,6 +47,9 @@ def play(shop):
     enqueue("retried-later", "flaky", "retried-later", 1, retry=Retry(max=1, interval=1))
     enqueue("out-of-retries", "flaky", "out-of-retries", 5, retry=Retry(max=1))
     enqueue("asks-for-retry", "ask_for_retry", "asks-for-retry")
+    enqueue("asks-too-often", "always_ask_for_retry")
+    enqueue("changes-itself", "keep_result_for_ever")
+    enqueue("plain", "add", [1], [None], description="Two lists", result_ttl=900)
     enqueue("dependant", "sum_of_dependencies", depends_on=["sum", "async"])
     enqueue("tolerant", "add", 0, 1, depends_on=Dependency(["raises"], allow_failure=True))
     enqueue("too-slow", "wait_for", "too-slow", job_timeout=1)
@@ -86,7 +89,7 @@ def account_of(job):
         (each.type.name, each.return_value, (each.exc_string or "").strip().split("\n")[-1]) for each in job.results()
     ]
     results = [(kind, vars(value) if isinstance(value, Retry) else value, error) for kind, value, error in results]
-    return job.get_status().value, results, job.meta, job.retries_left, job.connection.ttl(job.key) > 0
+    return job.get_status().value, results, job.meta, job.retries_left, job.description, job.connection.ttl(job.key) > 0
 
 
 def test_an_application_sees_the_same_under_rq_worker_and_under_cohortq(

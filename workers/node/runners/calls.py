@@ -70,6 +70,10 @@ class CallRunner:
         elif warm := self.busy.get(slot.order["grant"]):
             warm.recall()
 
+    def failure_reason(self, outcome: CallOutcome) -> str:
+        """What the log says of a call that raised. The exception's message stays out, as it may hold values."""
+        return f"It raised {outcome[0]}."
+
     def note_exit(self, warm: "WarmProcess") -> None:
         self.pool.forget(warm)
         if not self.busy:
@@ -169,7 +173,7 @@ class WarmProcess:
 
     def _finish(self, task: Task, answer: CallOutcome) -> None:
         raised, _, seconds = answer
-        self._slot.finished(task, 1 if raised else 0, seconds, None, raised and f"It raised {raised}.")
+        self._slot.finished(task, 1 if raised else 0, seconds, None, raised and self._runner.failure_reason(answer))
 
     def _leave_slot(self) -> None:
         del self._runner.busy[self._slot.order["grant"]]

@@ -4,9 +4,12 @@ import pickle
 from collections.abc import Callable, Sequence
 
 from ....services.node.instructions import Task
+from ...access.calls.wire import CallOutcome, Failure, unpack
 from .calls import CallRunner
 from .payloads import LoadedCall, Payloads
 from .protocol import Host, Slot
+
+_REASON_LENGTH = 1000
 
 
 class RqRunner(CallRunner):
@@ -15,7 +18,7 @@ class RqRunner(CallRunner):
         self._payloads = _Applications(host)
 
     def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
-        """RQ's code needs Redis itself. As an argument, its address is in no environment or command line."""
+        """Give each call its arguments. As one of them, Redis's address is in no environment or command line."""
         link = self.host.link
 
         def with_arguments(work: LoadedCall) -> LoadedCall:
@@ -24,9 +27,17 @@ class RqRunner(CallRunner):
 
         super().begin(slot, list(map(with_arguments, lease)))
 
+    def failure_reason(self, outcome: CallOutcome) -> str:
+        """Use the exception's message. `perform` words it, and leaves the job's own values out."""
+        summary = Failure(*unpack(outcome[1])).summary
+        return (summary.partition(": ")[2] or summary)[:_REASON_LENGTH]
+
 
 class _Applications(Payloads):
-    """A job's `payload` is its ticket. An application's jobs all make one call, which is named as its context."""
+    """Loads the one call that all of an application's jobs make.
+
+    It is stored under the name of their context, since an RQ job's `payload` names its ticket.
+    """
 
     def load(self, tasks: Sequence[Task], on_loaded: Callable[[list[LoadedCall | None]], None]) -> None:
         def restore(loaded: list[LoadedCall | None]) -> None:

@@ -1,0 +1,38 @@
+"""What one job can and can't leave behind for the next."""
+
+import pytest
+from rq.command import send_stop_job_command
+
+from tests.harness import eventually, is_running
+
+
+def test_no_job_inherits_the_seed_variables_directory_threads_or_connection_of_another(
+    make_cluster, shop, start_bridge
+):
+    cluster = make_cluster(resources="cpu=1")
+    start_bridge(cluster, "--preload", "shop")
+
+    jobs = [shop.enqueue(function) for function in ("make_a_mess", "look_around") * 3]
+
+    drawn, seen = zip(*[shop.result(job) for job in jobs][1::2], strict=True)
+    assert len(set(drawn)) == 3
+    assert set(seen) == {(False, str(cluster.cli.folder), 0, 1)}
+
+
+@pytest.mark.parametrize("mode", ["--fork-each-job", "--reuse-process"])
+def test_descendants_end_with_their_job_and_an_edited_module_is_imported_anew(make_cluster, shop, start_bridge, mode):
+    cluster = make_cluster(resources="cpu=1")
+    start_bridge(cluster, "--path", ".", mode)
+    endings = {"returns": "return", "raises": "raise", "crashes": "crash", "times-out": "hang", "is-stopped": "hang"}
+
+    for name, then in endings.items():
+        job = shop.enqueue("leave_children", name, then, job_id=name, job_timeout=1 if name == "times-out" else 600)
+        [children] = eventually(lambda name=name: shop.marks(name))
+        if name == "is-stopped":
+            send_stop_job_command(shop.redis, job.id)
+        cluster.outcome(cluster.await_event("workload.submitted", name=name)["workload"])
+        assert not any(map(is_running, map(int, children.split()))), name
+
+    for price in 1, 22:
+        (cluster.cli.folder / "prices.py").write_text(f"def price(): return {price}")
+        assert shop.result(shop.queue.enqueue("prices.price")) == price
