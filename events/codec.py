@@ -12,9 +12,10 @@ import orjson
 
 from .errors import DamagedLog
 from .log import LOG_FORMAT, Event
+from .upcast import UPCASTS
 
 _SEAL = b',"crc":"%08x"}'
-_SEAL_BYTES = len(_SEAL % 0)
+_BODY = slice(-len(_SEAL % 0))  # The part of a line before its seal.
 
 
 class Position(NamedTuple):
@@ -25,7 +26,7 @@ class Position(NamedTuple):
 
 
 def encode(events: Iterable[Event], after: Position) -> tuple[list[bytes], Position]:
-    """Seal numbered events, which have no `crc` yet."""
+    """The lines of numbered events that have no `crc` yet, and the position after the last."""
     lines, crc = [], after.crc
     for event in events:
         body = orjson.dumps(event)[:-1]
@@ -34,19 +35,25 @@ def encode(events: Iterable[Event], after: Position) -> tuple[list[bytes], Posit
     return lines, Position(after.seq + len(lines), crc)
 
 
+def _refuse_a_later_format(term_started: dict[str, object]) -> None:
+    if (written_in := term_started["format"]) not in range(1, LOG_FORMAT + 1):
+        raise DamagedLog(f"The log has format {written_in}, and this cohortq reads up to {LOG_FORMAT}. Upgrade it.")
+
+
+_ON_READING = {**UPCASTS, "term.started": _refuse_a_later_format}  # One table, so that other events cost one lookup.
+
+
 def decode(lines: Iterable[bytes], after: Position) -> Iterator[Event]:
-    """Check and parse the lines that follow a position."""
+    """Check and parse the lines that follow a position. Events of earlier formats come out in today's form."""
     seq, crc = after
     for line in lines:
         seq += 1
-        crc = crc32(line[:-_SEAL_BYTES], crc)
+        crc = crc32(line[_BODY], crc)
         if not line.endswith(_SEAL % crc):
             raise DamagedLog(_damage(line, seq))
-        event: Event = orjson.loads(line)
-        if event["type"] == "term.started" and event["format"] > LOG_FORMAT:
-            raise DamagedLog(
-                f"The log has format {event['format']}, and this cohortq reads up to {LOG_FORMAT}. Upgrade it."
-            )
+        event = orjson.loads(line)
+        if event["type"] in _ON_READING:
+            _ON_READING[event["type"]](event)
         yield event
 
 

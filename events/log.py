@@ -13,7 +13,7 @@ from .quota_specs import ObjectKind, Quotas, Taint, Toleration
 from .values.amounts import Amounts
 from .values.arrays import Span
 
-LOG_FORMAT = 1
+LOG_FORMAT = 2  # Raise it when an event changes its form, and have `upcast` convert the old form.
 
 Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
@@ -202,7 +202,7 @@ class CohortRequeued(Envelope):
     type: Literal["cohort.requeued"]
     cohort: str
     queues: list[str]
-    pardons: NotRequired[bool]  # Work that was preempted since the last outside event can be a victim again.
+    clears_shields: NotRequired[bool]  # Work that was preempted since the last outside event can be a victim again.
 
 
 class PassPaused(Envelope):

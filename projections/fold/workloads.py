@@ -94,7 +94,7 @@ def workload_parked(cluster: Cluster, event: log.WorkloadParked) -> None:
 
 
 def cohort_requeued(cluster: Cluster, event: log.CohortRequeued) -> None:
-    if event.get("pardons"):
+    if event.get("clears_shields"):
         for members in (cluster.quotas.cohorts, cluster.quotas.queues):
             if (root := members.get(event["cohort"])) and root.parent is None:
                 cluster.quotas.trees[root].shielded_tasks.clear()

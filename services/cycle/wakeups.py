@@ -8,7 +8,7 @@
 | room is freed in a group, or it commits | that group | |
 | a quota object changes | anything | the trees that it touches |
 | a head or a reservation changes | order | any tree |
-| an admission, or a pardon | admission, and order | its tree |
+| an admission, or the end of a shield | admission, and order | its tree |
 """
 
 from collections.abc import Iterable, Iterator
@@ -68,7 +68,7 @@ class _WakeRound:
             self.pass_.cause, queues = causes[tree], sorted(self.queues.get(tree, ()))
             event: CohortRequeued = {"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues}
             if tree in unshielded:
-                event["pardons"] = True
+                event["clears_shields"] = True
             self.pass_.record(event)
 
 

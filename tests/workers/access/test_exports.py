@@ -84,7 +84,7 @@ def test_an_export_can_be_piped_to_a_machine_with_no_server(cli, log):
     ],
 )
 def test_a_damaged_line_is_reported_with_its_number(log, damage, said, monkeypatch):
-    monkeypatch.setattr(export_module, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(export_module, "READ_BYTES", 500)
     log.write_bytes(b"\n\n" + b"\n".join(damage(sealed(story()))))
 
     verified = cohortq_in_process("replay", log, "--verify")
@@ -157,7 +157,7 @@ def test_replay_shows_the_cluster_as_it_was(log):
 
 
 def test_an_indexed_export_gives_the_same_states_from_its_snapshots(tmp_path, monkeypatch):
-    monkeypatch.setattr(export_module, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(export_module, "READ_BYTES", 2000)
     history = Export(export(tmp_path / "log.jsonl", events := random_log(2)))
     history.index(Retention(redis_events=100))
     assert history.snapshot_before(When()).position.seq > 0
