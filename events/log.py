@@ -145,7 +145,7 @@ class Program(TypedDict, total=False):
 
     command: list[str]
     chdir: str
-    env: bool  # Whether `Keys.environment` holds one.
+    env: bool  # Whether it has an environment, which is stored apart from the log.
     payload: str  # Names what a call, an actor or an RQ job runs.
     context: str  # Names the interpreter, directory and environment that runs it.
     function: str  # For listings. A batch of calls has that of its first.

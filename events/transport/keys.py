@@ -34,7 +34,3 @@ class Keys:
     def presence(self, name: str) -> str:
         """A channel that a process subscribes to for as long as it lives."""
         return self("presence", name)
-
-    def environment(self, workload: str) -> str:
-        """A command's environment, as JSON."""
-        return self("env", workload)

@@ -1,13 +1,11 @@
-"""Keeps Redis's memory level: takes snapshots, moves old events to the archive, and lets the oldest expire."""
+"""Keeps Redis's memory from growing: takes snapshots, moves old events to the archive, and lets the oldest expire."""
 
 import gzip
 import logging
 import time
 from contextlib import ExitStack
 from math import ceil
-from typing import Any, Self
-
-import redis
+from typing import Self
 
 from ...events.codec import Position, position_of
 from ...events.errors import CohortqError
@@ -20,17 +18,22 @@ from ..access.history.catalog import ArchiveState
 from ..access.history.history import collector_paused
 from ..access.history.live import LiveHistory
 from ..access.history.retention import Retention
+from .memory import RedisMemory
 
 LOOK_EVERY_S = 1.0
 EXPIRE_EVERY_S = 3600.0
-SOONER_AT_REST = 8  # A snapshot then delays nothing, and spares each `why` and restart a long fold.
-NEARLY_FULL = 0.8  # Of `maxmemory`.
+# While the log doesn't grow, a snapshot is due this many times sooner. It then delays nothing, and it spares each `why`
+# and each restart a long fold.
+SOONER_AT_REST = 8
 
 logger = logging.getLogger(__name__)
 
 
 class Archiver:
-    """While entered, it also serves the archive to other machines. Several can keep one cluster."""
+    """Archives the log whenever `keep` is called, and while it is entered, serves the archive to other machines.
+
+    It is safe for several to work on one cluster.
+    """
 
     def __init__(self, link: Link, retention: Retention | None = None) -> None:
         self._link = link
@@ -38,6 +41,7 @@ class Archiver:
         self._history = LiveHistory(link)
         self._catalog = self._history.catalog
         self._archive = Archive(archive_folder(link))
+        self._memory = RedisMemory(link)
         self._serving = ExitStack()
         self._looked_seq = 0
         self._look_at = self._expire_at = 0.0
@@ -51,12 +55,19 @@ class Archiver:
         self._serving.close()
 
     def keep(self, cluster: Cluster, position: Position) -> None:
-        """Do what is due. `cluster` is the state at `position`, which is the end of a pass."""
+        """Snapshot, archive and free whatever is due. `cluster` is the state at `position`, the end of a pass."""
         if time.monotonic() < self._look_at and position.seq < self._looked_seq + self._retention.segment_events:
             return
         resting = position.seq == self._looked_seq
         self._look_at, self._looked_seq = time.monotonic() + LOOK_EVERY_S, position.seq
-        pressed = self._log_crowds_redis()
+        limit_bytes = self._memory.nearly_reached_limit_bytes()
+        pressed = limit_bytes > 0 and self._memory.is_much_of_it_the_log(limit_bytes)
+        self._archive_log(cluster, position, resting, pressed)
+        if limit_bytes:  # The log goes first, as nothing is lost by that.
+            self._memory.drop_ended_environments(cluster, position)
+
+    def _archive_log(self, cluster: Cluster, position: Position, resting: bool, pressed: bool) -> None:
+        """When `pressed` for memory, all of the log leaves Redis, and not only its older part."""
         try:
             spacing = 1 if pressed else self._retention.events_between_snapshots(len(cluster.workloads))
             if resting:
@@ -77,16 +88,6 @@ class Archiver:
                 )
             self._trouble = trouble
 
-    def _log_crowds_redis(self) -> bool:
-        server: Any = self._link.redis
-        try:
-            memory = server.info("memory")
-            limit_bytes = memory.get("maxmemory", 0)
-            nearly_full = 0 < NEARLY_FULL * limit_bytes < memory["used_memory"]
-            return bool(nearly_full and (server.memory_usage(self._link.keys.log, 100) or 0) > limit_bytes / 100)
-        except redis.ResponseError:  # Some hosted servers don't say.
-            return False
-
     def _take_snapshot(self, cluster: Cluster, position: Position) -> None:
         with collector_paused():
             data = snapshot.dump(cluster, position)
@@ -98,10 +99,11 @@ class Archiver:
         self._catalog.add_snapshot(log_id, position, cluster.now, data, archive_file)
 
     def _log_id(self, marks: ArchiveState) -> str:
-        """The first event's checksum."""
+        """What tells this log's files from those of an earlier log of the same cluster: its first event's checksum."""
         return marks.id or next(self._history.events())["crc"]
 
     def _move_segment(self, head_seq: int, pressed: bool) -> bool:
+        """Move the oldest events in Redis to a file. Returns False if too few are due."""
         marks, size = self._catalog.marks(), self._retention.segment_events
         last = marks.archived
         movable_seq = min(marks.snapshot_seq, head_seq if pressed else head_seq - self._retention.redis_events)

@@ -1,6 +1,6 @@
 """Writing the views to Redis. Each write is one transaction, which holds the position that it brings them to."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from secrets import token_hex
@@ -14,6 +14,7 @@ from ...events.transport.connection import Link
 from ...projections.views.projection import FinishedRef, ViewChanges
 from ...projections.views.records import WorkloadRecord, WorkloadState
 from ..access.calls.storage import keys_of
+from ..access.environments import Environments
 from ..access.views import ViewKeys
 
 LAYOUT = b"1"  # Views of another layout are rebuilt.
@@ -33,12 +34,12 @@ class Diverged(Exception):
 
 
 class ViewStore:
-    """The views, claimed by this projector. Whoever claimed them before can write no more."""
+    """Writes the views. Making one claims them for this projector, so that the one before it can no longer write."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self._redis: Any = link.redis
-        self._keys = ViewKeys(link.keys)
+        self._keys, self._environments = ViewKeys(link.keys), Environments(link.keys)
         self._owner_key, self._token = link.keys("views-owner"), token_hex(8).encode()
         self._redis.set(self._owner_key, self._token)
         self.position = self._stored_position()
@@ -73,15 +74,12 @@ class ViewStore:
 
     def clear(self, origin_seq: int, unfinished: Container[str]) -> None:
         """Drop the views, and the environments of workloads that a rebuild from `origin_seq` will never meet."""
-        environments = self._link.keys.environment("")
-        doomed = list(self._redis.scan_iter(self._keys.prefix + "*", count=5000))
-        for key in self._redis.scan_iter(environments + "*", count=5000) if origin_seq else ():
-            workload_id = key.decode().removeprefix(environments)
-            if int(workload_id) <= origin_seq and workload_id not in unfinished:
-                doomed.append(key)
-        if doomed:
-            with self._transaction() as transaction:
-                transaction.unlink(*doomed)
+        views = list(self._redis.scan_iter(self._keys.prefix + "*", count=5000))
+        ended = self._environments.ended_jobs(self._link, origin_seq, unfinished) if origin_seq else []
+        with self._transaction() as transaction:
+            if views:
+                transaction.unlink(*views)
+            self._remove_environments(transaction, ended)
         self.position = None
 
     def write(self, changes: ViewChanges, position: Position) -> None:
@@ -97,16 +95,19 @@ class ViewStore:
             self._refile(transaction, changes)
             for name, added in changes.totals.items():
                 transaction.hincrby(keys.totals, name, added)
-            if kept_beside := [key for finished_ref in changes.forgotten for key in self._kept_beside(finished_ref)]:
-                transaction.unlink(*kept_beside)
+            self._remove_what_is_kept_beside(transaction, changes.forgotten)
             transaction.xadd(keys.position, {**position._asdict(), "layout": LAYOUT}, maxlen=1, approximate=False)
         self.position = position
 
-    def _kept_beside(self, finished_ref: FinishedRef) -> Iterator[str]:
-        if finished_ref.has_environment:
-            yield self._link.keys.environment(finished_ref.id)
-        if finished_ref.payload:
-            yield from keys_of(self._link.keys, finished_ref.payload)
+    def _remove_what_is_kept_beside(self, transaction: Any, forgotten: list[FinishedRef]) -> None:
+        """A job's environment, and the payload of detached work, last as long as its record."""
+        self._remove_environments(transaction, [each.id for each in forgotten if each.has_environment])
+        if keys := [key for each in forgotten if each.payload for key in keys_of(self._link.keys, each.payload)]:
+            transaction.unlink(*keys)
+
+    def _remove_environments(self, transaction: Any, jobs: Iterable[str]) -> None:
+        for command in self._environments.removing(jobs):
+            transaction.execute_command(*command)
 
     def _refile(self, transaction: Any, changes: ViewChanges) -> None:
         leaving: dict[_IndexKey, list[str]] = {}

@@ -8,6 +8,7 @@ import orjson
 from ...events.codec import Position, encode
 from ...events.log import Event
 from ...events.transport.streams import MAILBOX_TTL_S
+from ..access.environments import Environments
 from ..access.health import Load
 from .election import Deposed, Term
 
@@ -62,8 +63,9 @@ class Commit:
         self._write("XADD", mailbox, "*", "mail", orjson.dumps(mail))
         self._write("EXPIRE", mailbox, MAILBOX_TTL_S)
 
-    def store_environment(self, workload: str, environment: Mapping[str, str]) -> None:
-        self._write("SET", self._keys.environment(workload), orjson.dumps(environment))
+    def store_environments(self, by_job: Mapping[str, Mapping[str, str]]) -> None:
+        for command in Environments(self._keys).storing(by_job):
+            self._write(*command)
 
     def store_load(self, load: Load) -> None:
         self._write("HSET", self._keys("load"), "workloads", load.workloads, "grants", load.grants)

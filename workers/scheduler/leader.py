@@ -120,8 +120,8 @@ class Leader:
                 mail.setdefault(message.sender, []).append(reply)
         for sender in mail | pass_.mail:
             commit.mail(sender, [*mail.get(sender, ()), *pass_.mail.get(sender, ())])
-        for workload, environment in pass_.environments.items():
-            commit.store_environment(workload, environment)
+        if pass_.environments:
+            commit.store_environments(pass_.environments)
         commit.store_load(Load(len(cluster.workloads), len(cluster.grants)))
         return commit
 

@@ -1,15 +1,13 @@
 """Running a job again."""
 
-from typing import Any
-
 import click
-import orjson
 
 from ...events.errors import Refused
 from ...events.log import WorkloadSubmitted
 from ...events.quota_specs import Toleration
 from ...events.values.amounts import all_in_units
 from ...projections.views.records import FINISHED, WorkloadRecord, indexes_text
+from ...workers.access.environments import Environments, parse_environment
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, url_option
 from ..render.following import label
@@ -41,10 +39,12 @@ def rerun(job: str, failed: bool, as_json: bool) -> None:
     if failed:
         request |= _only_failed(record)
     if submitted["program"].get("env"):
-        stored: Any = link.redis.get(link.keys.environment(record["id"]))
-        if stored is None:
-            raise Refused(f"{label(record)} ended so long ago that its environment is gone. Submit it anew.")
-        request["env"] = orjson.loads(stored)
+        request["env"] = parse_environment(link.call(*Environments(link.keys).reading(record["id"])))
+        if request["env"] is None:
+            raise Refused(
+                f"{label(record)} can't be run again, as its environment is gone: those of ended jobs are dropped when "
+                "Redis is nearly full. Submit it anew."
+            )
     [receipt] = demand(link, [request])
     if as_json:
         say_json({"id": receipt["workload"]})

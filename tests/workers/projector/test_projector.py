@@ -17,6 +17,7 @@ from cohortq.workers.projector.archiver import Archiver
 from cohortq.workers.projector.process import Projector
 from cohortq.workers.projector.view_store import Diverged, ViewsTakenOver
 from tests.projections.stage import Stage
+from tests.workers.access.test_environments import environment_of, store
 
 
 @pytest.fixture
@@ -109,14 +110,14 @@ def test_a_listing_is_narrowed_and_bounded_and_counts_the_rest(stage, fake_link,
 def test_an_old_record_goes_with_its_name_and_its_environment(stage, fake_link, views, monkeypatch):
     monkeypatch.setattr(pure_views, "JOBS_KEPT", 1)
     old, new = (stage.submit(name, env={"A": "1"}) for name in ("old", "new"))
-    fake_link.redis.mset({fake_link.keys.environment(job): "{}" for job in (old, new)})
+    store(fake_link, {old: {"A": "1"}, new: {"A": "1"}})
     stage.finish(old)
     projector = project(stage, fake_link)
-    assert views.find("old") and fake_link.redis.exists(fake_link.keys.environment(old))
+    assert views.find("old") and environment_of(fake_link, old)
     stage.finish(new)
     project(stage, fake_link, projector)
     assert not views.find("old") and not views.find(old) and views.counts()["succeeded"] == 1
-    assert fake_link.redis.keys(fake_link.keys.environment("*")) == [fake_link.keys.environment(new).encode()]
+    assert (environment_of(fake_link, old), environment_of(fake_link, new)) == (None, {"A": "1"})
 
 
 def test_a_projector_that_was_replaced_writes_nothing(stage, fake_link, views):

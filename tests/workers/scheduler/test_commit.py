@@ -1,11 +1,11 @@
 """A commit writes everything or nothing, and only for the leader."""
 
-import orjson
 import pytest
 import redis
 
 from cohortq.events.codec import Position
 from cohortq.events.transport.streams import log_head
+from cohortq.workers.access.environments import Environments, parse_environment
 from cohortq.workers.access.health import leader_of
 from cohortq.workers.scheduler.commit import Commit
 from cohortq.workers.scheduler.election import Deposed, Term
@@ -28,13 +28,14 @@ def commit(term, after=Position(), count=1, consumed=b"0-0", time=1.0):  # noqa:
     made = Commit(term, after, events, consumed)
     made.order("node-1", [{"order": "welcome"}], alive=True)
     made.mail("producer-1", [{"type": "reply"}])
-    made.store_environment("1", {"A": "b"})
+    made.store_environments({"1": {"A": "b"}})
     return made
 
 
 def contents(link):
     server = link.redis
-    return {key: server.xrange(key) if server.type(key) == b"stream" else server.get(key) for key in server.scan_iter()}
+    read = {b"stream": server.xrange, b"hash": server.hgetall, b"string": server.get}
+    return {key: read[server.type(key)](key) for key in server.scan_iter()}
 
 
 def assert_refused(link, made, reason):
@@ -54,7 +55,7 @@ def test_a_commit_writes_the_log_orders_and_mail_and_trims_what_it_consumed(eith
         (b"2-0", {b"orders": b'[{"order":"welcome"}]', b"crc": b"%08x" % made.position.crc})
     ]
     assert server.ttl(keys.mailbox("producer-1")) > 0
-    assert orjson.loads(server.get(keys.environment("1"))) == {"A": "b"}
+    assert parse_environment(server.execute_command(*Environments(keys).reading("1"))) == {"A": "b"}
     assert [entry_id for entry_id, _ in server.xrange(keys.inbox)] == [third]
 
 

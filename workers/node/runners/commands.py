@@ -3,15 +3,15 @@
 from collections import deque
 from typing import Any
 
-import orjson
-
 from ....services.node.instructions import Task
+from ...access.environments import Environments, parse_environment
 from .protocol import Exit, Host, Slot
 
 
 class CommandRunner:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._environments = Environments(host.link.keys)
         self._unbegun: dict[Slot, deque[Task]] = {}
 
     def run(self, slot: Slot) -> None:
@@ -19,11 +19,11 @@ class CommandRunner:
         workloads = list({task.workload for task in slot.tasks if task.program.get("env")})
 
         def begin(replies: list[Any]) -> None:
-            stored = zip(workloads, replies, strict=True)
-            self._next(slot, {workload: orjson.loads(json) for workload, json in stored if isinstance(json, bytes)})
+            stored = zip(workloads, map(parse_environment, replies), strict=True)
+            self._next(slot, {workload: environment for workload, environment in stored if environment is not None})
 
         if workloads:
-            self._host.fetch([("GET", self._host.link.keys.environment(workload)) for workload in workloads], begin)
+            self._host.fetch(list(map(self._environments.reading, workloads)), begin)
         else:
             begin([])
 

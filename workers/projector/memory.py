@@ -1,0 +1,62 @@
+"""Watches how full Redis is, and gives up the environments of ended jobs before it fills."""
+
+import logging
+import time
+from typing import Any
+
+import redis
+
+from ...events.codec import Position
+from ...events.transport.connection import Link
+from ...projections.state.cluster import Cluster
+from ..access.environments import Environments
+from ..access.history import LiveHistory
+
+NEARLY_FULL = 0.8  # Of `maxmemory`.
+LARGE_LOG = 0.01  # Of `maxmemory`. Archiving a smaller log early would cost a snapshot, and free next to nothing.
+REST_PER_SCAN = 10  # After a scan of the environments, the next one waits this many times as long as it took.
+
+logger = logging.getLogger(__name__)
+
+
+class RedisMemory:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._redis: Any = link.redis
+        self._history, self._environments = LiveHistory(link), Environments(link.keys)
+        self._next_scan_at = 0.0
+        self._emptied_at = Position()  # No job that had ended by this event has an environment left.
+
+    def nearly_reached_limit_bytes(self) -> int:
+        """Redis's `maxmemory` if that is nearly reached, and else 0."""
+        try:
+            memory = self._redis.info("memory")
+        except redis.ResponseError:  # Some hosted servers don't say.
+            return 0
+        limit_bytes: int = memory.get("maxmemory", 0)
+        return limit_bytes if 0 < NEARLY_FULL * limit_bytes < memory["used_memory"] else 0
+
+    def is_much_of_it_the_log(self, limit_bytes: int) -> bool:
+        try:
+            return bool((self._redis.memory_usage(self._link.keys.log, 100) or 0) > LARGE_LOG * limit_bytes)
+        except redis.ResponseError:
+            return False
+
+    def drop_ended_environments(self, cluster: Cluster, position: Position) -> None:
+        """Remove the environments of ended jobs, oldest first, until Redis is no longer nearly full."""
+        began = time.monotonic()
+        if began < self._next_scan_at or position == self._emptied_at or not self._is_in_redis(position):
+            return
+        ended = self._environments.ended_jobs(self._link, position.seq, cluster.workloads)
+        self._next_scan_at = time.monotonic() + REST_PER_SCAN * (time.monotonic() - began)
+        for number, command in enumerate(self._environments.removing(ended)):
+            if not self.nearly_reached_limit_bytes():
+                return
+            if number == 0:
+                logger.warning("Redis is nearly full, so the oldest ended jobs lose their environments.")
+            self._link.call(*command)
+        self._emptied_at = position
+
+    def _is_in_redis(self, position: Position) -> bool:
+        """False after a failover has lost this event, when jobs that it saw end may be waiting again."""
+        return position.seq >= self._history.catalog.marks().archived.seq and self._history.holds(position)
