@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+import zlib
 from contextlib import suppress
 from datetime import UTC, datetime
 from secrets import token_hex
@@ -36,6 +37,7 @@ from .tickets import Fields, Tickets
 
 WORKER_TTL_S = 30  # RQ adds 60, which outlasts a warm process's idle life.
 _PAUSE_S = 0.2
+_REHEARSALS = 20
 _TIMES = (b"created_at", b"enqueued_at", b"started_at", b"ended_at", b"last_heartbeat")  # In a job's hash.
 _HORSES_TRIED = 3  # A reused horse may decline a job, and the next may have been killed while it waited.
 
@@ -66,8 +68,24 @@ class SlotWorker(Worker):
         self.register_birth()
         if not self.log.hasHandlers():
             self.log.setLevel(logging.WARNING)  # RQ would make three records for each job, which nothing prints.
+        self._rehearse()
         close_databases()
         self._fork_server = ForkServer(self._horse_main)
+
+    def _rehearse(self) -> None:
+        """Run a job that does nothing, and records nothing, often enough for Python to optimize the code involved.
+
+        Each horse would otherwise fill the interpreter's caches anew, and so copy the pages that they are on.
+        """
+        if self.job_class is Job and not self._application.serializer:  # The application's code must not see it.
+            fields = {
+                b"data": zlib.compress(self.serializer.dumps(("os.getpid", None, (), {}))),
+                b"origin": self.queues[0].name.encode(),
+                b"status": b"started",
+                b"created_at": now().isoformat().encode(),
+            }
+            for _ in range(_REHEARSALS):
+                self._perform(Assignment("", 0, "rehearsal", fields, "", 0.0))
 
     # In the slot.
 
