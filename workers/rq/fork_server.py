@@ -11,6 +11,7 @@ import select
 import signal
 import socket
 import struct
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,6 +28,7 @@ class ForkServer:
     def __init__(self, horse_main: Callable[[socket.socket], object]) -> None:
         """Start the server. Each horse calls `horse_main` with its connection to the slot, and exits afterwards."""
         self._socket, theirs = socket.socketpair()
+        sys.stdout.flush()  # Or every horse would print what is in the buffer.
         self.pid = os.fork()
         if not self.pid:
             self._socket.close()
@@ -63,6 +65,7 @@ def _give_up() -> NoReturn:
 def _fork_horses(slot: socket.socket, horse_main: Callable[[socket.socket], object]) -> None:
     """The server's loop. It ends when the slot has gone."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A preloaded module may ignore it, which would hide each exit.
     leftovers.adopt_orphans()
     gc.freeze()  # A horse's garbage collector would otherwise write to, and so copy, the pages of every object.
     with suppress(ConnectionError):
