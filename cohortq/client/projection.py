@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,8 @@ from ..workers.access.locate import open_cluster
 
 UserState = dict[str, Any]
 
+_JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
+
 logger = logging.getLogger(__name__)
 
 
@@ -28,7 +30,8 @@ def project(
     """Call `fold(state, event)` on each event that the file at `path` hasn't seen, and return the state.
 
     The state is a dict that starts empty. It is stored as JSON together with its position, so each event counts once,
-    whenever the process dies. With `follow`, this keeps the file up to date for ever.
+    whenever the process dies. Raises `Refused` if it holds anything that JSON would change, such as an integer key.
+    With `follow`, this keeps the file up to date for ever.
     """
     link, file = open_cluster(url), Path(path)
     state, position = _load(file)
@@ -39,7 +42,7 @@ def project(
                 for events in _unseen(log, follow):
                     for event in events:
                         fold(state, event)
-                    state = _store(file, state, log.position)
+                    _store(file, state, log.position)
                 return state
             except HistoryCut as cut:
                 if log.history.origin_seq():
@@ -69,9 +72,31 @@ def _load(file: Path) -> tuple[UserState, Position]:
         raise Refused(f"{file} is not a projection's file. Name another, or remove it.") from None
 
 
-def _store(file: Path, state: UserState, position: Position) -> UserState:
-    """Returns the state as it will be loaded, so that a fold sees the same whether or not it was restarted."""
-    text = json.dumps({"seq": position.seq, "crc": position.crc, "state": state})
-    write_durably(file, text.encode())
-    stored: UserState = json.loads(text)["state"]
-    return stored
+def _store(file: Path, state: UserState, position: Position) -> None:
+    if fault := _first_inexact(state, set()):
+        raise Refused(f"The state can't be stored in {file}, as JSON wouldn't give it back unchanged: state{fault}")
+    write_durably(file, json.dumps({"seq": position.seq, "crc": position.crc, "state": state}).encode())
+
+
+def _first_inexact(value: object, seen: set[int]) -> str | None:
+    """The path to the first part of a value that would come back from JSON as something else, and what to do about it.
+
+    `seen` collects the ids of the lists and dicts met, as one that is in two places would come back as two.
+    """
+    members: Iterable[tuple[object, object]]
+    if type(value) is dict:
+        for key in value:
+            if type(key) is not str:
+                return f" has the key {key!r}, of type {type(key).__name__}. Keys must be text, so use str(key)."
+        members = value.items()
+    elif type(value) is list:
+        members = enumerate(value)
+    else:
+        return f" is of type {type(value).__name__}. Use a plain dict, list, str, int, float, bool or None."
+    if id(value) in seen:
+        return f" is a {type(value).__name__} that is also elsewhere in the state. Store a copy of it."
+    seen.add(id(value))
+    for key, member in members:
+        if type(member) not in _JSON_SCALARS and (fault := _first_inexact(member, seen)):
+            return f"[{key!r}]{fault}"
+    return None
