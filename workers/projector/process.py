@@ -15,17 +15,19 @@ from ...events.transport.retry import Retrier, is_full
 from ...events.transport.streams import log_head
 from ...projections.views.projection import Projection
 from ...services.explain.explain import summary
+from ..access import incidents
 from ..access.history import HistoryCut, LiveHistory
+from ..access.history.archive import ARCHIVE_FAULTS
 from ..access.history.follower import LogFollower
 from ..access.presence import Presence
 from ..access.views import PROJECTOR, Views
 from .archiver import Archiver
 from .view_store import Diverged, ViewsTakenOver, ViewStore
 
-EVENTS_IN_WRITE = 5000  # The server can serve no pass during a write.
-PAUSE_S = 0.02  # After a write, so that the events of a busy moment share the next.
+EVENTS_IN_WRITE = 5000  # Bounds one write of the views, during which Redis serves no one else.
+PAUSE_S = 0.02  # The least pause after a write, so that a burst of events is stored in few writes.
 STALL_S = 5.0  # A standby takes over views that stay behind the log, unmoved, for this long.
-YOUNG_OBJECTS = 100_000  # With Python's 700, a third of the time goes into walking records that are in use.
+YOUNG_OBJECTS = 100_000  # The garbage collector's threshold. At its default, collecting takes a third of the time.
 
 logger = logging.getLogger(__name__)
 
@@ -56,42 +58,61 @@ def run_projector(link: Link, rebuild: bool = False) -> None:
 
 
 class Projector:
-    """One unbroken run of writing the views. After any error, make a new one."""
+    """Writes the views, from where they stand or from scratch. It is of no use after an error, so make a new one."""
 
     def __init__(self, link: Link, archiver: Archiver, rebuild: bool = False) -> None:
-        self._history, self._archiver, self._store = LiveHistory(link), archiver, ViewStore(link)
-        gc.collect()  # The state of the run before.
+        self._link, self._archiver, self._store = link, archiver, ViewStore(link)
+        self._log = LogFollower(link, Position())
+        gc.collect()  # Frees the state of the projector before this one, whose objects refer to each other.
         if resumed := None if rebuild else self._resumed():
-            self._projection, position = resumed
-            self._log = LogFollower(link, position)
-            return
-        cluster, position = self._history.origin()
-        self._log = LogFollower(link, position)
-        logger.info("Building the views from event %d.", self.position.seq + 1)
-        self._store.clear(self.position.seq, cluster.workloads)
-        self._projection = Projection(cluster)
-        self._write()
+            self._projection, self._log.position = resumed
+        else:
+            self._start_afresh(self._log.history.origin_seq())
 
     @property
     def position(self) -> Position:
         return self._log.position
 
     def _resumed(self) -> tuple[Projection, Position] | None:
-        """The stored views and the state beside them, unless they come from a history that is gone."""
-        stored = self._store.position
-        if stored is None or stored.seq < self._history.origin_seq():
+        """The stored views with the state at their position, or None if the log no longer leads to that position."""
+        stored, history = self._store.position, self._log.history
+        if stored is None or stored.seq < history.origin_seq():
             return None
-        cluster, position = self._history.state_at(When(seq=stored.seq))
+        try:
+            cluster, position = history.state_at(When(seq=stored.seq))
+        except ARCHIVE_FAULTS:
+            return None
         return (Projection(cluster, self._store.records()), position) if position == stored else None
+
+    def _start_afresh(self, from_seq: int) -> None:
+        """Replace the views with those of the earliest state, from this event on, that the archive can still give."""
+        cluster, self._log.position = self._log.history.earliest_readable(from_seq)
+        logger.info("Building the views from event %d.", self.position.seq + 1)
+        self._store.clear(self.position.seq, cluster.workloads)
+        self._projection = Projection(cluster)
+        self._write()
+        if self.position.seq > self._log.history.origin_seq():
+            loss = (
+                "Files of the archive are missing, damaged or on a projector that is down, so the views start from "
+                f"the snapshot at event {self.position.seq}. Jobs that ended before it are no longer listed. If the "
+                "files come back, `cohortq worker projector --rebuild` lists them again."
+            )
+            logger.warning("%s", loss)
+            for command in incidents.record(self._link.keys, loss):
+                self._link.call(*command)
 
     def advance(self, block_s: float = 0) -> None:
         """Fold what the log has gained, waiting up to `block_s` for it, and store what that changed."""
         folded = 0
-        for events in self._log.catch_up(block_s):
-            for event in events:
-                self._projection.apply(event)
-            if (folded := folded + len(events)) >= EVENTS_IN_WRITE:
-                break
+        try:
+            for events in self._log.catch_up(block_s):
+                for event in events:
+                    self._projection.apply(event)
+                if (folded := folded + len(events)) >= EVENTS_IN_WRITE:
+                    break
+        except ARCHIVE_FAULTS as fault:
+            logger.warning("%s", fault)
+            self._start_afresh(self.position.seq + 1)
         began = time.monotonic()
         if folded:
             self._write()
@@ -105,12 +126,13 @@ class Projector:
 
 
 def _make_room(link: Link, archiver: Archiver) -> None:
-    """Trimming the log is what frees a full Redis."""
-    with suppress(redis.RedisError, DamagedLog):
+    """Have the archiver free a full Redis. It is given a state of its own, as no `Projector` can run meanwhile."""
+    with suppress(redis.RedisError, DamagedLog, *ARCHIVE_FAULTS):
         archiver.keep(*LiveHistory(link).state_at())
 
 
 def _await_stall(link: Link) -> None:
+    """Return once the views have stopped following the log."""
     views = Views(link)
     while True:
         reached, head = views.position(), log_head(link).seq

@@ -4,6 +4,7 @@ import gzip
 import logging
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from ....events.transport.streams import log_head, read_lines
 from ....projections import snapshot
 from ....projections.snapshot import Snapshot
 from ....projections.state.cluster import Cluster
-from .archive import read_archive_file
+from .archive import ARCHIVE_FAULTS, ArchiveReader, DamagedArchive
 from .catalog import ArchiveFile, Catalog
 from .history import History, LogBatch
 
@@ -35,32 +36,52 @@ class LiveHistory(History):
     def __init__(self, link: Link) -> None:
         self.link = link
         self.catalog = Catalog(link)
-        self._segment_lines = lru_cache(1)(partial(_segment_lines, link))
+        self._files = ArchiveReader(link)
+        self._segment_lines = lru_cache(1)(partial(_segment_lines, self._files))
 
     def origin_seq(self) -> int:
         return self.catalog.marks().origin_seq
 
     def snapshot_before(self, when: When) -> Snapshot:
-        """A damaged snapshot is passed over, as the log has the same to say."""
+        """A damaged snapshot is passed over for an earlier one, as folding on from that gives the same state."""
         marks = self.catalog.marks()
         if 0 < marks.snapshot_seq <= when.seq and marks.snapshot_time <= when.time:
             state = _load(self.catalog.latest_snapshot)
             if state and state.position.seq <= when.seq and state.cluster.now <= when.time:
                 return state
         archive_files = self.catalog.snapshots()
-        early_enough = [
-            archive_file
-            for archive_file in archive_files
-            if archive_file.seq <= when.seq and archive_file.time <= when.time
-        ]
+        early_enough = [each for each in archive_files if each.seq <= when.seq and each.time <= when.time]
         for archive_file in reversed(early_enough):
-            if state := _load(partial(read_archive_file, self.link, archive_file)):
+            if state := _load(partial(self._files.read, archive_file)):
                 return state
         if not marks.origin_seq:
             return Snapshot(Cluster(), Position())
         if early_enough:
-            raise DamagedLog("The log's start has expired, and no snapshot of that time can be read.")
+            raise DamagedArchive("The log's start has expired, and no snapshot of that time can be read.")
         raise Expired(archive_files[0].seq, archive_files[0].time)
+
+    def earliest_readable(self, from_seq: int) -> Snapshot:
+        """The earliest stored state, at this event or later, that loads and that the log can be read on from.
+
+        It needs no archive, as the last resort is the snapshot in Redis.
+        """
+        if from_seq == self.origin_seq() == 0 and self._can_read_on(Position()):
+            return Snapshot(Cluster(), Position())
+        for archive_file in self.catalog.snapshots():
+            with suppress(DamagedLog, *ARCHIVE_FAULTS):
+                if archive_file.seq >= from_seq:
+                    state = snapshot.load(self._files.read(archive_file))
+                    if self._can_read_on(state.position):
+                        return state
+        return snapshot.load(self.catalog.latest_snapshot())
+
+    def _can_read_on(self, position: Position) -> bool:
+        try:
+            if position.seq < self.catalog.marks().archived.seq:
+                self._from_archive(position)
+        except ARCHIVE_FAULTS:
+            return False
+        return True
 
     def batches(self, after: int | Position = 0) -> Iterator[LogBatch]:
         position = after if isinstance(after, Position) else self.nearest(after)
@@ -92,7 +113,7 @@ class LiveHistory(History):
             events += decode(more, after)
             if len(more) < BATCH_EVENTS:
                 break
-            if (whole := events[-1]["pass"] - events[0]["seq"]) > 0:  # The last pass may go on.
+            if (whole := events[-1]["pass"] - events[0]["seq"]) > 0:  # Hold back the last pass, which may be cut.
                 return LogBatch(lines[:whole], events[:whole])
             after = position_of(events[-1])
         return LogBatch(lines, events)
@@ -101,12 +122,12 @@ class LiveHistory(History):
         self._require(after)
         archive_file = self.catalog.segment_with(after.seq + 1)
         if archive_file is None or len(lines := self._segment_lines(archive_file)) < archive_file.seq - after.seq:
-            raise DamagedLog(f"Event {after.seq + 1} is missing from the archive.")
+            raise DamagedArchive(f"Event {after.seq + 1} is missing from the archive.")
         lines = lines[after.seq - archive_file.seq :]
         try:
             return LogBatch(lines, list(decode(lines, after)))
         except DamagedLog as error:
-            raise DamagedLog(f"{archive_file.file}: {error}") from None
+            raise DamagedArchive(f"{archive_file.file}: {error}") from None
 
     def holds(self, position: Position) -> bool:
         """Whether the log can be read on from here."""
@@ -133,11 +154,11 @@ class LiveHistory(History):
         return archive_file and position_of(orjson.loads(self._segment_lines(archive_file)[seq - archive_file.seq - 1]))
 
 
-def _segment_lines(link: Link, archive_file: ArchiveFile) -> list[bytes]:
+def _segment_lines(files: ArchiveReader, archive_file: ArchiveFile) -> list[bytes]:
     try:
-        return gzip.decompress(read_archive_file(link, archive_file)).splitlines()
+        return gzip.decompress(files.read(archive_file)).splitlines()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DamagedLog(f"The archive's file {archive_file.file} is damaged: {error}.") from None
+        raise DamagedArchive(f"The archive's file {archive_file.file} is damaged: {error}.") from None
 
 
 def _load(read: Callable[[], bytes]) -> Snapshot | None:
