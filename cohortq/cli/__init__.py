@@ -1,4 +1,4 @@
-"""The entry point of the `cohortq` command. It imports the rest only once Ctrl-C is seen to."""
+"""The entry point of the `cohortq` command. It handles Ctrl-C before it imports the rest, which takes a while."""
 
 import os
 import signal

@@ -16,19 +16,20 @@ _REQUESTS_IN_MESSAGE = 500  # Few enough that the scheduler's pass stays short.
 
 
 def signed(requests: Sequence[RawEvent]) -> list[RawEvent]:
+    """The requests with `user` set to this user, unless they name one."""
     signature = {"user": user_name()}
     return [signature | request for request in requests]
 
 
 def ask(link: Link, requests: Sequence[RawEvent]) -> Iterator[Receipt]:
-    """Each request's receipt, once it is durably accepted or refused."""
+    """Send requests, and yield each one's receipt once it is durably accepted or refused."""
     sender = Sender(link)
     for start in range(0, len(requests), _REQUESTS_IN_MESSAGE):
         yield from sender.ask(signed(requests[start : start + _REQUESTS_IN_MESSAGE]))["receipts"]
 
 
 def demand(link: Link, requests: Sequence[RawEvent]) -> list[Receipt]:
-    """Ask, print the notices, and raise if any request was refused."""
+    """Send requests, print their notices, and raise if any was refused."""
     receipts = list(ask(link, requests))
     print_notices(receipts)
     if errors := [receipt["error"] for receipt in receipts if "error" in receipt]:
@@ -37,7 +38,7 @@ def demand(link: Link, requests: Sequence[RawEvent]) -> list[Receipt]:
 
 
 def print_notices(receipts: Sequence[Receipt]) -> list[str]:
-    """Print each once, and return them."""
+    """Print the receipts' notices, each only once, and return them."""
     texts = list(dict.fromkeys(text for receipt in receipts for text in receipt.get("notices", ())))
     for text in texts:
         notice(text)

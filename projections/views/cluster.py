@@ -7,7 +7,8 @@ from ..state.cluster import Cluster
 from ..state.nodes import Node
 from ..state.quotas import FlavorResource
 from ..state.workloads import Queue
-from .records import Gpu, NodeRecord, QueueRecord, QuotaUse, WorkloadState, clauses
+from .records import Gpu, NodeRecord, QueueRecord, QuotaUse, WorkloadState
+from .text import clauses
 
 
 def node_record(cluster: Cluster, node: Node) -> NodeRecord:
@@ -27,7 +28,7 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
 
 
 def _cordon_reason(node: Node) -> str | None:
-    """A worker's own cordon ends with it, and a user's outlasts it."""
+    """Why a node is cordoned. Once it is dead only a user's cordon is shown, as its own ends with its worker."""
     reasons = (reason for by, reason in node.cordons.items() if node.alive or by == "user")
     return clauses(reasons) or None
 
@@ -51,7 +52,7 @@ def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
 
 
 def queue_record(queue: Queue, local_queues: list[str], counts: Mapping[tuple[str, WorkloadState], int]) -> QueueRecord:
-    """`counts` is of workloads, by the queue that they name and their state."""
+    """A queue's record. `counts` has the number of workloads, by the queue that they name and by their state."""
     names = {queue.name, *local_queues}
     flavor_resources = dict.fromkeys([*queue.quota, *sorted(queue.used)])
     return {

@@ -2,13 +2,11 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 import orjson
 
 from ...events.ids import WorkloadId
-from ...events.log import Event
+from ...events.log import Event, LoggedPlacement
 from ...events.values.amounts import format_amounts
 from ...events.values.arrays import count_tasks
 from ...events.values.durations import format_duration
@@ -23,35 +21,24 @@ def _bundles(bundles: list[dict[str, int]]) -> str:
     return " + ".join(f"{count} x ({text})" if count > 1 else text for text, count in alike.items())
 
 
-def _spot(spot: dict[str, Any]) -> str:
+def _placement(spot: LoggedPlacement) -> str:
     return f"{spot['node']}:gpu{','.join(map(str, spot['devices']))}" if spot.get("devices") else spot["node"]
 
 
-# How a field is shown, where its JSON reads badly. An empty text leaves it out.
-_SHOWN: dict[str, Callable[[Any], str]] = {
-    "capacity": format_amounts,
-    "bundles": lambda bundles: _bundles(bundles) if bundles and isinstance(bundles[0], dict) else _plain(bundles),
-    "spots": lambda spots: " ".join(map(_spot, spots)),
-    "program": lambda program: program.get("function") or shlex.join(program.get("command", ())),
-    "array": lambda spans: f"{count_tasks(spans):,} tasks",
-    "indexes": lambda indexes: "" if indexes == [0] else _plain(indexes),
-    "index": lambda index: str(index or ""),
-    "seconds": lambda seconds: f"{seconds:.3f}",
-    "time_s": format_duration,
-    "flavors": lambda flavors: ",".join(name for name in dict.fromkeys(flavors.values()) if name != "default"),
-}
-
-
 class Narrator:
-    """It must see every event after the cluster's, in order to know jobs' names and decisions' causes."""
+    """Writes events as lines of text.
+
+    It remembers jobs' names and the facts that cause decisions. So give it every event that follows the state
+    `cluster`, in order: to `tell`, or else to `note`.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._names = {workload.id: workload.name for workload in cluster.workloads.values() if workload.name}
         self._pass = 0
-        self._facts: dict[int, str] = {}  # Of the present pass.
+        self._facts: dict[int, str] = {}  # The type of each fact of the present pass, by its `seq`.
 
     def note(self, event: Event) -> None:
-        """See an event that is not to be told."""
+        """Remember what later lines need of an event, without writing a line for it."""
         if event["pass"] != self._pass:
             self._pass, self._facts = event["pass"], {}
         if "cause" not in event:
@@ -62,14 +49,16 @@ class Narrator:
             self._names.pop(event["workload"], None)
 
     def tell(self, event: Event) -> str:
-        """One line, in which users' text is not yet made inert."""
-        fields: Any = event
-        kind, workload = event["type"], fields.get("workload")
-        subject = self._job(workload) if workload else fields.get("name", "")  # Its end forgets its name.
-        self.note(event)
-        words = [f"{kind:<21}", self._job(workload) if kind == "workload.submitted" else subject]
-        for name, value in fields.items():
-            if name not in _UNTOLD and (text := self._value(kind, name, value)):
+        """The line for an event. It may hold users' control characters, which the caller must escape."""
+        if event["type"] == "workload.ended":
+            subject = self._subject(event)  # Before `note` forgets the name.
+            self.note(event)
+        else:
+            self.note(event)
+            subject = self._subject(event)
+        words, readable = [f"{event['type']:<21}", subject], self._readable_fields(event)
+        for name, value in event.items():
+            if name not in _UNTOLD and (text := readable[name] if name in readable else _plain(value)):
                 words.append(f"{name}={text[:_LONGEST_VALUE]}{'…' * (len(text) > _LONGEST_VALUE)}")
         if "cause" in event:
             words.append(f"(cause: {event['cause']} {self._facts.get(event['cause'], '')}".rstrip() + ")")
@@ -78,12 +67,40 @@ class Narrator:
     def _job(self, workload_id: WorkloadId) -> str:
         return f"job {workload_id} ({self._names[workload_id]})" if workload_id in self._names else f"job {workload_id}"
 
-    def _value(self, kind: str, name: str, value: Any) -> str:
-        if kind == "quotas.applied" and isinstance(value, dict):
-            return ",".join(value)
-        if kind == "workload.preempted" and name == "by":
-            return self._job(value)
-        return _SHOWN.get(name, _plain)(value)
+    def _subject(self, event: Event) -> str:
+        if event["type"] == "quotas.deleted":
+            return event["name"]
+        return self._job(WorkloadId(named)) if isinstance(named := event.get("workload"), str) else ""
+
+    def _readable_fields(self, event: Event) -> dict[str, str]:
+        """The text of each field whose JSON would read badly. An empty text leaves the field out."""
+        match event["type"]:
+            case "workload.submitted":
+                program = event.get("program", {})
+                return {
+                    "bundles": _bundles(event["bundles"]),
+                    "program": program.get("function") or shlex.join(program.get("command", ())),
+                    "array": f"{count_tasks(event['array']):,} tasks" if "array" in event else "",
+                    "time_s": format_duration(event["time_s"]) if "time_s" in event else "",
+                }
+            case "workload.admitted":
+                return {
+                    "spots": " ".join(map(_placement, event["spots"])),
+                    "index": str(event["index"] or ""),
+                    "flavors": ",".join(name for name in dict.fromkeys(event["flavors"].values()) if name != "default"),
+                }
+            case "bundle.placed":
+                return {"spots": " ".join(map(_placement, event["spots"]))}
+            case "workload.preempted":
+                return {"by": self._job(event["by"])}
+            case "node.joined" | "node.capacity_changed":
+                return {"capacity": format_amounts(event["capacity"])}
+            case "quotas.applied":
+                return {kind: ",".join(objects) for kind, objects in event.items() if isinstance(objects, dict)}
+        readable = {"indexes": ""} if event.get("indexes") == [0] else {}
+        if event["type"] == "task.finished" and "seconds" in event:
+            readable["seconds"] = f"{event['seconds']:.3f}"
+        return readable
 
 
 def _plain(value: object) -> str:

@@ -6,19 +6,20 @@ An event only marks what it touches. Records are made when they are asked for, s
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, assert_never
 
-from ...events.ids import WorkloadId
-from ...events.log import Event, Kind
+from ...events.ids import GrantId, WorkloadId
+from ...events.log import Event, Kind, WorkloadEnded
 from ..fold import apply
 from ..state.cluster import Cluster
-from ..state.workloads import Shape
+from ..state.workloads import Grant, Shape
 from . import totals
 from .cluster import node_record, queue_record
-from .records import NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState, with_loans
-from .workloads import NOTES, new_record, recovered_record, refresh, shape_id
+from .loans import with_loans
+from .records import NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState
+from .workloads import new_record, note, recovered_record, refresh, shape_id
 
-# How many finished records are kept. Calls count apart, or a minute of them would push out a month of jobs.
+# How many finished records are kept. Calls have their own limit, or a minute of them would displace all jobs.
 JOBS_KEPT = 100_000
 CALLS_KEPT = 20_000
 _CALLS: tuple[Kind, ...] = ("call", "rq")
@@ -27,7 +28,7 @@ Summary = Callable[[Cluster, Shape], str]
 
 
 class FinishedRef(NamedTuple):
-    """What it takes to forget a finished record: what it is looked up by, and what is kept beside it."""
+    """What a store needs in order to delete a finished record: the keys of its indexes, and the data beside it."""
 
     id: WorkloadId
     name: str | None
@@ -35,29 +36,29 @@ class FinishedRef(NamedTuple):
     user: str | None
     state: WorkloadState
     has_environment: bool
-    payload: str | None  # Only of detached work, as a client deletes its own.
+    payload: str | None  # Only for detached work. A client deletes its other payloads itself.
 
 
 @dataclass(slots=True)
 class ViewChanges:
     """What a store must write in order to catch up. A value of None is to be deleted."""
 
-    workloads: list[tuple[WorkloadRecord, WorkloadState | None]] = field(
-        default_factory=list
-    )  # With the state as stored.
+    # Each record, with the state under which the store has it now, or None if it is new.
+    workloads: list[tuple[WorkloadRecord, WorkloadState | None]] = field(default_factory=list)
     forgotten: list[FinishedRef] = field(default_factory=list)
     each: dict[str, list[str] | None] = field(default_factory=dict)
     names: dict[str, str | None] = field(default_factory=dict)
     waits: dict[str, Wait | None] = field(default_factory=dict)
     nodes: dict[str, NodeRecord | None] = field(default_factory=dict)
     queues: dict[str, QueueRecord | None] = field(default_factory=dict)
-    totals: Counter[str] = field(default_factory=Counter)  # To add.
+    totals: Counter[str] = field(default_factory=Counter)  # Increments, not new values.
 
 
 class Projection:
     """Folds events into a cluster, and keeps its views.
 
-    A store either holds the views and is fed by `take_changes`, or there is none, and `workloads` has them all.
+    It is used in one of two ways. The projector calls `take_changes`, and writes the result to its store. A reader of
+    history has no store, and calls `workloads`, `nodes` and `queues`.
     """
 
     def __init__(self, cluster: Cluster | None = None, stored: Iterable[WorkloadRecord] | None = None) -> None:
@@ -65,10 +66,11 @@ class Projection:
         self.cluster = cluster or Cluster()
         self.records: dict[WorkloadId, WorkloadRecord] = {}
         self.names: dict[str, str] = {}
-        self._finished: dict[bool, deque[FinishedRef]] = {False: deque(), True: deque()}  # By being a call.
+        # Oldest first. Calls and RQ jobs are under True, and all other workloads under False.
+        self._finished: dict[bool, deque[FinishedRef]] = {False: deque(), True: deque()}
         self._counts: Counter[tuple[str, WorkloadState]] = Counter()
         self._changes = ViewChanges()
-        self._touched: dict[WorkloadId, WorkloadState | None] = {}  # The state as stored, by id.
+        self._touched: dict[WorkloadId, WorkloadState | None] = {}  # By id, the state that the store has.
         self._touched_shapes: set[bytes] = set()
         self._touched_nodes: set[str] = set()
         self._touched_queues: set[str] = set()
@@ -76,7 +78,7 @@ class Projection:
         self._stored_queues = set(self.cluster.quotas.queues)
         self._local_queues: dict[str, list[str]] = {}
         self._refreshed_seq: int | None = None
-        self._quotas_or_nodes_changed = True  # Whether quotas or nodes changed, which can change why any shape waits.
+        self._quotas_or_nodes_changed = True  # If so, any shape may wait for a new reason.
         if stored is None:
             self._touched_nodes.update(self._stored_nodes)
             for workload in self.cluster.workloads.values():
@@ -98,39 +100,85 @@ class Projection:
             self._finished[is_call].append(finished_ref)
 
     def apply(self, event: Event) -> None:
-        cluster, kind = self.cluster, event["type"]
-        fields: Any = event
-        workload = cluster.workloads.get(fields.get("workload"))
-        totals.count(self._changes.totals, event, workload)
-        touched = [workload.id] if workload else []
-        if grant := cluster.grants.get(fields.get("grant")):
+        """Mark what an event touches, and fold it. Cases are tried in order, so the most frequent come first."""
+        match event["type"]:
+            case "task.started" | "task.finished":
+                self._touch_grant(event["grant"])
+                self._note(event["workload"], event)
+            case "workload.submitted":
+                totals.count(self._changes.totals, event, None)
+                self._add(new_record(event), event.get("each"))
+            case "workload.ended":
+                self._end(event)
+            case "workload.admitted" | "bundle.placed":
+                if event["type"] == "bundle.placed":
+                    self._touch_grant(event["grant"])
+                self._touched_nodes.update(spot["node"] for spot in event["spots"])
+                self._note(event["workload"], event)
+            case "cohort.requeued":
+                totals.count(self._changes.totals, event, None)
+            case "workload.parked" | "workload.updated" | "workload.cancelled" | "task.requeued" | "task.ended":
+                self._note(event["workload"], event)
+            case "lease.extended":
+                self._touch_grant(event["grant"])
+                for workload_id in event["tasks"]:
+                    self._touch(workload_id)
+            case "grant.ended" | "grant.cleared":
+                grant = self._touch_grant(event["grant"])
+                for workload_id in grant.indexes_by_workload() if grant else [event["workload"]]:
+                    self._note(workload_id, event)
+            case (
+                "lease.returned"
+                | "grant.stopped"
+                | "workload.preempted"
+                | "bundle.prepared"
+                | "bundle.refused"
+                | "bundle.committed"
+                | "bundle.returned"
+            ):
+                self._touch_grant(event["grant"])
+                self._note(event["workload"], event)
+            case (
+                "node.joined"
+                | "node.capacity_changed"
+                | "node.gpus_occupied"
+                | "node.cordoned"
+                | "node.uncordoned"
+                | "node.lost"
+            ):
+                self._touched_nodes.add(event["node"])
+                self._quotas_or_nodes_changed = True
+            case "quotas.applied" | "quotas.deleted":
+                self._quotas_or_nodes_changed = True
+            case "term.started" | "deadline.reached" | "event.rejected" | "client.left" | "pass.paused":
+                pass  # No view shows these.
+            case _:
+                assert_never(event)
+        apply(self.cluster, event)
+
+    def _note(self, workload_id: WorkloadId, event: Event) -> None:
+        """Count an event, and note it in the record of a workload, unless that has ended."""
+        if workload := self.cluster.workloads.get(workload_id):
+            totals.count(self._changes.totals, event, workload)
+            note(self._touch(workload_id), self.cluster, event)
+
+    def _end(self, event: WorkloadEnded) -> None:
+        if not (workload := self.cluster.workloads.get(event["workload"])):
+            return
+        record = self.records[workload.id]
+        self._counts[record["queue"], record["state"]] -= 1
+        self._note(workload.id, event)
+        for dependant in (workload.dependants or {}).keys() & self.cluster.workloads.keys():
+            self._touch(dependant)
+        self._finish(record)
+
+    def _touch_grant(self, grant_id: GrantId) -> Grant | None:
+        """Mark the nodes and the queue of a grant, and return it, unless it has ended."""
+        if grant := self.cluster.grants.get(grant_id):
             self._touched_nodes.update(placement.node.name for placement in grant.placements if placement)
             if grant.queue:
                 self._touched_queues.add(grant.queue.name)
-            if kind in ("grant.ended", "grant.cleared"):
-                touched = [
-                    workload_id for workload_id in grant.indexes_by_workload() if workload_id in cluster.workloads
-                ]
-            elif kind == "lease.extended":
-                touched = fields["tasks"]
-        for workload_id in touched:
-            record = self._touch(workload_id)
-            if note := NOTES.get(kind):
-                if kind == "workload.ended":
-                    self._counts[record["queue"], record["state"]] -= 1
-                note(record, cluster, event)
-        if kind == "workload.submitted":
-            self._add(new_record(fields), fields.get("each"))
-        elif kind == "workload.ended" and workload:
-            for dependant in (workload.dependants or {}).keys() & cluster.workloads.keys():
-                self._touch(dependant)
-            self._finish(self.records[workload.id])
-        elif "spots" in fields:
-            self._touched_nodes.update(spot["node"] for spot in fields["spots"])
-        elif kind.startswith(("node.", "quotas.")):
-            self._quotas_or_nodes_changed = True
-            self._touched_nodes.update([fields["node"]] if "node" in fields else ())
-        apply(cluster, event)
+        return grant
 
     def _touch(self, workload_id: WorkloadId) -> WorkloadRecord:
         record = self.records[workload_id]
@@ -215,7 +263,7 @@ class Projection:
         return names
 
     def _queue(self, name: str) -> QueueRecord | None:
-        """None if it is gone, as the built-in one is once others are declared and its work has ended."""
+        """A queue's record, or None if it is gone. The built-in queue goes once it is idle and others are declared."""
         book = self.cluster.quotas
         if name not in book.queues:
             return None

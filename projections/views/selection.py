@@ -1,13 +1,18 @@
 """Which events are about a job, a node or a queue."""
 
-from typing import Any
+from collections.abc import Collection
 
+from ...events.ids import GrantId
 from ...events.log import Event
 from ..state.cluster import Cluster
 
 
 class Selection:
-    """It must see every event after the cluster's, as most name only a workload or a grant."""
+    """A filter on events.
+
+    Most events name only a workload or a grant, so it remembers which of those are on the node or in the queue. It must
+    therefore be shown every event that follows the state `cluster`, in order.
+    """
 
     def __init__(self, cluster: Cluster, workload: str | None, node: str | None, queue: str | None) -> None:
         self._workload, self._node, self._queue = workload, node, queue
@@ -22,29 +27,39 @@ class Selection:
         in_queue = not self._queue or self._is_about_queue(event)
         return on_node and in_queue and (not self._workload or self._workload in _workloads_of(event))
 
-    def _is_about_node(self, event: Any) -> bool:
-        if "node" in event:
-            return bool(event["node"] == self._node)
-        if any(spot["node"] == self._node for spot in event.get("spots", ())):
-            self._grants_on_node.add(event.get("grant", event["seq"]))
+    def _is_about_node(self, event: Event) -> bool:
+        if (node := event.get("node")) is not None:
+            return node == self._node
+        if event["type"] == "workload.admitted" or event["type"] == "bundle.placed":
+            grant = GrantId(event["seq"]) if event["type"] == "workload.admitted" else event["grant"]
+            if any(spot["node"] == self._node for spot in event["spots"]):
+                self._grants_on_node.add(grant)
         return event.get("grant", event["seq"]) in self._grants_on_node
 
-    def _is_about_queue(self, event: Any) -> bool:
-        if event["type"] == "quotas.applied":
-            local_queues = event.get("local_queues", {})
-            self._queue_behind |= {name: local["queue"] for name, local in local_queues.items()}
-            return any(map(self._leads_here, [*event.get("queues", ()), *local_queues]))
-        if event["type"] == "quotas.deleted":
-            return event["kind"] in ("queues", "local_queues") and self._leads_here(event["name"])
-        if "queue" in event and self._leads_here(event["queue"]):
-            self._in_queue.add(event["workload"])
-        return event.get("cohort") == self._queue or not self._in_queue.isdisjoint(_workloads_of(event))
+    def _is_about_queue(self, event: Event) -> bool:
+        match event["type"]:
+            case "quotas.applied":
+                local_queues = event.get("local_queues", {})
+                self._queue_behind |= {name: local["queue"] for name, local in local_queues.items()}
+                return any(map(self._leads_here, [*event.get("queues", ()), *local_queues]))
+            case "quotas.deleted":
+                return event["kind"] in ("queues", "local_queues") and self._leads_here(event["name"])
+            case "cohort.requeued":
+                return event["cohort"] == self._queue  # A queue with no cohort is the root of its own tree.
+            case "workload.submitted" | "workload.admitted" if self._leads_here(event["queue"]):
+                self._in_queue.add(event["workload"])
+        return not self._in_queue.isdisjoint(_workloads_of(event))
 
     def _leads_here(self, name: str) -> bool:
+        """Whether a name is the selected queue, or a LocalQueue of it."""
         return self._queue is not None and self._queue in (name, self._queue_behind.get(name))
 
 
-def _workloads_of(event: Any) -> list[str | None]:
-    """A preemption is about its victim and its preemptor."""
-    preemptor = event.get("by") if event["type"] == "workload.preempted" else None
-    return [event.get("workload"), preemptor, *event.get("tasks", ())]
+def _workloads_of(event: Event) -> Collection[object]:
+    """The ids of the workloads that an event is about. A preemption is about its victim and its preemptor."""
+    match event["type"]:
+        case "workload.preempted":
+            return event["workload"], event["by"]
+        case "lease.extended":
+            return event["tasks"]
+    return [event.get("workload")]

@@ -1,4 +1,4 @@
-"""Running totals over the whole log, for metrics. Each is kept under `WHAT DETAIL OWNER`."""
+"""Running totals over the whole log, for metrics. Keys are `WHAT DETAIL OWNER`, as in `ended failed lab`."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -19,6 +19,7 @@ class Total(NamedTuple):
 
 
 def count(totals: Counter[str], event: Event, workload: Workload | None) -> None:
+    """Add an event to the totals. `workload` is the unfinished workload that it is about, if any."""
     if event["type"] == "cohort.requeued":
         totals[f"wakes - {event['cohort']}"] += 1
     elif event["type"] == "workload.submitted":

@@ -1,9 +1,8 @@
 """How events change a workload's record. Each is noted before it is folded, while its grant is still there."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
@@ -15,11 +14,13 @@ from .records import RunRecord, Wait, WorkloadRecord
 
 RUNS_KEPT = 100
 
-_LEFT_OUT = frozenset(("time", "pass", "crc", "each"))
+_LEFT_OUT: tuple[Literal["time", "pass", "crc", "each"], ...] = ("time", "pass", "crc", "each")
 
 
 def new_record(event: log.WorkloadSubmitted) -> WorkloadRecord:
-    submission: Any = {name: value for name, value in event.items() if name not in _LEFT_OUT}
+    submission = event.copy()
+    for name in _LEFT_OUT:
+        submission.pop(name, None)
     record: WorkloadRecord = {
         "id": event["workload"],
         "name": event.get("name"),
@@ -48,8 +49,8 @@ def new_record(event: log.WorkloadSubmitted) -> WorkloadRecord:
 
 
 def recovered_record(workload: Workload) -> WorkloadRecord:
-    """The record of a workload that only a snapshot tells of. It leaves out the tasks that had ended by then."""
-    event: Any = {
+    """Make a record from the state alone, for a workload submitted before the snapshot. It lacks tasks that ended."""
+    event: Any = {  # mypy can't check the merging of one TypedDict into a wider one.
         "type": "workload.submitted",
         "workload": workload.id,
         "time": workload.since,
@@ -77,7 +78,7 @@ def _unfinished_spans(workload: Workload) -> list[Span]:
 
 
 def _add_span(spans: list[Span], span: Span) -> None:
-    """Keep them in order, and join those that touch."""
+    """Insert a span in order, and join it with a neighbour that it touches."""
     at = bisect_left(spans, span)
     spans.insert(at, span)
     for left in (at, at - 1):
@@ -142,7 +143,8 @@ def _task_finished(record: WorkloadRecord, cluster: Cluster, event: log.TaskFini
     rank, now = event.get("rank"), event["time"]
     keys = {_run_key(index, rank): index for index in event["indexes"]}
     unreported = [index for key, index in keys.items() if key not in record["open_runs"]]
-    if unreported and event.get("ending") not in ("stopped", "node_fault"):  # Such as a program that is missing.
+    if unreported and event.get("ending") not in ("stopped", "node_fault"):
+        # It failed before it started, as when its program is missing. That counts as a run too.
         _open_runs(record, cluster.workloads[record["id"]], cluster.grants[event["grant"]], unreported, rank, now)
     for run in _close_runs(record, list(keys), now):
         run["exit_code"] = event["exit_code"]
@@ -158,31 +160,23 @@ def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.Bund
         record["nodes"] = sorted({placement.node.name for placement in grant.placements if placement})
 
 
-def _bundles_returned(record: WorkloadRecord, cluster: Cluster, event: log.BundlesReturned) -> None:
+def _bundles_returned(record: WorkloadRecord, event: log.BundlesReturned) -> None:
     if record["kind"] == "group":
         _close_runs(record, [_run_key(0, number) for number in event["bundles"]], event["time"])
         record["nodes"] = sorted({node for run in record["open_runs"].values() if (node := run["node"])})
 
 
-def _grant_ended(record: WorkloadRecord, cluster: Cluster, event: log.GrantEnded) -> None:
+def _grant_ended(record: WorkloadRecord, event: log.GrantEnded) -> None:
     keys = [key for key, run in record["open_runs"].items() if run["grant"] == event["grant"]]
     _close_runs(record, keys, event["time"])
 
 
-def _task_requeued(record: WorkloadRecord, cluster: Cluster, event: log.TaskRequeued) -> None:
-    record["reason"] = event["reason"]
-
-
-def _task_ended(record: WorkloadRecord, cluster: Cluster, event: log.TaskEnded) -> None:
+def _task_ended(record: WorkloadRecord, event: log.TaskEnded) -> None:
     if "tasks" in record and event["outcome"] != "succeeded":
         record["tasks"][event["outcome"]] += len(event["indexes"])
         for index in event["indexes"] if event["outcome"] == "failed" else ():
             _add_span(record["failed_indexes"], [index, index + 1, 1])
         _close_runs(record, [_run_key(index, None) for index in event["indexes"]], event["time"])
-
-
-def _updated(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadUpdated) -> None:
-    record["priority"] = event.get("priority", record["priority"])
 
 
 def _ended(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadEnded) -> None:
@@ -200,17 +194,27 @@ def _ended(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadEnded) -
             _add_span(record["failed_indexes"], span)
 
 
-NOTES: dict[str, Callable[[WorkloadRecord, Cluster, Any], None]] = {
-    "task.started": _task_started,
-    "task.finished": _task_finished,
-    "task.requeued": _task_requeued,
-    "task.ended": _task_ended,
-    "bundle.committed": _bundles_committed,
-    "bundle.returned": _bundles_returned,
-    "grant.ended": _grant_ended,
-    "workload.updated": _updated,
-    "workload.ended": _ended,
-}
+def note(record: WorkloadRecord, cluster: Cluster, event: log.Event) -> None:
+    """Change a record as an event about its workload says. What follows from the state alone is left to `refresh`."""
+    match event["type"]:
+        case "task.started":
+            _task_started(record, cluster, event)
+        case "task.finished":
+            _task_finished(record, cluster, event)
+        case "workload.ended":
+            _ended(record, cluster, event)
+        case "task.requeued":
+            record["reason"] = event["reason"]
+        case "task.ended":
+            _task_ended(record, event)
+        case "bundle.committed":
+            _bundles_committed(record, cluster, event)
+        case "bundle.returned":
+            _bundles_returned(record, event)
+        case "grant.ended":
+            _grant_ended(record, event)
+        case "workload.updated":
+            record["priority"] = event.get("priority", record["priority"])
 
 
 def _count_tasks(record: WorkloadRecord, unfinished: int) -> None:
@@ -221,7 +225,7 @@ def _count_tasks(record: WorkloadRecord, unfinished: int) -> None:
 
 
 def refresh(record: WorkloadRecord, cluster: Cluster) -> None:
-    """Set what follows from the state of an unfinished workload. Once serves for any number of events."""
+    """Set the fields that follow from an unfinished workload's state. One call covers any number of events."""
     workload = cluster.workloads[record["id"]]
     between_tasks = "tasks" in record and workload.granted and record["attempts"]
     record["state"] = "running" if record["open_runs"] or between_tasks else "pending"
@@ -240,6 +244,7 @@ def shape_id(key: bytes) -> str:
 
 
 def _own_wait(record: WorkloadRecord, workload: Workload, cluster: Cluster) -> Wait:
+    """Why a workload waits that isn't in its queue's line, and so doesn't share the reason of its shape."""
     if workload.on_hold and workload.waiting_tasks:
         return {"reason": "held", "text": "It is held until it is released."}
     if workload.blockers:

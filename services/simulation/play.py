@@ -1,7 +1,7 @@
 """Playing a scenario's steps."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...events.errors import Refused, unknown
 from ...events.files.manifests import to_quotas
@@ -83,7 +83,7 @@ class Stage:
                 state["nodes"][name] = [placement.node.name if placement else None for placement in grant.placements]
         return state
 
-    def _publish(self, event: dict[str, Any]) -> None:
+    def _publish(self, event: dict[str, object]) -> None:
         [receipt] = self.virtual.publish(event)
         if "error" in receipt:
             raise Refused(receipt["error"])
@@ -104,8 +104,8 @@ class Stage:
         if nodes[name].alive:
             self.virtual.kill(name)
 
-    def _submit(self, written: dict[str, Any]) -> None:
-        name = written["name"]
+    def _submit(self, written: dict[str, object]) -> None:
+        name = str(written["name"])
         if name in self._ids:
             raise BadField(("name",), f"{name} is taken, and a name is unique in a scenario.")
         [receipt] = self.virtual.publish(_stand_ins(written) | written | {"type": "workload.submitted"})
@@ -148,9 +148,9 @@ class Stage:
         self._notices.append(f"{name} failed: {reason}")
 
 
-def _stand_ins(written: dict[str, Any]) -> dict[str, Any]:
+def _stand_ins(written: dict[str, object]) -> dict[str, object]:
     """Values for the fields that a scenario may leave out, but that a real submission needs."""
-    stand_ins: dict[str, Any] = {} if "bundles" in written else {"resources": {}}
+    stand_ins: dict[str, object] = {} if "bundles" in written else {"resources": {}}
     if written.get("actor"):
         return stand_ins | {"payload": VIRTUAL_PROGRAM, "context": VIRTUAL_PROGRAM}
     if written.get("reserve") or written.get("external"):

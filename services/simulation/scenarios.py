@@ -1,7 +1,7 @@
 """Scenarios as people write them, and the check of what they expect."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self, TypedDict
+from typing import Annotated, Self, TypedDict
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -60,16 +60,16 @@ class NodeChange(Section):
     """A node that joins or changes. Its values are checked later, by the cluster, as a real node's are."""
 
     name: Name
-    resources: Any
-    labels: Any = None
-    taints: Any = None
+    resources: object
+    labels: object = None
+    taints: object = None
 
 
 class Step(Section):
-    apply: Annotated[list[Any], OneOrMore] | None = None
+    apply: Annotated[list[object], OneOrMore] | None = None
     delete: Deletion | None = None
     node: NodeChange | None = None
-    submit: dict[str, Any] | None = None
+    submit: dict[str, object] | None = None
     finish: Name | None = None
     cancel: Name | None = None
     kill: Name | None = None
@@ -78,7 +78,7 @@ class Step(Section):
 
     @field_validator("submit")
     @classmethod
-    def _named_and_spelt_right(cls, workload: dict[str, Any]) -> dict[str, Any]:
+    def _named_and_spelt_right(cls, workload: dict[str, object]) -> dict[str, object]:
         """Refuse an unknown field or a missing name. Values are left to the cluster, whose refusal may be expected."""
         for field in workload:
             if field not in Submit.model_fields:

@@ -2,7 +2,7 @@
 
 from cohortq.events.codec import Position, encode
 from cohortq.projections.views.projection import Projection
-from cohortq.projections.views.records import described
+from cohortq.projections.views.text import described
 from cohortq.services.explain.explain import summary
 from cohortq.services.simulation import VirtualCluster
 

@@ -15,15 +15,8 @@ from ...events.transport.connection import LONGEST_BLOCK_S, Link
 from ...events.transport.keys import Keys
 from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
-from ...projections.views.records import (
-    FINISHED,
-    UNFINISHED,
-    NodeRecord,
-    QueueRecord,
-    WorkloadRecord,
-    WorkloadState,
-    with_loans,
-)
+from ...projections.views.loans import with_loans
+from ...projections.views.records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, WorkloadRecord, WorkloadState
 from .presence import START_UP_S, is_present
 
 T = TypeVar("T")

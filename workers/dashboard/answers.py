@@ -1,4 +1,4 @@
-"""The questions that the page asks. Each takes a query, in which `at` is a WHEN, and gives JSON."""
+"""The JSON endpoints behind the page. Each takes the query's parameters, of which `at` is the moment to show."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from typing import Any
 from ...events.errors import Refused, unknown
 from ...events.moments import LATEST, When, parse_when, past_the_end
 from ...events.transport.streams import log_head
-from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, described, runs_of
+from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, runs_of
+from ...projections.views.text import described
 from ..access.history.why import Why, why
 from ..access.output import Attempt, OutputReader
 from ..access.views import Views
@@ -21,7 +22,7 @@ JOBS_SHOWN = 200
 QUEUES_SHOWN = 30
 NODES_SHOWN = 200
 OUTPUT_BYTES = 64 << 10
-LONG_POLL_S = 2.0  # How long a page's wait for news is held.
+LONG_POLL_S = 2.0  # How long a request for news waits before it answers that there is none.
 _RECORDS_IN_SEARCH_STEP = 2000
 
 Query = dict[str, str]
@@ -30,18 +31,18 @@ Query = dict[str, str]
 class Answers:
     def __init__(self, source: Source) -> None:
         self._source = source
-        # A failover can give an id to another job, which its time tells apart.
+        # The caches' keys include `submitted_at`, as a failover can give an id to another job.
         self._why = lru_cache(16)(
             lambda workload_id, submitted_at, seq: why(source.history, workload_id, When(seq=seq))
         )
-        self._story = lru_cache(16)(lambda workload_id, submitted_at, when: JobEvents(source.history, workload_id))
+        self._job_events = lru_cache(16)(lambda workload_id, submitted_at, when: JobEvents(source.history, workload_id))
 
     def by_name(self) -> dict[str, Callable[[Query], object]]:
         answers = self.moment, self.news, self.queues, self.usage, self.nodes, self.timeline, self.jobs, self.job
         return {answer.__name__: answer for answer in (*answers, self.why, self.events, self.output)}
 
     def moment(self, query: Query) -> dict[str, Any]:
-        """Where the slider stands, and what it spans."""
+        """The moment that is shown, and the first and last events that the slider can reach."""
         source, when = self._source, self._when(query)
         first_seq, last_seq = source.span()
         with source.views(when) as views:
@@ -59,7 +60,7 @@ class Answers:
         return next((seq for seq in heads if str(seq) != query.get("seq")), None) or log_head(link).seq
 
     def queues(self, query: Query) -> dict[str, Any]:
-        """The busiest of those that match. The built-in queue is left out while it is unused beside others."""
+        """The busiest queues that match. The built-in queue is left out while it is unused and there are others."""
         with self._source.views(self._when(query)) as views:
             queues = views.queues()
         queues = [each for each in queues if each["quotas"] or each["pending"] or each["running"]] or queues
@@ -69,8 +70,8 @@ class Answers:
 
     def usage(self, query: Query) -> dict[str, Any]:
         names = {queue["name"] for queue in self.queues(query)["queues"]}
-        with self._source.scene(self._when(query)) as scene:
-            return scene.usage.series(names)
+        with self._source.folded_views(self._when(query)) as views:
+            return views.usage.series(names)
 
     def nodes(self, query: Query) -> dict[str, Any]:
         with self._source.views(self._when(query)) as views:
@@ -79,12 +80,12 @@ class Answers:
         return {"nodes": found[:NODES_SHOWN], "total": len(found)}
 
     def timeline(self, query: Query) -> dict[str, Any]:
-        with self._source.scene(self._when(query)) as scene:
-            bars = scene.timeline.bars()
+        with self._source.folded_views(self._when(query)) as views:
+            bars = views.timeline.bars()
         return {"bars": [bar for bar in bars if _matches(query, bar["node"], bar["queue"], bar["label"])]}
 
     def jobs(self, query: Query) -> dict[str, Any]:
-        """The newest that match. A search stops at a page, so it has no `total`."""
+        """The newest jobs that match. A search stops once it has filled a page, so it gives no `total`."""
         states = [state for state in (*UNFINISHED, *FINISHED) if query.get("state", "") in ("", state)]
         searching = bool(query.get("search", "").strip())
         with self._source.views(self._when(query)) as views:
@@ -103,8 +104,8 @@ class Answers:
 
     def events(self, query: Query) -> dict[str, Any]:
         record, when = self._record(query), self._when(query)
-        story = self._story(record["id"], record["submitted_at"], when)
-        return story.until(When(seq=record["ended_seq"]) if record["ended_seq"] else when)
+        job_events = self._job_events(record["id"], record["submitted_at"], when)
+        return job_events.until(When(seq=record["ended_seq"]) if record["ended_seq"] else when)
 
     def output(self, query: Query) -> dict[str, str]:
         """The end of what one run has written. `run` is its index, attempt and rank, joined by dashes."""

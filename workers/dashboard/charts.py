@@ -9,14 +9,14 @@ from ...events.log import Event
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant
 from ...projections.views.cluster import queue_record
-from ...projections.views.records import with_loans
+from ...projections.views.loans import with_loans
 
 BARS_KEPT = 2000
 SAMPLES_KEPT = 600
 
 
 class Bar(TypedDict):
-    """One bundle's stay on a node."""
+    """A bar of the timeline: the time for which one bundle held part of a node."""
 
     job: str
     label: str
@@ -24,7 +24,7 @@ class Bar(TypedDict):
     node: str
     start: float
     end: float | None
-    fate: str | None  # Unless all went well: `failed`, or why it was stopped.
+    fate: str | None  # `failed`, or why it was stopped. None if all went well.
 
 
 class Timeline:
@@ -36,13 +36,13 @@ class Timeline:
             self._follow(grant, grant.admitted_at)
 
     def note(self, event: Event) -> None:
-        """Call it once the event is folded."""
+        """Open, close or mark the bars that an event is about. Call it after the event is folded."""
         fields: Any = event
         kind = event["type"]
-        identity = GrantId(event["seq"]) if kind == "workload.admitted" else fields.get("grant")
-        if identity is None:
+        grant_id = GrantId(event["seq"]) if kind == "workload.admitted" else fields.get("grant")
+        if grant_id is None:
             return
-        grant, bars = self._cluster.grants.get(identity), self._open.get(identity, {})
+        grant, bars = self._cluster.grants.get(grant_id), self._open.get(grant_id, {})
         failed = kind == "task.finished" and (fields["exit_code"] != 0 or "ending" in fields)
         if fate := grant.stopped if grant and grant.stopped else "failed" if failed else None:
             for bar in bars.values():
@@ -50,7 +50,7 @@ class Timeline:
         for number in [number for number in bars if not (grant and grant.placements[number])]:
             self._closed.append({**bars.pop(number), "end": event["time"]})
         if not grant:
-            self._open.pop(identity, None)
+            self._open.pop(grant_id, None)
         elif "spots" in fields:
             self._follow(grant, event["time"])
 
@@ -71,7 +71,7 @@ class Timeline:
                 )
 
     def bars(self) -> list[Bar]:
-        """The latest that ended, and as many that go on."""
+        """The latest bars that ended, and the latest that go on, up to `BARS_KEPT` of each."""
         going_on = [bar for bars in self._open.values() for bar in bars.values()]
         return [*self._closed, *going_on[-BARS_KEPT:]]
 
@@ -82,7 +82,7 @@ class _Sample(NamedTuple):
 
 
 class Usage:
-    """Keeps the last state of each step of time. The step doubles whenever there are too many."""
+    """Samples each queue's use at the end of each interval of time. With too many samples, the interval doubles."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -90,7 +90,7 @@ class Usage:
         self._samples: list[_Sample] = []
 
     def note(self, event: Event) -> None:
-        """Call it before the event is folded."""
+        """Take a sample if the event begins a new interval. Call it before the event is folded."""
         if self._cluster.seq and event["time"] // self._step_s > self._cluster.now // self._step_s:
             self._samples.append(self._sample())
             while len(self._samples) > SAMPLES_KEPT:

@@ -14,7 +14,7 @@ EVENTS_KEPT = 200
 
 
 class JobEvents:
-    """It keeps its place in the log, so following a job reads each event once."""
+    """Collects one job's events as text. It remembers how far it has read, so it reads each event only once."""
 
     def __init__(self, history: History, workload_id: str) -> None:
         self._history, self._seq = history, int(workload_id) - 1
@@ -24,7 +24,7 @@ class JobEvents:
         self._lock = threading.Lock()
 
     def until(self, when: When) -> dict[str, Any]:
-        """The latest of its events, and how many there are."""
+        """The job's latest events up to a moment, and how many it has had in all."""
         with self._lock:
             for event in self._history.events_until(when, self._seq):
                 self._seq = event["seq"]

@@ -1,4 +1,4 @@
-"""`/metrics`, in Prometheus's text format. All is read at the scrape, so it needs no state here."""
+"""`/metrics`, in Prometheus's text format. Every figure is read from the views at each scrape."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -41,8 +41,8 @@ class Metrics(Collector):
             yield from _lags(link)
             yield from _of_views(Views(link))
         else:
-            with self._source.scene(LATEST) as scene:
-                yield from list(_of_views(scene))
+            with self._source.folded_views(LATEST) as views:
+                yield from list(_of_views(views))
 
 
 def _lags(link: Link) -> Iterator[Metric]:

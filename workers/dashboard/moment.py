@@ -15,17 +15,18 @@ from .charts import Timeline, Usage
 
 
 class ViewsAtMoment:
-    """It reads as `Views` does. Jobs that had finished before its start are not in it."""
+    """Has the reading methods of `Views`. It lacks the jobs that had finished before the snapshot `start`."""
 
     def __init__(self, history: History, start: Snapshot) -> None:
         self.cluster, self.at = start
-        self.start_seq = self.pass_seq = self.at.seq  # The second is where its last pass began.
+        self.start_seq = self.at.seq
+        self.pass_seq = self.at.seq  # Where the last pass that was folded began.
         self.timeline, self.usage = Timeline(self.cluster), Usage(self.cluster)
         self._history, self._projection = history, Projection(self.cluster)
         self._records: dict[str, WorkloadRecord] | None = None
 
     def fold(self, events: Iterable[Event]) -> None:
-        """Move on by whole passes."""
+        """Fold more events into the views. They must end with a whole pass."""
         event = None
         with collector_paused():
             for event in events:
@@ -47,11 +48,11 @@ class ViewsAtMoment:
         return self._by_id().get(job) or self._by_id().get(self._projection.names.get(job, ""))
 
     def ids(self, states: Sequence[WorkloadState], *, limit: int | None) -> tuple[list[str], int]:
-        ids = [identity for identity, record in reversed(self._by_id().items()) if record["state"] in states]
+        ids = [workload_id for workload_id, record in reversed(self._by_id().items()) if record["state"] in states]
         return ids[:limit], len(ids)
 
     def records(self, ids: Sequence[str]) -> list[WorkloadRecord]:
-        return [self._by_id()[identity] for identity in ids]
+        return [self._by_id()[workload_id] for workload_id in ids]
 
     def counts(self) -> dict[WorkloadState, int]:
         counted = Counter(record["state"] for record in self._by_id().values())

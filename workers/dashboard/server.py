@@ -83,6 +83,6 @@ def listen(port: int) -> socket.socket:
 
 
 def serve(app: Starlette, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C. There is no access log, as addresses hold the token."""
+    """Serve until SIGTERM or Ctrl-C. There is no access log, as URLs hold the token."""
     config = uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])

@@ -82,7 +82,10 @@ def _local_home() -> Home:
 
 
 def _keeps_running(home: Home, wanted: Settings, detach: bool) -> bool:
-    """A cluster that is as wanted stays. One that started by itself, and runs nothing, makes way."""
+    """Whether the cluster that is up already will do for this `up`.
+
+    If not, it is stopped, provided that a command started it automatically and it runs nothing. Else this refuses.
+    """
     stored = Settings.stored_in(home)
     if detach and wanted in (stored, replace(stored, port=0), Settings()):
         home.transient_mark.unlink(missing_ok=True)

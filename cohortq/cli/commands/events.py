@@ -120,7 +120,7 @@ def _find_job(history: History, job: str) -> str:
 
 
 def _start(history: History, first: When) -> Snapshot:
-    """A state from before the first event that is wanted, which knows the jobs that were unfinished then."""
+    """A snapshot from before the first event that is wanted. It has the names and queues of the jobs of that time."""
     try:
         return history.snapshot_before(When(first.seq - 1, first.time - 1))
     except Expired:

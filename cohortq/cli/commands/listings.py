@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import click
 
 from ...events.errors import unknown
-from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, WorkloadState, described
+from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, WorkloadState
+from ...projections.views.text import described
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, url_option
 from ..render.records import job_details, jobs_table, nodes_table, queues_table
@@ -71,7 +72,7 @@ def list_jobs(
     names = _queue_names(views, queues)
 
     def read() -> tuple[list[WorkloadRecord], int]:
-        """The newest. Running jobs are among the oldest, so up to half of a cut list is kept for them."""
+        """The newest jobs, and the total. Up to half of a cut list is kept for running jobs, which tend to be old."""
         ids, total = views.ids(wanted, names, user, limit or None)
         if total > len(ids) > 1 and "running" in wanted:
             running, _ = views.ids(["running"], names, user, len(ids) // 2)
@@ -94,7 +95,7 @@ def list_jobs(
 
 
 def _queue_names(views: Views, asked: Sequence[str]) -> list[str]:
-    """A queue stands for itself and its LocalQueues. One that was deleted is known while it has jobs."""
+    """The queues asked for, and their LocalQueues. A deleted queue is accepted while any of its jobs has a record."""
     known: dict[str, list[str]] = {}
     for queue in views.queues() if asked else ():
         known.setdefault(queue["name"], []).extend(queue["local_queues"])

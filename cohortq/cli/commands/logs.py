@@ -66,7 +66,7 @@ def _check_choice(record: WorkloadRecord, index: int | None, attempt: int | None
 
 
 def _await_news(views: Views, record: WorkloadRecord) -> WorkloadRecord:
-    """A job that runs can write at any time, and one that waits only once its record has changed."""
+    """Wait until there may be more output: briefly if the job runs, and else until its state changes."""
     for newer in views.follow(record["id"], LOOK_AGAIN_S if record["state"] == "running" else None):
         if (newer["state"], newer["attempts"]) != (record["state"], record["attempts"]):
             return newer
@@ -99,7 +99,7 @@ class _Printer:
         return _writer(sys.stdout.buffer), _writer(sys.stderr.buffer)
 
     def _unread(self, record: WorkloadRecord) -> Iterator[tuple[Attempt, str]]:
-        """A node that is away doesn't hide what the others have."""
+        """The attempts with unread output, and their nodes. A node that doesn't answer is noted and skipped."""
         for node in record["ran_on"]:
             try:
                 yield from ((attempt, node) for attempt in self.reader.unread(node, record["id"], self.index))
@@ -109,7 +109,7 @@ class _Printer:
 
 
 def _heading(record: WorkloadRecord, attempt: Attempt) -> str:
-    """Whatever tells this attempt from the job's others."""
+    """The index, attempt and rank that tell this output from the rest of the job's. Empty if there is no other."""
     parts = [f"index {attempt.task}"] if "array" in record["submission"] else []
     parts += [f"attempt {attempt.number}"] if record["attempts"] > 1 else []
     parts += [f"rank {attempt.rank}"] if len(record["submission"]["bundles"]) > 1 else []

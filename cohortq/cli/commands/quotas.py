@@ -52,7 +52,7 @@ def delete(kind: str, name: str, as_json: bool) -> None:
 
     Example: cohortq delete queue research
     """
-    object_kind(kind)  # A slip is refused here, and needs no cluster.
+    object_kind(kind)  # Refuses an unknown kind before connecting.
     [receipt] = demand(given_cluster(), [{"type": "quotas.deleted", "kind": kind, "name": name}])
     _show(receipt["changes"], {}, as_json)
 

@@ -9,7 +9,7 @@ from ...events.errors import DamagedLog, Refused
 from ...events.files.documents import read_documents
 from ...events.moments import LATEST, When, format_time, parse_when
 from ...projections.views.projection import Projection
-from ...projections.views.records import described
+from ...projections.views.text import described
 from ...services.explain.explain import summary
 from ...workers.access.history import History
 from ...workers.access.history.history import collector_paused

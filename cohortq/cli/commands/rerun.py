@@ -6,7 +6,8 @@ from ...events.errors import Refused
 from ...events.log import WorkloadSubmitted
 from ...events.quota_specs import Toleration
 from ...events.values.amounts import all_in_units
-from ...projections.views.records import FINISHED, WorkloadRecord, indexes_text
+from ...projections.views.records import FINISHED, WorkloadRecord
+from ...projections.views.text import indexes_text
 from ...workers.access.environments import Environments, parse_environment
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, url_option
@@ -73,7 +74,7 @@ def _toleration(logged: Toleration) -> dict[str, object]:
 
 
 def _unmet(views: Views, submitted: WorkloadSubmitted) -> list[str]:
-    """The dependencies that didn't succeed. A name now means its latest job, which may be a rerun too."""
+    """The dependencies that didn't succeed. They are given by name, so that a rerun of one takes its place."""
     dependencies = views.records(submitted.get("after", []))
     return [each["name"] or each["id"] for each in dependencies if each["state"] != "succeeded"]
 

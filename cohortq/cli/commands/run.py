@@ -68,7 +68,7 @@ def _stop(number: int, _: object = None) -> None:
 
 @contextmanager
 def _signals_put_off() -> Iterator[None]:
-    """A job can't be cancelled until its id is known, so a first Ctrl-C waits for that. A second one doesn't."""
+    """Delay a first Ctrl-C until the block ends, as a job can't be cancelled before its id is known."""
     received = []
 
     def put_off(number: int, _: object) -> None:
@@ -141,7 +141,7 @@ class _Relay:
                 except NodeAway:
                     if attempt not in self._open:
                         return notice(f"cohortq: {node} doesn't answer, so some of the output may be missing.")
-                except Unwritable as error:  # A local command would end too.
+                except Unwritable as error:  # Cancel the job, as a local command ends when its output can't be written.
                     self._unwritable = error
                     list(ask(self._link, [{"type": "workload.cancelled", "workload": attempt.workload}]))
                     return None
@@ -157,7 +157,7 @@ def _write(descriptor: int, chunk: bytes) -> None:
 
 
 def _exited_by_itself(record: WorkloadRecord) -> bool:
-    """Then its exit code says all, as a local command's does."""
+    """Whether the job failed by its own exit code. That needs no message from us, as with a local command."""
     if record["state"] != "failed" or not record["exit_code"] or not record["ended_runs"]:
         return False
     return not record["ended_runs"][-1].keys() & {"ending", "rank"}

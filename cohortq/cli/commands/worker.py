@@ -50,7 +50,7 @@ def projector(rebuild: bool) -> None:
     """
     from ...workers.projector.process import run_projector
 
-    os.nice(5)  # Where cores are short, decisions go before views, which then catch up in larger, cheaper steps.
+    os.nice(5)  # With few cores, the scheduler goes first. The views then catch up in larger, cheaper steps.
     run_projector(_link_until_signalled(), rebuild=rebuild)
 
 

@@ -63,13 +63,15 @@ def _command_or_file(args: list[str], words: list[str], command: list[str]) -> t
 
 @dataclass(frozen=True, slots=True)
 class JobSpec:
+    """The events to send for one `submit` or `run`."""
+
     quotas: list[RawEvent]
     jobs: list[RawEvent]
-    refusal: Callable[[int, str], Refused]  # Words the scheduler's error about a job in the user's terms.
+    refusal: Callable[[int, str], Refused]  # Makes the scheduler's error about job N name a flag or line.
     from_file: bool
 
     def send(self, link: Link) -> tuple[list[str], list[str]]:
-        """The ids of the jobs, once they are durably accepted, and the notices that were printed."""
+        """Submit, and wait until the jobs are durably accepted. Returns their ids and the notices that were printed."""
         if len(self.quotas) + len(self.jobs) > 1:
             self.rehearse(link)  # So that one bad job keeps all from being sent.
         receipts = list(ask(link, self.quotas + self.jobs))
@@ -78,7 +80,7 @@ class JobSpec:
         return self._accepted(receipts), notices
 
     def rehearse(self, link: Link) -> "DryRun":
-        """What the scheduler would do with it now."""
+        """Make a dry run on the cluster's present state, and raise if anything would be refused."""
         from ...services.dry_run import dry_run
         from ...workers.access.history import latest_state
 
@@ -110,6 +112,6 @@ def read_job_spec(command: list[str], file: str | None, typed: dict[str, Any]) -
 
 
 def print_changes(first: Receipt) -> None:
-    """Quotas are shared, so a file of jobs never changes them in silence."""
+    """Print the changes to quotas that a file of jobs made, as they affect other users too."""
     for change in first.get("changes", ()):
         notice(change)

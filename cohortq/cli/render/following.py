@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from ...projections.views.records import FINISHED, RunRecord, WorkloadRecord, described, indexes_text
+from ...projections.views.records import FINISHED, RunRecord, WorkloadRecord
+from ...projections.views.text import described, indexes_text
 from ...workers.access.output import Attempt
 from ...workers.access.views import Views
 from .terminal import job_label, notice, say_json
@@ -54,7 +55,7 @@ def fate(record: WorkloadRecord) -> str:
 
 
 class WaitTeller:
-    """Says why a job waits when its reason is new, unless a notice at its submission had the same words."""
+    """Prints why a job waits whenever the reason changes, unless a notice at submission has said it already."""
 
     def __init__(self, notices: Sequence[str]) -> None:
         self._notices = notices

@@ -15,7 +15,7 @@ from .following import WaitTeller, attempt_of, fate, follow_all
 from .terminal import notice
 
 _PLAIN_EVERY_S = 5.0
-_STUCK_S = 2.0  # With nothing running for this long, it says why.
+_STUCK_S = 2.0  # Once nothing has run for this long, the reason for the wait is printed.
 _FAILURES_SHOWN = 10
 _TAIL_BYTES = 2000
 _TAIL_LINES = 5
@@ -96,7 +96,7 @@ def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float, 
     unsuccessful = [record for record in records if record["state"] != "succeeded"]
     for record in unsuccessful[:_FAILURES_SHOWN]:
         say(fate(record))
-        for line in _last_words(link, record):
+        for line in _stderr_tail(link, record):
             say(f"  | {line}")
         if record.get("failed_indexes"):
             say(f"  To run only these again: cohortq rerun --failed {record['id']}")
@@ -105,7 +105,7 @@ def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float, 
     notice(f"For the output: cohortq logs {records[0]['id'] if len(records) == 1 else 'JOB'}")
 
 
-def _last_words(link: Link, record: WorkloadRecord) -> list[str]:
+def _stderr_tail(link: Link, record: WorkloadRecord) -> list[str]:
     """The end of the stderr of an attempt that failed."""
     tail = bytearray()
 
@@ -121,7 +121,10 @@ def _last_words(link: Link, record: WorkloadRecord) -> list[str]:
 
 
 def _failed_attempts(record: WorkloadRecord) -> list[tuple[str, Attempt]]:
-    """Where to look. A record keeps only its latest runs, so an array's first failure may be on any of its nodes."""
+    """The failed attempts whose stderr may be shown, each with its node.
+
+    A record keeps only its latest runs. If none of those failed, the first failed task is looked for on every node.
+    """
     runs = [run for run in reversed(record["ended_runs"]) if run.get("exit_code")]
     found = [(run["node"], attempt_of(record, run)) for run in runs if run["node"]]
     if not found and (spans := record.get("failed_indexes")):

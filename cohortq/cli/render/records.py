@@ -7,15 +7,8 @@ from datetime import datetime
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
-from ...projections.views.records import (
-    NodeRecord,
-    QueueRecord,
-    RunRecord,
-    WorkloadRecord,
-    clauses,
-    indexes_text,
-    runs_of,
-)
+from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
+from ...projections.views.text import clauses, indexes_text
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -177,7 +170,7 @@ def queues_table(queues: Iterable[QueueRecord]) -> str:
 
 
 def _queue_rows(queue: QueueRecord) -> Iterator[Sequence[object]]:
-    """One for each quota. Only the first names the queue."""
+    """A row for each of a queue's quotas. Only the first names the queue."""
     name = f"{queue['name']} ({queue['inactive']})" if queue["inactive"] else queue["name"]
     head: Sequence[object] = (name, queue["cohort"], queue["strategy"], queue["pending"], queue["running"])
     quotas = [use for use in queue["quotas"] if use["nominal"] or use["used"]]

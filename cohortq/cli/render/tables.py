@@ -1,6 +1,6 @@
 """Tables that fit a terminal's width, and are whole and plain in a pipe.
 
-They are laid out here, as importing a library for it would take a third of the time that `list` has.
+They are laid out by hand, as importing a library for it would slow the start of every `list`.
 """
 
 import os

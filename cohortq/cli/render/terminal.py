@@ -1,4 +1,4 @@
-"""The terminal: results to stdout, notices to stderr, users' text always as text, and the ways to be stopped."""
+"""Printing results to stdout and notices to stderr, with control characters escaped, and handling signals."""
 
 import io
 import os
@@ -36,7 +36,7 @@ class _Stdout(io.FileIO):
 
 
 def guard_stdout() -> None:
-    """From now on, a write that fails raises `Unwritable`. Every write to a closed stdout does."""
+    """Replace stdout with one whose failed writes raise `Unwritable`. If stdout is closed, every write fails."""
     raw = _Stdout(sys.stdout.fileno() if sys.stdout else os.open(os.devnull, os.O_RDONLY), "w", closefd=False)
     sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), errors="backslashreplace", line_buffering=True)
 

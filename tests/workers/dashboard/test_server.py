@@ -98,8 +98,8 @@ def test_a_moment_looks_the_same_from_whichever_side_the_slider_comes(lab, tmp_p
     source = Source(Export(lab.export(tmp_path / "lab.jsonl")))
 
     def look(seq):
-        with source.scene(When(seq=seq)) as scene:
-            return scene.at, scene.counts(), scene.queues(), scene.nodes()
+        with source.folded_views(When(seq=seq)) as views:
+            return views.at, views.counts(), views.queues(), views.nodes()
 
     first = look(200)
     assert look(300) != first and look(200) == first

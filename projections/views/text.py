@@ -1,0 +1,46 @@
+"""Records as commands and the dashboard show them."""
+
+from collections.abc import Iterable
+
+from ...events.values.amounts import all_in_units
+from ...events.values.arrays import Span
+from .records import WorkloadRecord, runs_of
+
+
+def clauses(parts: Iterable[str | None]) -> str:
+    """Join phrases and sentences with semicolons. Those that are empty are left out."""
+    *first, last = [part for part in parts if part] or [""]
+    return "; ".join([*(part.removesuffix(".") for part in first), last])
+
+
+def indexes_text(spans: list[Span]) -> str:
+    """Write spans as `--array` takes them."""
+    ranges = (range(*span) for span in spans)
+    return ",".join(
+        f"{each[0]}" if len(each) == 1 else f"{each[0]}-{each[-1]}" + (f":{each.step}" if each.step > 1 else "")
+        for each in ranges
+    )
+
+
+_INTERNAL = frozenset(("submission", "open_runs", "ended_runs", "ended_seq", "ran_on", "shape"))
+
+
+def described(record: WorkloadRecord) -> dict[str, object]:
+    """A workload as `show --json` and `list --json` print it."""
+    submission = record["submission"]
+    program, bundles = submission.get("program", {}), list(map(all_in_units, submission["bundles"]))
+    shown = {key: value for key, value in record.items() if key not in _INTERNAL}
+    shown.update(
+        waits=record.get("waits"),
+        command=program.get("command"),
+        function=program.get("function"),
+        chdir=program.get("chdir"),
+        resources=bundles[0],
+        bundles=bundles,
+        time_s=submission.get("time_s"),
+        after=submission.get("after", []),
+        runs=runs_of(record),
+    )
+    if "failed_indexes" in record:
+        shown["failed_indexes"] = indexes_text(record["failed_indexes"])
+    return shown
