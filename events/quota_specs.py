@@ -84,6 +84,7 @@ class Quotas(TypedDict, total=False):
     cohorts: dict[str, MemberSpec]
     local_queues: dict[str, LocalQueueSpec]
     priority_classes: dict[str, int]
+    global_defaults: list[str]  # Those of `priority_classes` that have `globalDefault`.
     fair_sharing: bool
 
 

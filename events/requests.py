@@ -81,7 +81,7 @@ class Submit(Request):
     type: Literal["workload.submitted"] = "workload.submitted"
     name: Name | None = None
     queue: Name | None = None
-    priority: Priority = 0
+    priority: Priority | None = Field(None, description="If absent, the class with `globalDefault`, or else 0.")
     held: bool = False
     after: Annotated[list[Name], Field(max_length=limits.DEPENDENCIES), OneOrMore] | None = None
 

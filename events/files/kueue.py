@@ -114,10 +114,10 @@ class WorkloadPriorityClass(KueueManifest):
 
 class PriorityClass(Manifest):
     IGNORED: ClassVar = WorkloadPriorityClass.IGNORED | {"preemptionPolicy": "a queue's own policy decides"}
-    LACKING: ClassVar = {"globalDefault": "default priority class"}
     BECOMES = "priority_classes"
     api_version: Literal["scheduling.k8s.io/v1"]
     value: Int32
+    global_default: bool = False
 
     def logged(self) -> Any:
         return self.value

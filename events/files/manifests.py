@@ -10,7 +10,7 @@ from ..errors import Refused, suggestion
 from ..quota_specs import MemberSpec, ObjectKind, Quotas
 from ..values.fields import BadField
 from .documents import Document
-from .kueue import KINDS, Manifest
+from .kueue import KINDS, Manifest, PriorityClass
 from .sections import ReadingContext, validated
 from .short_form import ShortForm
 
@@ -121,6 +121,13 @@ class _QuotaReader:
                     "cohortq has no namespaces, so rename one.",
                 )
         self._define(kind, metadata.name, spec)
+        if kind == "priority_classes":
+            self._set_global_default(metadata.name, isinstance(manifest, PriorityClass) and manifest.global_default)
+
+    def _set_global_default(self, name: str, is_default: bool) -> None:
+        others = [other for other in self.quotas.pop("global_defaults", ()) if other != name]
+        if defaults := [*others, name] if is_default else others:
+            self.quotas["global_defaults"] = defaults
 
     def _check_spelling(self, cohort: str | None, *path: str) -> None:
         """Refuse two cohort names that differ only in case or trailing punctuation.

@@ -13,6 +13,8 @@ def quotas_applied(cluster: Cluster, event: log.QuotasApplied) -> None:
     book.cohort_specs.update(event.get("cohorts", {}))
     book.local_queues.update(event.get("local_queues", {}))
     book.priority_classes.update(event.get("priority_classes", {}))
+    book.global_defaults.difference_update(event.get("priority_classes", ()))
+    book.global_defaults.update(event.get("global_defaults", ()))
     book.fair_sharing = event.get("fair_sharing", book.fair_sharing)
     for name, spec in event.get("queues", {}).items():
         queue = book.queues.setdefault(name, Queue(name))
@@ -33,6 +35,7 @@ def quotas_deleted(cluster: Cluster, event: log.QuotasDeleted) -> None:
             del book.local_queues[name]
         case "priority_classes":
             del book.priority_classes[name]
+            book.global_defaults.discard(name)
         case "queues":
             book.declared.remove(name)
             book.queues[name].deleted = True

@@ -52,6 +52,7 @@ def _quotas(book: QuotaBook) -> schema.StoredQuotas:
         local_queues=book.local_queues,
         priority_classes=book.priority_classes,
         fair_sharing=book.fair_sharing,
+        global_defaults=sorted(book.global_defaults),
     )
 
 

@@ -60,6 +60,7 @@ def _restore_quotas(book: QuotaBook, tables: schema.Tables) -> None:
     [quotas], queues = tables.quotas, list(tables.queues)
     book.flavors, book.cohort_specs, book.local_queues = quotas.flavors, quotas.cohorts, quotas.local_queues
     book.priority_classes, book.fair_sharing = quotas.priority_classes, quotas.fair_sharing
+    book.global_defaults = set(quotas.global_defaults)
     book.declared = {record.name for record in queues if record.declared}
     book.queues = {record.name: Queue(record.name, spec=record.spec, deleted=record.deleted) for record in queues}
     book.rebuild()

@@ -12,7 +12,7 @@ Records refer to a workload or a grant by its id, to a queue by its name, to a n
 row in `Tables.shapes`. Specs, requirements and programs have the form that they have in the log.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
@@ -48,6 +48,7 @@ class StoredQuotas(NamedTuple):
     local_queues: dict[str, LocalQueueSpec]
     priority_classes: dict[str, int]
     fair_sharing: bool
+    global_defaults: Sequence[str] = ()
 
 
 class StoredQueue(NamedTuple):

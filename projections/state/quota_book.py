@@ -28,6 +28,7 @@ class QuotaBook:
         self.cohort_specs: dict[str, MemberSpec] = {}
         self.local_queues: dict[str, LocalQueueSpec] = {}
         self.priority_classes: dict[str, int] = {}
+        self.global_defaults: set[str] = set()  # The priority classes that have `globalDefault`.
         self.fair_sharing = False
         self.declared: set[str] = set()  # The queues that were applied, and not deleted since.
         self.queues = {DEFAULT_QUEUE: Queue(DEFAULT_QUEUE)}
@@ -37,6 +38,12 @@ class QuotaBook:
 
     def flavor(self, name: str) -> FlavorSpec:
         return self.flavors.get(name, PLAIN_FLAVOR)
+
+    def default_priority(self) -> int | str:
+        """The priority of work that names none: the lowest class with `globalDefault`, as in Kubernetes, or else 0."""
+        if not self.global_defaults:
+            return 0
+        return min(self.global_defaults, key=lambda name: (self.priority_classes[name], name))
 
     def queue_behind(self, name: str) -> Queue | None:
         """The queue that a workload's `queue` leads to. A LocalQueue's name comes first."""

@@ -66,6 +66,9 @@ def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
                 yield f"{noun} {name}: created"
             elif differences := list(_differences(_flat(known[name]), _flat(spec))):
                 yield f"{noun} {name}: {', '.join(differences)}"
+    for name in quotas.get("priority_classes", ()):
+        if (is_default := name in quotas.get("global_defaults", ())) != (name in book.global_defaults):
+            yield f"priority class {name}: {'now' if is_default else 'no longer'} a default for jobs that name none"
     if quotas.get("fair_sharing", book.fair_sharing) != book.fair_sharing:
         yield f"fair sharing: {'on' if quotas['fair_sharing'] else 'off'}"
 

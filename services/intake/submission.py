@@ -28,7 +28,7 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
     fields: dict[str, Any] = {
         "name": _name(cluster, request, kind),
         "user": request.user,
-        "priority": known_priority(cluster, request.priority),
+        "priority": _priority(cluster, request.priority),
         "strategy": request.strategy if request.strategy != "PACK" else None,
         "selector": request.selector and dict(sorted(request.selector.items())),
         "tolerations": request.tolerations and [toleration.logged() for toleration in request.tolerations],
@@ -70,6 +70,10 @@ def known_priority(cluster: Cluster, priority: int | str) -> int | str:
     if isinstance(priority, str) and priority not in cluster.quotas.priority_classes:
         raise unknown("priority class", priority, cluster.quotas.priority_classes)
     return priority
+
+
+def _priority(cluster: Cluster, named: int | str | None) -> int | str:
+    return cluster.quotas.default_priority() if named is None else known_priority(cluster, named)
 
 
 def _kind(request: Submit) -> log.Kind:

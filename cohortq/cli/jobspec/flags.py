@@ -24,7 +24,7 @@ _COUNT = click.IntRange(min=0, max=1 << 31)
 _OPTIONS = [
     click.option("--name", metavar="NAME", help="What to call it. Commands take a name in place of an id."),
     click.option("--queue", metavar="QUEUE", help="Default: COHORTQ_QUEUE, or else `default`."),
-    click.option("--priority", metavar="N", help="A number or a priority class. Higher goes first. Default: 0."),
+    click.option("--priority", metavar="N", help="A number or a priority class. Higher goes first."),
     click.option("--cpus", metavar="N", help="Default: 1."),
     click.option("--mem", metavar="SIZE", help="Such as 4G or 4Gi. A job that uses more is ended."),
     click.option("--gpus", metavar="N", help="Whole devices, or a fraction of one."),
