@@ -7,25 +7,27 @@ from typing import NamedTuple
 
 from ..events.errors import Refused
 from ..events.transport.connection import redacted
-from ..workers.access.calls.wire import Context, pack
+from ..workers.access.calls.wire import PYTHON_VERSION, Context, pack
 from ..workers.access.submitter import portable_environment
 
 
 class PackedContext(NamedTuple):
+    """A context as it is stored in Redis. Equal contexts of one client have the same name."""
+
     name: str
     body: bytes
 
 
 class Contexts:
     def __init__(self, client: str, url: str | None) -> None:
-        """A client that a call makes finds the cluster at `url`, unless that has a password."""
+        """Calls get `url` as COHORTQ_URL, so that their own clients find the cluster, unless it has a password."""
         self._cluster = {"COHORTQ_URL": url} if url and url == redacted(url) else {}
         self.names: set[str] = set()
         self._client = client
         self._latest: tuple[object, PackedContext] | None = None
 
     def current(self) -> PackedContext:
-        """As it is at this moment, since a notebook changes all of these between one call and the next."""
+        """The context at this moment. A notebook can change it between one call and the next."""
         try:
             directory = os.getcwd()
         except FileNotFoundError:
@@ -34,8 +36,21 @@ class Contexts:
         if (latest := self._latest) and latest[0] == (directory, sys.path, variables):
             return latest[1]
         seen = directory, sys.path.copy(), variables.copy()
-        context = Context(sys.executable, directory, list(map(str, seen[1])), portable_environment() | self._cluster)
+        context = Context(
+            sys.executable,
+            directory,
+            list(map(str, seen[1])),
+            portable_environment() | self._cluster,
+            python_version=PYTHON_VERSION,
+            argv=list(map(str, sys.argv)),
+            script=_script(),
+        )
         name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
         self.names.add(name)
         self._latest = latest = seen, PackedContext(name, pack(tuple(context)))
         return latest[1]
+
+
+def _script() -> tuple[str, str]:
+    main = vars(sys.modules["__main__"])
+    return str(main.get("__file__") or ""), main["__spec__"].name if main.get("__spec__") else ""

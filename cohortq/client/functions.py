@@ -1,4 +1,4 @@
-"""Pickling a function once for many calls, where that can't change what they compute.
+"""Pickling a function once for many calls, where that is sure to give the same bytes.
 
 A function of a script or notebook travels by value, with the globals and cells that it uses. Pickling it takes longer
 than all else that a short call needs. So its pickle is used again while all of those are the same, immutable objects.
@@ -19,6 +19,7 @@ _IMMUTABLE = frozenset((NoneType, bool, int, float, complex, str, bytes, range, 
 _REMEMBERED = 256
 _REMEMBERED_BYTES = 64 << 10
 
+# By a function's code: the objects that its latest pickle depended on, and that pickle.
 _latest: dict[CodeType, tuple[list[object], "Pickled"]] = {}
 
 
@@ -28,6 +29,7 @@ class Pickled(NamedTuple):
 
 
 def pickled(function: Callable[..., Any] | Pickled) -> Pickled:
+    """The function's name and pickle, as it is now."""
     if isinstance(function, Pickled):
         return function
     captured: list[object] = []
@@ -52,7 +54,7 @@ def _pickle(function: Callable[..., Any]) -> Pickled:
 
 
 def _capture(value: object, captured: list[object]) -> bool:
-    """List all that a value's pickle depends on. Returns False if some of that can change in place."""
+    """Add to `captured` all that a value's pickle depends on. Returns False if any of that can change in place."""
     if type(value) in _IMMUTABLE or _is_importable(value):
         captured.append(value)
         return True

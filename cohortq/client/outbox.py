@@ -95,6 +95,7 @@ class Outbox:
         self._written = 0
         self._remembered: list[_Write] = []
         self._prune_at = 0
+        self._loads_taken = self._loads_sent = 0
         self._closed = False
         threading.Thread(target=self._serve, name="cohortq-outbox", daemon=True).start()
 
@@ -126,6 +127,12 @@ class Outbox:
         with self.lock:
             self._wake()
 
+    def flush(self, timeout_s: float | None = None) -> None:
+        """Wait until all that was posted so far has been written to Redis, or refused."""
+        with self.lock:
+            last = self._loads_taken + self._load.is_due
+            self.lock.wait_for(lambda: self._closed or self._loads_sent >= last, timeout_s)
+
     def on_reply(self, reply: Reply) -> None:
         for request, receipt in zip(self._asked.get(reply["number"], ()), reply["receipts"], strict=False):
             request.on_receipt(receipt)
@@ -139,7 +146,10 @@ class Outbox:
     def _serve(self) -> None:
         while True:
             with self.lock:
+                self._loads_sent = self._loads_taken
+                self.lock.notify_all()
                 self.lock.wait_for(lambda: self._load.is_due or self._closed)
+                self._loads_taken += 1
                 if self._closed:
                     return
                 load, self._load = self._load, _Load()

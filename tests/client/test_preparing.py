@@ -69,5 +69,5 @@ def test_a_function_sees_changes_made_in_place():
 
 
 def test_neither_the_package_nor_a_warm_process_imports_redis():
-    code = "import sys, cohortq.workers.calls.child; print('redis' in sys.modules)"
+    code = "import sys, cohortq.workers.call_process.serve; print('redis' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -1,6 +1,7 @@
 """The process that runs a client's code, under that client's interpreter. It talks only to its node worker."""
 
 import os
+import signal
 import socket
 import sys
 import time
@@ -9,27 +10,35 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from types import CoroutineType
-from typing import Any
+from typing import Any, NoReturn
 
-from ..access.calls import pickles
+from ..access.calls import open_clients, pickles
+from ..access.calls.definitions import Definitions
 from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Failure, Frames, framed, pack
 from . import prints
+from .leftovers import Leftovers
+from .script import Script, stand_in_for
 from .sources import Sources
+
+EXIT_S = 2  # An outdated process has this long to exit, as the lease waits for that.
 
 _HERE = f"on node {os.environ.get('COHORTQ_NODE')} by {sys.executable}"
 
+_script = Script(_HERE)
+
 
 def serve_calls() -> None:
-    """Run each lease's calls. One begins only by taking a token, so the node can recall the rest at any moment."""
-    channel, sources = _open_channel(), Sources()
+    """Run each lease's calls. A call begins only if a token is left, so the node can take the rest back at any time."""
+    (channel, messages), sources, leftovers = _open_channel(), Sources(), Leftovers()
     checked_for: set[str] = set()
     os.set_inheritable(TOKENS_FD, False)
-    for directory, temp_stem, lease in _messages(channel):
+    for directory, temp_stem, keeps_children, lease in messages:
         jobs = {job for job, *_ in lease}
         if not checked_for:
             prints.write_to(temp_stem)
         elif jobs != checked_for and sources.have_changed():
-            os._exit(0)  # The node finds no token taken, and gives the lease to a new process.
+            signal.alarm(EXIT_S)
+            return  # The node finds no token taken, and gives the lease to a new process.
         checked_for = jobs
         _take_token()
         for job, index, attempt, output, call in lease:
@@ -38,42 +47,70 @@ def serve_calls() -> None:
             answer = _answer(_call_in, directory, call)
             sources.note_imports(began_ns)
             prints.hand_over(temp_stem, output)
-            goes_on = _take_token()  # Before the answer, after which the tokens may be those of the next lease.
-            channel.sendall(framed(answer))
+            has_leftovers = not keeps_children and leftovers.exist()
+            # This comes before the answer, after which the tokens may be those of the next lease.
+            goes_on = not has_leftovers and _take_token()
+            channel.sendall(framed((answer, has_leftovers)))
             if not goes_on:
                 break
 
 
 def serve_actor() -> None:
-    """Make the actor, and then run batches of calls to it. None tells the node that either has begun."""
-    channel = _open_channel()
-    messages, actor = _messages(channel), None
+    """Make the actor, and then run batches of calls to it. None tells the node that either of those has begun."""
+    channel, messages = _open_channel()
+    actor, definitions = None, Definitions()
 
     def construct(call: Call) -> tuple[None, str]:
-        nonlocal actor
-        actor, name = _call(call)
+        nonlocal actor, definitions
+        kind, definitions = _script.load_function(call[0])
+        actor, name = _call(kind, call[1], definitions, shares_globals=True)
         return None, name
+
+    def call_method(call: Call) -> tuple[Any, str]:
+        method = getattr(actor, pickles.loads(call[0], "The method's name", _HERE))
+        return _call(method, call[1], definitions, shares_globals=False)
 
     channel.sendall(framed(None))
     channel.sendall(framed(_answer(construct, next(messages))))
     for calls in messages:
         channel.sendall(framed(None))
         for call in calls:
-            channel.sendall(framed(_answer(_call, call, actor)))
+            channel.sendall(framed(_answer(call_method, call)))
 
 
-def _open_channel() -> socket.socket:
+def _open_channel() -> tuple[socket.socket, Iterator[Any]]:
+    """The socket to the node, and the work that comes through it. The first message describes the client's script."""
     channel = socket.socket(fileno=CHANNEL_FD)
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)  # A fork that returns from a call must not answer it.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    return channel
+    messages = _messages(channel)
+    stand_in_for(*next(messages))
+    return channel, messages
 
 
 def _messages(channel: socket.socket) -> Iterator[Any]:
     frames = Frames(channel)
-    while messages := frames.read():
+    while messages := _wait_for(frames):
         yield from messages
+
+
+def _wait_for(frames: Frames) -> list[Any]:
+    """Read messages. A stop that comes meanwhile ends the process as a script ends: no call is there to interrupt.
+
+    So threads are joined, `atexit` handlers run and files are flushed. A handler that a call has set stays in force.
+    """
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        return frames.read()
+    signal.signal(signal.SIGTERM, _exit)
+    try:
+        return frames.read()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _exit(signal_number: int, _: object) -> NoReturn:
+    sys.exit(128 + signal_number)
 
 
 def _take_token() -> bool:
@@ -85,16 +122,14 @@ def _take_token() -> bool:
 
 def _call_in(directory: str, call: Call) -> tuple[Any, str]:
     os.chdir(directory)  # The call before may have left it.
-    return _call(call)
+    function, definitions = _script.load_function(call[0])
+    return _call(function, call[1], definitions, shares_globals=True)
 
 
-def _call(call: Call, actor: object = None) -> tuple[Any, str]:
-    """The result of a function, or of an actor's method, and its name."""
-    function = pickles.loads(call[0], "The function", _HERE)
-    if actor is not None:
-        function = getattr(actor, function)
+def _call(function: Any, arguments: bytes, definitions: Definitions, *, shares_globals: bool) -> tuple[Any, str]:
+    """Returns the function's result and its name."""
     name = pickles.name_of(function)
-    args, kwargs = pickles.loads(call[1], f"An argument of {name}", _HERE)
+    args, kwargs = _script.load_arguments(arguments, name, definitions, shares_globals=shares_globals)
     result = function(*args, **kwargs)
     return _event_loop().run(result) if isinstance(result, CoroutineType) else result, name
 
@@ -107,12 +142,15 @@ def _event_loop() -> Any:
 
 
 def _answer(run: Callable[..., tuple[Any, str]], *args: Any) -> CallOutcome:
+    """Run a call, and wait until what it sent through any client of its own is delivered."""
     began = time.monotonic()
     try:
         result, name = run(*args)
         return None, pickles.dumps(result, f"The result of {name} {_HERE}"), time.monotonic() - began
     except BaseException as error:
         return type(error).__name__, pack(tuple(_failure(error))), time.monotonic() - began
+    finally:
+        open_clients.flush_all()
 
 
 def _failure(error: BaseException) -> Failure:

@@ -11,7 +11,7 @@ _Stamp = tuple[int, int, int] | None
 
 
 class Sources:
-    """Installed packages are too many to check file by file, so the folder that they are installed in stands in."""
+    """Watches the files of imported modules. Installed packages are too many, so only their folder is watched."""
 
     def __init__(self) -> None:
         folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
@@ -21,13 +21,13 @@ class Sources:
         self.note_imports(time.time_ns())
 
     def note_imports(self, since_ns: int) -> None:
-        """A file that changed after the call which imported it began is taken to have changed after the import."""
+        """Watch the modules that a call imported. A file edited since the call began counts as changed already."""
         if len(sys.modules) == self._modules:
             return
         self._modules = len(sys.modules)
         for module in list(sys.modules.values()):
             with suppress(AttributeError):
-                path = object.__getattribute__(module, "__file__")  # Doesn't wake a lazy module.
+                path = object.__getattribute__(module, "__file__")  # `getattr` would load a lazy module.
                 if isinstance(path, str) and path not in self._stamps and not path.startswith(self._installed):
                     stamp = _stamp(path)
                     self._stamps[path] = None if stamp and stamp[0] > since_ns else stamp
@@ -36,7 +36,8 @@ class Sources:
         changed = [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]
         for path in changed:
             with suppress(OSError):
-                os.unlink(cache_from_source(path))  # Python trusts it if the edit kept the size, within one second.
+                # Python would use the old bytecode after an edit in the same second that kept the file's size.
+                os.unlink(cache_from_source(path))
         return bool(changed)
 
 

@@ -20,7 +20,7 @@ from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.transport.connection import Link
 from ...projections.state.cluster import Cluster
 from ..access.calls.storage import context_key, payload_key
-from ..access.calls.wire import Context, pack
+from ..access.calls.wire import PYTHON_VERSION, Context, pack
 from ..access.submitter import portable_environment, user_name
 from .application import Application
 from .job_options import job_options_in
@@ -50,7 +50,7 @@ class SubmissionBuilder:
         self._leads: dict[str, dict[str, int]] = {}  # By RQ queue and ticket, for jobs that were put in front.
         self._user = user_name()
         path = list(map(os.path.abspath, sys.path))
-        self._context = pack(tuple(Context(sys.executable, os.getcwd(), path, portable_environment())))
+        self._context = pack(tuple(Context(sys.executable, os.getcwd(), path, portable_environment(), PYTHON_VERSION)))
         self._call = pack([(pickle.dumps(partial(perform, application.to_json())), b"")])
         self._context_name = "rq-" + sha256(self._context + self._call).hexdigest()[:32]
 

@@ -5,11 +5,13 @@ import marshal
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from types import CodeType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from . import definitions
+from .module_objects import METHOD_TYPES, by_reference, home_of, load_module_object
 from .wire import PICKLE_BYTES
 
 
@@ -18,11 +20,53 @@ class Unpicklable(pickle.PicklingError, TypeError):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Code keeps its file's name, for tracebacks. Plain cloudpickle drops it."""
+    """Cloudpickle, with the rules of `module_objects` and `definitions` for what it sends by value."""
 
+    # Marshalled code keeps its file's name, which tracebacks need and cloudpickle drops.
     dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
         {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
     )
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in METHOD_TYPES:
+            home = None if isinstance(value.__self__, ModuleType | type) else home_of(value)
+            return (load_module_object, home) if home else NotImplemented
+        if kind is not FunctionType and not issubclass(kind, type):
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) == 2:  # It is sent by name.
+            return reduced
+        make, arguments, (attributes, slots), _, _, fill = reduced
+        name = definitions.name_in_script(value)
+        if kind is FunctionType:
+            make, arguments = definitions.make_function, (make, arguments, name)
+            slots = _with_references(slots)
+        else:
+            attributes = _values_by_reference(attributes)
+        return make, arguments, (fill, (attributes, slots), name), None, None, definitions.restore
+
+
+def _with_references(slots: dict[str, Any]) -> dict[str, Any]:
+    """A function's globals, defaults and closure, with references in place of the objects of modules."""
+    defaults, keyword_defaults, closure = slots["__defaults__"], slots["__kwdefaults__"], slots["__closure__"]
+    return slots | {
+        "__globals__": _values_by_reference(slots["__globals__"]),
+        "__defaults__": defaults and tuple(map(by_reference, defaults)),
+        "__kwdefaults__": keyword_defaults and _values_by_reference(keyword_defaults),
+        "__closure__": closure and tuple(map(_cell_by_reference, closure)),
+    }
+
+
+def _values_by_reference(variables: dict[str, object]) -> dict[str, object]:
+    return {name: by_reference(value) for name, value in variables.items()}
+
+
+def _cell_by_reference(cell: CellType) -> CellType:
+    with suppress(ValueError):  # It is empty.
+        if (reference := by_reference(cell.cell_contents)) is not cell.cell_contents:
+            return CellType(reference)
+    return cell
 
 
 def dumps(value: object, what: str) -> bytes:
@@ -44,7 +88,11 @@ def dumps_arguments(args: Sequence[object], kwargs: Mapping[str, object], callee
 
 
 def dumps_exception(error: BaseException) -> bytes:
-    """Pickle calls a class with the exception's `args`, which fails or garbles it where `__init__` takes others."""
+    """Pickle an exception so that it loads with the same message.
+
+    Pickle rebuilds one by calling its class with its `args`. That fails, or garbles the message, if `__init__` takes
+    other arguments, and then the exception is rebuilt without `__init__`.
+    """
     with suppress(Exception):
         if str(pickle.loads(pickled := dumps(error, "The exception"))) == str(error):
             return pickled

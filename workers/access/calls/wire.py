@@ -1,25 +1,29 @@
-"""What clients, nodes and child processes hand each other.
+"""The messages that clients, nodes and call processes exchange.
 
-Only a client and its children unpickle. To a node, functions, arguments and results are bytes.
+Only clients and call processes unpickle. To a node, functions, arguments and results are bytes.
 """
 
 import marshal
 import socket
 import struct
+import sys
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 PICKLE_BYTES = 500 << 20  # For one call, and for one result. Redis takes no string over 512 MiB.
 
-# A child's descriptors.
-CHANNEL_FD = 3
-TOKENS_FD = 4
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"  # Pickled code loads in no other.
+
+# The descriptors that a call process is started with.
+CHANNEL_FD = 3  # A socket to its node worker.
+TOKENS_FD = 4  # A pipe with a byte for each call that it may begin.
 
 _MARSHAL_VERSION = 4  # Every supported Python reads it, so the two ends need not run the same one.
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 64 << 10
 
 Call = tuple[bytes, bytes]  # A pickled function or method name, and its pickled `(args, kwargs)`.
-# From a child: the type of what a call raised, its pickled result or `Failure`, and the seconds that it took.
+# From a call process: the type of what a call raised, its pickled result or `Failure`, and the seconds that it took.
 CallOutcome = tuple[str | None, bytes, float]
 # To a client: a payload's name, a call's number, what became of it, and the answer's pickle or why it was lost.
 Fate = Literal["returned", "raised", "lost"]
@@ -33,6 +37,10 @@ class Context(NamedTuple):
     directory: str
     path: list[str]
     environment: dict[str, str]
+    # Contexts that earlier releases stored end here, so each later field needs a default.
+    python_version: str = ""
+    argv: Sequence[str] = ()
+    script: tuple[str, str] = ("", "")  # The path of `__main__`, and its module's name if it was run with `-m`.
 
 
 class Failure(NamedTuple):
@@ -68,7 +76,7 @@ class Frames:
         self._received = bytearray()
 
     def read(self) -> list[Any]:
-        """At least one message, or none once the other end has closed."""
+        """Wait for one or more messages. Returns an empty list once the other end has closed."""
         while not (messages := self._complete()) and (chunk := self._connection.recv(_READ_BYTES)):
             self._received += chunk
         return messages

@@ -1,9 +1,9 @@
 """Running actors, each in a process of its own, with calls from its own stream.
 
-A call runs at most once. It leaves the stream when it is answered, and a consumer group, named for the grant, marks how
-far the node has taken calls. A node that sees the process end knows which call it interrupted: it fails that one and
-removes the mark, so the rest go to the next attempt. A mark that is left means that the node vanished, and then any
-call before it may have run, so the next attempt fails them all.
+A call runs at most once. It stays in the stream until it is answered. A consumer group, named for the grant, is the
+*mark* of how far the node has read. A node that sees the process end knows which call was interrupted: it fails that
+one and removes the mark, so the rest go to the next attempt. If the next attempt finds a mark, the node vanished. Any
+call before the mark may then have run, so they all fail.
 """
 
 import threading
@@ -52,20 +52,22 @@ class ActorRunner:
         Payloads(self._host).load([task], loaded)
 
     def recall(self, slot: Slot) -> None:
-        """An actor is its slot's only task."""
+        """There is nothing to return, as an actor is its slot's only task."""
 
     def close(self) -> None:
-        """No actor outlives its slot."""
+        """There is nothing to stop, as no actor outlives its slot."""
 
 
 class Taken(NamedTuple):
+    """A call that the node has read from the stream, and not answered yet."""
+
     entry: bytes
     client: str
     number: int
 
 
 class ActorAttempt:
-    """One attempt. Its thread only waits for calls: all else happens on the node's event loop."""
+    """One life of an actor's process. A thread reads calls from the stream, and all else runs on the event loop."""
 
     def __init__(self, host: Host, slot: Slot, work: LoadedCall) -> None:
         self._host, self._slot, self._task = host, slot, work.task
@@ -75,16 +77,18 @@ class ActorAttempt:
         self._began = self._claimed = False
         self._taken: deque[Taken] = deque()
         self._batches: deque[int] = deque()  # The sizes of those that the process hasn't begun.
-        self._begun = 0  # Unanswered calls in the batch that it has.
+        self._begun = 0  # Unanswered calls in the batch that the process is working on.
         self._room = threading.Semaphore()  # One batch may wait behind the one that runs.
         self._ended = threading.Event()
         environment, output = slot.environment(work.task, work.context.environment), slot.output(work.task)
-        self._child = CallProcess(host, "serve_actor", work.context, environment, output, self._heard, self._exited)
+        self._child = CallProcess(
+            host, "serve_actor", work.context, environment, output, self._on_messages, self._exited
+        )
         self._child.send(work.call, replies=2)
         slot.process = self._child.process
         slot.started(work.task)
 
-    def _heard(self, messages: list[CallOutcome | None]) -> None:
+    def _on_messages(self, messages: list[CallOutcome | None]) -> None:
         answered = []
         for message in messages:
             if not self._began:
@@ -137,6 +141,7 @@ class ActorAttempt:
             self._slot.finished(self._task, exit.code, exit.seconds, ending, reason)
 
     def _take_over(self, orphans: list[Entry]) -> None:
+        """Fail the calls that an earlier attempt's node had taken when it vanished."""
         self._claimed = True
         self._fail(_parsed(orphans)[0], "The actor's node was lost after it took this call, which may have run.")
 

@@ -1,4 +1,4 @@
-"""The node worker's end of a child process."""
+"""Starting a call process, and exchanging messages with it."""
 
 import socket
 from asyncio import TimerHandle
@@ -10,19 +10,26 @@ from ....events.log import Ending
 from ....services.node.instructions import Task
 from ... import call_process
 from ...access.calls.wire import CHANNEL_FD, Context, Frames, framed
+from ..processes.guard_main import LEFTOVER_GRACE_S
 from .protocol import Exit, Host, Slot
 
 GATHER_ANSWERS_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
 
-# The client's `sys.path` comes first, as cohortq itself may be on it.
-_BOOT = "import sys; sys.path[:], sys.argv[1:] = sys.argv[1:], []; from {0} import serve; serve.{1}()"
-_LAST_WORDS_LENGTH = 1000
-_SIGNALLED = 128
+# The version is checked first, as another Python may lack cohortq. Then comes `sys.path`, on which cohortq may be.
+_BOOT = """import sys
+ours, theirs = "%d.%d" % sys.version_info[:2], {version!r}
+if theirs and ours != theirs:
+    sys.exit("it is Python %s on the node, and Python %s in the client" % (ours, theirs))
+sys.path[:], sys.argv[1:] = sys.argv[1:], []
+from {package} import serve
+serve.{serve}()"""
+_ERROR_LINE_LENGTH = 1000
+_SIGNALLED = 128  # An exit code above this is that of a signal.
 
 
 @contextmanager
 def faults_reported(host: Host, slot: Slot, tasks: Sequence[Task]) -> Iterator[None]:
-    """Around the making of a child. A node that has run out of descriptors spends none of its tasks' restarts."""
+    """Report a failure to start a process, as for lack of descriptors, as the node's fault: it costs no restart."""
     try:
         yield
     except OSError as error:
@@ -31,7 +38,7 @@ def faults_reported(host: Host, slot: Slot, tasks: Sequence[Task]) -> Iterator[N
 
 
 class CallProcess:
-    """Its owner is given the child's messages, and then its exit, on the node's event loop."""
+    """A running call process. Its messages, and then its exit, are passed to callbacks on the node's event loop."""
 
     def __init__(
         self,
@@ -45,7 +52,7 @@ class CallProcess:
         fds: Mapping[int, int] | None = None,
     ) -> None:
         self.alive = True
-        self._awaited = 0  # Messages that are due. Once all have come, none is held back.
+        self._awaited = 0  # Replies that are due. Once all have come, they are passed on at once.
         self._host, self._context, self._output = host, context, output
         self._on_messages, self._on_exit = on_messages, on_exit
         self._socket, theirs = socket.socketpair()
@@ -54,19 +61,29 @@ class CallProcess:
         self._unsent = bytearray()
         self._gathered: list[Any] = []
         self._gathering: TimerHandle | None = None
-        argv = [context.interpreter, "-c", _BOOT.format(call_process.__name__, serve), *context.path]
+        self._exit_deadline: TimerHandle | None = None
+        boot = _BOOT.format(version=context.python_version, package=call_process.__name__, serve=serve)
+        argv = [context.interpreter, "-c", boot, *context.path]
         with theirs:
             given = {CHANNEL_FD: theirs.fileno(), **(fds or {})}
             self.process = host.spawn(argv, environment, context.directory, self._exited, output=output, fds=given)
         host.loop.add_reader(self._socket.fileno(), self._read)
+        self.send((context.argv, *context.script), replies=0)
 
     def send(self, message: Any, replies: int) -> None:
         self._awaited += replies
         self._unsent += framed(message)
         self._write()
 
-    def excuse(self, replies: int) -> None:
+    def expect_fewer(self, replies: int) -> None:
         self._awaited -= replies
+
+    def let_exit(self, within_s: float) -> None:
+        """Tell it that no more work comes, so it exits as a script does. If that takes too long, it is stopped."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        if self.alive:
+            self._exit_deadline = self._host.loop.call_later(within_s, self.process.stop, LEFTOVER_GRACE_S)
 
     def _write(self) -> None:
         try:
@@ -99,7 +116,7 @@ class CallProcess:
         return True
 
     def pass_on(self) -> None:
-        """Give the owner what was gathered."""
+        """Pass on the messages that have gathered."""
         if self._gathering:
             self._gathering.cancel()
         messages, self._gathered, self._gathering = self._gathered, [], None
@@ -109,6 +126,8 @@ class CallProcess:
 
     def _exited(self, exit: Exit) -> None:
         self.alive = False
+        if self._exit_deadline:
+            self._exit_deadline.cancel()
         while self._read():
             pass
         self.pass_on()
@@ -118,14 +137,14 @@ class CallProcess:
         self._on_exit(exit)
 
     def ending(self, exit: Exit, *, began: bool) -> tuple[Ending, str | None]:
-        """Why its task ended with no answer."""
+        """The ending and the reason to report for a task whose process exited without answering."""
         if exit.ending and exit.ending != "unstartable":
             return exit.ending, exit.reason
         if began or (exit.code or 0) > _SIGNALLED:
             return "lost", f"Its process on node {self._host.name} exited with code {exit.code}."
         cause = exit.reason or f"it exited with code {exit.code}"
         with suppress(OSError, IndexError), open(self._output + ".err", errors="replace") as errors:
-            cause = exit.reason or errors.read().splitlines()[-1][:_LAST_WORDS_LENGTH]
+            cause = exit.reason or errors.read().splitlines()[-1][:_ERROR_LINE_LENGTH]
         return "unstartable", (
             f"Node {self._host.name} can't start the client's Python, {self._context.interpreter}: "
             f"{cause.rstrip('.')}. Each node needs it, with cohortq, and the client's directory, at the same paths."

@@ -11,15 +11,20 @@ from ....services.node.instructions import Task
 from ...access.calls.storage import delivery
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
 from ...call_process import prints
+from ..processes.guard_main import LEFTOVER_GRACE_S
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
 from .protocol import Exit, Host, Slot
 from .warm_pool import Pool
 
-REVEAL_S = 0.25  # From this long into a call, `cohortq logs` shows what it prints.
+LINK_OUTPUT_S = 0.25  # From this long into a call, `cohortq logs` shows what it prints.
 
 
 class CallRunner:
+    # Set where the called code keeps child processes between calls on purpose, and itself ends what its jobs leave.
+    # Its children then don't count as leftovers, and its process is always told to exit by SIGTERM.
+    keeps_children = False
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.pool: Pool[WarmProcess] = Pool(host)
@@ -32,7 +37,7 @@ class CallRunner:
         self._payloads.load(tasks.copy(), lambda loaded: self._loaded(slot, loaded))
 
     def _loaded(self, slot: Slot, loaded: list[LoadedCall | None]) -> None:
-        """A lease can mix the calls of several clients. Only those that can share the first one's process stay."""
+        """Run the tasks that have the first one's context, and so can share its process. Return the others."""
         tasks = self._loading.pop(slot.order["grant"])
         context = tasks[0].program.get("context")
         lease, others = [], []
@@ -62,7 +67,7 @@ class CallRunner:
         warm.run(slot, lease)
 
     def recall(self, slot: Slot) -> None:
-        """The first task always stays, so that work which is slow to load or start still gets done."""
+        """Return the tasks that haven't begun. The first always stays, or work that starts slowly would never run."""
         if tasks := self._loading.get(slot.order["grant"]):
             recalled, tasks[1:] = tasks[1:], []
             if recalled:
@@ -84,16 +89,20 @@ class CallRunner:
 
 
 class WarmProcess:
-    """It is sent a whole lease, and a token for each call. A call whose token we take back never begins."""
+    """A process that runs one lease of calls after another.
+
+    It is sent a whole lease at once, and a pipe gets one byte, a token, for each call. The process reads a token before
+    it begins a call. So we take calls back by reading their tokens first, even while the process is busy.
+    """
 
     def __init__(self, runner: CallRunner, key: Hashable, slot: Slot, first: LoadedCall) -> None:
         self.key, self.client, self.context_name = key, first.task.client, first.task.program.get("context")
         self._runner, self._host, self._slot = runner, runner.host, slot
         self._lease: deque[LoadedCall] = deque()  # The first is running.
-        self._last_answer: CallOutcome | None = None  # Held until a process with GPUs has exited.
+        self._last_answer: CallOutcome | None = None  # That of a call which ends only when the process has exited.
         self._has_served = False
         self._began_at = 0.0  # When the running call did.
-        self._reveal: TimerHandle | None = None
+        self._link_timer: TimerHandle | None = None
         self._temp_stem = str(Path(slot.output(first.task)).parents[1] / "warm" / token_hex(8))
         environment = slot.environment(first.task, first.context.environment)
         self._tokens_out, self._tokens_in = os.pipe()
@@ -120,13 +129,14 @@ class WarmProcess:
         self._began_at = self._host.loop.time()
         os.write(self._tokens_in, bytes(len(lease)))
         calls = [(task.workload, task.number, task.attempt, slot.output(task), call) for task, _, call in lease]
-        self._child.send((lease[0].context.directory, self._temp_stem, calls), replies=len(calls))
-        self._reveal = self._host.loop.call_later(REVEAL_S, self._reveal_prints)
+        message = lease[0].context.directory, self._temp_stem, self._runner.keeps_children, calls
+        self._child.send(message, replies=len(calls))
+        self._link_timer = self._host.loop.call_later(LINK_OUTPUT_S, self._link_output)
 
     def recall(self) -> None:
         self._child.pass_on()
         if taken := self._take_tokens(len(self._lease) - 1):
-            self._child.excuse(taken)
+            self._child.expect_fewer(taken)
             self._slot.returned([self._lease.pop().task for _ in range(taken)][::-1])
 
     def retire(self) -> None:
@@ -142,28 +152,31 @@ class WarmProcess:
         os.close(self._tokens_in)
         os.close(self._tokens_out)
 
-    def _reveal_prints(self) -> None:
+    def _link_output(self) -> None:
         self._child.pass_on()
         if self._lease:
-            revealed = prints.link_output(self._temp_stem, self._slot.output(self._lease[0].task))
-            if len(self._lease) > 1 or not revealed:
-                self._reveal = self._host.loop.call_later(REVEAL_S, self._reveal_prints)
+            is_linked = prints.link_output(self._temp_stem, self._slot.output(self._lease[0].task))
+            if len(self._lease) > 1 or not is_linked:
+                self._link_timer = self._host.loop.call_later(LINK_OUTPUT_S, self._link_output)
 
-    def _answered(self, answers: list[CallOutcome]) -> None:
+    def _answered(self, messages: list[tuple[CallOutcome, bool]]) -> None:
+        """Each message has a call's outcome, and says whether the call left processes running.
+
+        Such a call ends only once this process has exited, and so does a call that held GPUs.
+        """
         self._has_served, self._began_at = True, self._host.loop.time()
-        results: list[CallResult] = [
-            result_of(work.task.program["payload"], work.task.number, answer)
-            for work, answer in zip(self._lease, answers, strict=False)
-        ]
-        if self.client:
-            self._host.write(*delivery(self._host.link.keys, self.client, results))
+        answers, has_leftovers = [answer for answer, _ in messages], messages[-1][1]
+        if has_leftovers or (self._slot.order["devices"] and len(answers) == len(self._lease)):
+            self._last_answer = answers.pop()
+            if self._runner.keeps_children:
+                self.retire()
+            else:
+                self._child.let_exit(LEFTOVER_GRACE_S if has_leftovers else self._slot.order["grace_s"])
+        self._deliver(answers)
         for answer in answers:
             if len(self._lease) > 1:
                 self._finish(self._lease.popleft().task, answer)
                 self._slot.started(self._lease[0].task)
-            elif self._slot.order["devices"]:
-                self._last_answer = answer
-                self.retire()
             else:
                 task = self._lease.popleft().task
                 self._leave_slot()
@@ -171,14 +184,23 @@ class WarmProcess:
                     self._runner.pool.keep(self)
                 self._finish(task, answer)
 
+    def _deliver(self, answers: list[CallOutcome]) -> None:
+        """Send the client the outcomes of the lease's first calls."""
+        results: list[CallResult] = [
+            result_of(work.task.program["payload"], work.task.number, answer)
+            for work, answer in zip(self._lease, answers, strict=False)
+        ]
+        if self.client and results:
+            self._host.write(*delivery(self._host.link.keys, self.client, results))
+
     def _finish(self, task: Task, answer: CallOutcome) -> None:
         raised, _, seconds = answer
         self._slot.finished(task, 1 if raised else 0, seconds, None, raised and self._runner.failure_reason(answer))
 
     def _leave_slot(self) -> None:
         del self._runner.busy[self._slot.order["grant"]]
-        if self._reveal:
-            self._reveal.cancel()
+        if self._link_timer:
+            self._link_timer.cancel()
 
     def _exited(self, exit: Exit) -> None:
         never_began = self._take_tokens(len(self._lease)) == len(self._lease)
@@ -198,6 +220,7 @@ class WarmProcess:
         if rest:
             self._slot.returned(rest)
         if self._last_answer:
+            self._deliver([self._last_answer])
             self._finish(running, self._last_answer)
         else:
             seconds = self._host.loop.time() - self._began_at

@@ -13,6 +13,8 @@ _REASON_LENGTH = 1000
 
 
 class RqRunner(CallRunner):
+    keeps_children = True  # The fork server, and the horse that waits for the next job.
+
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._payloads = _Applications(host)

@@ -1,4 +1,4 @@
-"""Processes that wait, warm, for more of the same work."""
+"""Keeping idle processes for more of the same work, so that it needn't wait for Python to start."""
 
 from asyncio import TimerHandle
 from collections.abc import Hashable
@@ -14,7 +14,8 @@ class Warm(Protocol):
     key: Hashable  # It can take any work of the same key.
     client: str | None  # It ends when this client leaves.
 
-    def retire(self) -> None: ...
+    def retire(self) -> None:
+        """End the idle process."""
 
 
 W = TypeVar("W", bound=Warm)
@@ -29,14 +30,14 @@ class Pool(Generic[W]):
         self._sweep: TimerHandle | None = None
 
     def take(self, key: Hashable) -> W | None:
-        """The one that ran last, so that any which aren't needed grow old."""
+        """Take the process that ran last, so that those which aren't needed stay idle and are retired."""
         if warm := next(reversed(self._idle.get(key, {})), None):
             self.forget(warm)
         return warm
 
     def keep(self, warm: W) -> None:
         self._idle.setdefault(warm.key, {})[warm] = self._host.loop.time()
-        self._sweep = self._sweep or self._host.loop.call_later(SWEEP_S, self._ask_after_clients)
+        self._sweep = self._sweep or self._host.loop.call_later(SWEEP_S, self._retire_unneeded)
 
     def forget(self, warm: W) -> None:
         alike = self._idle.get(warm.key, {})
@@ -54,7 +55,7 @@ class Pool(Generic[W]):
         for warm in self.idle():
             self.retire(warm)
 
-    def _ask_after_clients(self) -> None:
+    def _retire_unneeded(self) -> None:
         clients = list({warm.client for warm in self.idle() if warm.client})
 
         def sweep(replies: list[Any]) -> None:
@@ -63,6 +64,6 @@ class Pool(Generic[W]):
             for warm in self.idle():
                 if warm.client in gone or self._idle[warm.key][warm] < self._host.loop.time() - WARM_IDLE_S:
                     self.retire(warm)
-            self._sweep = self._host.loop.call_later(SWEEP_S, self._ask_after_clients) if self._idle else None
+            self._sweep = self._host.loop.call_later(SWEEP_S, self._retire_unneeded) if self._idle else None
 
         self._host.fetch([("PUBSUB", "NUMSUB", *map(self._host.link.keys.presence, clients))], sweep)
