@@ -22,6 +22,7 @@ from .workloads import new_record, note, recovered_record, refresh, shape_id
 # How many finished records are kept. Calls have their own limit, or a minute of them would displace all jobs.
 JOBS_KEPT = 100_000
 CALLS_KEPT = 20_000
+FEWEST_KEPT = 100  # Of each, however short of room the store is, so that whoever waits for a job sees how it ended.
 _CALLS: tuple[Kind, ...] = ("call", "rq")
 
 Summary = Callable[[Cluster, Shape], str]
@@ -201,6 +202,17 @@ class Projection:
         finished.append(_finished_ref(record))
         while len(finished) > (CALLS_KEPT if is_call else JOBS_KEPT):
             self._forget(finished.popleft())
+
+    def forget_oldest(self) -> int:
+        """Forget the oldest tenth of the finished records ahead of their time, and return how many that was."""
+        oldest = [
+            finished.popleft()
+            for finished in self._finished.values()
+            for _ in range(min(len(finished) // 10, len(finished) - FEWEST_KEPT))
+        ]
+        for finished_ref in oldest:
+            self._forget(finished_ref)
+        return len(oldest)
 
     def _forget(self, finished_ref: FinishedRef) -> None:
         changes = self._changes

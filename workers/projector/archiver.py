@@ -18,7 +18,7 @@ from ..access.history.catalog import ArchiveState
 from ..access.history.history import collector_paused
 from ..access.history.live import LiveHistory
 from ..access.history.retention import Retention
-from .memory import RedisMemory
+from .memory import NEARLY_FULL, RedisMemory
 
 LOOK_EVERY_S = 1.0
 EXPIRE_EVERY_S = 3600.0
@@ -54,17 +54,20 @@ class Archiver:
     def __exit__(self, *_: object) -> None:
         self._serving.close()
 
-    def keep(self, cluster: Cluster, position: Position) -> None:
-        """Snapshot, archive and free whatever is due. `cluster` is the state at `position`, the end of a pass."""
+    def keep(self, cluster: Cluster, position: Position) -> bool:
+        """Snapshot, archive and free whatever is due. Returns whether it found Redis nearly full.
+
+        `cluster` is the state at `position`, which is the end of a pass.
+        """
         if time.monotonic() < self._look_at and position.seq < self._looked_seq + self._retention.segment_events:
-            return
+            return False
         resting = position.seq == self._looked_seq
         self._look_at, self._looked_seq = time.monotonic() + LOOK_EVERY_S, position.seq
-        limit_bytes = self._memory.nearly_reached_limit_bytes()
-        pressed = limit_bytes > 0 and self._memory.is_much_of_it_the_log(limit_bytes)
-        self._archive_log(cluster, position, resting, pressed)
-        if limit_bytes:  # The log goes first, as nothing is lost by that.
+        nearly_full = self._memory.is_fuller_than(NEARLY_FULL)
+        self._archive_log(cluster, position, resting, pressed=nearly_full and self._memory.has_a_large_log())
+        if nearly_full:
             self._memory.drop_ended_environments(cluster, position)
+        return nearly_full
 
     def _archive_log(self, cluster: Cluster, position: Position, resting: bool, pressed: bool) -> None:
         """When `pressed` for memory, all of the log leaves Redis, and not only its older part."""

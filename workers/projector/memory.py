@@ -1,4 +1,8 @@
-"""Watches how full Redis is, and gives up the environments of ended jobs before it fills."""
+"""Watches how full Redis is, so that what is no longer needed can go before it fills.
+
+First the log leaves for the archive, which loses nothing. Then ended jobs lose their environments, and last
+their records.
+"""
 
 import logging
 import time
@@ -12,8 +16,11 @@ from ...projections.state.cluster import Cluster
 from ..access.environments import Environments
 from ..access.history import LiveHistory
 
-NEARLY_FULL = 0.8  # Of `maxmemory`.
-LARGE_LOG = 0.01  # Of `maxmemory`. Archiving a smaller log early would cost a snapshot, and free next to nothing.
+# Shares of `maxmemory`.
+NEARLY_FULL = 0.8  # Above this, the log and then environments go.
+ALL_BUT_FULL = 0.9  # Above this, records go too.
+LARGE_LOG = 0.01  # Archiving a smaller log early would cost a snapshot, and free next to nothing.
+
 REST_PER_SCAN = 10  # After a scan of the environments, the next one waits this many times as long as it took.
 
 logger = logging.getLogger(__name__)
@@ -27,18 +34,18 @@ class RedisMemory:
         self._next_scan_at = 0.0
         self._emptied_at = Position()  # No job that had ended by this event has an environment left.
 
-    def nearly_reached_limit_bytes(self) -> int:
-        """Redis's `maxmemory` if that is nearly reached, and else 0."""
+    def is_fuller_than(self, share: float) -> bool:
+        """Whether more than this share of `maxmemory` is used. False if there is no limit."""
         try:
             memory = self._redis.info("memory")
         except redis.ResponseError:  # Some hosted servers don't say.
-            return 0
-        limit_bytes: int = memory.get("maxmemory", 0)
-        return limit_bytes if 0 < NEARLY_FULL * limit_bytes < memory["used_memory"] else 0
+            return False
+        return bool(0 < share * memory.get("maxmemory", 0) < memory["used_memory"])
 
-    def is_much_of_it_the_log(self, limit_bytes: int) -> bool:
+    def has_a_large_log(self) -> bool:
         try:
-            return bool((self._redis.memory_usage(self._link.keys.log, 100) or 0) > LARGE_LOG * limit_bytes)
+            log_bytes = self._redis.memory_usage(self._link.keys.log, 100) or 0
+            return bool(log_bytes > LARGE_LOG * self._redis.info("memory")["maxmemory"])
         except redis.ResponseError:
             return False
 
@@ -50,7 +57,7 @@ class RedisMemory:
         ended = self._environments.ended_jobs(self._link, position.seq, cluster.workloads)
         self._next_scan_at = time.monotonic() + REST_PER_SCAN * (time.monotonic() - began)
         for number, command in enumerate(self._environments.removing(ended)):
-            if not self.nearly_reached_limit_bytes():
+            if not self.is_fuller_than(NEARLY_FULL):
                 return
             if number == 0:
                 logger.warning("Redis is nearly full, so the oldest ended jobs lose their environments.")

@@ -22,6 +22,7 @@ from ..access.history.follower import LogFollower
 from ..access.presence import Presence
 from ..access.views import PROJECTOR, Views
 from .archiver import Archiver
+from .memory import ALL_BUT_FULL, RedisMemory
 from .view_store import Diverged, ViewsTakenOver, ViewStore
 
 EVENTS_IN_WRITE = 5000  # Bounds one write of the views, during which Redis serves no one else.
@@ -117,9 +118,17 @@ class Projector:
         if folded:
             self._write()
         write_s = time.monotonic() - began
-        self._archiver.keep(self._projection.cluster, self.position)
+        if self._archiver.keep(self._projection.cluster, self.position):
+            self._forget_old_jobs()
         if block_s and 0 < folded < EVENTS_IN_WRITE:
             time.sleep(PAUSE_S + min(8 * write_s, 0.2))
+
+    def _forget_old_jobs(self) -> None:
+        """Drop the oldest records of ended jobs for as long as Redis is all but full."""
+        memory = RedisMemory(self._link)
+        while memory.is_fuller_than(ALL_BUT_FULL) and (count := self._projection.forget_oldest()):
+            logger.warning("Redis is all but full, so the %d jobs that ended first are no longer listed.", count)
+            self._write()
 
     def _write(self) -> None:
         self._store.write(self._projection.take_changes(summary), self.position)

@@ -12,6 +12,7 @@ from cohortq.services.explain.explain import summary
 from cohortq.services.simulation import Run
 from cohortq.workers.access import views as reader
 from cohortq.workers.access.history import HistoryCut
+from cohortq.workers.access.history.retention import Retention
 from cohortq.workers.access.views import Views
 from cohortq.workers.projector.archiver import Archiver
 from cohortq.workers.projector.process import Projector
@@ -167,3 +168,21 @@ def test_waiting_for_a_job_ends_when_it_does_or_when_the_time_is_up(stage, link)
         stage.finish(job, exit_code=3)
         project(stage, link, projector)
         assert waiting.result()["exit_code"] == 3
+
+
+def test_a_redis_that_is_all_but_full_loses_the_oldest_records_of_ended_jobs(stage, link, monkeypatch):
+    monkeypatch.setattr("cohortq.workers.projector.archiver.LOOK_EVERY_S", 0)
+    waiting = stage.submit(held=True)
+    ended = [stage.submit(held=True, command=["echo", "x" * 8000]) for _ in range(400)]
+    for job in ended:
+        stage.publish({"type": "workload.cancelled", "workload": job})
+    stage.write_to(link)
+    projector = Projector(link, Archiver(link, Retention(redis_events=10)))
+    projector.advance()
+    link.redis.config_set("maxmemory", int(link.redis.info("memory")["used_memory"] / 0.97))
+
+    projector.advance()
+
+    memory, views = link.redis.info("memory"), Views(link)
+    assert memory["used_memory"] < 0.91 * memory["maxmemory"]
+    assert not views.find(ended[0]) and views.find(ended[200]) and views.find(waiting)
