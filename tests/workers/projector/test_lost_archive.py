@@ -4,11 +4,14 @@ import shutil
 
 import pytest
 
+from cohortq.events.errors import Unreachable
+from cohortq.events.moments import When
 from cohortq.projections.fold import fold
 from cohortq.projections.views.records import FINISHED, UNFINISHED
 from cohortq.workers.access import incidents, rpc
 from cohortq.workers.access.history import LiveHistory, archive
 from cohortq.workers.access.history.retention import Retention
+from cohortq.workers.access.history.why import why
 from cohortq.workers.access.views import Views
 from cohortq.workers.projector import view_store
 from cohortq.workers.projector.archiver import Archiver
@@ -110,3 +113,15 @@ def test_views_that_lag_behind_a_lost_archive_are_built_anew(link, folder):
     shutil.rmtree(folder)
     catch_up(link)
     assert_loss_is_told(link, seq)
+
+
+def test_readers_give_what_needs_no_archive_and_say_where_that_starts(link, folder):
+    run(link, long_log())
+    history = LiveHistory(link)
+    seq = history.catalog.marks().snapshot_seq
+    shutil.rmtree(folder)
+
+    assert history.lead_up(When(), 10_000)[1] == list(history.events(seq)) == long_log()[seq:]
+    assert why(history, min(fold(long_log()).ended, key=int))["text"].startswith("It has ended")
+    with pytest.raises(Unreachable, match=f"Events from {seq + 1} on need no archive"):
+        list(history.events())

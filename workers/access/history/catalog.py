@@ -1,6 +1,6 @@
 """What Redis holds of the past: the latest snapshot, and the list of the archive's files.
 
-They are on the same server as the log and change in the same scripts, so a failover can't set them against each other.
+Both are on the log's server, and change in scripts that check the log, so they agree with it even after a failover.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import orjson
 from ....events.codec import Position
 from ....events.transport.connection import Link
 
-# Each script begins its writes with one that frees memory, after which even a full Redis lets it finish.
+# A full Redis lets a script finish once it has made a write, so each script's first write is one that frees memory.
 _IN_THIS_HISTORY = """
 local entry = redis.call('XRANGE', KEYS[1], ARGV[1] .. '-0', ARGV[1] .. '-0')[1]
 if not entry or string.sub(entry[2][2], -10, -3) ~= ARGV[2] then return 0 end
@@ -87,12 +87,15 @@ class Catalog:
     def add_snapshot(
         self, log_id: str, position: Position, time: float, data: bytes, archive_file: ArchiveFile | None
     ) -> bool:
-        """Make it the latest, unless it is older or of a history that was lost. It has no piece if the disk is full."""
+        """Store the latest snapshot, unless a later one is stored or a failover has lost its event.
+
+        `archive_file` is None if its file couldn't be written.
+        """
         listed = orjson.dumps(tuple(archive_file)) if archive_file else b""
         return self._add(_ADD_SNAPSHOT, self._snapshots, position, log_id, listed, time, data)
 
     def add_segment(self, after_seq: int, last: Position, archive_file: ArchiveFile) -> bool:
-        """List it and trim the log, if it is the next and a snapshot covers it. Its last event stays in Redis too."""
+        """List a segment and trim the log up to its last event, if it is the next segment and a snapshot covers it."""
         return self._add(_ADD_SEGMENT, self._segments, last, after_seq, orjson.dumps(tuple(archive_file)))
 
     def _add(self, script: str, listing: str, at: Position, *arguments: object) -> bool:

@@ -48,7 +48,7 @@ class _Stored(NamedTuple):
 
 
 class Export(History):
-    """It may be gzipped, and have a BOM, CRLF and blank lines. The path `-` is stdin."""
+    """Reads a log from a file, which may be gzipped, and have a BOM, CRLF and blank lines. The path `-` is stdin."""
 
     def __init__(self, path: Path | str) -> None:
         self.name = "stdin" if path == "-" else str(path)
@@ -62,7 +62,7 @@ class Export(History):
         self._bookmarks = [_Bookmark(origin.position, offset)]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Anyone can work out a checksum, so a file can hold anything."""
+        """Report an unexpected error as damage: anyone can work out a checksum, so a file can hold any event."""
         if isinstance(error, Exception) and not isinstance(error, CohortqError | OSError):
             raise DamagedLog(f"{self.name} holds events that no scheduler wrote: {error!r}.") from error
 
@@ -93,7 +93,7 @@ class Export(History):
             return self._fold(origin, self.indexing(origin.cluster, retention))
 
     def indexing(self, cluster: Cluster, retention: Retention | None = None) -> Iterator[Event]:
-        """As `index`, for a caller that folds each event into the origin's cluster before it takes the next."""
+        """Yield the events and keep snapshots meanwhile. The caller folds each into `cluster` before the next."""
         spacing = (retention or Retention()).events_between_snapshots
         due_seq, last = self._stored[-1].seq + spacing(len(cluster.workloads)), None
         for event in self.events():
@@ -157,6 +157,6 @@ def _sound_events(lines: list[bytes], after: Position) -> tuple[list[Event], str
     except (ValueError, TypeError, KeyError):
         damage = f"Event {after.seq + len(events) + 1} is damaged: it is not a logged event."
     for seq, event in enumerate(events, after.seq + 1):
-        if event.get("seq") != seq:  # Checksums were worked out again.
+        if event.get("seq") != seq:  # The file was edited, and its checksums were made to fit.
             return events[: seq - after.seq - 1], f"Event {seq} is missing: event {event.get('seq')} is in its place."
     return events, damage

@@ -24,14 +24,14 @@ class LogBatch(NamedTuple):
 
 
 class History(AbstractContextManager["History"]):
-    """Used in a `with`, it takes the blame for errors that its events may have caused."""
+    """A log with its snapshots. In a `with`, an untrusted one reports errors that its events may cause as damage."""
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Only a scheduler writes a cluster's own log."""
+        """By default errors pass unchanged: only a scheduler writes a cluster's log, so its events are sound."""
 
     @abstractmethod
     def batches(self, after: int | Position = 0) -> Iterator[LogBatch]:
-        """The log to its present end: all that follows a position, or as much as is kept of what follows a `seq`."""
+        """The log up to its present end. After a position that is every event, and after a `seq` those still kept."""
 
     @abstractmethod
     def origin_seq(self) -> int:
@@ -57,7 +57,7 @@ class History(AbstractContextManager["History"]):
         return chain.from_iterable(batch.events for batch in self.batches(after))
 
     def events_until(self, when: When, after: int | Position = 0) -> Iterator[Event]:
-        """A pass is one commit, so a sequence number stands for the end of its pass."""
+        """The events up to a moment. A pass is one commit, so a sequence number stands for the end of its pass."""
         for _, events in self.batches(after):
             if events and not when.includes(events[-1]):
                 yield from filter(when.includes, events)
@@ -65,7 +65,7 @@ class History(AbstractContextManager["History"]):
             yield from events
 
     def state_at(self, when: When = LATEST) -> Snapshot:
-        """The cluster as it was."""
+        """The cluster as it was at a moment."""
         with collector_paused():
             start = self.snapshot_before(when)
             return self._fold(start, self.events_until(when, start.position))
@@ -101,7 +101,7 @@ class History(AbstractContextManager["History"]):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Building a state makes little garbage, and the collector would walk all of it again and again."""
+    """Pause the garbage collector. Building a state makes little garbage, yet would have it walked again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:

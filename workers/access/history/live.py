@@ -60,6 +60,15 @@ class LiveHistory(History):
             raise DamagedArchive("The log's start has expired, and no snapshot of that time can be read.")
         raise Expired(archive_files[0].seq, archive_files[0].time)
 
+    def lead_up(self, when: When, count: int) -> tuple[Snapshot, list[Event]]:
+        """As for any history, but if the archive fails, only the events since the last snapshot are given."""
+        try:
+            return super().lead_up(when, count)
+        except ARCHIVE_FAULTS as fault:
+            start = self.snapshot_before(when)
+            logger.warning("%s What ended before event %d is left out.", fault, start.position.seq)
+            return self._lead_up(start, when, count)
+
     def earliest_readable(self, from_seq: int) -> Snapshot:
         """The earliest stored state, at this event or later, that loads and that the log can be read on from.
 
@@ -97,8 +106,11 @@ class LiveHistory(History):
         try:
             batch = self._from_redis(after, block_s)
         except DamagedLog:
-            if after.seq < self.catalog.marks().archived.seq:
-                return self._from_archive(after)
+            if after.seq < (marks := self.catalog.marks()).archived.seq:
+                try:
+                    return self._from_archive(after)
+                except ARCHIVE_FAULTS as fault:
+                    raise type(fault)(f"{fault} Events from {marks.snapshot_seq + 1} on need no archive.") from None
             self._require(after)
             raise
         if not batch.events:

@@ -27,15 +27,15 @@ class Retention:
 
     @property
     def segment_events(self) -> int:
-        """Small, so that Redis's memory hardly swings."""
+        """How many events leave Redis at a time. They are few, so that its memory hardly swings."""
         return self.redis_events // 10
 
     def events_between_snapshots(self, unfinished_workloads: int) -> int:
-        """A snapshot's cost grows with the state, so they are spaced further apart as it does."""
+        """How many events call for a new snapshot. That grows with the state, as a snapshot's cost does."""
         return max(self.redis_events // 2, 2 * unfinished_workloads)
 
     def origin_seq(self, snapshots: list[ArchiveFile], segments: list[ArchiveFile], now: float) -> int:
-        """The snapshot before which all can go, or 0. Whatever is kept can be replayed from it."""
+        """The `seq` of the snapshot before which all files can expire, or 0. What is kept replays from there."""
         archived_seq = segments[-1].seq if segments else 0
         starts = {archive_file for archive_file in snapshots if archive_file.seq <= archived_seq}
         origin_seq = size_bytes = 0

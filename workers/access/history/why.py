@@ -1,5 +1,6 @@
 """Why a job waited at some moment, and how its earlier waits went, from the log alone."""
 
+import logging
 from math import inf
 from typing import Any
 
@@ -9,7 +10,10 @@ from ....events.moments import LATEST, When, format_time
 from ....projections.state.cluster import Cluster
 from ....services.explain.explain import Explanation, explain
 from ....services.explain.past_waits import Waits, no_waits, waits_of
+from .archive import ARCHIVE_FAULTS
 from .history import History, collector_paused
+
+logger = logging.getLogger(__name__)
 
 
 class Why(Explanation, Waits):
@@ -31,16 +35,25 @@ def why(history: History, job: str, when: When = LATEST) -> Why:
         name, moment = submitted.get("name"), f"{format_time(submitted['time'])} (event {workload_id})"
         explanation["text"] = f"It had not been submitted yet. That came at {moment}."
     elif int(workload_id) > history.origin_seq():
-        # Only what it has been through is folded again, so a job that has just waited costs nothing more.
+        # Its past is folded again only up to its last start or requeue. A job that has only waited has no such past.
         last_seq = max(workload.enqueued, *(workload.grants or [0])) if workload else cluster.seq
         if last_seq > int(workload_id) or workload is None or workload.granted:
-            with collector_paused():
-                before, position = history.snapshot_before(When(seq=int(workload_id) - 1))
-                waits = waits_of(workload_id, before, history.events_until(When(seq=last_seq), position))
+            waits = _past_waits(history, workload_id, last_seq)
     if (end := waits.get("ended")) and end["type"] == "workload.ended":
         explanation["text"] = f"It has ended: {end['outcome']}. {end.get('reason', '')}".strip()
     time = when.time if when.time < inf else cluster.now
     return {"id": workload_id, "name": name, "seq": cluster.seq, "time": time, **explanation, **waits}
+
+
+def _past_waits(history: History, workload_id: WorkloadId, last_seq: int) -> Waits:
+    """How a job's waits up to this event went. Without the archive, its present can still be explained."""
+    try:
+        with collector_paused():
+            before, position = history.snapshot_before(When(seq=int(workload_id) - 1))
+            return waits_of(workload_id, before, history.events_until(When(seq=last_seq), position))
+    except ARCHIVE_FAULTS as fault:
+        logger.warning("The job's earlier waits are left out. %s", fault)
+        return no_waits()
 
 
 def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> WorkloadId:
