@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from ..events.errors import Refused
-from ..events.transport.connection import redacted
+from ..events.transport.urls import redacted
 from ..workers.access.calls.wire import PYTHON_VERSION, Context, pack
 from ..workers.access.submitter import portable_environment
 

@@ -2,18 +2,20 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import orjson
 import redis
 
-from ..events.errors import Refused
+from ..events.errors import CohortqError, Refused
 from ..events.transport.connection import LONGEST_BLOCK_S, Link
 from ..events.transport.retry import RETRY_S, Retrier
-from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key
-from ..workers.access.calls.wire import pack, unpack
+from ..events.transport.slices import SideLane, download
+from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key, referred_key, undeliverable
+from ..workers.access.calls.wire import Fate, pack, unpack
 from ..workers.access.views import Views
 from .outbox import WRITES_KEPT_S, Outbox, logger
 from .submissions import Submission, WorkloadStatus
@@ -24,6 +26,11 @@ RENEW_S = KEPT_S / 6
 
 
 class Mailbox:
+    """Passes each result and event to its submission.
+
+    A large result is downloaded by a second thread. Later news of the same submission waits for it, and no other does.
+    """
+
     def __init__(self, link: Link, client: str, outbox: Outbox) -> None:
         self.by_key: dict[str, Submission] = {}
         self.by_id: dict[str, Submission] = {}
@@ -32,17 +39,18 @@ class Mailbox:
         self._stream = link.keys.mailbox(client)
         self._cursor = self._trimmed = b"0"
         self._tidied_at = self._renewed_at = time.monotonic()
-        self._closed = threading.Event()
+        self._lane = SideLane()
+        self._closed = self._lane.closed
         self._thread = threading.Thread(target=self._serve, name="cohortq-mailbox", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._closed.set()
+        self._lane.close()
         with suppress(redis.RedisError):
             self._link.redis.xadd(self._stream, {"closed": ""})  # Wakes the thread.
             self._thread.join(1)
         with suppress(redis.RedisError):
-            self._link.redis.unlink(self._stream, *self.unneeded)
+            self._link.redis.unlink(self._stream, *self.unneeded, *self._outbox.call_values)
 
     def _serve(self) -> None:
         while not self._closed.is_set():
@@ -65,14 +73,36 @@ class Mailbox:
             self._cursor = entry
             if b"results" in fields:
                 for key, number, fate, body in unpack(fields[b"results"]):
-                    if submission := self.by_key.get(key):
-                        submission.on_result(number, fate, body)
+                    self._take_result(self.by_key.get(key), number, fate, body)
             elif b"mail" in fields:
                 self._take_mail(orjson.loads(fields[b"mail"]))
             elif b"standing" in fields:
                 standing = WorkloadStatus(*unpack(fields[b"standing"]))
                 if submission := self.by_id.get(standing.workload):
-                    submission.on_standing(standing)
+                    self._tell(submission, submission.on_standing, standing)
+
+    def _take_result(self, submission: Submission | None, number: int, fate: Fate, body: bytes) -> None:
+        if (key := referred_key(body)) and submission:
+            self._lane.add(partial(self._download_result, submission, number, fate, key), submission)
+        elif key:
+            self.unneeded.append(key)
+        elif submission:
+            self._tell(submission, submission.on_result, number, fate, body)
+
+    def _download_result(self, submission: Submission, number: int, fate: Fate, key: str) -> None:
+        try:
+            body = download(self._link, key, self._closed)
+        except CohortqError as error:
+            fate, body = "raised", undeliverable(error)
+        submission.on_result(number, fate, body)
+        with suppress(redis.RedisError):  # It also expires.
+            self._link.call("UNLINK", key)
+
+    def _tell(self, submission: Submission, handler: Callable[..., None], *news: object) -> None:
+        if self._lane.holds(submission):
+            self._lane.add(partial(handler, *news), submission)
+        else:
+            handler(*news)
 
     def _take_mail(self, mail: list[Any]) -> None:
         """Replies come first, as they say which ids are whose."""
@@ -81,9 +111,14 @@ class Mailbox:
                 self._outbox.on_reply(letter)
         for letter in mail:
             if submission := self.by_id.get(letter.get("workload")):
-                submission.on_event(letter)
+                self._tell(submission, submission.on_event, letter)
 
     def _tidy(self) -> None:
+        """Delete the mail that was read, and the keys that nothing needs any more."""
+        for key, call in list(self._outbox.call_values.items()):
+            if not call.is_unanswered():
+                self.unneeded.append(key)
+                del self._outbox.call_values[key]
         if time.monotonic() - self._tidied_at < TIDY_S or not (self.unneeded or self._trimmed != self._cursor):
             return
         unneeded = self.unneeded.copy()
@@ -96,9 +131,10 @@ class Mailbox:
         self._trimmed, self._tidied_at = self._cursor, time.monotonic()
 
     def _renew(self) -> None:
+        """Keep the keys of unfinished work from expiring."""
         if time.monotonic() - self._renewed_at < RENEW_S:
             return
-        keys, needed = self._link.keys, set()
+        keys, needed = self._link.keys, set(self._outbox.call_values.copy())
         for submission in list(self.by_key.values()):
             if submission.has_keys:
                 needed.add(calls_key(keys, submission.key))
@@ -112,11 +148,11 @@ class Mailbox:
         self._renewed_at = time.monotonic()
 
     def follow(self, workload_id: str, payload: str | None) -> None:
-        """The scheduler tells only a workload's own client how it fares, so any other watches the views."""
+        """Watch another client's workload in the views, as the scheduler sends its news only to that client."""
         threading.Thread(target=self._follow, args=[workload_id, payload], name="cohortq-follow", daemon=True).start()
 
     def _follow(self, workload_id: str, payload: str | None) -> None:
-        """The news goes by way of the mailbox, to arrive after the results that were sent before it."""
+        """Put each change of its status in our own mailbox, so that it arrives after the results sent before it."""
         told = None
         while workload_id in self.by_id:
             try:

@@ -1,22 +1,28 @@
-"""Sending a client's requests from one thread. Whatever gathers during one write goes out in the next."""
+"""Sending a client's requests from one thread. Whatever gathers during one write goes out in the next.
+
+No write is much larger than a slice. A large argument is uploaded by a second thread, and only then is its request
+written, so later requests pass it. Calls to one actor keep their order.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
-from math import ceil
 from typing import Any, NamedTuple, Protocol
 
 import redis
 
-from ..events.errors import Refused
+from ..events.errors import CohortqError, Refused
 from ..events.orders import Receipt, Reply
-from ..events.transport.connection import Command, Link, checked
-from ..events.transport.retry import RETRY_S, Retrier, explained, is_full, passes
-from ..events.transport.streams import FULL, Sender
-from ..workers.access.calls.storage import KEPT_S, calls_key
+from ..events.transport.connection import Command, Link, checked, size_bytes
+from ..events.transport.retry import Retrier, explained, is_full, passes
+from ..events.transport.slices import SLICE_BYTES, SideLane, in_bounded_runs, upload
+from ..events.transport.streams import FULL, Sender, encode_message, is_always_taken, send_bounded
+from ..workers.access.calls.storage import KEPT_S, calls_key, referred_key, upload_aside
+from ..workers.access.calls.wire import pack, unpack
 
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
 _EVENTS_IN_MESSAGE = 1000
@@ -35,26 +41,48 @@ logger = logging.getLogger("cohortq")
 
 
 class Sendable(Protocol):
-    adds_work: bool  # A full Redis refuses these. The others wait for room, as they make some.
+    """A request to the scheduler."""
 
     @property
     def has_ended(self) -> bool:
-        """Nothing waits for it any more."""
+        """Whether nothing waits for it any more."""
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
-        """Return the event to send, if there still is one, and add the keys that it needs."""
+        """Return the event to send, if there still is one, and add a `SET` for each key that it needs."""
 
     def on_receipt(self, receipt: Receipt) -> None:
-        """Another comes if a failover loses the request, or the pass that answered it."""
+        """Take the scheduler's answer. A second one follows if a failover loses the request or the first answer."""
 
 
 class ActorCall(NamedTuple):
+    """How the outbox follows one call to an actor."""
+
     is_unanswered: Callable[[], bool]
     fail: Callable[[Exception], None]
 
 
+class _Sealed(NamedTuple):
+    """A request that can no longer change."""
+
+    request: Sendable
+    event: dict[str, Any]
+    writes: dict[str, Command]
+    size_bytes: int
+
+
+class _Append(NamedTuple):
+    """Calls to one actor, each with its packed entry."""
+
+    payload: str
+    calls: list[tuple[bytes, ActorCall]]
+    size_bytes: int
+
+
 @dataclass(slots=True)
 class _Load:
+    """What has gathered since the last write."""
+
+    sealed: list[_Sealed] = field(default_factory=list)  # These have been through the side lane.
     requests: list[Sendable] = field(default_factory=list)
     open: dict[Hashable, Any] = field(default_factory=dict)  # Those of the requests that can still grow.
     actor_calls: dict[str, list[tuple[bytes, ActorCall]]] = field(default_factory=dict)
@@ -63,6 +91,8 @@ class _Load:
 
 
 class _Write(NamedTuple):
+    """What one transaction held."""
+
     number: int
     requests: list[Sendable]
     actor_calls: list[ActorCall]
@@ -81,7 +111,7 @@ class _Write(NamedTuple):
 
 
 class Outbox:
-    """Hold `lock` to call `make_room`, `post`, `unsent` or `call_actor`."""
+    """Sends requests and actors' calls. Hold `lock` to call `make_room`, `post`, `unsent` or `call_actor`."""
 
     def __init__(self, link: Link) -> None:
         self.sender = Sender(link, "client-")
@@ -91,6 +121,9 @@ class Outbox:
         self._link = link
         self._load = _Load()
         self._asked: dict[int, Sequence[Sendable]] = {}  # By message, for as long as its write is remembered.
+        self._lane = SideLane()
+        self._uploading_bytes = self._uploads_begun = self._uploads_done = 0
+        self.call_values: dict[str, ActorCall] = {}  # The large calls to actors that are in Redis, by key.
         self._append_numbers = count(1)
         self._written = 0
         self._remembered: list[_Write] = []
@@ -100,7 +133,8 @@ class Outbox:
         threading.Thread(target=self._serve, name="cohortq-outbox", daemon=True).start()
 
     def make_room(self, size_bytes: int) -> None:
-        while self._load.size_bytes > WAITING_BYTES and not self._closed:
+        """Wait until there is room for more unsent bytes, and count them."""
+        while self._load.size_bytes + self._uploading_bytes > WAITING_BYTES and not self._closed:
             self.lock.wait()
         self._load.size_bytes += size_bytes
 
@@ -114,6 +148,12 @@ class Outbox:
         return self._load.open.get(key)
 
     def call_actor(self, payload: str, body: bytes, call: ActorCall) -> None:
+        if len(body) > SLICE_BYTES or self._lane.holds(payload):
+            self._in_side_lane(partial(self._upload_call, payload, body, call), len(body), payload)
+        else:
+            self._gather_call(payload, body, call)
+
+    def _gather_call(self, payload: str, body: bytes, call: ActorCall) -> None:
         self._load.actor_calls.setdefault(payload, []).append((body, call))
         self._wake()
 
@@ -123,22 +163,33 @@ class Outbox:
             self.lock.notify_all()
 
     def check_for_losses(self) -> None:
-        """Any write does that, even an empty one."""
+        """Have the requests failed that a failover lost. Any write finds them, so this makes an empty one."""
         with self.lock:
             self._wake()
 
     def flush(self, timeout_s: float | None = None) -> None:
         """Wait until all that was posted so far has been written to Redis, or refused."""
         with self.lock:
-            last = self._loads_taken + self._load.is_due
-            self.lock.wait_for(lambda: self._closed or self._loads_sent >= last, timeout_s)
+            give_up_at = None if timeout_s is None else time.monotonic() + timeout_s
+
+            def wait_for(is_done: Callable[[], bool]) -> None:
+                left_s = None if give_up_at is None else give_up_at - time.monotonic()
+                self.lock.wait_for(lambda: self._closed or is_done(), left_s)
+
+            last_load = self._loads_taken + self._load.is_due
+            wait_for(lambda: self._loads_sent >= last_load)
+            last_upload = self._uploads_begun
+            wait_for(lambda: self._uploads_done >= last_upload)  # Each puts its request in a later load.
+            last_load = self._loads_taken + self._load.is_due
+            wait_for(lambda: self._loads_sent >= last_load)
 
     def on_reply(self, reply: Reply) -> None:
         for request, receipt in zip(self._asked.get(reply["number"], ()), reply["receipts"], strict=False):
             request.on_receipt(receipt)
 
     def close(self) -> None:
-        """What is unsent is dropped."""
+        """Stop sending. What is unsent is dropped."""
+        self._lane.close()
         with self.lock:
             self._closed = True
             self.lock.notify_all()
@@ -158,26 +209,121 @@ class Outbox:
             del load  # It may hold large arguments.
 
     def _send(self, load: _Load) -> None:
+        sealed = [*load.sealed, *filter(None, map(self._seal, load.requests))]
+        appends = [
+            _Append(payload, run, sum(len(body) for body, _ in run))
+            for payload, calls in load.actor_calls.items()
+            for run in in_bounded_runs(calls, lambda each: len(each[0]))
+        ]
+        parts: list[_Sealed | _Append] = [*sealed, *appends]
+        for run in in_bounded_runs(parts, lambda part: part.size_bytes):
+            self._write(
+                [each for each in run if type(each) is _Sealed], [each for each in run if type(each) is _Append]
+            )
+
+    def _seal(self, request: Sendable) -> _Sealed | None:
+        """The request as it is to be written now. None if it is withdrawn, refused, or must go by the side lane."""
         writes: dict[str, Command] = {}
-        sealed = [(request, event) for request in load.requests if (event := request.seal(writes))]
-        calls = [call for calls in load.actor_calls.values() for _, call in calls]
-        first = self.sender.count + 1
-        messages = range(first, first + ceil(len(sealed) / _EVENTS_IN_MESSAGE))
-        write = _Write(self._written + 1, [request for request, _ in sealed], calls, messages)
+        if not (event := request.seal(writes)):
+            return None
         try:
-            survived = self._commit([*writes.values(), *self._messages(sealed), *self._appends(load)], write.number)
+            event_bytes = len(encode_message([event]))
+        except Refused as error:
+            request.on_receipt({"error": str(error)})
+            return None
+        sealed = _Sealed(request, event, writes, event_bytes + sum(len(write[2]) for write in writes.values()))
+        # Leaving must not pass the detached work whose arguments are still on their way.
+        if event.get("type") == "client.left" or any(len(write[2]) > SLICE_BYTES for write in writes.values()):
+            with self.lock:
+                self._in_side_lane(partial(self._upload_values, sealed, event_bytes), sealed.size_bytes)
+            return None
+        return sealed
+
+    def _in_side_lane(self, action: Callable[[], None], size: int, owner: Hashable = None) -> None:
+        def act() -> None:
+            try:
+                action()
+            finally:
+                with self.lock:
+                    self._uploading_bytes -= size
+                    self._uploads_done += 1
+                    self.lock.notify_all()
+
+        self._uploading_bytes += size
+        self._uploads_begun += 1
+        self._lane.add(act, owner)
+
+    def _upload_values(self, sealed: _Sealed, event_bytes: int) -> None:
+        """Store a request's large values in slices, and then have the rest of it written."""
+        for _, key, value, *expiry in list(sealed.writes.values()):
+            if len(value) > SLICE_BYTES and not sealed.request.has_ended:
+                try:
+                    upload(self._link, key, value, KEPT_S, self._lane.closed)
+                except CohortqError as error:
+                    sealed.request.on_receipt({"error": _not_stored(len(value), error)})
+                    return
+                sealed.writes[key] = ("EXPIRE", key, KEPT_S) if expiry else ("PERSIST", key)
+        with self.lock:
+            if not sealed.request.has_ended:
+                size = event_bytes + sum(map(size_bytes, sealed.writes.values()))
+                self._load.sealed.append(sealed._replace(size_bytes=size))
+                self._wake()
+
+    def _upload_call(self, payload: str, body: bytes, call: ActorCall) -> None:
+        """Store a call to an actor in slices if it is large, and then have it appended."""
+        if len(body) > SLICE_BYTES:
+            client, number, pickles = unpack(body)
+            try:
+                reference = upload_aside(self._link, pack(pickles), self._lane.closed)
+            except CohortqError as error:
+                call.fail(Refused(_not_stored(len(body), error)))
+                return
+            self.call_values[referred_key(reference) or ""] = call
+            body = pack((client, number, reference))
+        with self.lock:
+            self._gather_call(payload, body, call)
+
+    def _write(self, sealed: list[_Sealed], appends: list[_Append]) -> None:
+        """Send one transaction, and fail the earlier ones that Redis turns out to have lost."""
+        number, first_message = self._written + 1, self.sender.count + 1
+        values = {key: command for each in sealed for key, command in each.writes.items()}
+        counting = "SET", self.writes_key, number, "EX", WRITES_KEPT_S, "GET"
+        commands = [counting, *values.values(), *self._messages(sealed), *map(self._append_command, appends)]
+        calls = [call for append in appends for _, call in append.calls]
+        write = _Write(number, [each.request for each in sealed], calls, range(first_message, self.sender.count + 1))
+        try:
+            replies = self._through_outages([("MULTI",), *commands, ("EXEC",)])
         except (redis.RedisError, Refused) as error:
             self._forget(write)
-            self._refuse(write, error)
+            if not is_full(error):
+                write.fail(f"The request wasn't sent. {explained(error)}")
+            else:
+                write._replace(requests=[each.request for each in sealed if not is_always_taken(each.event)]).fail(FULL)
+                self._write_into_full([each for each in sealed if is_always_taken(each.event)])
             return
+        survived = int(replies[0] or 0) if replies else number
         while self._remembered and self._remembered[-1].number > survived:
             self._forget(lost := self._remembered.pop())
             lost.fail("Redis lost the request in a failover, after it had taken it. It may have run.")
         self._written = write.number
         self._remember(write)
 
+    def _write_into_full(self, sealed: list[_Sealed]) -> None:
+        """Send the requests that a full Redis must take. It refuses every transaction, so they go without one."""
+        first_message = self.sender.count + 1
+        commands = list(self._messages(sealed, even_if_full=True))
+        write = _Write(
+            self._written, [each.request for each in sealed], [], range(first_message, self.sender.count + 1)
+        )
+        self._remember(write)
+        try:
+            for command in commands:
+                self._through_outages([command])
+        except (redis.RedisError, Refused) as error:
+            write.fail(f"The request wasn't sent. {explained(error)}")
+
     def _remember(self, write: _Write) -> None:
-        """For as long as anything waits for it. The others are dropped whenever the list has doubled."""
+        """Keep a write for as long as anything waits for it. The others are dropped whenever the list has doubled."""
         if len(self._remembered) >= self._prune_at:
             earlier, self._remembered = self._remembered, []
             for each in earlier:
@@ -192,37 +338,27 @@ class Outbox:
         for number in write.messages:
             self._asked.pop(number, None)
 
-    def _messages(self, sealed: list[tuple[Sendable, dict[str, Any]]]) -> Iterator[Command]:
+    def _messages(self, sealed: list[_Sealed], even_if_full: bool = False) -> Iterator[Command]:
         for start in range(0, len(sealed), _EVENTS_IN_MESSAGE):
-            requests, events = zip(*sealed[start : start + _EVENTS_IN_MESSAGE], strict=True)
-            yield self.sender.prepare(events, reply=True)
-            self._asked[self.sender.count] = requests
+            part = sealed[start : start + _EVENTS_IN_MESSAGE]
+            yield self.sender.prepare([each.event for each in part], reply=True, even_if_full=even_if_full)
+            self._asked[self.sender.count] = [each.request for each in part]
 
-    def _appends(self, load: _Load) -> Iterator[Command]:
-        for payload, calls in load.actor_calls.items():
-            keys = calls_key(self._link.keys, payload), self.appends_key
-            yield "EVAL", _CALL_ACTOR, 2, *keys, next(self._append_numbers), KEPT_S, *(body for body, _ in calls)
+    def _append_command(self, append: _Append) -> Command:
+        keys = calls_key(self._link.keys, append.payload), self.appends_key
+        return "EVAL", _CALL_ACTOR, 2, *keys, next(self._append_numbers), KEPT_S, *(body for body, _ in append.calls)
 
-    def _commit(self, commands: list[Command], number: int) -> int:
-        """Write through any outage, as all of it is safe to repeat. Returns the last write that Redis knew before."""
-        commands = [("SET", self.writes_key, number, "EX", WRITES_KEPT_S, "GET"), *commands]
+    def _through_outages(self, commands: list[Command]) -> list[Any]:
+        """The last command's replies, or none if the outbox is closed first. The commands must be safe to repeat."""
         while not self._closed:
             try:
-                return int(checked(self._link.transact(commands))[0] or 0)
+                return checked(send_bounded(self._link, commands)[-1])
             except redis.RedisError as error:
                 if is_full(error) or not passes(error):
                     raise
                 Retrier(self._link, "Work waits until it is back.").wait_out(error)
-        return number
+        return []
 
-    def _refuse(self, write: _Write, error: Exception) -> None:
-        if is_full(error):
-            with self.lock:
-                for request in write.requests:
-                    if not request.adds_work:
-                        self.post(request)
-            write = write._replace(requests=[request for request in write.requests if request.adds_work])
-            write.fail(FULL)
-        else:
-            write.fail(f"The request wasn't sent. {explained(error)}")
-        time.sleep(RETRY_S)
+
+def _not_stored(size: int, cause: CohortqError) -> str:
+    return f"Its function and arguments, of {size:,} bytes, couldn't be stored. {cause}"

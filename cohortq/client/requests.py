@@ -12,7 +12,6 @@ class Plain:
 
     def __init__(self, event: dict[str, Any]) -> None:
         self.event = event
-        self.adds_work = event.get("type") not in ("workload.cancelled", "client.left")
         self.answer = PendingReceipt()
 
     @property

@@ -12,7 +12,8 @@ from typing import Any, ClassVar, TypeVar
 
 from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
-from ..events.transport.connection import Link, connect, redacted
+from ..events.transport.connection import Link, connect
+from ..events.transport.urls import redacted
 from ..workers.access.calls.storage import context_key, keys_of
 from ..workers.access.locate import check_cluster, open_cluster
 from ..workers.access.presence import Presence

@@ -31,7 +31,6 @@ class WorkloadStatus(NamedTuple):
 class Submission:
     """Its `on_` methods are called by the session's threads."""
 
-    adds_work = True
     has_keys = True
     is_ours = True
     context: PackedContext | None = None

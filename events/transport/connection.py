@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import hiredis
 import redis
@@ -14,11 +13,14 @@ from redis.sentinel import MasterNotFoundError
 
 from ..errors import Refused
 from .keys import Keys
+from .urls import RedisAddress, parse_url, redacted
 
 SOCKET_TIMEOUT_S = 10.0  # A connection that is silent for this long is given up, so blocking reads must be shorter.
 LONGEST_BLOCK_S = 5.0
 # Where a dead connection must be noticed soon, as a node's must, it is given up when an answer is this late.
 SILENCE_S = 3.0
+_SLOW_LINK_BYTES_PER_S = 128 << 10  # An answer isn't late while its command could still be on the way at this rate.
+_SEND_BYTES = 256 << 10  # A socket's timeout covers a whole send, so a large command is sent in pieces.
 
 Command = Sequence[Any]  # Such as `("GET", key)`.
 Entry = tuple[bytes, dict[bytes, bytes]]
@@ -33,36 +35,37 @@ class Link:
     url: str = field(default="", repr=False)
     troubles: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # See `Retrier`.
 
-    def read(self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> dict[str, list[Entry]]:
+    def read(
+        self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0, *, urgent: bool = False
+    ) -> dict[str, list[Entry]]:
         """The entries after each stream's cursor, waiting up to `block_s` for the first."""
-        return {
-            stream.decode(): [(entry, dict(zip(words[::2], words[1::2], strict=True))) for entry, words in entries]
-            for stream, entries in self.read_words(cursors, count, block_s)
-        }
+        silence_s = SILENCE_S + block_s if urgent else None
+        streams = checked(self.exchange([xread(cursors, count, block_s)], silence_s))[0] or ()
+        return {stream.decode(): with_fields(entries) for stream, entries in streams}
 
-    def read_words(self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> Any:
-        """As the server gives them: pairs of a stream and its entries, each an id and its fields' names and values."""
-        block = ("BLOCK", max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000))) if block_s > 0 else ()
-        return self.call("XREAD", "COUNT", count, *block, "STREAMS", *cursors, *cursors.values()) or ()
-
-    def call(self, *command: Any) -> Any:
-        """The reply as the server gives it."""
-        return checked(self.exchange([command]))[0]
+    def call(self, *command: Any, urgent: bool = False) -> Any:
+        """The reply as the server gives it. An `urgent` command gives a silent connection up after `SILENCE_S`."""
+        silence_s = SILENCE_S + size_bytes(command) / _SLOW_LINK_BYTES_PER_S if urgent else None
+        return checked(self.exchange([command], silence_s))[0]
 
     def transact(self, commands: Sequence[Command]) -> list[Any]:
         """Run all the commands or none. One that fails only once it runs has its error for a reply."""
         replies: list[Any] = checked(self.exchange([("MULTI",), *commands, ("EXEC",)]))[-1]
         return replies
 
-    def exchange(self, commands: Sequence[Command]) -> list[Any]:
-        """One round trip, with errors among the replies. It takes half the CPU time of redis-py's pipeline."""
+    def exchange(self, commands: Sequence[Command], silence_s: float | None = None) -> list[Any]:
+        """One round trip, with errors among the replies. It takes half the CPU time of redis-py's pipeline.
+
+        With `silence_s`, that replaces the socket's timeout while the replies are awaited.
+        """
+        timeout = {"timeout": silence_s} if silence_s else {}
         pool, replies = self.redis.connection_pool, []
         connection: Any = pool.get_connection()
         try:
             connection.send_packed_command(connection.pack_commands(commands))
             for _ in commands:
                 try:
-                    replies.append(connection.read_response())
+                    replies.append(connection.read_response(**timeout))
                 except redis.ResponseError as error:
                     replies.append(error)
         except BaseException:
@@ -73,8 +76,24 @@ class Link:
         return replies
 
 
+def xread(cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> Command:
+    """The command that reads streams. Its reply pairs each stream with its entries, or is None if there are none."""
+    block = ("BLOCK", max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000))) if block_s > 0 else ()
+    return "XREAD", "COUNT", count, *block, "STREAMS", *cursors, *cursors.values()
+
+
+def with_fields(entries: Any) -> list[Entry]:
+    """The server gives an entry's fields as one list, of names and values in turn."""
+    return [(entry, dict(zip(words[::2], words[1::2], strict=True))) for entry, words in entries]
+
+
+def size_bytes(command: Command) -> int:
+    """About how much sending a command takes."""
+    return sum(len(word) for word in command if isinstance(word, bytes | str)) + 8 * len(command)
+
+
 def checked(replies: list[Any]) -> list[Any]:
-    """Raise the first that is an error."""
+    """Return the replies, or raise the first of them that is an error."""
     for reply in replies:
         if isinstance(reply, Exception):
             raise reply
@@ -82,20 +101,23 @@ def checked(replies: list[Any]) -> list[Any]:
 
 
 class _Packer:
-    """redis-py's own encodes each argument in Python first, which is a tenth of a busy worker's time."""
+    """Encodes commands in C. redis-py's own packer first encodes each argument in Python, which is slow."""
 
-    def pack(self, name: str | bytes, *arguments: Any) -> list[bytes]:
+    def pack(self, name: str | bytes, *arguments: Any) -> list[bytes] | list[memoryview]:
         try:
-            return [hiredis.pack_command((*name.split(), *arguments))]
+            packed = hiredis.pack_command((*name.split(), *arguments))
         except TypeError as error:
             if bytearray not in map(type, arguments):
                 raise redis.DataError(str(error)) from None
-        return self.pack(name, *(bytes(each) if isinstance(each, bytearray) else each for each in arguments))
+            return self.pack(name, *(bytes(each) if isinstance(each, bytearray) else each for each in arguments))
+        if len(packed) <= _SEND_BYTES:
+            return [packed]
+        return [memoryview(packed)[start : start + _SEND_BYTES] for start in range(0, len(packed), _SEND_BYTES)]
 
 
 class _Sentinels(redis.Sentinel):
     def discover_master(self, service_name: str) -> Any:
-        """redis-py's error spells out every setting of every connection, each before the reason that it failed."""
+        """As redis-py's, with a short error. Its own spells out every setting of every connection."""
         try:
             return super().discover_master(service_name)
         except MasterNotFoundError as error:
@@ -105,43 +127,25 @@ class _Sentinels(redis.Sentinel):
 
 
 def connect(url: str, cluster: str = "default") -> Link:
-    """Nothing is sent yet. A failed command is never repeated for you, as only its caller knows if that is safe."""
-    options: dict[str, Any] = {
-        "protocol": 2,
-        "retry": Retry(NoBackoff(), 0),
-        "socket_timeout": SOCKET_TIMEOUT_S,
-        "socket_connect_timeout": 3,
-        "max_connections": 10_000,
-    }
-    if not url.startswith(("redis://", "rediss://", "unix://", "redis+sentinel://")):
-        raise Refused(f"{redacted(url)!r} must start with redis://, rediss://, unix:// or redis+sentinel://.")
-    try:
-        server = _through_sentinel(url, options) if "+" in url.split(":")[0] else _directly(url, options)
-    except ValueError as error:
-        raise Refused(f"{redacted(url)!r} is not a Redis address. Check its host, port and database.") from error
-    return Link(server, Keys(cluster), url)
+    """A link to a cluster. Nothing is sent yet.
+
+    A failed command is never repeated for you, as only its caller knows whether that is safe.
+    """
+    address = parse_url(url)
+    usual = {"socket_timeout": SOCKET_TIMEOUT_S, "socket_connect_timeout": 3, "max_connections": 10_000}
+    options: dict[str, Any] = usual | address.options | {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
+    if options["socket_timeout"] <= LONGEST_BLOCK_S:
+        raise Refused(
+            f"The socket_timeout of {redacted(url)!r} must be above {LONGEST_BLOCK_S:g} s, a read's longest wait."
+        )
+    server = _through_sentinel(address, options) if address.service else redis.Redis(**options)
+    server.get_connection_kwargs()["command_packer"] = _Packer()
+    return Link(server, Keys(cluster, options["db"]), url)
 
 
-def _directly(url: str, options: dict[str, Any]) -> redis.Redis:
-    return redis.Redis.from_url(url, command_packer=_Packer(), **options)
-
-
-def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
-    """`redis+sentinel://[USER][:PASSWORD@]HOST:PORT[,HOST:PORT…]/SERVICE[/DB]`. The sentinels get the password too."""
-    parts = urlsplit(url)
-    service, _, database = parts.path.strip("/").partition("/")
-    if not service:
-        raise ValueError("no service")
-    hosts = [urlsplit("//" + host) for host in parts.netloc.rpartition("@")[2].split(",")]
-    options = options | {"username": unquote(parts.username or "") or None, "password": unquote(parts.password or "")}
-    sentinel: Any = _Sentinels(
-        [(host.hostname or "", host.port or 26379) for host in hosts],
-        sentinel_kwargs=options | {"socket_timeout": 1, "socket_connect_timeout": 1},
-    )
-    server: redis.Redis = sentinel.master_for(service, db=int(database or 0), command_packer=_Packer(), **options)
+def _through_sentinel(address: RedisAddress, options: dict[str, Any]) -> redis.Redis:
+    """The sentinels are reached with the primary's credentials and TLS."""
+    theirs = options | {"db": 0, "socket_timeout": 1, "socket_connect_timeout": 1}
+    sentinels: Any = _Sentinels(address.sentinels, sentinel_kwargs=theirs)
+    server: redis.Redis = sentinels.master_for(address.service, **options)
     return server
-
-
-def redacted(url: str) -> str:
-    """The address with no password in it."""
-    return re.sub(r"(?i)(password=)[^&]*", r"\1***", re.sub(r"^([^/@]*//)?.*@", r"\1***@", url))

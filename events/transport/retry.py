@@ -15,16 +15,25 @@ from math import inf
 from typing import Any, TypeVar
 
 import redis
-from redis.exceptions import AskError, ClusterDownError, MasterDownError, NoPermissionError, TryAgainError
+from redis.exceptions import (
+    AskError,
+    ClusterCrossSlotError,
+    ClusterDownError,
+    MasterDownError,
+    NoPermissionError,
+    TryAgainError,
+)
 
 from ..errors import CohortqError, Refused, Unreachable
-from .connection import SOCKET_TIMEOUT_S, Link, redacted
+from .connection import SOCKET_TIMEOUT_S, Link
+from .urls import redacted
 
 T = TypeVar("T")
 
 RETRY_S = 0.2
 _SAME_OUTAGE_S = SOCKET_TIMEOUT_S + 5  # A cause that comes again within this time is not told again.
 
+IN_CLUSTER_MODE = "is part of a Redis Cluster, which cohortq can't use. Use one server, or Sentinel."
 _OUT_OF_REACH = "is out of reach"
 # The codes of the error replies that pass, and what each says of the server.
 _PASSING = {
@@ -91,7 +100,8 @@ class Retrier:
     def wait_out(self, error: Exception) -> None:
         """Pause before the next try, or raise if this error is not one to wait out."""
         state = _passing_state(error)
-        if not (state or self._background or (isinstance(error, self._also) and not is_denial(error))):
+        is_expected = isinstance(error, self._also) and not (is_denial(error) or _is_of_cluster_mode(error))
+        if not (state or is_expected or self._background):
             raise explained(error, self._link) from error
         if (self._meanwhile or not state) and not self._stop.is_set():
             told = str(explained(error))
@@ -163,9 +173,13 @@ def explained(error: Exception, link: Link | None = None) -> CohortqError:
         return Unreachable(f"{server} {state}: {said}.")
     if is_denial(error):
         return Refused(f"{server} denies this user {_lacking_right(said)}.")
-    if isinstance(error, AskError | ClusterDownError) or "in cluster mode" in said:
-        return Refused(f"{server} is part of a Redis Cluster, which cohortq can't use. Use one server, or Sentinel.")
+    if _is_of_cluster_mode(error):
+        return Refused(f"{server} {IN_CLUSTER_MODE}")
     return CohortqError(f"{server} failed: {said}.")
+
+
+def _is_of_cluster_mode(error: Exception) -> bool:
+    return isinstance(error, AskError | ClusterCrossSlotError | ClusterDownError) or "in cluster mode" in str(error)
 
 
 def _passing_state(error: Exception) -> str | None:

@@ -40,6 +40,12 @@ class Subscription:
     def close(self) -> None:
         self._pubsub.close()
 
+    def include(self, channel: str, wanted: bool) -> None:
+        """Subscribe to one more channel, or leave it, unless that is so already."""
+        if wanted != (channel.encode() in self._pubsub.channels):
+            (self._pubsub.subscribe if wanted else self._pubsub.unsubscribe)(channel)
+            self._read_until("subscribe" if wanted else "unsubscribe")
+
     def receive(self, timeout_s: float) -> Published | None:
         """The next message, or None if there is none within `timeout_s`. It may also return None sooner."""
         if not self._unread:

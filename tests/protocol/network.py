@@ -50,12 +50,10 @@ class Connection:
 
     def exchange(self, commands):
         match commands:
-            case [("XREAD", "COUNT", count, "BLOCK", block, "STREAMS", *words)]:
-                return [self._xread(words, count, block)]
+            case [("XREAD", "COUNT", count, "BLOCK", block, "STREAMS", *words), *rest]:
+                return [self._xread(words, count, block), *(self.exchange(rest) if rest else ())]
             case [("XREAD", "COUNT", count, "STREAMS", *words)]:
                 return [self._xread(words, count, 0)]
-            case [("MULTI",), *queued, ("EXEC",)]:
-                return [self.exchange(queued)]
             case [("EVAL", _, keys, *words)] if self.before_commit and self._world.keys.log in words[:keys]:
                 fault, self.before_commit = self.before_commit, None
                 fault()
@@ -85,9 +83,6 @@ class Connection:
 
     def xrevrange(self, key, count):
         return _with_fields(self.execute_command("XREVRANGE", key, "+", "-", "COUNT", count))
-
-    def xtrim(self, key, minid, approximate):
-        self.execute_command("XTRIM", key, "MINID", minid)
 
     def get(self, key):
         return self.execute_command("GET", key)
@@ -119,19 +114,23 @@ class Connection:
 
 
 class SimulatedLink(Link):
-    def exchange(self, commands):
+    def exchange(self, commands, silence_s=None):
         return self.redis.exchange(commands)
 
 
 class Subscription:
     def __init__(self, connection):
-        self.messages = deque()
-        self._connection, self._peers = connection, {}
+        self.messages, self.channels = deque(), {}
+        self._connection = connection
 
     def subscribe(self, channel):
         self._connection.round_trip(lambda: self.messages.append({"type": "subscribe"}))
-        self._peers = self._connection.store.subscribers[channel]
-        self._peers[self] = None
+        self.channels[channel.encode()] = self._connection.store.subscribers[channel]
+        self.channels[channel.encode()][self] = None
+
+    def unsubscribe(self, channel):
+        self._connection.round_trip(lambda: self.messages.append({"type": "unsubscribe"}))
+        del self.channels.pop(channel.encode())[self]
 
     def ping(self):
         self._connection.round_trip(lambda: self.messages.append({"type": "pong"}))
@@ -140,4 +139,5 @@ class Subscription:
         return self.messages.popleft() if self.messages else None
 
     def close(self):
-        self._peers.pop(self, None)
+        for peers in self.channels.values():
+            del peers[self]

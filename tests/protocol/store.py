@@ -8,14 +8,18 @@ from collections import defaultdict
 from functools import cache
 from math import inf
 
-from lupa.lua51 import LuaRuntime
+from lupa.lua51 import LuaRuntime, lua_type
 
 _LUA = LuaRuntime(encoding=None)
 
 
 @cache
 def _compiled(script):
-    return _LUA.eval(b"function(call, KEYS, ARGV) local redis = {call = call}\n%s\nend" % script)
+    return _LUA.eval(b"function(call, KEYS, ARGV) local redis = {call = call, pcall = call}\n%s\nend" % script)
+
+
+def _from_lua(value):
+    return list(map(_from_lua, value.values())) if lua_type(value) == "table" else value
 
 
 def _bytes(word):
@@ -38,7 +42,8 @@ class Stream:
         return self.entries[bisect_right(self.ids, _id(_bytes(cursor))) :][:count]
 
     def places(self, first, last):
-        return slice(bisect_left(self.ids, _id(first)), bisect_right(self.ids, _id(last, inf)))
+        start = bisect_right(self.ids, _id(first[1:])) if first.startswith(b"(") else bisect_left(self.ids, _id(first))
+        return slice(start, bisect_right(self.ids, _id(last, inf)))
 
     def drop(self, places):
         del self.ids[places], self.entries[places]
@@ -63,7 +68,7 @@ class Store:
 
     def eval(self, script, keys, *words):
         table, keys = _LUA.table_from, int(keys)
-        return _compiled(script)(self._call_from_lua, table(words[:keys]), table(words[keys:]))
+        return _from_lua(_compiled(script)(self._call_from_lua, table(words[:keys]), table(words[keys:])))
 
     def _call_from_lua(self, name, *words):
         reply = getattr(self, name.decode().lower())(*words)
@@ -102,8 +107,8 @@ class Store:
         for reader in stream.readers:
             reader.notify_all()
 
-    def xrange(self, key, first, last):
-        return self.streams[key].entries[self.streams[key].places(first, last)]
+    def xrange(self, key, first, last, _=None, count=None):
+        return self.streams[key].entries[self.streams[key].places(first, last)][: count and int(count)]
 
     def xrevrange(self, key, last, first, _, count):
         return self.xrange(key, first, last)[: -1 - int(count) : -1]

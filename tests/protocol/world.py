@@ -27,6 +27,7 @@ _WORKERS = (
     "cohortq.workers.scheduler.",
     "cohortq.workers.node.",
     "cohortq.workers.access.presence",
+    "cohortq.workers.access.health",
     "cohortq.events.transport.",
 )
 
@@ -92,9 +93,16 @@ class World:
         faults = [getattr(host, fault) for host in (scheduler, node, client) for fault in ("crash", "pause", "cut_off")]
         faults += [scheduler.pause_before_commit, node.crash, node.pause, node.cut_off]
         faults += [node.drain, node.shut_down, node.suspend, node.fill_disk, self._restart_redis]
+        faults += [self._cut_off_a_busy_node_until_it_is_dead] * 2
         fault = choice(faults)
         self.faults.append(f"{self.timeline.now:.3f} {getattr(fault.__self__, 'name', 'all')} {fault.__name__}")
         fault()
+
+    def _cut_off_a_busy_node_until_it_is_dead(self):
+        """So that its reports come late, when its tasks run again elsewhere."""
+        seconds = NODE_TIMEOUT_S + self.random.uniform(1.5, 3)
+        self._mended_at = max(self._mended_at, self.timeline.now + seconds)
+        max(self.nodes, key=lambda node: len(node.children)).cut_off(seconds)
 
     def _restart_redis(self):
         """It keeps what it acknowledged."""

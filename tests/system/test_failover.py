@@ -83,7 +83,7 @@ def test_a_full_redis_refuses_new_work_clearly_and_recovers(cluster):
 
 
 @pytest.mark.parametrize("appendfsync", ["everysec", "always"])
-def test_a_redis_with_a_full_disk_refuses_new_work_and_recovers(make_server, make_cluster, tmp_path, appendfsync):
+def test_a_redis_with_a_full_disk_takes_no_new_work_and_recovers(make_server, make_cluster, tmp_path, appendfsync):
     def limit_files_to(size):
         psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
@@ -100,12 +100,15 @@ def test_a_redis_with_a_full_disk_refuses_new_work_and_recovers(make_server, mak
         eventually(lambda: durability_of(server.link).writes_fail)
     cluster.projector.send_signal(signal.SIGCONT)
     (tmp_path / "go").touch()
-    assert ("out of reach" if appendfsync == "always" else "File too large") in cluster.cli.refusal("submit", "true")
     if appendfsync == "always":
+        assert "out of reach" in cluster.cli.refusal("submit", "true")
         server.start()
     else:
         assert "can't write to its disk" in cluster.cli("status", check=False).stdout
+        submit = cluster.cli.start("submit", "true", stderr=subprocess.PIPE)
+        assert "File too large" in submit.stderr.readline()
         limit_files_to(resource.RLIM_INFINITY)
+        assert submit.wait(PATIENCE_S) == 0
     assert cluster.outcome(running) == cluster.outcome(queued) == "succeeded"
     assert cluster.cli("run", "--", "echo", "hi").stdout == "hi\n"
 

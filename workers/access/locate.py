@@ -10,9 +10,10 @@ from typing import Any
 from redis.exceptions import NoPermissionError
 
 from ...events.errors import Unreachable
-from ...events.transport.connection import Link, connect, redacted
+from ...events.transport.connection import Link, connect
 from ...events.transport.retry import first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S
+from ...events.transport.urls import redacted
 from .local.home import Home, cluster_name
 from .local.launch import Settings, start_detached
 from .presence import START_UP_S

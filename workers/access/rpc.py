@@ -40,7 +40,7 @@ class RpcServer(Subscriber):
     """While entered, a thread answers the questions that are put to `name`, through any outage."""
 
     def __init__(self, link: Link, name: str, answer: Callable[[RpcRequest], RpcResponse | None]) -> None:
-        super().__init__(link, link.keys("questions", name), self._serve)
+        super().__init__(link, link.keys.channel("questions", name), self._serve)
         self._answer = answer
         self._held: list[tuple[float, bytes]] = []  # Unanswered questions, each with when it must be answered.
 
@@ -75,7 +75,7 @@ class RpcClient:
 
     def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S) -> None:
         self._link, self._patience_s = link, patience_s
-        self._channel = link.keys("answers", token_hex(8))
+        self._channel = link.keys.channel("answers", token_hex(8))
         self._answers: Subscription | None = None
         self._asked = 0
 
@@ -108,7 +108,7 @@ class RpcClient:
             self._answers = Subscription(self._link, self._channel)
         self._asked += 1
         message = orjson.dumps(question | {"number": self._asked, "reply": self._channel})
-        listeners: Any = self._link.redis.publish(self._link.keys("questions", name), message)
+        listeners: Any = self._link.redis.publish(self._link.keys.channel("questions", name), message)
         if listeners <= besides:
             return None
         give_up_at = time.monotonic() + ANSWER_S

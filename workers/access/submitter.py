@@ -4,7 +4,7 @@ import getpass
 import os
 
 from ...events import limits
-from ...events.transport.connection import redacted
+from ...events.transport.urls import redacted
 
 _LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR")
 # When the submitter is itself a job, these describe that job and not the new one.

@@ -5,10 +5,12 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Concatenate, ParamSpec
+from threading import Event
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ...events.errors import Refused
+from ...events.errors import CohortqError, Refused
 from ...events.log import Ending, Kind
 from ...events.orders import Order
 from ...events.transport.connection import Command, Link
@@ -16,6 +18,7 @@ from ...services.node import instructions as do
 from ...services.node.instructions import Task
 from ...services.node.machine import Machine
 from ..access import incidents
+from ..access.health import Progress
 from ..access.output import Attempt
 from ..access.presence import Presence
 from .hardware import Gpus, free_port
@@ -33,6 +36,7 @@ _PORTS_REMEMBERED = 1000
 logger = logging.getLogger("cohortq.node")
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class NodeSlot:
@@ -93,6 +97,7 @@ class Incarnation:
         self.writes_wait = False  # Whether the writes are a finished task's, which can wait for its report.
         self._presence = presence
         self._uplink = Uplink(link, self)
+        self._loop_progress = Progress()
         self._runners: dict[Kind, Runner] = {}
         self._alarms: dict[tuple[do.AlarmPurpose, do.Launch | None], asyncio.TimerHandle] = {}
         self._ports: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
@@ -103,10 +108,11 @@ class Incarnation:
 
     def open(self) -> None:
         self._uplink.open()
+        self._presence.is_stalled = self.is_stalled
         self._act_soon()
 
     def close(self) -> None:
-        self._presence.sender = None
+        self._presence.sender, self._presence.is_stalled = None, lambda: False
         self._uplink.close()
         for alarm in self._alarms.values():
             alarm.cancel()
@@ -128,6 +134,16 @@ class Incarnation:
 
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
         self._uplink.fetch(commands, lambda replies: self._from_thread(on_replies, replies))
+
+    def transfer(self, move: Callable[[Event], T], on_done: Callable[[T | CohortqError], None]) -> None:
+        self._uplink.transfer(move, lambda outcome: self._from_thread(on_done, outcome))
+
+    def is_stalled(self) -> bool:
+        """Whether the event loop or the writing of reports makes no progress. Another thread asks each second."""
+        self._loop_progress.expect()
+        with suppress(RuntimeError):  # The loop has closed.
+            self._from_thread(self._loop_progress.made)
+        return self._loop_progress.is_stalled() or self._uplink.progress.is_stalled()
 
     def write(self, *commands: Command) -> None:
         self._writes += commands

@@ -5,21 +5,29 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import orjson
 import redis
 
 from ...events.codec import Position, position_of
+from ...events.errors import CohortqError
 from ...events.orders import NODE_SENDER, Order
 from ...events.reports import Report
-from ...events.transport.connection import LONGEST_BLOCK_S, Command, Link
-from ...events.transport.retry import Retrier, raise_passing
+from ...events.transport.connection import SILENCE_S, Command, Link, checked, size_bytes
+from ...events.transport.retry import Retrier, is_full, raise_passing
+from ...events.transport.slices import SideLane, in_bounded_runs
 from ...events.transport.streams import Sender
+from ..access.calls.storage import without_bulk
+from ..access.health import Progress
+
+T = TypeVar("T")
 
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.
 _RENEW_S = 86_400
+_AWAIT_ORDERS_S = 2.0  # With `SILENCE_S`, how long a dead connection can hold orders back.
+_SMALL_WRITE_BYTES = 64 << 10  # Results beyond this don't get into a full Redis.
 
 logger = logging.getLogger("cohortq.node")
 
@@ -27,7 +35,7 @@ _Batch = tuple[list[Command], list[Report]]
 
 
 class Listener(Protocol):
-    """Called in the uplink's threads."""
+    """What an uplink tells its node. These are called in the uplink's threads."""
 
     def ordered(self, orders: list[Order]) -> None: ...
     def join_refused(self, reason: str) -> None: ...
@@ -36,13 +44,21 @@ class Listener(Protocol):
 
 
 class Uplink:
+    """Writes a node's reports and results, reads its orders, and fetches what its runners ask for.
+
+    Each of these has a thread and a connection of its own, and so do large values, so none holds up another.
+    """
+
     def __init__(self, link: Link, listener: Listener) -> None:
         self._link, self._listener = link, listener
-        self._sender = Sender(link, NODE_SENDER)
+        self._sender = Sender(link, NODE_SENDER, COUNT_TTL_S)
         self.incarnation = self._sender.id
         self._orders = link.keys.orders(self.incarnation)
         self._mailbox = link.keys.mailbox(self.incarnation)
         self._count = link.keys.sent(self.incarnation)
+        self.progress = Progress()  # Of the writes.
+        self._lane = SideLane()
+        self._has_asked_to_join = False
         self._acknowledged = 0
         self._outcomes_sent = self._outcomes_written = 0
         self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
@@ -65,12 +81,26 @@ class Uplink:
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
         self._fetches.put((commands, on_replies))
 
+    def transfer(self, move: Callable[[threading.Event], T], on_done: Callable[[T | CohortqError], None]) -> None:
+        """Run a large upload or download beside the other traffic. `move` is given the event that says to stop."""
+
+        def run() -> None:
+            try:
+                outcome: T | CohortqError = move(self._closed)
+            except CohortqError as error:
+                outcome = error
+            if not self._closed.is_set():
+                on_done(outcome)
+
+        self._lane.add(run)
+
     def finish(self) -> None:
         """Nothing more will be sent. `all_written` follows."""
         self._batches.put(None)
 
     def close(self) -> None:
         self._closed.set()
+        self._lane.close()
         self._batches.put(None)
         self._fetches.put(None)
 
@@ -92,29 +122,46 @@ class Uplink:
         self._listener.all_written()
 
     def _write(self, commands: list[Command], reports: list[Report]) -> None:
-        if reports:
-            commands.append(self._sender.prepare(reports, reply=self._sender.count == 0))  # The first is the join.
-        commands = [("GET", self._count), *commands, ("EXPIRE", self._count, COUNT_TTL_S)]
-        if replies := self._persist(self._link.transact, commands):
-            if int(replies[0] or 0) < self._acknowledged:
+        """Write the commands in order, and the reports with the last of them."""
+        *earlier, last = in_bounded_runs(commands, size_bytes)
+        for writes in earlier:
+            self._send(writes, [])
+        self._send(last, reports)
+        if not self._closed.is_set():
+            self._outcomes_written += _count_outcomes(reports)
+
+    def _send(self, writes: list[Command], reports: list[Report]) -> None:
+        """Send one message, through any outage. A full Redis takes it too, less any large results."""
+        is_join = bool(reports) and not self._has_asked_to_join  # The only report that is answered.
+        self._has_asked_to_join |= is_join
+        is_small = sum(map(size_bytes, writes)) <= _SMALL_WRITE_BYTES
+        message = self._sender.prepare(reports, reply=is_join, writes=writes, even_if_full=is_small)
+        self.progress.expect()
+        while not self._closed.is_set():
+            try:
+                known, *errors = self._link.call(*message, urgent=True)
+            except redis.RedisError as error:
+                self._retrier.wait_out(error)
+                if is_full(error):
+                    writes = [without_bulk(write, error) for write in writes]
+                    message = self._sender.prepare(reports, reply=is_join, writes=writes, even_if_full=True)
+                continue
+            if known < self._acknowledged:
                 self._listener.history_lost()
             self._acknowledged = self._sender.count
-            self._outcomes_written += _count_outcomes(reports)
-            for error in (reply for reply in replies if isinstance(reply, Exception)):
-                logger.error("Redis refused a write: %s", error)
+            self.progress.made()
+            for refusal in errors:
+                if b"requires the key to exist" not in refusal:  # A client may have deleted its actor's stream.
+                    logger.error("Redis refused a write: %s", refusal.decode(errors="replace"))
+            return
 
     def _serve_fetches(self) -> None:
         while fetch := self._fetches.get():
             commands, on_replies = fetch
-            if (replies := self._persist(self._link.exchange, commands)) is not None:
-                on_replies(replies)
-
-    def _persist(self, send: Callable[[Sequence[Command]], list[Any]], commands: Sequence[Command]) -> list[Any] | None:
-        """Try until Redis takes the commands, or else until the uplink is closed."""
-        while not self._closed.is_set():
-            with self._retrier:
-                return raise_passing(send(commands))
-        return None
+            while not self._closed.is_set():
+                with self._retrier:
+                    on_replies(raise_passing(self._link.exchange(commands, SILENCE_S)))
+                    break
 
     def _read_orders(self) -> None:
         cursors: dict[str, bytes | str] = {self._mailbox: "0", self._orders: "0"}
@@ -124,9 +171,9 @@ class Uplink:
                 if in_doubt and not self._history_survives(last):
                     return self._listener.history_lost()
                 if untrimmed >= TRIM_EVERY:
-                    self._link.redis.xtrim(self._orders, minid=cursors[self._orders], approximate=False)
+                    self._link.call("XTRIM", self._orders, "MINID", cursors[self._orders], urgent=True)
                     untrimmed = 0
-                streams = self._link.read(cursors, 1000, LONGEST_BLOCK_S)
+                streams = self._link.read(cursors, 1000, _AWAIT_ORDERS_S, urgent=True)
             except redis.RedisError as error:
                 in_doubt = True
                 self._retrier.wait_out(error)
@@ -147,13 +194,13 @@ class Uplink:
     def _history_survives(self, last: Position) -> bool:
         """Whether Redis still has the reports that it acknowledged, and the pass that gave our last orders."""
         acknowledged = self._acknowledged
-        count: Any = self._link.redis.get(self._count)
+        first_since = "XRANGE", self._link.keys.log, f"{last.seq}-0", "+", "COUNT", 1
+        count, entries = checked(self._link.exchange([("GET", self._count), first_since], SILENCE_S))
         if int(count or 0) < acknowledged:
             return False
-        entries: Any = self._link.redis.xrange(self._link.keys.log, min=f"{last.seq}-0", count=1)
         if not (last.seq and entries):
             return not last.seq
-        found = position_of(orjson.loads(entries[0][1][b"event"]))
+        found = position_of(orjson.loads(entries[0][1][1]))
         return found.seq > last.seq or found == last  # What was trimmed since had been archived.
 
 

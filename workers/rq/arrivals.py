@@ -30,7 +30,7 @@ class Arrivals:
         self._enable_notifications()
         database = self._redis.get_connection_kwargs().get("db", 0)
         self._queues = {f"__keyspace@{database}__:{queue.key}".encode(): queue.name for queue in queues}
-        self._marker = link.keys("rq", "marker", token_hex(8))
+        self._marker = link.keys.channel("rq", "marker", token_hex(8))
         self._pushed_in_front: Counter[str] = Counter()
         self._pushed = False
         self._subscription = Subscription(link, *self._queues, self._marker, silence_s=SOCKET_TIMEOUT_S)

@@ -6,14 +6,39 @@ from typing import Any, NamedTuple
 import orjson
 
 from ...events import limits
-from ...events.transport.connection import Entry, Link
+from ...events.transport.connection import Entry, Link, checked, with_fields, xread
 
 _ENTRIES_IN_READ = 1000
+BYTES_IN_READ = 4 << 20  # And so in a burst, which is a part of one read. An entry that is larger is read alone.
 _EVENTS_IN_BURST = 2000  # A burst ends with the message that passes this.
 _CONTAINERS = dict, list
+TERMS_TO_FAIL = 4  # An entry that this many terms in a row began with, and didn't commit, is rejected.
+
+# XREAD can bound only the number of entries, and not their size.
+_READ = """
+local entries, from, room = {}, '-', tonumber(ARGV[2])
+while #entries < tonumber(ARGV[1]) do
+  local entry = redis.call('XRANGE', KEYS[1], from, '+', 'COUNT', 1)[1]
+  if not entry then break end
+  for _, word in ipairs(entry[2]) do room = room - #word end
+  if room < 0 and #entries > 0 then break end
+  entries[#entries + 1], from = entry, '(' .. entry[1]
+end
+return entries
+"""
+# Counts the terms in a row that began with one entry. Deleting first lets it run when Redis is full.
+_COUNT_TERM = """
+local entry, terms = string.match(redis.call('GET', KEYS[1]) or '', '(.+) (%d+)')
+local earlier = entry == ARGV[1] and tonumber(terms) or 0
+redis.call('DEL', KEYS[1])
+redis.call('SET', KEYS[1], ARGV[1] .. ' ' .. (earlier + 1))
+return earlier
+"""
 
 
 class Message(NamedTuple):
+    """One entry of the inbox."""
+
     id: bytes
     sender: str
     reply_number: int | None  # Its number, if its sender waits for a reply.
@@ -22,24 +47,57 @@ class Message(NamedTuple):
 
 
 class Inbox:
+    """Cuts the inbox into bursts, for one term.
+
+    An entry may end every term that tries it, because Redis hangs up on its commit or the scheduler dies of it. So
+    the terms that begin with one entry are counted. After one such term, entries are served one at a time until the
+    guilty one is first, and after `TERMS_TO_FAIL` that one is rejected.
+    """
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._entries: deque[Entry] = deque()
+        self._is_counted = False
+        self._one_at_a_time = False
 
     def take(self, block_s: float) -> list[Message]:
-        """The next burst. The one before must have been committed."""
+        """The next burst, waiting up to `block_s` for it. The one before must have been committed."""
         if not self._entries:
-            stream = self._link.keys.inbox
-            self._entries.extend(self._link.read({stream: "0"}, _ENTRIES_IN_READ, block_s).get(stream, ()))
-        burst, events = [], 0
-        while self._entries and events < _EVENTS_IN_BURST:
+            self._entries.extend(self._read(block_s))
+            self._one_at_a_time = False
+        if self._entries and not self._is_counted:
+            self._is_counted = True
+            failed_terms = self._link.call("EVAL", _COUNT_TERM, 1, self._link.keys("first-entry"), self._entries[0][0])
+            self._one_at_a_time = failed_terms > 0
+            if failed_terms >= TERMS_TO_FAIL:
+                return [_given_up(parse(*self._entries.popleft()), failed_terms)]
+        burst: list[Message] = []
+        events = 0
+        while self._entries and events < _EVENTS_IN_BURST and not (burst and self._one_at_a_time):
             burst.append(message := parse(*self._entries.popleft()))
             events += len(message.events)
         return burst
 
+    def _read(self, block_s: float) -> list[Entry]:
+        stream = self._link.keys.inbox
+        wait = [xread({stream: "0"}, 1, block_s)] if block_s > 0 else []
+        replies = self._link.exchange([*wait, ("EVAL", _READ, 1, stream, _ENTRIES_IN_READ, BYTES_IN_READ)])
+        return with_fields(checked(replies)[-1])
+
+
+def _given_up(message: Message, failed_terms: int) -> Message:
+    fault = (
+        f"The scheduler failed {failed_terms} times to commit inbox entry {message.id.decode()}. What it causes may be "
+        "too large for Redis's proto-max-bulk-len or client-query-buffer-limit. The scheduler's log has the errors."
+    )
+    # If even its rejection keeps failing, the reply, with a receipt for each event, is what is too large.
+    return message._replace(
+        fault=fault, reply_number=message.reply_number if failed_terms < 2 * TERMS_TO_FAIL else None
+    )
+
 
 def parse(entry_id: bytes, fields: dict[bytes, bytes]) -> Message:
-    """Anyone can append anything, so this never raises."""
+    """Read an entry. Anyone can append anything, so what is wrong with one is its `fault`, and is never raised."""
     sender = fields.get(b"sender", b"")[: limits.NAME_LENGTH].decode(errors="replace")
     number = fields.get(b"number", b"")
     awaited = sender and fields.get(b"reply") == b"1" and number.isdigit() and len(number) < 19

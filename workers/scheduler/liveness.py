@@ -1,4 +1,4 @@
-"""The leader's own pulse, and its ear for the heartbeats of nodes and clients."""
+"""Renewing the leader's lease, and finding the nodes and clients whose heartbeats have stopped."""
 
 import threading
 import time
@@ -12,6 +12,7 @@ from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
 from ...events.transport.subscription import Subscription
 from ...events.values.durations import format_duration, parse_duration
 from ...projections.state.cluster import Cluster
+from ..access.health import Progress
 from ..access.presence import HEARTBEAT_S, is_present
 from ..access.settings import setting
 from .election import LEADER_TTL_S, Term
@@ -49,7 +50,7 @@ class Silences:
         return [each for each in senders if self._now - self._heard_at.setdefault(each, self._now) > timeout_s]
 
     def forget_all_but(self, *known: Iterable[str]) -> set[str]:
-        """Returns those forgotten."""
+        """Forget the senders that are in none of these collections, and return them."""
         strangers = set(self._heard_at).difference(*known)
         for sender in strangers:
             del self._heard_at[sender]
@@ -59,8 +60,8 @@ class Silences:
 class Watch:
     """While entered, a thread renews the lease and listens, however long a pass takes."""
 
-    def __init__(self, term: Term, node_timeout_s: float) -> None:
-        self._term = term
+    def __init__(self, term: Term, node_timeout_s: float, progress: Progress) -> None:
+        self._term, self._progress = term, progress
         self._link: Link = term.link
         self._node_timeout_s = node_timeout_s
         self._silences = Silences()
@@ -76,9 +77,14 @@ class Watch:
         self._leaving.set()
 
     def sweep(self, cluster: Cluster) -> tuple[list[dict[str, str]], list[str]]:
-        """The facts about who has gone, and the incarnations that still beat though the state has them dead."""
+        """The facts about who has gone, and the incarnations that still beat though the state has them dead.
+
+        The leader sweeps between passes, so each sweep also shows that it isn't stalled.
+        """
         if self._failure:
             raise self._failure
+        self._progress.made()
+        self._progress.expect()
         nodes = cluster.nodes.by_incarnation
         with self._lock:
             strangers = self._silences.forget_all_but(nodes, cluster.clients)

@@ -11,7 +11,7 @@ from ...events.errors import Refused, Unreachable
 from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier
 from ...projections.fold import fold
-from ..access.health import durability_of
+from ..access.health import Progress, durability_of
 from ..access.history import HistoryCut, latest_state
 from ..access.history.follower import LogFollower
 from ..access.presence import Presence, worker_name
@@ -29,21 +29,26 @@ def run_scheduler(link: Link) -> NoReturn:
     """Run for ever, through any outage. Only an unfit server, a right that is lacking or a damaged log ends it."""
     timeout_s, name = node_timeout_s(), worker_name("scheduler")
     gc.set_threshold(_YOUNG_OBJECTS)
-    term = Term(link, name)
+    term, progress = Term(link, name), Progress()
     retrier = Retrier(link, "Starting again from the log.", also=(Deposed, HistoryCut, Unreachable, redis.RedisError))
-    with Presence(link, name):
+    with Presence(link, name) as presence:
+        presence.is_stalled = progress.is_stalled
         try:
             while True:
                 with retrier:
-                    term.resign()
+                    try:
+                        term.resign()
+                    except redis.RedisError:
+                        progress.made()  # An outage is not this scheduler's stall, as terms that keep failing are.
+                        raise
                     term = Term(link, name)
-                    _serve_term(term, timeout_s)
+                    _serve_term(term, timeout_s, progress)
         finally:
             with suppress(redis.RedisError):
                 term.resign()
 
 
-def _serve_term(term: Term, node_timeout_s: float) -> NoReturn:
+def _serve_term(term: Term, node_timeout_s: float, progress: Progress) -> NoReturn:
     if reason := durability_of(term.link).unfit():
         raise Refused(reason)
     gc.unfreeze()
@@ -51,9 +56,11 @@ def _serve_term(term: Term, node_timeout_s: float) -> NoReturn:
     log = LogFollower(term.link, position)
     if not term.claim():
         logger.info("%s stands by.", term.scheduler)
+        progress.made()
         while not term.claim():
             fold(log.read(_CLAIM_EVERY_S).events, cluster)
-    with Watch(term, node_timeout_s) as watch:
+    progress.expect()
+    with Watch(term, node_timeout_s, progress) as watch:
         # The last leader can write no more, so the log has an end to catch up with.
         for events in log.catch_up():
             fold(events, cluster)

@@ -8,7 +8,8 @@ import click
 import redis
 
 from ...events.errors import Refused
-from ...events.transport.connection import connect, redacted
+from ...events.transport.connection import connect
+from ...events.transport.urls import redacted
 from ...workers.access.health import load_of
 from ...workers.access.local.home import Home
 from ...workers.access.local.launch import Settings, prepare, start_detached, stop_supervisor

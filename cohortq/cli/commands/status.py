@@ -10,20 +10,19 @@ from typing import Any
 import click
 
 from ...events.errors import Unreachable
-from ...events.transport.connection import Link, redacted
+from ...events.transport.connection import Link
 from ...events.transport.retry import reporting_errors
 from ...events.transport.streams import log_head
+from ...events.transport.urls import redacted
 from ...events.values.amounts import format_amount
 from ...workers.access import incidents
-from ...workers.access.health import Durability, durability_of, leader_of, load_of
+from ...workers.access.health import Durability, Stalls, durability_of, leader_of, load_of, stalls_of
 from ...workers.access.locate import led_clusters, never_led, open_cluster
 from ...workers.access.presence import START_UP_S, count_present, present
 from ...workers.access.views import PROJECTOR, Views
 from ..options import given_url, json_option, url_option
 from ..render.tables import fields
 from ..render.terminal import say_json
-
-_NEARLY_FULL = 0.9
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class Status:
     projector_lag: int  # Events that the views lack.
     durability: Durability
     incidents: list[tuple[float, str]]  # Each with its time.
+    stalled_scheduler: str | None
+    stalled_nodes: list[str]
     problems: list[str] = field(default_factory=list)
 
 
@@ -47,7 +48,7 @@ class Status:
 @json_option
 @url_option
 def status(as_json: bool) -> int:
-    """Show the leader, workers, lag and durability, and what is wrong. Exits 0 only if a scheduler leads.
+    """Show the leader, workers, lag and durability, and what is wrong. Exits 0 only if a leader is at work.
 
     Example: cohortq status --json
     """
@@ -61,14 +62,14 @@ def status(as_json: bool) -> int:
         say_json(asdict(found))
     else:
         click.echo(fields(_in_words(found)))
-    return 0 if found.leader else 1
+    return 0 if found.leader and not found.stalled_scheduler else 1
 
 
 def _look(link: Link) -> Status:
     with reporting_errors(link):
         _let_workers_reconnect(link)
         views, holder, schedulers = Views(link), leader_of(link), present(link, "scheduler:")
-        projected, head = views.position(), log_head(link).seq
+        projected, head, stalls = views.position(), log_head(link).seq, stalls_of(link)
         found = Status(
             cluster=link.keys.cluster,
             url=redacted(link.url),
@@ -82,6 +83,8 @@ def _look(link: Link) -> Status:
             projector_lag=max(0, head - projected),
             durability=durability_of(link),
             incidents=incidents.recent(link),
+            stalled_scheduler=stalls.scheduler,
+            stalled_nodes=stalls.nodes,
         )
         if not (head or schedulers):
             found.problems.append(never_led(link, led_clusters(link)))
@@ -122,21 +125,11 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
 
 
 def _problems(found: Status) -> Iterator[str]:
-    server = found.durability
-    if reason := server.unfit():
-        yield reason
+    yield from Stalls(found.stalled_scheduler, found.stalled_nodes).problems()
     if not found.leader:
         yield "No scheduler leads, so nothing starts. Run `cohortq worker scheduler`."
     if not found.projectors:
         yield "No projector runs, so views go stale and the log is not trimmed. Run `cohortq worker projector`."
     elif "ready" not in found.nodes and not found.projector_lag:
         yield "No node is ready. Run `cohortq worker node`, or see `cohortq nodes`."
-    if not server.appendonly:
-        yield "Redis doesn't persist each write, so its restart loses jobs. Set appendonly to yes."
-    elif server.appendfsync not in ("always", None):
-        yield f"With appendfsync {server.appendfsync}, a power cut can lose the latest jobs. Set it to always."
-    if server.writes_fail:
-        yield "Redis can't write to its disk, so it takes no new work."
-    if server.maxmemory_bytes and server.used_memory_bytes >= _NEARLY_FULL * server.maxmemory_bytes:
-        share = server.used_memory_bytes / server.maxmemory_bytes
-        yield f"Redis's memory is {share:.0%} full, and at 100% it takes no new work. Raise its maxmemory."
+    yield from found.durability.problems()

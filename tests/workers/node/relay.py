@@ -1,12 +1,18 @@
-"""A relay to a server's Unix socket, whose connections can go silent with no reset."""
+"""A relay to a server's Unix socket, whose connections can be slow, or go silent with no reset."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, target):
+    def __init__(self, target, bytes_per_s=None):
+        self.bytes_per_s = bytes_per_s  # For each direction, which all connections share.
+        self.flowing = threading.Event()  # While it is clear, slices are held up, and all else passes.
+        self.flowing.set()
+        self.held = threading.Event()
+        self._wires = threading.Lock(), threading.Lock()
         self._target, self._sockets, self._silenced = str(target), [], set()
         self._listener = socket.create_server(f"{target}.relay", family=socket.AF_UNIX)
         self.url = f"unix://{target}.relay"
@@ -16,6 +22,7 @@ class Relay:
         return self
 
     def __exit__(self, *_):
+        self.flowing.set()
         for each in self._listener, *self._sockets:
             with each, suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
@@ -30,12 +37,18 @@ class Relay:
                 near, far = self._listener.accept()[0], socket.socket(socket.AF_UNIX)
                 far.connect(self._target)
                 self._sockets += near, far
-                for ends in (near, far), (far, near):
+                for ends in (near, far, self._wires[0]), (far, near, self._wires[1]):
                     threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
 
-    def _pass_on(self, source, sink):
+    def _pass_on(self, source, sink, wire):
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and source not in self._silenced:
+                if b"python:" in data and (b"HSET" in data or b"HGET" in data) and not self.flowing.is_set():
+                    self.held.set()
+                    self.flowing.wait()
+                if self.bytes_per_s:
+                    with wire:
+                        time.sleep(len(data) / self.bytes_per_s)
                 sink.sendall(data)
             if source not in self._silenced:
                 sink.shutdown(socket.SHUT_WR)

@@ -1,14 +1,23 @@
 """Where calls and their results are kept in Redis. None of it is in the log.
 
 A client deletes what it no longer needs, and renews the rest. So what a killed client leaves expires after `KEPT_S`.
+A large payload is a sliced value under its own key. A large result or actor's call is a sliced value too, and a
+*reference* to its key travels in its place.
 """
 
-from ....events.transport.connection import Command
+import threading
+from secrets import token_hex
+
+from ....events.transport.connection import Command, Link
 from ....events.transport.keys import Keys
+from ....events.transport.retry import explained
+from ....events.transport.slices import SLICE_BYTES, upload
 from ....events.transport.streams import MAILBOX_TTL_S
-from .wire import CallResult, pack
+from .wire import CallResult, Failure, pack, unpack
 
 KEPT_S = MAILBOX_TTL_S
+_TINY_RESULT_BYTES = 1024  # Hardly larger than the failure that would replace it.
+_REFERENCE = b"\0sliced:"  # No pickle or packed value starts so.
 
 
 def payload_key(keys: Keys, name: str) -> str:
@@ -31,7 +40,46 @@ def keys_of(keys: Keys, payload: str) -> list[str]:
     return [payload_key(keys, payload), context_key(keys, payload), calls_key(keys, payload)]
 
 
+def upload_aside(link: Link, value: bytes, stop: threading.Event) -> bytes:
+    """Store a large value under a new key, and return the reference that stands for it."""
+    key = link.keys("python", "value", token_hex(12))
+    upload(link, key, value, KEPT_S, stop)
+    return _REFERENCE + key.encode()
+
+
+def referred_key(body: bytes) -> str | None:
+    """The key that a reference names, or None if this is the value itself."""
+    return body[len(_REFERENCE) :].decode() if body.startswith(_REFERENCE) else None
+
+
 def delivery(keys: Keys, client: str, results: list[CallResult]) -> list[Command]:
-    """Results share the scheduler's stream to a client, so they arrive ahead of the news that their tasks ended."""
+    """The commands that send results to a client, each of about a slice at most.
+
+    Results share the scheduler's stream to a client, so they arrive ahead of the news that their tasks ended.
+    """
     mailbox = keys.mailbox(client)
-    return [("XADD", mailbox, "*", "results", pack(results)), ("EXPIRE", mailbox, KEPT_S)]
+    return [*(("XADD", mailbox, "*", "results", entry) for entry in _entries(results)), ("EXPIRE", mailbox, KEPT_S)]
+
+
+def _entries(results: list[CallResult]) -> list[bytes]:
+    if len(packed := pack(results)) <= SLICE_BYTES or not (half := len(results) // 2):
+        return [packed]
+    return _entries(results[:half]) + _entries(results[half:])
+
+
+def undeliverable(cause: Exception) -> bytes:
+    """A packed `Failure`, to send in place of a result that can't reach its client."""
+    return pack(tuple(Failure(f"The call ran, but its result couldn't be delivered. {explained(cause)}", "", None)))
+
+
+def without_bulk(command: Command, cause: Exception) -> Command:
+    """The command as it is, unless it is a `delivery`: then failures replace all but its tiny results."""
+    if tuple(command[2:4]) != ("*", "results"):
+        return command
+    results = [
+        (payload, number, "raised", undeliverable(cause))
+        if len(body) > _TINY_RESULT_BYTES
+        else (payload, number, fate, body)
+        for payload, number, fate, body in unpack(command[4])
+    ]
+    return *command[:4], pack(results)

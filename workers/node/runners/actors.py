@@ -10,12 +10,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from ....events.errors import CohortqError
 from ....events.transport.connection import LONGEST_BLOCK_S, Entry
 from ....events.transport.retry import Retrier
-from ...access.calls.storage import KEPT_S, calls_key, delivery
-from ...access.calls.wire import CallOutcome, CallResult, result_of, unpack
+from ....events.transport.slices import download
+from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
+from ...access.calls.wire import Call, CallOutcome, CallResult, result_of, unpack
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
 from .protocol import Exit, Host, Slot
@@ -32,7 +35,6 @@ redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], mark, 'MKSTREAM')
 redis.call('EXPIRE', KEYS[1], ARGV[3])
 return mark
 """
-_RELEASE = "redis.pcall('XGROUP', 'DESTROY', KEYS[1], ARGV[1])"
 
 
 class ActorRunner:
@@ -134,7 +136,7 @@ class ActorAttempt:
         if self._begun:
             self._fail([self._taken[0]], f"The actor ended while it ran this call. {reason or 'It was stopped.'}")
         if self._claimed:
-            self._host.write(("EVAL", _RELEASE, 1, self._stream, self._group))
+            self._host.write(("XGROUP", "DESTROY", self._stream, self._group))
         if self._constructed and (raised := self._constructed[0]):
             self._slot.finished(self._task, 1, exit.seconds, None, f"Its constructor raised {raised}.")
         else:
@@ -143,13 +145,13 @@ class ActorAttempt:
     def _take_over(self, orphans: list[Entry]) -> None:
         """Fail the calls that an earlier attempt's node had taken when it vanished."""
         self._claimed = True
-        self._fail(_parsed(orphans)[0], "The actor's node was lost after it took this call, which may have run.")
+        taken = [Taken(entry, *unpack(fields[b"call"])[:2]) for entry, fields in orphans]
+        self._fail(taken, "The actor's node was lost after it took this call, which may have run.")
 
-    def _run(self, entries: list[Entry]) -> None:
-        taken, calls = _parsed(entries)
-        self._taken += taken
+    def _run(self, calls: list[tuple[Taken, Call]]) -> None:
+        self._taken += (taken for taken, _ in calls)
         self._batches.append(len(calls))
-        self._child.send(calls, replies=len(calls) + 1)
+        self._child.send([call for _, call in calls], replies=len(calls) + 1)
 
     def _take_calls(self) -> None:
         server: Any = self._host.link.redis
@@ -160,21 +162,33 @@ class ActorAttempt:
                 if not (mark := server.eval(_CLAIM, 1, self._stream, self._group, cursor, KEPT_S)):
                     return
                 if not cursor:
-                    self._on_loop(self._take_over, server.xrange(self._stream, "-", mark))
+                    self._on_loop(partial(self._take_over, server.xrange(self._stream, "-", mark)))
                 cursor = mark
                 while not self._ended.is_set():
                     if read := server.xreadgroup(
                         self._group, "node", {self._stream: ">"}, CALLS_IN_BATCH, int(LONGEST_BLOCK_S * 1000), True
                     ):
                         cursor = read[0][1][-1][0]
+                        calls = [self._in_full(*entry) for entry in read[0][1]]
                         self._room.acquire()
-                        self._on_loop(self._run, read[0][1])
+                        self._on_loop(partial(self._run, calls))
 
-    def _on_loop(self, handle: Callable[[list[Entry]], None], entries: list[Entry]) -> None:
+    def _in_full(self, entry: bytes, fields: dict[bytes, bytes]) -> tuple[Taken, Call]:
+        """An entry of the stream, with its call downloaded if that is large. This runs in the reading thread."""
+        client, number, call = unpack(fields[b"call"])
+        if isinstance(call, bytes):
+            try:
+                call = unpack(download(self._host.link, referred_key(call) or "", self._ended))
+            except CohortqError as error:
+                why = f"The call's arguments couldn't be fetched. {error}".encode()
+                failure = delivery(self._host.link.keys, client, [(self._payload, number, "lost", why)])
+                self._on_loop(partial(self._host.write, *failure))
+                call = (
+                    b"",
+                    b"",
+                )  # It keeps the call's place in the order. The process fails to load it, and runs nothing.
+        return Taken(entry, client, number), call
+
+    def _on_loop(self, act: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The node has stopped.
-            self._host.loop.call_soon_threadsafe(lambda: None if self._ended.is_set() else handle(entries))
-
-
-def _parsed(entries: list[Entry]) -> tuple[list[Taken], list[Any]]:
-    unpacked: list[Any] = [(entry, *unpack(fields[b"call"])) for entry, fields in entries]
-    return [Taken(entry, client, number) for entry, client, number, _ in unpacked], [each[3] for each in unpacked]
+            self._host.loop.call_soon_threadsafe(lambda: None if self._ended.is_set() else act())

@@ -11,6 +11,7 @@ from ....services.node.instructions import Task
 from ... import call_process
 from ...access.calls.wire import CHANNEL_FD, Context, Frames, framed
 from ..processes.guard_main import LEFTOVER_GRACE_S
+from .large_results import LargeResults
 from .protocol import Exit, Host, Slot
 
 GATHER_ANSWERS_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
@@ -54,7 +55,8 @@ class CallProcess:
         self.alive = True
         self._awaited = 0  # Replies that are due. Once all have come, they are passed on at once.
         self._host, self._context, self._output = host, context, output
-        self._on_messages, self._on_exit = on_messages, on_exit
+        large_results = LargeResults(host, on_messages, on_exit)
+        self._on_messages, self._on_exit = large_results.take_messages, large_results.take_exit
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._frames = Frames(self._socket)
@@ -71,9 +73,10 @@ class CallProcess:
         self.send((context.argv, *context.script), replies=0)
 
     def send(self, message: Any, replies: int) -> None:
-        self._awaited += replies
-        self._unsent += framed(message)
-        self._write()
+        if self.alive:  # Its owner hears of its exit only once its last results are stored.
+            self._awaited += replies
+            self._unsent += framed(message)
+            self._write()
 
     def expect_fewer(self, replies: int) -> None:
         self._awaited -= replies

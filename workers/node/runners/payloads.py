@@ -1,8 +1,11 @@
 """Fetching what a node needs in order to run a call or an actor."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from ....events.errors import CohortqError
+from ....events.transport.slices import SLICE_BYTES, download
 from ....services.node.instructions import Task
 from ...access.calls.storage import context_key, payload_key
 from ...access.calls.wire import Call, Context, unpack
@@ -14,18 +17,21 @@ MISSING = "Its function and arguments are not in Redis: its client has left, or 
 
 
 class LoadedCall(NamedTuple):
+    """A task, with all that a process needs to run it."""
+
     task: Task
     context: Context
     call: Call
 
 
 class Payloads:
-    """One payload holds a whole batch, which many leases share, so the latest are kept."""
+    """Fetches payloads and contexts. It caches the latest, as many leases can share one payload."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
         self._cache: dict[str, Any] = {}
         self._cached_bytes = 0
+        self._downloading: dict[str, list[Callable[[Any], None]]] = {}  # Those who wait for each large value.
 
     def load(self, tasks: Sequence[Task], on_loaded: Callable[[list[LoadedCall | None]], None]) -> None:
         """Call back with each task's work, or None where Redis doesn't hold it."""
@@ -45,16 +51,36 @@ class Payloads:
             except (TypeError, LookupError):
                 return None
 
-        def fetched(replies: list[Any]) -> None:
-            found.update((key, self._keep(key, reply)) for key, reply in zip(absent, replies, strict=True))
-            on_loaded(list(map(work_of, tasks)))
+        def arrived(key: str, value: Any) -> None:
+            found[key] = value
+            absent.remove(key)
+            if not absent:
+                on_loaded(list(map(work_of, tasks)))
+
+        def fetched(starts: list[Any]) -> None:
+            for key, start in list(zip(absent, starts, strict=True)):
+                if isinstance(start, bytes) and len(start) <= SLICE_BYTES:
+                    arrived(key, self._keep(key, start))
+                else:  # It is sliced, which makes GETRANGE fail, or else one long string.
+                    self._download(key, partial(arrived, key))
 
         if absent:
-            self._host.fetch([("GET", key) for key in absent], fetched)
+            self._host.fetch([("GETRANGE", key, 0, SLICE_BYTES) for key in absent], fetched)
         else:
-            fetched([])
+            on_loaded(list(map(work_of, tasks)))
+
+    def _download(self, key: str, on_value: Callable[[Any], None]) -> None:
+        def done(packed: bytes | CohortqError) -> None:
+            value = self._keep(key, packed)
+            for waiter in self._downloading.pop(key):
+                waiter(value)
+
+        if key not in self._downloading:
+            self._host.transfer(partial(download, self._host.link, key), done)
+        self._downloading.setdefault(key, []).append(on_value)
 
     def _keep(self, key: str, packed: Any) -> Any:
+        """Unpack and cache what was fetched. Returns None if that is nothing, an error, or damaged."""
         try:
             value = unpack(packed)
         except (TypeError, ValueError, EOFError):

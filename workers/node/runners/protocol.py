@@ -6,12 +6,16 @@ processes, and says what became of each. Everything here is called on the node's
 
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from threading import Event
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ....events.errors import CohortqError
 from ....events.log import Ending
 from ....events.orders import StartOrder
 from ....events.transport.connection import Command, Link
 from ....services.node.instructions import Task
+
+T = TypeVar("T")
 
 
 class Exit(NamedTuple):
@@ -87,8 +91,11 @@ class Host(Protocol):
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
         """Read from Redis in one round trip, waiting out any outage. A command that fails replies with its error."""
 
+    def transfer(self, move: Callable[[Event], T], on_done: Callable[[T | CohortqError], None]) -> None:
+        """Run a large upload or download in a thread, and call back with what it returns or raises."""
+
     def write(self, *commands: Command) -> None:
-        """Write in the transaction of the next reports, so call it before `finished`. An outage can repeat it."""
+        """Write once, ahead of the next reports, so call it before `finished`. A command can't be a script."""
 
 
 class Runner(Protocol):

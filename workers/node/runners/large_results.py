@@ -1,0 +1,63 @@
+"""Storing a call's large result in slices, before its task counts as finished."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ....events.errors import CohortqError
+from ....events.transport.slices import SLICE_BYTES
+from ...access.calls.storage import undeliverable, upload_aside
+from ...access.calls.wire import CallOutcome
+from .protocol import Exit, Host
+
+
+class LargeResults:
+    """Stands between a call process and its runner, and replaces each large result with a reference.
+
+    What the process says after such a result, and its exit, wait until that is stored, so their order is kept. A result
+    that can't be stored becomes a failure of its call.
+    """
+
+    def __init__(self, host: Host, on_messages: Callable[[list[Any]], None], on_exit: Callable[[Exit], None]) -> None:
+        self._host, self._on_messages, self._on_exit = host, on_messages, on_exit
+        self._held: deque[Any] = deque()  # If there are any, the first is being uploaded.
+        self._exit: Exit | None = None
+
+    def take_messages(self, messages: list[Any]) -> None:
+        is_uploading = bool(self._held)
+        self._held += messages
+        if not is_uploading:
+            self._pass_on()
+
+    def take_exit(self, exit: Exit) -> None:
+        if self._held:
+            self._exit = exit
+        else:
+            self._on_exit(exit)
+
+    def _pass_on(self) -> None:
+        ready, held = [], self._held
+        while held and not (held[0] and len(_outcome_in(held[0])[1]) > SLICE_BYTES):
+            ready.append(held.popleft())
+        if held:
+            self._host.transfer(partial(upload_aside, self._host.link, _outcome_in(held[0])[1]), self._uploaded)
+        if ready:
+            self._on_messages(ready)
+        if self._exit and not held:
+            self._on_exit(self._exit)
+
+    def _uploaded(self, reference: bytes | CohortqError) -> None:
+        message = self._held[0]
+        raised, _, seconds = outcome = _outcome_in(message)
+        if isinstance(reference, CohortqError):
+            raised, reference = "Undeliverable", undeliverable(reference)
+        stored = raised, reference, seconds
+        self._held[0] = stored if message is outcome else (stored, *message[1:])
+        self._pass_on()
+
+
+def _outcome_in(message: Any) -> CallOutcome:
+    """An actor's process sends an outcome alone, and a warm process sends it first in a tuple."""
+    outcome: CallOutcome = message[0] if isinstance(message[0], tuple) else message
+    return outcome
