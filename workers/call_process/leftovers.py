@@ -9,8 +9,9 @@ _LIST_BYTES = 4096
 class Leftovers:
     """A leftover is a child of this process, or of its guard, which adopts each descendant whose parent has exited."""
 
-    def __init__(self) -> None:
-        guard = os.getsid(0)
+    def __init__(self, guard: int | None = None) -> None:
+        """`guard` is the process that adopts orphans, if that is not the leader of our session."""
+        guard = guard or os.getsid(0)
         self._guards_children = -1
         with suppress(OSError):  # Only Linux lists them.
             self._guards_children = os.open(f"/proc/{guard}/task/{guard}/children", os.O_RDONLY)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import psutil
 
 from ..access.calls.wire import Frames, framed
+from ..call_process.leftovers import Leftovers
 from ..call_process.sources import Sources
-from . import leftovers
 from .fork_server import ForkServer
 from .tickets import Fields
 
@@ -36,12 +36,12 @@ class Assignment(NamedTuple):
     began_at: float
 
 
-class Report(NamedTuple):
+class HorseReport(NamedTuple):
     """What a horse says once a job has ended."""
 
     failure: str | None = None  # Why RQ didn't record the job as finished.
-    left_to_slot: bool = False  # The job succeeded, and the slot is to record that,
-    result: bytes | None = None  # with this as its serialized return value, unless it returned None.
+    left_to_slot: bool = False  # Whether the job succeeded, and the slot is to record that.
+    result: bytes | None = None  # If so, its serialized return value, unless it returned None.
 
 
 class Horse:
@@ -52,12 +52,13 @@ class Horse:
         self._socket = server.connect()
         self._frames = Frames(self._socket)
         self.pid = 0  # Known once it has taken a job.
-        self.report: Report | None = None  # On its latest job.
+        self.report: HorseReport | None = None  # On its latest job.
+        self.goes_on = False  # Whether it said, with that report, that it stays for another job.
         self.status: int | None = None  # Its wait status, once it has exited.
 
     def give(self, assignment: Assignment) -> bool:
         """Send it a job, and return whether it took it. It doesn't if it has died, or must not be reused."""
-        self.report = None
+        self.report, self.goes_on = None, False
         message = b"." + framed((tuple(assignment), {name: os.environ[name] for name in _JOB_VARIABLES}))
         try:
             sent = socket.send_fds(self._socket, [message], _OUTPUTS)  # Each job has output files of its own.
@@ -78,7 +79,8 @@ class Horse:
             self._server.await_an_exit()
         signal.alarm(0)  # Nothing has been read so far. From here on, an interruption would lose what was.
         if reports := self._frames.read():
-            self.report = Report(*reports[0])
+            [(report, self.goes_on)] = reports
+            self.report = HorseReport(*report)
         else:
             self.status = self._server.wait(self.pid)
 
@@ -96,7 +98,7 @@ class Horse:
             self.status = self._server.wait(self.pid)
 
 
-def serve_jobs(slot: socket.socket, perform: Callable[[Assignment], Report], *, reuse: bool) -> None:
+def serve_jobs(slot: socket.socket, perform: Callable[[Assignment], HorseReport], *, reuse: bool) -> None:
     """The horse's end: run one job or, with `reuse`, one after another for as long as this process is fit to."""
     os.register_at_fork(after_in_child=slot.close)  # A job's own fork must not report, or hide this process's death.
     reused = _Reuse() if reuse else None
@@ -105,13 +107,12 @@ def serve_jobs(slot: socket.socket, perform: Callable[[Assignment], Report], *, 
             return
         slot.sendall(os.getpid().to_bytes(_PID_BYTES))
         report = perform(assignment)
-        if reused:
-            reused.clean_up()
+        goes_on = bool(reused and not report.failure and reused.can_go_on())  # A failure may leave anything half done.
         with suppress(OSError, ValueError, AttributeError):  # A job may have closed or replaced either stream.
             sys.stdout.flush()
             sys.stderr.flush()
-        slot.sendall(framed(tuple(report)))
-        if not reused or reused.has_grown():
+        slot.sendall(framed((tuple(report), goes_on)))
+        if not goes_on:
             return
 
 
@@ -132,7 +133,7 @@ class _Reuse:
     """What a horse does between jobs when it runs more than one."""
 
     def __init__(self) -> None:
-        leftovers.adopt_orphans()
+        self._leftovers = Leftovers(guard=os.getppid())
         self._process, self._sources, self._directory = psutil.Process(), Sources(), os.getcwd()
         self._most_bytes = self._process.memory_info().rss + GROWTH_BYTES
         self._grant: int | None = None
@@ -152,9 +153,7 @@ class _Reuse:
         self._began_ns = time.time_ns()
         return True
 
-    def clean_up(self) -> None:
-        leftovers.end()
+    def can_go_on(self) -> bool:
+        """After a job: return False if this process has grown too much, or must exit so that its descendants end."""
         self._sources.note_imports(self._began_ns)
-
-    def has_grown(self) -> bool:
-        return bool(self._process.memory_info().rss > self._most_bytes)
+        return self._process.memory_info().rss <= self._most_bytes and not self._leftovers.exist()

@@ -31,7 +31,7 @@ from ...events.transport.retry import Retrier
 from .application import Application, close_databases
 from .fork_server import ForkServer
 from .handback import cancel_workloads
-from .horse import Assignment, Horse, Report, serve_jobs
+from .horse import Assignment, Horse, HorseReport, serve_jobs
 from .results import PassThroughSerializer, SerializedResult, is_plain_success
 from .tickets import Fields, Tickets
 
@@ -62,7 +62,7 @@ class SlotWorker(Worker):
         self._claim = "", 0  # The ticket and grant of the current job.
         self._horse: Horse | None = None
         self._recording_success = False
-        self._report = Report()  # On the current job.
+        self._report = HorseReport()  # On the current job.
         self._job_as_restored: dict[str, object] = {}
         self.get_redis_server_version()
         self.register_birth()
@@ -91,7 +91,7 @@ class SlotWorker(Worker):
 
     def run(self, ticket_id: str, grant: int) -> str | None:
         """Run a ticket's job. Return None if RQ has recorded it as finished, and otherwise why not."""
-        self._claim, self._stopped_job_id, self._report = (ticket_id, grant), None, Report()
+        self._claim, self._stopped_job_id, self._report = (ticket_id, grant), None, HorseReport()
         while (begun := self._retrier.until_done(self._begin)) == "suspended":
             time.sleep(_PAUSE_S)  # Until RQ is resumed, or the bridge hands the job back.
         if isinstance(begun, str):
@@ -107,7 +107,7 @@ class SlotWorker(Worker):
         failure = self._report.failure or (
             None if horse.report else "WorkHorseKilled: its process ended before it did."
         )
-        if failure or not self._application.reuse_process:  # A job that failed may have left anything half done.
+        if not horse.goes_on:
             self._dismiss_horse()
         if failure and self._retrier.until_done(lambda: self._tickets.has_finished(ticket_id)):
             return None  # What went wrong came after RQ had recorded the job's success.
@@ -196,8 +196,8 @@ class SlotWorker(Worker):
         self._is_horse = True
         serve_jobs(slot, self._perform, reuse=self._application.reuse_process)
 
-    def _perform(self, assignment: Assignment) -> Report:
-        self._claim, self._report = (assignment.ticket_id, assignment.grant), Report()
+    def _perform(self, assignment: Assignment) -> HorseReport:
+        self._claim, self._report = (assignment.ticket_id, assignment.grant), HorseReport()
         job = self._restored(assignment.job_id, assignment.fields)
         job.worker_name = self.name
         self._job_as_restored = vars(job).copy()
@@ -219,7 +219,7 @@ class SlotWorker(Worker):
         if is_plain_success(job, self._job_as_restored, return_value):
             with suppress(Exception):  # RQ has its own way with a value that can't be serialized.
                 result = None if return_value is None else bytes(self.serializer.dumps(return_value))
-                self._report = Report(left_to_slot=True, result=result)
+                self._report = HorseReport(left_to_slot=True, result=result)
                 return
         super()._finalize_success(job, queue, execution, return_value)
 
@@ -246,7 +246,7 @@ class SlotWorker(Worker):
         job.ended_at = job.last_heartbeat = now()
 
     def _finalize_failure(self, job: Job, queue: Queue, execution: Execution, exc_info: Any) -> None:
-        self._report = Report("Another attempt has taken its place.")
+        self._report = HorseReport("Another attempt has taken its place.")
         with suppress(_ClaimLost):
             super()._finalize_failure(job, queue, execution, exc_info)
 
@@ -267,15 +267,17 @@ class SlotWorker(Worker):
     def handle_job_retry(self, job: Job, queue: Queue, retry: Retry, *args: Any, **kwargs: Any) -> None:
         super().handle_job_retry(job, queue, retry, *args, **kwargs)
         used_up = job.get_status(refresh=False) == "failed"
-        self._report = Report(f"It returned a Retry, {'with no retries left' if used_up else 'so RQ runs it again'}.")
+        self._report = HorseReport(
+            f"It returned a Retry, {'with no retries left' if used_up else 'so RQ runs it again'}."
+        )
 
     def handle_exception(self, job: Job, *exc_info: Any) -> None:
-        self._report = Report(f"It raised {exc_info[0].__name__}.")
+        self._report = HorseReport(f"It raised {exc_info[0].__name__}.")
         super().handle_exception(job, *exc_info)
 
     def handle_job_failure(self, job: Job, queue: Queue, *args: Any, **kwargs: Any) -> None:
         if self._stopped_job_id == job.id:
-            self._report = Report("RQ's stop command ended it.")
+            self._report = HorseReport("RQ's stop command ended it.")
         if self._holds_claim():
             super().handle_job_failure(job, queue, *args, **kwargs)
 

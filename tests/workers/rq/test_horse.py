@@ -8,7 +8,7 @@ import pytest
 
 from cohortq.workers.rq import horse as horses
 from cohortq.workers.rq.fork_server import ForkServer
-from cohortq.workers.rq.horse import Assignment, Horse, Report, serve_jobs
+from cohortq.workers.rq.horse import Assignment, Horse, HorseReport, serve_jobs
 from tests.harness import eventually
 
 ASSIGNMENT = Assignment("ticket", 1, "job", {}, "execution", 0.0)
@@ -46,7 +46,7 @@ def test_a_job_that_crashes_its_horse_at_once_counts_as_taken_so_it_is_not_run_a
 
 
 def test_a_horse_that_is_killed_while_it_waits_costs_no_job(start_server):
-    server = start_server(lambda _: Report(left_to_slot=True, result=bytes(1 << 20)))
+    server = start_server(lambda _: HorseReport(left_to_slot=True, result=bytes(1 << 20)))
     [waiting] = eventually(psutil.Process(server.pid).children)
     waiting.send_signal(signal.SIGKILL)
     server.await_an_exit()
