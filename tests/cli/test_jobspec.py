@@ -113,6 +113,14 @@ def test_a_mistake_is_named_by_its_flag(args, message):
     assert message in str(refusal.value)
 
 
+def test_what_is_easily_overlooked_in_a_file_gets_a_notice(tmp_path, capsys):
+    (tmp_path / "lines").write_text("a\nb \n")
+    (tmp_path / "jobs.yaml").write_text("jobs:\n- command: [echo, '{}']\n  time:\n")
+    assert job("--each", "lines", "jobs.yaml").each == ["a", "b "]
+    told = capsys.readouterr().err
+    assert "spaces at the end, as in 'b '" in told and "time is left empty" in told
+
+
 def test_a_job_of_a_file_follows_those_it_waits_for_and_flags_win(tmp_path):
     (tmp_path / "jobs.yaml").write_text("""
 jobs:

@@ -14,6 +14,7 @@ from ...events.requests import Submit
 from ...events.values.arrays import parse_array
 from ...events.values.durations import parse_duration_with_unit
 from ...events.values.fields import BadField
+from ..render.terminal import notice
 from ..requests import RawEvent
 from .flags import JobFlags
 from .variables import check_settable, is_gang
@@ -57,6 +58,8 @@ def _jobs_in(document: Document, flags: JobFlags) -> list[FileJob]:
                 jobs.append(FileJob(*_read_job(written, flags), document, number))
             except BadField as error:
                 raise error.within(("jobs", number)) from None
+        for field in dict.fromkeys(field for job in listed or () for field in job if job[field] is None):
+            notice(f"A job's {field} is left empty in {document.source}, which counts as not set.")
         return jobs
 
 

@@ -15,6 +15,7 @@ from ...events.values.arrays import parse_array
 from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.submitter import is_utf8, portable_environment
 from ..options import blaming
+from ..render.terminal import notice
 from ..requests import RawEvent
 from .variables import check_settable, is_gang
 
@@ -158,6 +159,8 @@ def _lines(file: str) -> list[str]:
     with blaming("each"):
         if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
             raise Refused(f"{source_name(file)} has no lines, so there is nothing to run.")
+    if padded := next((line for line in lines if line != line.rstrip()), None):
+        notice(f"--each: lines are passed as they are, with any spaces at the end, as in {padded[-80:]!r}.")
     return lines
 
 
