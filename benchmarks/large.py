@@ -14,10 +14,8 @@ import psutil
 from cohortq.events.orders import NODE_SENDER, Order
 from cohortq.events.transport.streams import Sender
 from cohortq.projections.state.cluster import Cluster
-from cohortq.services.cycle.cycle import schedule
-from cohortq.services.intake.receive import receive
-from cohortq.services.lifecycle.reactions import record_fact
-from cohortq.services.passes.current import Pass
+from cohortq.services.intake.receive import Message
+from cohortq.services.scheduler import run_pass
 from cohortq.services.simulation.nodes import Run, VirtualNodes
 from cohortq.workers.access.presence import HEARTBEAT_S
 from tests.harness import PATIENCE_S, LiveCluster
@@ -63,14 +61,13 @@ class BareScheduler:
         self._cpu_s = 0.0
 
     def send(self, messages: Messages) -> None:
-        began, pass_ = time.process_time(), Pass(self.cluster, self.cluster.now + 0.001)
-        if (deadline := self.cluster.next_deadline()) is not None and deadline <= pass_.now:
-            record_fact(pass_, {"type": "deadline.reached"})
-        for name, events in messages.items():
-            require_accepted(receive(pass_, events, name if name == PRODUCER else NODE_SENDER + name))
-        schedule(pass_)
+        began, now = time.process_time(), self.cluster.now + 0.001
+        inbox = [Message(name if name == PRODUCER else NODE_SENDER + name, events) for name, events in messages.items()]
+        outputs = run_pass(self.cluster, now, inbox, heard_until=now)
         self._cpu_s += time.process_time() - began
-        for incarnation, orders in pass_.orders.items():
+        for receipts in outputs.receipts:
+            require_accepted(receipts)
+        for incarnation, orders in outputs.orders.items():
             self._orders += [(incarnation.removeprefix(NODE_SENDER), order) for order in orders]
 
     def take_orders(self) -> list[tuple[str, Order]]:

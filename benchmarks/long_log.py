@@ -8,10 +8,9 @@ from pathlib import Path
 
 from cohortq.events.codec import Position, encode
 from cohortq.events.log import LOG_FORMAT
-from cohortq.services.cycle.cycle import schedule
-from cohortq.services.intake.receive import receive
-from cohortq.services.lifecycle.reactions import record_fact
-from cohortq.services.passes.current import RULES, Pass
+from cohortq.services.intake.receive import Message
+from cohortq.services.passes.current import RULES
+from cohortq.services.scheduler import run_pass
 from cohortq.services.simulation import Run, VirtualCluster
 from cohortq.workers.access.history import Export
 from tests.harness import LiveCluster
@@ -45,8 +44,7 @@ def write_log(path: Path, events: int) -> None:
     virtual = VirtualCluster(
         now=time.time() - 30 * 86_400, keep_events=True, run_of=lambda *_: Run(chance.randrange(10, 120, 10))
     )
-    with virtual.one_pass() as pass_:
-        record_fact(pass_, {"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "benchmark"})
+    virtual.record([{"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "benchmark"}])
     queue = {"cohort": "lab", "quota": {"cpu": 64, "gpu": 16}, "strategy": "BestEffortFIFO"}
     virtual.publish({"type": "quotas.applied", "queues": dict.fromkeys(QUEUES, queue)})
     for number in range(NODES):
@@ -73,10 +71,9 @@ def _add_waiting(path: Path, jobs: int) -> None:
     cluster, position = Export(path).state_at()
     with path.open("ab") as file:
         for first in range(0, jobs, JOBS_IN_PASS):
-            pass_ = Pass(cluster, cluster.now + 1)
             job = {"type": "workload.submitted", "command": ["python", "sweep.py"], "resources": {"cpu": 16, "gpu": 1}}
             numbers = range(first, min(jobs, first + JOBS_IN_PASS))
-            receive(pass_, [job | {"name": f"sweep-{at}", "queue": QUEUES[at % len(QUEUES)]} for at in numbers])
-            schedule(pass_)
-            lines, position = encode(pass_.events, position)
+            jobs_now = [job | {"name": f"sweep-{at}", "queue": QUEUES[at % len(QUEUES)]} for at in numbers]
+            outputs = run_pass(cluster, cluster.now + 1, [Message("", jobs_now)])
+            lines, position = encode(outputs.events, position)
             file.write(b"\n".join([*lines, b""]))

@@ -6,7 +6,7 @@ its `cause`. Amounts are integers (see `values/amounts.py`), and times are secon
 To add an event, define it here and put it in `Fact` or `Decision`. mypy then points at each place that must handle it.
 """
 
-from typing import Literal, NotRequired, TypedDict, get_args
+from typing import Literal, NotRequired, TypedDict, cast, get_args
 
 from .ids import GrantId, WorkloadId
 from .quota_specs import ObjectKind, Quotas, Taint, Toleration
@@ -421,3 +421,13 @@ Decision = (
 Event = Fact | Decision
 
 EVENT_TYPES: tuple[str, ...] = tuple(get_args(event.__annotations__["type"])[0] for event in get_args(Event))
+
+
+def workload_of(event: Event) -> WorkloadId | None:
+    """The workload that an event is about, if it is about one."""
+    return cast("WorkloadId | None", event.get("workload"))
+
+
+def applying(quotas: Quotas) -> QuotasApplied:
+    """The fact that these quota objects are applied."""
+    return cast(QuotasApplied, {"type": "quotas.applied", **quotas})

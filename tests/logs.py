@@ -11,7 +11,6 @@ from cohortq.events.codec import Position, decode, encode
 from cohortq.events.log import LOG_FORMAT
 from cohortq.projections.state.keyed_heap import KeyedHeap
 from cohortq.projections.state.quotas import Cohort
-from cohortq.services.lifecycle.reactions import record_fact
 from cohortq.services.passes.current import RULES
 from cohortq.services.simulation import Run, VirtualCluster
 
@@ -24,8 +23,7 @@ _ONLY_LOOKED_UP = {"used", "preferring"}
 
 def new_cluster(**options):
     virtual = VirtualCluster(now=BEGAN_AT, keep_events=True, **options)
-    with virtual.one_pass() as pass_:
-        record_fact(pass_, {"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "s1"})
+    virtual.record([{"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "s1"}])
     return virtual
 
 

@@ -69,7 +69,7 @@ class StoredNode(NamedTuple):
     labels: dict[str, str]
     taints: list[Taint]
     state: Literal["alive", "dead", "forgotten"]  # A forgotten node is known only to the grants that were on it.
-    cordons: dict[str, str]
+    cordons: dict[Literal["user", "node"], str]
     gpus_ever: int  # The most GPUs that it has had. Work may still run on one that it no longer offers.
     occupied_gpus: list[int]
 

@@ -61,8 +61,8 @@ class Cluster:
         self.ending: KeyedHeap[tuple[float, GrantId], Grant] = KeyedHeap()  # Those with a time limit, soonest first.
         self.deadlines: KeyedHeap[tuple[float, GrantId, DeadlinePurpose], Grant] = KeyedHeap()
 
-        # Not part of the state: it changes whenever a pass or a hypothesis edits the books, and so dates any cache.
-        self.books_version = 0
+        # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.
+        self.books_version: object = None
 
     def next_deadline(self) -> float | None:
         """When the scheduler must run a pass even if nothing arrives."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-K = TypeVar("K", bound=int | tuple[Any, ...])
+K = TypeVar("K", bound=int | tuple[float | str, ...])
 V = TypeVar("V")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ...events.ids import GrantId
 from ...events.quota_specs import Taint
@@ -61,7 +62,7 @@ class Node(Room):
     labels: dict[str, str]
     taints: list[Taint]
     alive: bool = True
-    cordons: dict[str, str] = field(default_factory=dict)  # The reason, by who set it.
+    cordons: dict[Literal["user", "node"], str] = field(default_factory=dict)  # The reason, by who set it.
     occupied: frozenset[int] = frozenset()  # GPUs that processes of others use.
     grants: dict[GrantId, None] = field(default_factory=dict)
     zero_resource_grants: int = 0  # How many of its grants ask for nothing.

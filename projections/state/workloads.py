@@ -202,6 +202,10 @@ class Workload:
             return self.waiting_tasks
         return max(0, min(self.waiting_tasks, self.throttle - self.granted))
 
+    @property
+    def is_throttled(self) -> bool:
+        return self.throttle is not None and self.granted >= self.throttle
+
     def attempts_of(self, index: int) -> AttemptCounts:
         return (self.attempt_counts and self.attempt_counts.get(index)) or AttemptCounts()
 

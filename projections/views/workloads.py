@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any, Literal, assert_never
 
 import orjson
 
 from ...events import log
 from ...events.values.arrays import Span, count_tasks
 from ..state.cluster import Cluster
+from ..state.waits import REASON_OF, own_waits
 from ..state.workloads import Grant, Workload
 from .records import RunRecord, Wait, WorkloadRecord
 
@@ -244,14 +245,23 @@ def shape_id(key: bytes) -> str:
 
 
 def _own_wait(record: WorkloadRecord, workload: Workload, cluster: Cluster) -> Wait:
-    """Why a workload waits that isn't in its queue's line, and so doesn't share the reason of its shape."""
-    if workload.on_hold and workload.waiting_tasks:
-        return {"reason": "held", "text": "It is held until it is released."}
-    if workload.blockers:
-        awaited = filter(None, map(cluster.workloads.get, record["submission"].get("after", ())))
-        first = next((each.label for each in awaited), None)
-        others = f" and {workload.blockers - 1:,} more" if workload.blockers > 1 else ""
-        return {"reason": "dependency", "text": f"Waits for {first}{others}." if first else "Waits for other jobs."}
-    if any(grant.awaiting_exit for grant in (workload.grants or {}).values()):
-        return {"reason": "nodes", "text": "Starts once the stopped work in its place has exited."}
-    return {"reason": None, "text": "About to start."}
+    """What a workload that isn't in its shape's line waits for."""
+    match wait := next(own_waits(workload), None):
+        case None:
+            return {"reason": None, "text": "About to start."}
+        case "hold":
+            text = "It is held until it is released."
+        case "dependency":
+            awaited = filter(None, map(cluster.workloads.get, record["submission"].get("after", ())))
+            first = next((each.label for each in awaited), None)
+            others = f" and {workload.blockers - 1:,} more" if workload.blockers > 1 else ""
+            text = f"Waits for {first}{others}." if first else "Waits for other jobs."
+        case "throttle":
+            text = f"It runs at most {workload.throttle} tasks at once."
+        case "lost_bundles":
+            text = "Waits for room for the bundles that it lost."
+        case "exit_of_others":
+            text = "Starts once the stopped work in its place has exited."
+        case _:
+            assert_never(wait)
+    return {"reason": REASON_OF[wait], "text": text}

@@ -8,12 +8,14 @@ from ...projections.state.parked import Parking
 from ...projections.state.workloads import Queue, Shape
 from ..placement.place import NodeRequest, ProposedPlacement, could_ever_place, node_request_of, place
 from .flavor_choice import Choice, choices
-from .hypothetical import WithoutGrants
+from .hypothetical import Hypothesis
 from .preemption import Preemptor, Victims, find_victims
 
 
 @dataclass(slots=True)
 class Fits:
+    """It can start, in these flavors and on these nodes, once any victims have been stopped."""
+
     choice: Choice
     node_request: NodeRequest | None  # None for external work.
     proposals: list[ProposedPlacement]
@@ -22,11 +24,14 @@ class Fits:
 
 @dataclass(slots=True)
 class Blocked:
+    """It lacks quota or room."""
+
     parking: Parking
-    choice: Choice | None = None  # Given if it could have its quota by preempting, and found no victims.
+    choice: Choice | None = None  # The quota to keep for it: given if it may preempt for that, but found no victims.
 
 
 def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
+    """Try the first workload of a shape in each choice of flavors, as if no other work waited."""
     lacks_quota: list[Choice] = []
     lacks_room: list[tuple[Choice, NodeRequest]] = []
     lacks_nodes = False
@@ -60,23 +65,25 @@ def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
 def _by_preempting(
     cluster: Cluster, queue: Queue, shape: Shape, choice: Choice, node_request: NodeRequest | None, for_room: bool
 ) -> Fits | None:
-    """To make room on nodes, all that it asks for counts as short."""
+    """Look for victims that let it start in these flavors. With `for_room`, any user of what it asks for may be one."""
     if not queue.preempts:
         return None
     charge = choice.option.charge
-    preemptor = Preemptor(shape.waiting.first(), queue, charge, choice.short, choice.short)
+    preemptor = Preemptor(cluster, shape.waiting.first(), queue, charge, choice.short, choice.short)
     if for_room:
         preemptor.short, preemptor.contended = charge, shape.charge(choice.option.flavors)
     if node_request:
         preemptor.has_room = lambda: place(cluster, node_request) is not None
-    victims = find_victims(cluster, preemptor)
+    victims = find_victims(preemptor)
     if not victims:
         return None
-    with WithoutGrants(victims):
+    with Hypothesis(cluster) as suppose:
+        suppose.remove(victims)
         return Fits(choice, node_request, (place(cluster, node_request) if node_request else None) or [], victims)
 
 
 def _blocked(queue: Queue, shape: Shape, lacks_quota: list[Choice], lacks_room: bool, lacks_nodes: bool) -> Blocked:
+    """Name what it lacks, and the changes that may bring that. `lacks_nodes` means that even empty ones won't do."""
     if not lacks_quota and not lacks_room:
         return Blocked(Parking("nodes", ("capacity",), never=True) if lacks_nodes else Parking("quota", never=True))
     wakes: list[Wake] = []

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, takewhile
@@ -23,7 +22,7 @@ from ..placement.place import (
     request_for_lost_bundles,
 )
 from .assess import Fits
-from .hypothetical import WithoutGrants, charged
+from .hypothetical import Hypothesis
 
 UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload for which no start time can be named.
 FOREIGN_RESERVATIONS = 8  # The oldest that bind other queues. The rest bind once they are among these.
@@ -36,13 +35,13 @@ class ReservedStart:
     """When the running work's time limits let the reserved workload start."""
 
     time: float
-    ended: list[Grant]  # By then.
+    ended: list[Grant]  # The grants that will have ended by then.
     spare: dict[Node, Room]  # What it leaves free then, on the nodes that it takes.
 
 
 @dataclass(eq=False)
 class Reservation:
-    """It holds for the books as they are, so it is made anew after they change."""
+    """The claim of a blocked workload, or of a group's lost bundles. It is valid only for the books as they are."""
 
     cluster: Cluster
     now: float
@@ -63,7 +62,7 @@ class Reservation:
         return None
 
     @property
-    def out_of_patience(self) -> bool:
+    def has_waited_long(self) -> bool:
         return self.now >= self.since + UNTIMED_PASSING_S
 
     @cached_property
@@ -90,11 +89,13 @@ class Reservation:
 
     @cached_property
     def start(self) -> ReservedStart | None:
+        """Its earliest start, by doubling and then bisecting how many ends it needs. None if limits give none."""
         ending = ((ends_at, grant) for (ends_at, _), grant in self.cluster.ending.in_order())
         ends: list[tuple[float, Grant]] = []
 
         def fits_after(count: int) -> bool:
-            with WithoutGrants(grant for _, grant in ends[:count]):
+            with Hypothesis(self.cluster) as suppose:
+                suppose.remove(grant for _, grant in ends[:count])
                 return self.fits()
 
         too_few = 0
@@ -105,27 +106,28 @@ class Reservation:
                 return None
         enough = bisect_left(range(len(ends)), True, lo=too_few, key=fits_after)
         time = max(self.now, ends[enough - 1][0]) if enough else self.now
-        with WithoutGrants(grant for _, grant in takewhile(lambda end: end[0] <= time, chain(ends, ending))) as gone:
+        with Hypothesis(self.cluster) as suppose:
+            suppose.remove(grant for _, grant in takewhile(lambda end: end[0] <= time, chain(ends, ending)))
             if (found := self._propose()) is None:
                 return None
             node_request, proposals = found
             spare = {proposal.node: proposal.node.copy() for proposal in proposals}
             for proposal, bundle in zip(proposals, node_request.bundles if node_request else (), strict=True):
                 spare[proposal.node].take(bundle, proposal.devices)
-            return ReservedStart(time, list(gone.grants), spare)
+            return ReservedStart(time, list(suppose.removed), spare)
 
-    def needs(self, node: Node) -> bool:
+    def could_use(self, node: Node) -> bool:
         return any(node_request.could_use(node) for _, node_request in self.alternatives if node_request)
 
     def leaves_open(self, node: Node, shape: Shape) -> bool:
-        """Whether a passer can surely have this node."""
+        """Whether work of this shape can take room on the node and surely not delay it."""
         if self.start is None:
-            return not self.needs(node)
+            return not self.could_use(node)
         return node not in self.start.spare or self.start.spare[node].fits(shape.request)
 
     def is_delayed_by(self, shape: Shape, fits: Fits, proposals: Sequence[ProposedPlacement]) -> bool:
         assert shape.queue
-        if not (self.cluster.ending or self.out_of_patience or self.fits_now):
+        if not (self.cluster.ending or self.has_waited_long or self.fits_now):
             return False  # No start time can be named, as nothing that runs has a limit.
         own = shape.queue is self.queue
         entitled = any(self.queue.fits_own_quota(charge) for charge, _ in self.alternatives)
@@ -141,45 +143,48 @@ class Reservation:
         if not (self.fits_now or takes_quota or (proposals and not self.lacks_room.isdisjoint(shape.request))):
             return False
         if self.start is None:
-            return self.out_of_patience and (takes_quota or any(self.needs(proposal.node) for proposal in proposals))
+            return self.has_waited_long and (
+                takes_quota or any(self.could_use(proposal.node) for proposal in proposals)
+            )
         if self.now + shape.requirements.get("time_s", inf) <= self.start.time:
             return False
-        with WithoutGrants(self.start.ended), charged(shape.queue, charge), _taken(shape, proposals):
+        with Hypothesis(self.cluster) as suppose:
+            suppose.remove(self.start.ended)
+            suppose.charge(shape.queue, charge)
+            _take_room(suppose, shape, proposals)
             return not self.fits()
 
     def _has_room_after_its_own_work(self, shape: Shape, proposals: Sequence[ProposedPlacement]) -> bool:
-        """It must outwait its own queue's work anyway, so the room that this will leave needn't be held."""
-        with _taken(shape, proposals), WithoutGrants() as gone:
+        """Whether the nodes would hold it beside the passer, once its own queue's work has ended.
+
+        It lacks quota until then in any case, so no other room has to be kept for it.
+        """
+        with Hypothesis(self.cluster) as suppose:
+            _take_room(suppose, shape, proposals)
             own_work = iter(self.queue.grants.values())
             while self._propose(quota_too=False) is None:
                 if (grant := next(own_work, None)) is None:
                     return False
-                gone.lift(grant)
+                suppose.remove([grant])
         return True
 
 
-@contextmanager
-def _taken(shape: Shape, proposals: Sequence[ProposedPlacement]) -> Iterator[None]:
+def _take_room(suppose: Hypothesis, shape: Shape, proposals: Sequence[ProposedPlacement]) -> None:
     for proposal, bundle in zip(proposals, shape.bundles, strict=False):
-        proposal.node.take(bundle, proposal.devices)
-    try:
-        yield
-    finally:
-        for proposal, bundle in zip(proposals, shape.bundles, strict=False):
-            proposal.node.take(bundle, proposal.devices, -1)
+        suppose.take(proposal.node, bundle, proposal.devices)
 
 
 class Reservations:
-    """The reservations in force. Call `forget` whenever the books change."""
+    """The reservations in force. Each is worked out when it is first needed, and again once the books have changed."""
 
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now = cluster, now
         self._known: dict[Shape | Grant, Reservation] = {}
-
-    def forget(self) -> None:
-        self._known.clear()
+        self._books_version = cluster.books_version
 
     def of(self, holder: Shape | Grant) -> Reservation:
+        if self._books_version is not self.cluster.books_version:
+            self._books_version, self._known = self.cluster.books_version, {}
         if holder not in self._known:
             cluster, queue = self.cluster, holder.queue
             assert queue
@@ -202,7 +207,10 @@ class Reservations:
         return self._known[holder]
 
     def binding(self, shape: Shape, passing: bool, preempting: bool) -> Iterator[Reservation]:
-        """Those of lost bundles, its own queue's if it is passing, and other queues' that are older than its own."""
+        """The reservations that a shape must not delay.
+
+        They are those of lost bundles, its own queue's if it is passing, and other queues' that are older than its own.
+        """
         queue, cluster = shape.queue, self.cluster
         assert queue
         for grant in cluster.incomplete_groups.values():
@@ -220,7 +228,7 @@ class Reservations:
 def placements_clear_of(
     cluster: Cluster, shape: Shape, fits: Fits, reservations: Sequence[Reservation]
 ) -> list[ProposedPlacement] | Reservation:
-    """Sites that delay none of the reservations, or else one that stands in the way."""
+    """Placements that delay none of the reservations, or else the reservation that stands in the way."""
     proposals = fits.proposals
     avoided: list[Reservation] = []
     while delayed := next((each for each in reservations if each.is_delayed_by(shape, fits, proposals)), None):
@@ -230,7 +238,7 @@ def placements_clear_of(
         node_request = fits.node_request._replace(
             only_if=lambda node: all(each.leaves_open(node, shape) for each in avoided)
         )
-        _ = delayed.start  # Worked out now, as it tries things on the nodes that placement is about to walk.
+        _ = delayed.start  # Work it out first, as that edits the index of nodes which `place` walks.
         if not (elsewhere := place(cluster, node_request)):
             return delayed
         proposals = elsewhere

@@ -10,21 +10,25 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import FlavorOption, FlavorResource
 from ...projections.state.workloads import Queue, Workload
 from ..placement.flavors import COMBINATIONS_TRIED, options_by_group
-from .hypothetical import WithoutGrants
+from .hypothetical import Hypothesis
 from .preemption import Preemptor, find_victims
 
-FIT, RECLAIM, PREEMPT, BLOCKED, NO = range(5)  # The grades of a resource in a flavor, from best to worst.
+# The grades of a resource in a flavor, from best to worst: it is free, can be taken back from a borrower, can be taken
+# from the queue's own work, may be preempted for but has no victim now, or may not be preempted for.
+FIT, RECLAIM, PREEMPT, BLOCKED, NO = range(5)
 
 
 class Choice(NamedTuple):
+    """An option of flavors, and how it stands with the quotas now."""
+
     option: FlavorOption
     possible: bool = True  # No resource has the grade NO.
     level: int = 0  # The height of the cohort that it borrows from.
-    short: tuple[FlavorResource, ...] = ()
+    short: tuple[FlavorResource, ...] = ()  # The quotas of which too little is free.
 
 
 def choices(cluster: Cluster, queue: Queue, workload: Workload) -> Iterator[Choice]:
-    """The first is the choice by quota alone. The rest matter when no node has room in that one's flavors."""
+    """The flavors to try, best first. The first is Kueue's choice, and the rest serve if no node has room in it."""
     groups = options_by_group(cluster, queue, workload.shape)
     if len(groups) == 1:
         return _ranked(cluster, queue, workload, groups[0])
@@ -65,7 +69,7 @@ def _ranked(cluster: Cluster, queue: Queue, workload: Workload, options: list[Fl
 
 
 def _badness(queue: Queue, grade: int, level: int) -> tuple[float, int, int]:
-    """By grade and then level, or by level first if the queue would rather preempt than borrow."""
+    """A sort key: by grade and then level, or by level first if the queue would rather preempt than borrow."""
     if not queue.spec["preemption_over_borrowing"]:
         return 0, grade, level
     return level if grade <= PREEMPT else inf, grade, level
@@ -74,7 +78,7 @@ def _badness(queue: Queue, grade: int, level: int) -> tuple[float, int, int]:
 def _grade(
     cluster: Cluster, queue: Queue, workload: Workload, flavor_resource: FlavorResource, amount: int
 ) -> tuple[int, int]:
-    """The grade and level of one resource."""
+    """How a queue could get an amount of one resource, and the height of the cohort that it would borrow from."""
     lender, spec = queue.lender(flavor_resource, amount), queue.spec
     if amount <= queue.free(flavor_resource):
         return FIT, lender.height
@@ -82,10 +86,11 @@ def _grade(
     if not (amount <= queue.quota.get(flavor_resource, 0) or lender.parent or preempts_to_borrow):
         return NO, lender.height
     victims = find_victims(
-        cluster, Preemptor(workload, queue, {flavor_resource: amount}, (flavor_resource,), (flavor_resource,))
+        Preemptor(cluster, workload, queue, {flavor_resource: amount}, (flavor_resource,), (flavor_resource,))
     )
     if not victims:
         return BLOCKED, lender.height
-    with WithoutGrants(victims):
+    with Hypothesis(cluster) as suppose:
+        suppose.remove(victims)
         own = any(victim.queue is queue for victim in victims)
         return PREEMPT if own else RECLAIM, queue.lender(flavor_resource, amount).height

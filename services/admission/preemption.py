@@ -10,30 +10,33 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import Charge, Cohort, FlavorResource, Member
 from ...projections.state.workloads import Grant, Queue, Workload
 from .fair_share import borrows, is_over, share
-from .hypothetical import WithoutGrants, charged
+from .hypothetical import Hypothesis
 
 Victims = dict[Grant, str]  # Each with the rule that allows it.
 
 
 @dataclass(slots=True)
 class Preemptor:
+    """A workload that looks for victims, and what they must free."""
+
+    cluster: Cluster
     workload: Workload
     queue: Queue
-    request: Charge  # The part that quotas limit.
-    short: Collection[FlavorResource]  # The part of that which it lacks.
-    contended: Collection[FlavorResource]  # A victim uses some of these.
+    request: Charge  # The quota that it asks for,
+    short: Collection[FlavorResource]  # and the part of which too little is free.
+    contended: Collection[FlavorResource]  # Only work that uses some of these can be a victim.
     has_room: Callable[[], bool] = lambda: True
 
     def fits(self) -> bool:
         return self.queue.fits(self.request) and self.has_room()
 
 
-def find_victims(cluster: Cluster, preemptor: Preemptor) -> Victims:
-    """Empty if no allowed victims would let the claim start."""
+def find_victims(preemptor: Preemptor) -> Victims:
+    """The grants that must stop for it to start. It is empty if no victims that the rules allow would be enough."""
     queues = _queues_with_candidates(preemptor) if preemptor.queue.preempts else None
     if not queues:
         return {}
-    return (_by_shares if cluster.quotas.fair_sharing else _by_priority)(preemptor, queues)
+    return (_by_shares if preemptor.cluster.quotas.fair_sharing else _by_priority)(preemptor, queues)
 
 
 def _queues_with_candidates(preemptor: Preemptor) -> list[Queue]:
@@ -48,7 +51,7 @@ def _queues_with_candidates(preemptor: Preemptor) -> list[Queue]:
 
 
 def _candidates(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
-    """In victim order, and only as they are read, so that a few victims cost little however much runs."""
+    """A queue's grants that it may preempt, in victim order. Lazily, so that a few cost little however much runs."""
     ours, spec = preemptor.workload.shape.priority, preemptor.queue.spec
     policy = spec["within_queue"] if queue is preemptor.queue else spec["reclaim"]
     for grant in queue.in_victim_order() if policy != "Never" else ():
@@ -74,22 +77,24 @@ def _sides(ours: Queue, theirs: Queue) -> tuple[list[Member], list[Member]]:
 
 
 def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
+    """Choose victims as Kueue does with no fair sharing: borrowers first, and then by priority and age."""
     ours, spec = preemptor.queue, preemptor.queue.spec
     sides = {queue: _sides(ours, queue) for queue in queues}
 
-    def counts(queue: Queue) -> bool:
+    def is_borrower(queue: Queue) -> bool:
         return all(is_over(member, preemptor.short) for member in sides[queue][1])
 
-    queues = list(filter(counts, queues))
-    with charged(ours, preemptor.request):
+    queues = list(filter(is_borrower, queues))
+    with Hypothesis(preemptor.cluster) as suppose:
+        suppose.charge(ours, preemptor.request)
         outranked = {q for q in queues if any(not is_over(member, preemptor.request) for member in sides[q][0])}
 
     def order(grant: Grant) -> tuple[bool, tuple[bool, int, int]]:
         return grant.queue not in outranked, _victim_order(preemptor, grant)
 
     def rule(queue: Queue, borrowing: bool, grant: Grant) -> str | None:
-        """Once it allows none, it allows no later one of that queue."""
-        if not counts(queue):
+        """The rule that allows this victim. If none does, none allows a later one of that queue either."""
+        if not is_borrower(queue):
             return None
         if queue is ours:
             return "withinClusterQueue"
@@ -105,13 +110,13 @@ def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
 
         rules = {}
         lines = [takewhile(partial(rule, queue, borrowing), _candidates(preemptor, queue)) for queue in queues]
-        with WithoutGrants() as gone:
+        with Hypothesis(preemptor.cluster) as suppose:
             for grant in merge(*lines, key=order):
                 if grant.queue and (allowed_by := rule(grant.queue, borrowing, grant)):
-                    gone.lift(grant)
+                    suppose.remove([grant])
                     rules[grant] = allowed_by
                     if enough():
-                        return {victim: rules[victim] for victim in gone.keep_only_needed(enough)}
+                        return {victim: rules[victim] for victim in suppose.keep_only_needed(enough)}
         return {}
 
     if not spec["borrow_within_cohort"]:
@@ -126,23 +131,25 @@ def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
 
 
 def _by_shares(preemptor: Preemptor, queues: list[Queue]) -> Victims:
+    """Choose victims as Kueue does with fair sharing: from whoever has the highest share."""
     rules = {}
-    with WithoutGrants() as gone:
+    with Hypothesis(preemptor.cluster) as suppose:
         for grant, rule in _fair_victims(preemptor, queues):
-            gone.lift(grant)
+            suppose.remove([grant])
             rules[grant] = rule
             if preemptor.fits():
-                return {victim: rules[victim] for victim in gone.keep_only_needed(preemptor.fits)}
+                return {victim: rules[victim] for victim in suppose.keep_only_needed(preemptor.fits)}
     return {}
 
 
 def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[Grant, str]]:
-    """Shares are taken afresh for each victim, with the request counted as used and the earlier victims gone."""
+    """Victims in order. Shares are taken afresh for each, with the request as used and the earlier victims gone."""
     ours = preemptor.queue
     lines = {queue: _candidates(preemptor, queue) for queue in queues}
     upcoming = {queue: next(line) for queue, line in lines.items()}
     set_aside: dict[Queue, Grant] = {}  # The first of each queue that the first rule spared.
-    with charged(ours, preemptor.request):
+    with Hypothesis(preemptor.cluster) as suppose:
+        suppose.charge(ours, preemptor.request)
         reclaiming = not is_over(ours, preemptor.short)
 
     def take(queue: Queue) -> Grant:
@@ -159,7 +166,8 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
             our_share = share(our_side[-1])
             while queue in upcoming:
                 grant = take(queue)
-                with WithoutGrants([grant]):
+                with Hypothesis(preemptor.cluster) as suppose:
+                    suppose.remove([grant])
                     if our_share <= share(their_side[-1]):
                         return grant, "LessThanOrEqualToFinalShare"
                 set_aside.setdefault(queue, grant)
@@ -174,7 +182,8 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
 
     for next_victim in (leaves_them_no_worse_off, takes_from_the_better_off):
         while True:
-            with charged(ours, preemptor.request):
+            with Hypothesis(preemptor.cluster) as suppose:
+                suppose.charge(ours, preemptor.request)
                 victim = next_victim()
             if victim is None:
                 break
@@ -182,7 +191,10 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
 
 
 def _highest_share(preemptor: Preemptor, member: Member, firsts: dict[Queue, Grant]) -> Queue | None:
-    """Go down to the child with the highest share that still has candidates. On a tie, a cohort goes first."""
+    """The queue to take from next: at each level, the child with the highest share that still has candidates.
+
+    On a tie, a cohort goes first.
+    """
     if isinstance(member, Queue):
         return member if member in firsts else None
     assert isinstance(member, Cohort)

@@ -8,7 +8,7 @@ from .fair_share import borrows
 
 
 class VictimPrecheck:
-    """What it has looked up holds until the next event."""
+    """Remembers which queues of each tree borrow, until the next event is logged."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._seq = cluster, 0

@@ -1,58 +1,71 @@
 """A cycle's heads, and the order in which they get their turn."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 
+from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import Member
 from ...projections.state.workloads import Queue, QueuePosition, Shape, Tree
 from ..admission.assess import Blocked, Fits
 from ..admission.fair_share import Share, is_over, share
-from ..admission.hypothetical import charged
+from ..admission.hypothetical import Hypothesis
 
 
 @dataclass(slots=True, eq=False)
 class Head:
+    """The shape that a queue puts forward in a cycle."""
+
     queue: Queue
     shape: Shape
     queue_position: QueuePosition
     cause: int
-    verdict: Fits | Blocked
-    passing: bool = False  # In Backfill, it isn't the first that could fit.
-    asleep: bool = False  # It can't fit, and only spends its queue's turn.
+    assessment: Fits | Blocked
+    passing: bool = False  # In Backfill, it would pass the queue's first shape, which is blocked.
+    asleep: bool = False  # It can't fit, and only spends its queue's turn. See `skipped_turns.py`.
+    _assessed_at: QueuePosition | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._assessed_at = self.shape.queue_position
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether its shape has another first workload than when it was assessed."""
+        return self.shape.queue_position != self._assessed_at and not self.asleep
 
     def precedence(self) -> tuple[int, QueuePosition]:
-        return self.verdict.choice.level if self.verdict.choice else 0, self.queue_position
+        return self.assessment.choice.level if self.assessment.choice else 0, self.queue_position
 
 
-# Each member's pick, and how it stands with it. Both hold until a head below that member has its turn.
-_Standings = dict[Member, tuple[tuple[bool, Share, QueuePosition], Head]]
+# For each queue or cohort, the head that it would send and that head's sort key. Both hold until a head below it has
+# had its turn.
+_Fairness = dict[Member, tuple[tuple[bool, Share, QueuePosition], Head]]
 
 
-def in_order(heads: list[Head], fair_sharing: bool) -> Iterator[Head]:
-    """Who borrows least goes first. With fair sharing, each next head is picked afresh, after the last one's turn."""
-    if not fair_sharing:
+def in_order(cluster: Cluster, heads: list[Head]) -> Iterator[Head]:
+    """The heads, those that borrow least first. With fair sharing, each is picked only after the last one's turn."""
+    if not cluster.quotas.fair_sharing:
         yield from sorted(heads, key=Head.precedence)
         return
     by_tree: dict[Tree, list[Head]] = {}
     for head in heads:
         by_tree.setdefault(head.queue.tree, []).append(head)
-    standings: _Standings = {}
-    picks = {tree: _fairest(tree.root, its_heads, standings) for tree, its_heads in by_tree.items()}
+    fairness: _Fairness = {}
+    picks = {tree: _fairest(cluster, tree.root, its_heads, fairness) for tree, its_heads in by_tree.items()}
     while picks:
         tree = min(picks, key=lambda tree: picks[tree].precedence())
         yield (head := picks.pop(tree))
         by_tree[tree].remove(head)
-        if isinstance(head.verdict, Fits) and head.verdict.victims:
-            standings.clear()
+        if isinstance(head.assessment, Fits) and head.assessment.victims:
+            fairness.clear()
         for member in head.queue.lineage():
-            standings.pop(member, None)
+            fairness.pop(member, None)
         if by_tree[tree]:
-            picks[tree] = _fairest(tree.root, by_tree[tree], standings)
+            picks[tree] = _fairest(cluster, tree.root, by_tree[tree], fairness)
 
 
-def _fairest(member: Member, heads: list[Head], standings: _Standings) -> Head:
-    """Each cohort picks among its children's picks."""
+def _fairest(cluster: Cluster, member: Member, heads: list[Head], fairness: _Fairness) -> Head:
+    """The head below a member that goes first. Each cohort chooses among the choices of its children."""
     if len(heads) == 1:
         return heads[0]
     by_child: dict[Member, list[Head]] = {}
@@ -61,13 +74,15 @@ def _fairest(member: Member, heads: list[Head], standings: _Standings) -> Head:
         while child.parent and child.parent is not member:
             child = child.parent
         by_child.setdefault(child, []).append(head)
-    for child in by_child.keys() - standings.keys():
-        pick = _fairest(child, by_child[child], standings)
-        standings[child] = _standing(child, pick), pick
-    return min(map(standings.__getitem__, by_child), key=itemgetter(0))[1]
+    for child in by_child.keys() - fairness.keys():
+        pick = _fairest(cluster, child, by_child[child], fairness)
+        fairness[child] = _fairness(cluster, child, pick), pick
+    return min(map(fairness.__getitem__, by_child), key=itemgetter(0))[1]
 
 
-def _standing(child: Member, pick: Head) -> tuple[bool, Share, QueuePosition]:
-    request = pick.verdict.choice.option.charge if pick.verdict.choice else {}
-    with charged(pick.queue, request):
+def _fairness(cluster: Cluster, child: Member, pick: Head) -> tuple[bool, Share, QueuePosition]:
+    """A sort key: with the head admitted, whether the child would borrow, then its share, then the head's age."""
+    request = pick.assessment.choice.option.charge if pick.assessment.choice else {}
+    with Hypothesis(cluster) as suppose:
+        suppose.charge(pick.queue, request)
         return is_over(child, request), share(child), pick.queue_position

@@ -1,6 +1,7 @@
 """As in Kueue, a workload that can't fit spends its queue's turn in a cycle, which lets other queues go first.
 
-Parking saves those tries. So where the BestEffortFIFO queues of a tree compete, the turns are taken without them.
+We park such workloads and don't try them again, which would lose that effect. So where the BestEffortFIFO queues of a
+tree compete, the first parked workloads of each still take a turn, in which nothing is logged.
 """
 
 from collections import Counter
@@ -19,13 +20,13 @@ SKIPPED_TURNS = 8  # Only so many of a queue's first workloads take one.
 class SkippedTurns:
     def __init__(self, pass_: Pass) -> None:
         self._pass = pass_
-        # Both hold until the next admission.
+        # Caches, which are valid until the next admission.
         self._admissions = 0
         self._sleepers: dict[tuple[Queue, Shape | None], list[tuple[QueuePosition, Shape]]] = {}
         self._verdicts: dict[Shape, Fits | Blocked] = {}
 
     def heads(self, rivals: dict[Queue, Shape]) -> Iterator[Head]:
-        """The sleeping workloads whose turn comes before that of these shapes."""
+        """The parked workloads that take their queue's turn in this cycle, as they are ahead of its awake shape."""
         pass_ = self._pass
         if len(rivals) < 2 or not pass_.agenda.tried_up_to:
             return
@@ -48,7 +49,7 @@ class SkippedTurns:
                     self._verdicts[shape] = assess(pass_.cluster, queue, shape)
                 verdict = self._verdicts[shape]
                 return (
-                    Head(queue, shape, queue_position, pass_.cause, verdict, asleep=True)
+                    Head(queue, shape, queue_position, pass_.last_fact, verdict, asleep=True)
                     if isinstance(verdict, Blocked)
                     else None
                 )

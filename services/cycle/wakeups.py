@@ -42,7 +42,7 @@ class _WakeRound:
             agenda.wake(shape, cause)
 
     def wake_those_that_can(self, shapes: Iterable[Shape], cause: int) -> None:
-        """Those that may have a victim now, and those that are only held back."""
+        """Of these shapes, wake those that may have a victim now, and those that were only held back for others."""
         agenda = self.pass_.agenda
         held_back: dict[Queue, list[Shape]] = {}
         for shape in shapes:
@@ -65,11 +65,11 @@ class _WakeRound:
     def log(self, unshielded: dict[Tree, int]) -> None:
         causes = unshielded | self.causes
         for tree in sorted(causes, key=lambda tree: (tree.root.name, tree.root.height)):
-            self.pass_.cause, queues = causes[tree], sorted(self.queues.get(tree, ()))
+            queues = sorted(self.queues.get(tree, ()))
             event: CohortRequeued = {"type": "cohort.requeued", "cohort": tree.root.name, "queues": queues}
             if tree in unshielded:
                 event["clears_shields"] = True
-            self.pass_.record(event)
+            self.pass_.because_of(causes[tree]).decide(event)
 
 
 def wake_parked(pass_: Pass) -> None:
@@ -109,7 +109,10 @@ def wake_parked(pass_: Pass) -> None:
 
 
 def wake_after_admissions(pass_: Pass) -> bool:
-    """Called when the cycles rest, so that a burst of admissions costs one retry. Says if there is more to do."""
+    """Wake what this pass's admissions can help, and say whether there is any.
+
+    It is called only when the cycles rest, so that a burst of admissions costs one more try and not one each.
+    """
     admitted, pass_.triggers.admitted, round_ = pass_.triggers.admitted, {}, _WakeRound(pass_)
     for queue, cause in _peers(admitted):
         round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
@@ -120,7 +123,7 @@ def wake_after_admissions(pass_: Pass) -> bool:
 
 
 def _offer_room(round_: _WakeRound) -> None:
-    """Whole trees are offered it, as the order of their queues depends on each other's use."""
+    """Wake the next few trees that could use the freed room. A tree's queues compete, so they wake together."""
     agenda, queues = round_.pass_.agenda, 0
     if agenda.unoffered and agenda.has_room_for_any(round_.pass_.cluster.waiting.parked["nodes"]):
         cause = min(agenda.room.values())
@@ -143,7 +146,7 @@ def _trees_with_a_use_for_room(cluster: Cluster, agenda: Agenda) -> Iterator[Tre
 
 
 def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
-    """As a cycle would serve them: reservations that bind others, then those within their quota, then by rank."""
+    """The queues that want room, as a cycle would serve them: by reservation, within quota, then by position."""
 
     def borrows(queue: Queue, shape: Shape) -> bool:
         groups = options_by_group(cluster, queue, shape)

@@ -1,19 +1,20 @@
-"""Why a workload waits."""
+"""Why a workload waits: the reason that the scheduler logged, and all that would have to change for it to start."""
 
-from typing import TypedDict
+from typing import TypedDict, assert_never
 
 from ...events import log
 from ...events.ids import WorkloadId
 from ...events.values.amounts import format_amounts
 from ...projections.state.cluster import Cluster
-from ...projections.state.workloads import Shape
+from ...projections.state.waits import wait_reason
+from ...projections.state.workloads import Shape, Workload
 from .findings import Obstacle
 from .obstacles import obstacles, queue_trouble
 from .shortages import impossibility
 
 
 class Explanation(TypedDict):
-    reason: log.Reason | None  # That of the first obstacle.
+    reason: log.Reason | None  # As the log has it. The first obstacle has this reason too.
     text: str
     obstacles: list[Obstacle]
 
@@ -24,18 +25,30 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
         ended = cluster.ended.get(workload_id)
         text = f"It has ended: {ended.outcome}." if ended else "It is not in the cluster."
         return {"reason": None, "text": text, "obstacles": []}
-    found = obstacles(cluster, workload)
-    if not found:
-        stops = [grant.stopped for grant in (workload.grants or {}).values()]
-        text = f"It was stopped ({stops[0]}), and is exiting." if stops and all(stops) else "It is running."
-        return {"reason": None, "text": text, "obstacles": []}
-    if parking := workload.shape.parking if workload.turn else None:
-        found.sort(key=lambda obstacle: obstacle["reason"] != parking.reason)
-    return {"reason": found[0]["reason"], "text": " ".join(each["text"] for each in found), "obstacles": found}
+    if (reason := wait_reason(workload)) is None:
+        return {"reason": None, "text": _progress(workload), "obstacles": []}
+    found = sorted(obstacles(cluster, workload), key=lambda obstacle: obstacle["reason"] != reason)
+    if not found or found[0]["reason"] != reason:
+        # What stopped its last try has gone since, or it could preempt its way past that once the rest is gone.
+        text = f"At its last try: {summary(cluster, workload.shape)}"
+        found.insert(0, {"reason": reason, "text": text, "wakes": "its next try", "from_last_try": True})
+    return {"reason": reason, "text": " ".join(each["text"] for each in found), "obstacles": found}
+
+
+def _progress(workload: Workload) -> str:
+    """What a workload that waits for nothing is doing."""
+    grants = (workload.grants or {}).values()
+    if not grants:
+        return "It is yet to be tried."
+    if all(stops := [grant.stopped for grant in grants]):
+        return f"It was stopped ({stops[0]}), and is exiting."
+    if workload.shape.two_phase and any(grant.bundles_in("placed") for grant in grants):
+        return "It is admitted, and its nodes are preparing."
+    return "It is running."
 
 
 def summary(cluster: Cluster, shape: Shape) -> str:
-    """One line on why a parked shape waits. It holds no figure that another job's start or end would change."""
+    """One line on why a shape is parked. It is stored, so it has no figure that other jobs' starts and ends change."""
     parking, asked = shape.parking, format_amounts(shape.request)
     if parking is None:
         return ""
@@ -52,3 +65,5 @@ def summary(cluster: Cluster, shape: Shape) -> str:
             return f"Waits for room in {cluster.workloads[shape.requirements['group']].label}."
         case "held" | "dependency":
             return queue_trouble(cluster, shape) or ""
+        case _:
+            assert_never(parking.reason)

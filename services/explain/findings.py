@@ -27,6 +27,7 @@ class Obstacle(TypedDict):
     text: str
     wakes: str  # What would lift it.
     never: NotRequired[bool]  # No job's end can lift it.
+    from_last_try: NotRequired[bool]  # The log names it, but it will go by itself once the other obstacles have.
     flavor: NotRequired[str]
     resource: NotRequired[str]
     workloads: NotRequired[list[str]]  # Those that it waits for, or behind.

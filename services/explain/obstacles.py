@@ -1,35 +1,33 @@
-"""What stands between a workload and its start, in words and numbers. Every check is the cycle's own."""
+"""What stands between a workload and its start, in words and numbers. The checks are the cycle's own."""
 
 from collections.abc import Iterator
-from itertools import takewhile
+from typing import assert_never
 
 from ...events.values.amounts import format_amounts
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import room_of
-from ...projections.state.workloads import Grant, Queue, Shape, Workload
+from ...projections.state.waits import REASON_OF, OwnWait, own_waits
+from ...projections.state.workloads import Queue, Shape, Workload
 from ..admission.assess import assess
-from ..admission.backfill import Reservation, Reservations, placements_clear_of
-from ..admission.hypothetical import WithoutGrants
-from ..cycle.head_order import Head, in_order
+from ..admission.backfill import Reservation, Reservations
+from ..admission.hypothetical import Hypothesis
+from ..cycle.head_order import Head
+from ..cycle.turns import HeldBack, Outrun, incomplete_groups_ahead, take_turns
 from ..lifecycle.groups import placement_in_group, usable_bundles
 from ..placement.place import request_for_lost_bundles
-from .counterfactual import assess_without, is_throttled
+from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
 from .shortages import no_room, room_lacking, shortages
 
 
-def obstacles(cluster: Cluster, workload: Workload) -> list[Obstacle]:
+def obstacles(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
     """All that keeps its next task from starting."""
-    shape = workload.shape
-    if not workload.waiting_tasks:
-        return [each for grant in (workload.grants or {}).values() for each in _of_grant(cluster, grant)][:1]
-    found = list(_of_workload(cluster, workload))
-    if "group" in shape.requirements:
-        found += _in_group(cluster, shape)
-    else:
-        found += _in_queue(cluster, workload)
-    return found or [{"reason": "order", "text": "It fits, and is yet to be tried.", "wakes": "the next pass"}]
+    for wait in own_waits(workload):
+        yield _own(cluster, workload, wait)
+    if workload.waiting_tasks:
+        in_group = "group" in workload.shape.requirements
+        yield from _in_group(cluster, workload.shape) if in_group else _in_queue(cluster, workload)
 
 
 def _in_queue(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
@@ -46,6 +44,7 @@ def _in_queue(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
 
 
 def queue_trouble(cluster: Cluster, shape: Shape) -> str | None:
+    """Why its queue admits nothing, if that is so."""
     name = shape.requirements["queue"]
     if (local := cluster.quotas.local_queues.get(name)) and local["stop"] != "None":
         return f"The local queue {name} has the stop policy {local['stop']}."
@@ -54,29 +53,28 @@ def queue_trouble(cluster: Cluster, shape: Shape) -> str | None:
     return f"The queue {shape.queue.name} {shape.queue.inactive}." if shape.queue.inactive else None
 
 
-def _of_workload(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
-    if workload.on_hold:
-        yield {"reason": "held", "text": "It is on hold.", "wakes": f"`cohortq release {workload.id}`"}
-    if workload.blockers:
-        before = [each for each in cluster.workloads.values() if each.dependants and workload.id in each.dependants]
-        text = f"It runs after {listed(each.label for each in before)}."
-        yield {"reason": "dependency", "text": text, "wakes": "their success", "workloads": [w.id for w in before]}
-    if is_throttled(workload):
-        text = f"It runs at most {workload.throttle} tasks at once."
-        yield {"reason": "held", "text": text, "wakes": "the end of one of its tasks", "workloads": [workload.id]}
-
-
-def _of_grant(cluster: Cluster, grant: Grant) -> Iterator[Obstacle]:
-    if grant.stopped:
-        return
-    if grant.id in cluster.incomplete_groups:
-        lost = no_room(cluster, request_for_lost_bundles(cluster, grant))
-        yield {**lost, "text": f"It lost {len(grant.lost_bundles())} of its bundles. {lost['text']}"}
-    elif grant.awaiting_exit:
-        text = "It is admitted, and waits for stopped work to exit."
-        yield {"reason": "nodes", "text": text, "wakes": "that exit, within its grace period"}
-    elif grant.shape.two_phase and grant.bundles_in("placed"):
-        yield {"reason": "nodes", "text": "It is admitted, and its nodes are preparing.", "wakes": "their answers"}
+def _own(cluster: Cluster, workload: Workload, wait: OwnWait) -> Obstacle:
+    reason = REASON_OF[wait]
+    match wait:
+        case "hold":
+            return {"reason": reason, "text": "It is on hold.", "wakes": f"`cohortq release {workload.id}`"}
+        case "dependency":
+            before = [each for each in cluster.workloads.values() if each.dependants and workload.id in each.dependants]
+            text = f"It runs after {listed(each.label for each in before)}."
+            return {"reason": reason, "text": text, "wakes": "their success", "workloads": [w.id for w in before]}
+        case "throttle":
+            text = f"It runs at most {workload.throttle} tasks at once."
+            return {"reason": reason, "text": text, "wakes": "the end of one of its tasks", "workloads": [workload.id]}
+        case "exit_of_others":
+            text = "It is admitted, and waits for stopped work to exit."
+            return {"reason": reason, "text": text, "wakes": "that exit, within its grace period"}
+        case "lost_bundles":
+            grant = workload.own_grant()
+            assert grant
+            lost = no_room(cluster, request_for_lost_bundles(cluster, grant))
+            return {**lost, "text": f"It lost {len(grant.lost_bundles())} of its bundles. {lost['text']}"}
+        case _:
+            assert_never(wait)
 
 
 def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
@@ -112,9 +110,10 @@ def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
 
 
 def _behind(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | None:
+    """In StrictFIFO, the work that must start before it can have a turn."""
     if queue.spec["strategy"] != "StrictFIFO":
         return None
-    ahead = [cluster.workloads[group.workload] for group in cluster.incomplete_groups.values() if group.queue is queue]
+    ahead = incomplete_groups_ahead(cluster, queue)
     if queue.line and queue.line.first_key() < _position_of(workload):
         ahead.append(queue.line.first().waiting.first())
     if not ahead:
@@ -123,39 +122,29 @@ def _behind(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | No
 
 
 def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[Obstacle]) -> Obstacle | None:
-    """For whom it would be kept waiting even with the quota that it lacks. New room may change any reservation."""
-    shape = workload.shape
-    if not all("resource" in each for each in lacks):
-        return None
-    with assess_without(cluster, queue, workload, lacks) as fits:
-        if fits is None or shape.queue is None:
+    """Whom it would wait for even with the quota that it lacks. It is given a turn in a cycle that logs nothing."""
+    shape, position = workload.shape, _position_of(workload)
+    if shape.queue is None or not all("resource" in each for each in lacks):
+        return None  # New room could change any reservation, so while it lacks room, none can be named.
+    with Hypothesis(cluster) as suppose:
+        if not (fits := assess_without(suppose, queue, workload, lacks)):
             return None
-        first = queue.reserver.queue_position if queue.reserver else None
-        passing = queue.reserver is not shape and first is not None and first < _position_of(workload)
-        with WithoutGrants(fits.victims):
-            binding = Reservations(cluster, cluster.now).binding(shape, passing, bool(fits.victims))
-            way = placements_clear_of(
-                cluster, shape, fits, [each for each in binding if each.alternatives and not each.fits_now]
-            )
-            if isinstance(way, Reservation):
-                return _reserved(cluster, way)
-        if lacks or not (shape.waiting and shape.parking and shape.parking.reason == "order"):
-            return None
-        ahead = _strict_heads_before(cluster, Head(queue, shape, _position_of(workload), 0, fits))
-    if not (ahead or workload.turn):
-        return None
-    labels = listed(each.label for each in ahead) or "work that goes first"
-    return _after(ahead, f"The quota that it needs is kept for {labels}.")
-
-
-def _strict_heads_before(cluster: Cluster, ours: Head) -> list[Workload]:
-    heads = [ours]
-    for queue in ours.queue.tree.strict_queues:
-        if queue.line and not queue.inactive and queue is not ours.queue:
-            shape = queue.line.first()
-            heads.append(Head(queue, shape, queue.line.first_key(), 0, assess(cluster, queue, shape)))
-    before = takewhile(lambda head: head is not ours, in_order(heads, cluster.quotas.fair_sharing))
-    return [head.shape.waiting.first() for head in before if head.verdict.choice]
+        first = queue.reserver.queue_position if queue.reserver and queue.reserver is not shape else None
+        heads = [ours := Head(queue, shape, position, 0, fits, passing=first is not None and first < position)]
+        for rival in (
+            queue.tree.strict_queues if not lacks and shape.parking and shape.parking.reason == "order" else ()
+        ):
+            if rival.line and not rival.inactive and rival is not queue:
+                its_shape = rival.line.first()
+                heads.append(Head(rival, its_shape, rival.line.first_key(), 0, assess(cluster, rival, its_shape)))
+        turns = take_turns(heads, suppose, Reservations(cluster, cluster.now), awake=())
+        match next(verdict for head, verdict in turns if head is ours):
+            case HeldBack(reservation=Reservation() as reservation):
+                return _reserved(cluster, reservation)
+            case Outrun(quota_kept_for=[_, *_] as blocked):
+                ahead = [each.waiting.first() for each in blocked]
+                return _after(ahead, f"The quota that it needs is kept for {listed(each.label for each in ahead)}.")
+    return None
 
 
 def _after(ahead: list[Workload], text: str) -> Obstacle:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from ...events.ids import WorkloadId
 from ...events.log import Event, Reason
 from ...projections.fold import apply
 from ...projections.state.cluster import Cluster
+from ...projections.state.waits import wait_reason
 from ...projections.state.workloads import Workload
 
 
@@ -51,24 +52,24 @@ def no_waits() -> Waits:
 
 
 def waits_of(workload_id: WorkloadId, cluster: Cluster, events: Iterable[Event]) -> Waits:
-    """Fold the events, from before its submission, into a state that changes."""
+    """Account for a workload's waits, by folding the events into `cluster`, which is from before its submission."""
     waits = no_waits()
     reason: Reason | None = None
     for _, grouped in groupby(events, itemgetter("pass")):
         logged = list(grouped)
         if reason:
-            # The time that an admitted workload is held belongs to the start that it ends with.
-            held = waits["starts"] and cluster.workloads[workload_id].granted
-            spent = waits["starts"][-1]["waited_s"] if held else waits["waiting_s"]
+            # A wait after an admission, as for a victim's exit, is added to that admission's.
+            admitted = waits["starts"] and cluster.workloads[workload_id].granted
+            spent = waits["starts"][-1]["waited_s"] if admitted else waits["waiting_s"]
             spent[reason] = round(spent.get(reason, 0) + logged[0]["time"] - cluster.now, 3)
         for event in logged:
-            fields: Any = event
-            if fields.get("workload") == workload_id or workload_id in fields.get("tasks", ()):
+            leased = event["type"] == "lease.extended" and workload_id in event["tasks"]
+            if leased or event.get("workload") == workload_id:
                 _note(waits, cluster, workload_id, event, logged)
             apply(cluster, event)
         if "ended" in waits:
             break
-        reason = _reason(cluster, cluster.workloads[workload_id]) if workload_id in cluster.workloads else None
+        reason = _reason(cluster.workloads[workload_id]) if workload_id in cluster.workloads else None
     return waits
 
 
@@ -92,13 +93,7 @@ def _note(waits: Waits, cluster: Cluster, workload_id: WorkloadId, event: Event,
         waits["ended"] = event
 
 
-def _reason(cluster: Cluster, workload: Workload) -> Reason | None:
-    """As the log has it, which is cheap enough to ask after every pass."""
-    if workload.granted:
-        grants = (workload.grants or {}).values()
-        return (
-            "nodes" if all(grant.awaiting_exit or grant.id in cluster.incomplete_groups for grant in grants) else None
-        )
-    if workload.on_hold or workload.blockers:
-        return "held" if workload.on_hold else "dependency"
-    return workload.shape.parking and workload.shape.parking.reason
+def _reason(workload: Workload) -> Reason | None:
+    """Why it waits. An array that has a task running doesn't count as waiting."""
+    grants = (workload.grants or {}).values()
+    return wait_reason(workload) if all(each.awaiting_exit or None in each.placements for each in grants) else None

@@ -10,6 +10,7 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.quotas import FlavorOption, FlavorResource
 from ...projections.state.workloads import Queue, Shape, Workload
+from ..admission.hypothetical import Hypothesis
 from ..placement.affinity import affinity_failure
 from ..placement.constraints import unmatched_key, untolerated
 from ..placement.flavors import combinations, matching_by_group, uncovered
@@ -33,7 +34,7 @@ def impossibility(cluster: Cluster, shape: Shape) -> str | None:
 
 
 def shortages(cluster: Cluster, queue: Queue, workload: Workload) -> list[Obstacle]:
-    """Of the flavors in which it lacks the least. What it could take by preempting isn't lacking."""
+    """What it lacks, in the flavors in which that is least. What it could take by preempting doesn't count."""
     shape, found = workload.shape, []
     for option in combinations(matching_by_group(cluster, queue, shape)):
         lacks = [_no_quota(cluster, queue, *pair) for pair in option.charge.items() if not queue.fits(dict([pair]))]
@@ -60,8 +61,8 @@ def _needed(
         others = [each for each in lacks if each is not lack]
         # New room has the labels of this option, so it is of no use to another.
         free_to_choose = any_flavor and all("resource" in each for each in others)
-        with assess_without(cluster, queue, workload, others, None if free_to_choose else option) as fits:
-            needless = fits is not None
+        with Hypothesis(cluster) as suppose:
+            needless = assess_without(suppose, queue, workload, others, None if free_to_choose else option) is not None
         if needless:
             return _needed(cluster, queue, workload, option, others, any_flavor)
     return lacks

@@ -45,7 +45,7 @@ def known_node(cluster: Cluster, name: str) -> Node:
     return cluster.nodes.by_name[name]
 
 
-def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) -> list[log.Event]:
+def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) -> list[log.Fact]:
     node = cluster.nodes.by_incarnation.get(incarnation)
     if node is None:
         return _joined(cluster, report, incarnation) if report["type"] == "node.joined" else []
@@ -67,7 +67,7 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
             return []
 
 
-def _joined(cluster: Cluster, report: reports.Join, incarnation: str) -> list[log.Event]:
+def _joined(cluster: Cluster, report: reports.Join, incarnation: str) -> list[log.Fact]:
     try:
         parsed = _ParsedJoin.model_validate({"resources": report["resources"], "taints": report.get("taints", [])})
     except ValidationError as error:
@@ -88,7 +88,7 @@ def _joined(cluster: Cluster, report: reports.Join, incarnation: str) -> list[lo
     return [joined]
 
 
-def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Event]:
+def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Fact]:
     grant = cluster.grants.get(report["grant"])
     if grant is None or grant.awaiting_exit or not grant.shape.two_phase:
         return []
@@ -119,7 +119,7 @@ def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Event]
     return [refused]
 
 
-def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> list[log.Event]:
+def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> list[log.Fact]:
     grant = cluster.grants.get(report["grant"])
     if grant is None or grant.id not in node.grants or not grant.launched:
         return []

@@ -1,11 +1,11 @@
 """Checking a change of quota objects against the cluster, and saying what it changes."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import cast
 
 from ...events import limits
 from ...events.errors import Refused, suggestion, unknown
-from ...events.quota_specs import DEFAULT_FLAVOR, ObjectKind, Quotas
+from ...events.quota_specs import DEFAULT_FLAVOR, ObjectKind, QueueSpec, Quotas
 from ...events.values.amounts import format_amount
 from ...projections.state.quota_book import QuotaBook, missing_flavors
 
@@ -16,10 +16,10 @@ NOUNS: dict[ObjectKind, str] = {
     "local_queues": "local queue",
     "priority_classes": "priority class",
 }
-_QUOTA_FIELDS = {"nominal": "quota", "borrow": "borrowing limit", "lend": "lending limit"}
 
 
-def objects(book: QuotaBook, kind: ObjectKind) -> Mapping[str, Any]:
+def objects(book: QuotaBook, kind: ObjectKind) -> Mapping[str, object]:
+    """The objects of one kind that were applied, by name."""
     match kind:
         case "flavors":
             return book.flavors
@@ -51,7 +51,7 @@ def check_cohorts(book: QuotaBook, quotas: Quotas) -> None:
 
 
 def flavor_notices(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
-    """As in Kueue, a missing flavor is no error: it may be applied later."""
+    """Warn of each flavor that a queue names and that doesn't exist. As in Kueue, it may still be applied later."""
     known = book.flavors | quotas.get("flavors", {})
     for name, spec in quotas.get("queues", {}).items():
         for flavor in missing_flavors(spec, known):
@@ -73,9 +73,11 @@ def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
         yield f"fair sharing: {'on' if quotas['fair_sharing'] else 'off'}"
 
 
-def _flat(spec: Any) -> dict[str, object]:
-    if not isinstance(spec, dict):
-        return {"value": spec}
+def _flat(written: object) -> dict[str, object]:
+    """An object's settings, under the words that users know them by."""
+    if not isinstance(written, dict):
+        return {"value": written}
+    spec = cast(QueueSpec, written)  # Every other kind has some of a queue's keys, or keys that need no rewording.
     flat = {name.replace("_", " "): value for name, value in spec.items() if name not in ("quotas", "groups", "open")}
     if "weight" in spec:
         flat |= {"weight": f"{spec['weight'] / 1000:g}", "cohort": flat.pop("parent")}
@@ -84,9 +86,14 @@ def _flat(spec: Any) -> dict[str, object]:
             flat[f"flavors of {' and '.join(group['resources'])}"] = " then ".join(group["flavors"])
     for entry in spec.get("quotas", ()):
         where = "" if entry["flavor"] == DEFAULT_FLAVOR else f" in {entry['flavor']}"
-        for field, words in _QUOTA_FIELDS.items():
-            if field in entry:
-                flat[f"{entry['resource']} {words}{where}"] = format_amount(entry["resource"], entry[field])
+        amounts = {
+            "quota": entry["nominal"],
+            "borrowing limit": entry.get("borrow"),
+            "lending limit": entry.get("lend"),
+        }
+        for words, amount in amounts.items():
+            if amount is not None:
+                flat[f"{entry['resource']} {words}{where}"] = format_amount(entry["resource"], amount)
     if "open" in spec:
         flat["unlisted resources"] = "allowed" if spec["open"] else "refused"
     return flat

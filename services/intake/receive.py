@@ -1,11 +1,11 @@
 """The inbox: each event is validated, checked against the cluster, and logged as a fact or as a rejection."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from ...events import requests
+from ...events import limits, requests
 from ...events.errors import Refused, suggestion
 from ...events.ids import WorkloadId
 from ...events.log import EVENT_TYPES
@@ -22,13 +22,23 @@ from .requests import REASON_LENGTH, facts_of_request
 M = TypeVar("M", bound=BaseModel)
 
 
-def receive(pass_: Pass, events: Iterable[object], sender: str | None = None) -> list[Receipt]:
-    """Take the events of one message, as parsed from JSON. A bad one harms no other."""
-    return [_receive(pass_, event, sender) for event in events]
+class Message(NamedTuple):
+    """One entry of the inbox."""
+
+    sender: str
+    events: Sequence[object]  # As parsed from JSON.
+    fault: str | None = None  # Why it is rejected whole, if it is.
 
 
-def reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
-    """A producer that gets no receipt finds its event in the log by its name or key."""
+def receive(pass_: Pass, message: Message) -> list[Receipt]:
+    """Log each event of a message as a fact or as a rejection, and say which. A bad event harms no other."""
+    if message.fault is not None:
+        return [_reject(pass_, message.fault)] * max(1, len(message.events))
+    return [_receive(pass_, event, message.sender) for event in message.events]
+
+
+def _reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
+    """Log a rejection. It has the event's name and key, by which a producer that gets no receipt can find it."""
     reason = reason[:REASON_LENGTH].encode(errors="replace").decode()
     fields = event if isinstance(event, dict) else {}
     marks = [f"{field} {fields[field][:200]!r}" for field in ("name", "key") if isinstance(fields.get(field), str)]
@@ -36,17 +46,19 @@ def reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
     return {"error": reason}
 
 
-def _receive(pass_: Pass, event: object, sender: str | None) -> Receipt:
+def _receive(pass_: Pass, event: object, sender: str) -> Receipt:
+    if limits.is_too_deep(event):
+        return _reject(pass_, f"An event may nest lists and objects {limits.NESTING} deep, and this one nests deeper.")
     receipt: Receipt = {}
     try:
-        if sender and sender.startswith(NODE_SENDER):
+        if sender.startswith(NODE_SENDER):
             report = validated_report(_type_of(event, REPORT_TYPES), event)
             facts = facts_of_report(pass_.cluster, report, sender)
         else:
             request = _validated(event, requests.REQUESTS)
             facts = facts_of_request(pass_, request, receipt)
     except Refused as refusal:
-        return reject(pass_, str(refusal), event)
+        return _reject(pass_, str(refusal), event)
     for fact in facts:
         record_fact(pass_, fact)
         if fact["type"] == "workload.submitted" and (warning := _warning(pass_, fact["workload"])):
@@ -78,8 +90,7 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
 def _warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
     """What keeps a workload that was just submitted from ever running."""
     if (workload := pass_.cluster.workloads.get(workload_id)) is None:
-        ended: Any = pass_.events[-1]
-        return f"has failed. {ended['reason']}"
+        return f"has failed. {pass_.events[-1].get('reason')}"
     shape = workload.shape
     if reason := affinity_failure(pass_.cluster, shape):
         return f"will fail{'' if workload.turn else ' unless this changes before its turn'}. {reason}"

@@ -1,7 +1,5 @@
 """Checking a producer's request against the cluster, and writing it as the fact that the log will hold."""
 
-from typing import Any
-
 from ...events import log, requests
 from ...events.errors import Refused
 from ...events.files.manifests import object_kind, to_quotas
@@ -16,7 +14,7 @@ from .submission import EACH_HINT, known_job, known_priority, submission_fact
 REASON_LENGTH = 1000
 
 
-def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Event]:
+def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Fact]:
     cluster, key = pass_.cluster, request.key
     if key and (earlier := cluster.live_keys.get(key, cluster.spent_keys.get(key))) is not None:
         receipt["repeated"] = True
@@ -29,8 +27,8 @@ def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -
     return [fact] if fact else []
 
 
-def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Event | None:
-    """None if there is nothing to change."""
+def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact | None:
+    """The fact that a request amounts to, or None if it changes nothing. News for its sender goes in `receipt`."""
     cluster = pass_.cluster
     match request:
         case requests.Submit():
@@ -63,7 +61,7 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Event
             return {"type": "node.uncordoned", "node": known_node(cluster, request.node).name, "by": "user"}
         case requests.Leave():
             return {"type": "client.left", "client": request.client} if request.client in cluster.clients else None
-    raise AssertionError(request)
+    raise TypeError(f"There is no case for {type(request).__name__}.")
 
 
 def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:
@@ -73,8 +71,8 @@ def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:
     return cluster.workloads[workload_id]
 
 
-def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> log.Event | None:
-    """Cancelling what has ended is a race that any producer can lose, and no mistake."""
+def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> log.Fact | None:
+    """Check a cancellation. The job may just have ended, which no producer can rule out, so that is no error."""
     workload_id = receipt["workload"] = known_job(cluster, request.workload)
     if (workload := cluster.workloads.get(workload_id)) is None:
         receipt["notices"] = [f"Job {request.workload} had already ended: {cluster.ended[workload_id].outcome}."]
@@ -91,7 +89,7 @@ def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> 
     return fact
 
 
-def _updated(cluster: Cluster, request: requests.Update, receipt: Receipt) -> log.Event:
+def _updated(cluster: Cluster, request: requests.Update, receipt: Receipt) -> log.Fact:
     workload = _unfinished(cluster, request.workload, receipt)
     fact: log.WorkloadUpdated = {"type": "workload.updated", "workload": workload.id}
     if request.priority is None and request.held is None:
@@ -105,7 +103,7 @@ def _updated(cluster: Cluster, request: requests.Update, receipt: Receipt) -> lo
     return fact
 
 
-def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Receipt) -> log.Event:
+def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Receipt) -> log.Fact:
     workload = _unfinished(cluster, request.workload, receipt)
     if workload.shape.kind != "external":
         raise Refused(f"{workload.label} is not external, so only its node can say that it finished.")
@@ -128,17 +126,16 @@ def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Recei
     }
 
 
-def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) -> log.Event | None:
+def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) -> log.Fact | None:
     short_form = request.model_dump(include={"queues", "fair_sharing"}, exclude_none=True)
     quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
     quota_changes.check_cohorts(cluster.quotas, quotas)
     receipt["notices"] += quota_changes.flavor_notices(cluster.quotas, quotas)
     receipt["changes"] = list(quota_changes.changes(cluster.quotas, quotas))
-    fact: Any = {"type": "quotas.applied", **quotas}
-    return fact if receipt["changes"] else None
+    return log.applying(quotas) if receipt["changes"] else None
 
 
-def _capacity_changed(cluster: Cluster, request: requests.ChangeCapacity) -> log.Event:
+def _capacity_changed(cluster: Cluster, request: requests.ChangeCapacity) -> log.Fact:
     node = known_node(cluster, request.node)
     if not node.alive:
         raise Refused(f"Node {node.name} is dead. Its capacity is set when it joins again.")

@@ -1,7 +1,5 @@
 """Checking a submission against the cluster, and writing it as the log holds it."""
 
-from typing import Any
-
 from ...events import log
 from ...events.errors import Refused, unknown
 from ...events.ids import WorkloadId
@@ -20,43 +18,64 @@ _FLAGGED: tuple[log.Kind, ...] = ("group", "external", "actor", "rq")
 
 
 def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
-    """Fields that have their default are left out."""
+    """The event that logs a submission, or else a refusal. Fields that have their default are left out."""
     kind = _kind(request)
     bundles = _bundles(request, kind)
     group = _group(cluster, request, kind, bundles)
     queue = group.shape.requirements["queue"] if group else _queue(cluster, request.queue)
-    fields: dict[str, Any] = {
-        "name": _name(cluster, request, kind),
-        "user": request.user,
-        "priority": _priority(cluster, request.priority),
-        "strategy": request.strategy if request.strategy != "PACK" else None,
-        "selector": request.selector and dict(sorted(request.selector.items())),
-        "tolerations": request.tolerations and [toleration.logged() for toleration in request.tolerations],
-        "affinity": request.affinity and request.affinity.model_dump(exclude={"soft"}),
-        "time_s": request.time if group else _time_s(cluster, queue, request.time),
-        "group": group and group.id,
-        "program": _program(request),
-        **_tasks(request, kind),
-        "retries": request.retries,
-        "after": request.after and list(dict.fromkeys(known_job(cluster, job) for job in request.after)),
-        "held": request.held,
-        "client": request.client,
-        "detached": request.detached,
-    }
-    event: Any = {
+    fact: log.WorkloadSubmitted = {
         "type": "workload.submitted",
-        "workload": str(cluster.seq + 1),
+        "workload": WorkloadId(str(cluster.seq + 1)),
         "kind": kind,
         "queue": queue,
         "bundles": bundles,
-        **{name: value for name, value in fields.items() if value},
     }
-    if request.bundle is not None:
-        event["bundle"] = request.bundle
+    if name := _name(cluster, request, kind):
+        fact["name"] = name
+    if request.user:
+        fact["user"] = request.user
+    if priority := _priority(cluster, request.priority):
+        fact["priority"] = priority
+    _add_placement(fact, request, group)
+    if time_s := request.time if group else _time_s(cluster, queue, request.time):
+        fact["time_s"] = time_s
+    if program := _program(request):
+        fact["program"] = program
+    if request.array is not None or request.each is not None:
+        _add_array(fact, request)
+    if request.retries:
+        fact["retries"] = request.retries
     if request.restarts != log.DEFAULT_RESTARTS:
-        event["restarts"] = request.restarts
-    logged: log.WorkloadSubmitted = event
-    return logged
+        fact["restarts"] = request.restarts
+    if request.after:
+        fact["after"] = list(dict.fromkeys(known_job(cluster, job) for job in request.after))
+    if request.held:
+        fact["held"] = True
+    if request.client:
+        fact["client"] = request.client
+    if request.detached:
+        fact["detached"] = True
+    return fact
+
+
+def _add_placement(fact: log.WorkloadSubmitted, request: Submit, group: Workload | None) -> None:
+    if request.strategy != "PACK":
+        fact["strategy"] = request.strategy
+    if request.selector:
+        fact["selector"] = dict(sorted(request.selector.items()))
+    if request.tolerations:
+        fact["tolerations"] = [toleration.logged() for toleration in request.tolerations]
+    if affinity := request.affinity:
+        fact["affinity"] = {
+            "node": affinity.node,
+            "spill_on_busy": affinity.spill_on_busy,
+            "spill_on_failure": affinity.spill_on_failure,
+            "fail_on_busy": affinity.fail_on_busy,
+        }
+    if group:
+        fact["group"] = group.id
+    if request.bundle is not None:
+        fact["bundle"] = request.bundle
 
 
 def known_job(cluster: Cluster, job: str) -> WorkloadId:
@@ -154,35 +173,40 @@ def _group(cluster: Cluster, request: Submit, kind: log.Kind, bundles: list[Amou
         raise Refused(f"{group.label} is not a group.")
     if kind in ("group", "external") or len(bundles) > 1 or request.affinity:
         raise Refused("Work in a group is one bundle that runs there. It can't be a group or gang, or name a node.")
-    held = group.shape.bundles
+    sizes = group.shape.bundles
     if request.bundle is not None:
-        if request.bundle >= len(held):
-            raise Refused(f"bundle: {group.label} has the bundles 0 to {len(held) - 1}, and not {request.bundle}.")
-        held = [held[request.bundle]]
-    if not any(all(bundle.get(name, 0) >= amount for name, amount in bundles[0].items()) for bundle in held):
+        if request.bundle >= len(sizes):
+            raise Refused(f"bundle: {group.label} has the bundles 0 to {len(sizes) - 1}, and not {request.bundle}.")
+        sizes = [sizes[request.bundle]]
+    if not any(all(bundle.get(name, 0) >= amount for name, amount in bundles[0].items()) for bundle in sizes):
         which = "no bundle" if request.bundle is None else f"bundle {request.bundle}"
-        has = "has as much" if request.bundle is None else f"has only {format_amounts(held[0])}"
+        has = "has as much" if request.bundle is None else f"has only {format_amounts(sizes[0])}"
         raise Refused(f"It asks for {format_amounts(bundles[0])}, but {which} of {group.label} {has}.")
     return group
 
 
-def _program(request: Submit) -> dict[str, object]:
+def _program(request: Submit) -> log.Program:
     if request.env and (bad := next((name for name in request.env if "=" in name), None)):
         raise Refused(f"env: the name {bad.partition('=')[0]!r} is followed by `=`, which no name can hold.")
-    program: dict[str, object] = {}
-    for name in "command", "chdir", "payload", "context", "function":
-        if value := getattr(request, name):
-            program[name] = value
+    program: log.Program = {}
+    if request.command:
+        program["command"] = request.command
+    if request.chdir:
+        program["chdir"] = request.chdir
+    if request.payload:
+        program["payload"] = request.payload
+    if request.context:
+        program["context"] = request.context
+    if request.function:
+        program["function"] = request.function
     if request.env is not None:
         program["env"] = True
     return program
 
 
-def _tasks(request: Submit, kind: log.Kind) -> dict[str, object]:
-    """With `each`, an `array` picks some of its lines."""
-    if request.array is None and request.each is None:
-        return {}
-    if kind in ("group", "actor"):
+def _add_array(fact: log.WorkloadSubmitted, request: Submit) -> None:
+    """Add the indexes of its tasks. Given both, `array` picks some of the lines of `each`."""
+    if (kind := fact["kind"]) in ("group", "actor"):
         raise Refused(f"A workload of the kind {kind} can't be an array.")
     lines = len(request.each or ())
     spans, throttle = ([[0, lines, 1]], None) if request.array is None else parse_array(request.array)
@@ -191,4 +215,7 @@ def _tasks(request: Submit, kind: log.Kind) -> dict[str, object]:
             raise Refused(f"each: the command has no argument {{}} for the lines to take the place of. {EACH_HINT}")
         if range(*spans[-1])[-1] >= lines:
             raise Refused(f"array: `each` has {lines} lines, so the last index is {lines - 1}.")
-    return {"array": spans, "each": request.each, "throttle": request.throttle or throttle}
+        fact["each"] = request.each
+    fact["array"] = spans
+    if throttle := request.throttle or throttle:
+        fact["throttle"] = throttle

@@ -6,8 +6,8 @@ from ...events import log
 from ...projections.state.cluster import Cluster
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import BundlePlacement, Grant, Shape
-from ..admission.hypothetical import WithoutGrants
-from ..passes.current import ADMISSIONS_IN_PASS, Pass
+from ..admission.hypothetical import Hypothesis
+from ..passes.current import Decider, Pass
 from ..placement.constraints import unmatched_key
 from ..placement.gpus import pick_devices
 from ..placement.place import could_ever_place, place, request_for_lost_bundles
@@ -19,17 +19,17 @@ WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
 
 
 def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
-    """Start the work that its bundles have room for: by priority and age, and what fits passes what doesn't."""
+    """Start the work in groups that its bundles have room for, by priority and age. What doesn't fit is passed."""
     line = [(shape.queue_position, shape) for shape in shapes if shape.queue_position]
     heapify(line)
-    while line and pass_.admissions < ADMISSIONS_IN_PASS:
+    while line and not pass_.is_full:
         shape = line[0][1]
-        pass_.cause = pass_.agenda.awake[shape]
-        if spot := placement_in_group(pass_.cluster, shape):
-            admit(pass_, shape, {}, [spot])
+        decider = pass_.because_of(pass_.agenda.awake[shape])
+        if placed := placement_in_group(pass_.cluster, shape):
+            admit(decider, shape, {}, [placed])
         else:
-            park(pass_, shape, WAITS_FOR_ITS_GROUP)
-        if spot and shape.queue_position:
+            park(decider, shape, WAITS_FOR_ITS_GROUP)
+        if placed and shape.queue_position:
             heapreplace(line, (shape.queue_position, shape))
         else:
             heappop(line)
@@ -59,40 +59,42 @@ def placement_in_group(cluster: Cluster, shape: Shape) -> log.LoggedPlacement | 
     if not fitting:
         return None
     number = min(fitting, key=lambda number: len(usable[number].node.grants))
-    spot: log.LoggedPlacement = {"node": usable[number].node.name, "bundle": number}
+    placed: log.LoggedPlacement = {"node": usable[number].node.name, "bundle": number}
     if (inside := usable[number].inside) and (devices := pick_devices(inside, request)):
-        spot["devices"] = devices
-    return spot
+        placed["devices"] = devices
+    return placed
 
 
-def give_up_bundles(pass_: Pass, grant: Grant, bundles: list[int], reason: str) -> None:
+def give_up_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: str) -> None:
     """Return these bundles, and all that aren't committed. A group that was ready keeps its quota and the rest."""
     if grant.lost_bundle_at is None and not grant.bundles_in("committed"):
-        abandon(pass_, grant, reason)
+        abandon(decider, grant, reason)
         return
-    for member in work_in(pass_.cluster, grant, bundles):
-        stop(pass_, member, "returned")
-    return_bundles(pass_, grant, sorted({*bundles, *grant.bundles_in("placed", "prepared")}), reason)
+    for member in work_in(decider.cluster, grant, bundles):
+        stop(decider, member, "returned")
+    return_bundles(decider, grant, sorted({*bundles, *grant.bundles_in("placed", "prepared")}), reason)
 
 
 def replace_lost_bundles(pass_: Pass) -> None:
-    """Place lost bundles again, the older group's first."""
+    """Find new nodes for groups' lost bundles, if anything was freed. The older group goes first."""
     cluster, triggers = pass_.cluster, pass_.triggers
     causes = [*triggers.room_freed.values(), *triggers.node_changed.values(), *triggers.quotas_changed.values()]
     if not (cluster.incomplete_groups and causes):
         return
-    pass_.cause = min(causes)
-    broken = sorted(cluster.incomplete_groups.values(), key=lambda grant: int(grant.workload))
-    for age, grant in enumerate(broken):
-        if not _place_lost_bundles(pass_, grant) and (blockers := _deadlocked_with(cluster, grant, broken[age + 1 :])):
+    decider = pass_.because_of(min(causes))
+    incomplete = sorted(cluster.incomplete_groups.values(), key=lambda grant: int(grant.workload))
+    for age, grant in enumerate(incomplete):
+        if not _place_lost_bundles(decider, grant) and (
+            blockers := _deadlocked_with(cluster, grant, incomplete[age + 1 :])
+        ):
             for blocker in blockers:
                 reason = f"The older group {cluster.workloads[grant.workload].label} needs its bundles."
-                give_up_bundles(pass_, blocker, blocker.bundles_in("committed"), reason)
-            _place_lost_bundles(pass_, grant)
+                give_up_bundles(decider, blocker, blocker.bundles_in("committed"), reason)
+            _place_lost_bundles(decider, grant)
 
 
-def _place_lost_bundles(pass_: Pass, grant: Grant) -> bool:
-    proposals = place(pass_.cluster, request_for_lost_bundles(pass_.cluster, grant))
+def _place_lost_bundles(decider: Decider, grant: Grant) -> bool:
+    proposals = place(decider.cluster, request_for_lost_bundles(decider.cluster, grant))
     if proposals is None:
         return False
     event: log.BundlesPlaced = {
@@ -100,20 +102,23 @@ def _place_lost_bundles(pass_: Pass, grant: Grant) -> bool:
         "grant": grant.id,
         "workload": grant.workload,
         "bundles": grant.lost_bundles(),
-        "spots": [proposal.spot() for proposal in proposals],
+        "spots": [proposal.logged() for proposal in proposals],
     }
-    if must_wait(pass_.cluster, None, event["spots"]):
+    if must_wait(decider.cluster, None, event["spots"]):
         event["held"] = True
-    pass_.record(event)
+    decider.decide(event)
     if grant.queue:
-        pass_.triggers.order_changed.setdefault(grant.queue, pass_.cause)
+        decider.pass_.triggers.order_changed.setdefault(grant.queue, decider.cause)
     if not grant.awaiting_exit:
-        launch(pass_, grant)
+        launch(decider, grant)
     return True
 
 
 def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> list[Grant]:
-    """The fewest younger groups that hold what this one needs, and themselves need what half-placed groups hold."""
+    """The fewest younger groups that must give up their bundles for this one to be whole.
+
+    Only those count that themselves wait for what incomplete groups hold, as they would else wait for ever.
+    """
 
     def placeable(group: Grant) -> bool:
         return place(cluster, request_for_lost_bundles(cluster, group)) is not None
@@ -121,14 +126,17 @@ def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> li
     def stuck(group: Grant) -> bool:
         if placeable(group):
             return False
-        with WithoutGrants(other for other in cluster.incomplete_groups.values() if other is not group):
+        with Hypothesis(cluster) as suppose:
+            suppose.remove(other for other in cluster.incomplete_groups.values() if other is not group)
             return placeable(group)
 
     younger = [group for group in younger if any(group.placements)]
     if not younger or not could_ever_place(cluster, request_for_lost_bundles(cluster, grant)):
         return []
-    with WithoutGrants(younger):
+    with Hypothesis(cluster) as suppose:
+        suppose.remove(younger)
         if not placeable(grant):
             return []
-    with WithoutGrants(list(filter(stuck, reversed(younger)))) as gone:
-        return gone.keep_only_needed(lambda: placeable(grant)) if placeable(grant) else []
+    with Hypothesis(cluster) as suppose:
+        suppose.remove(list(filter(stuck, reversed(younger))))
+        return suppose.keep_only_needed(lambda: placeable(grant)) if placeable(grant) else []

@@ -3,20 +3,21 @@
 import orjson
 
 from ...events import log
+from ...events.ids import GrantId
 from ...events.orders import PrepareOrder, StartOrder, Tasks
 from ...events.quota_specs import DEFAULT_GRACE_S
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import BundlePlacement, Grant, Queue, Shape, Workload
-from ..admission.hypothetical import WithoutGrants
-from ..passes.current import Pass
+from ..admission.hypothetical import Hypothesis
+from ..passes.current import Decider
 
 
 def admit(
-    pass_: Pass, shape: Shape, flavors: dict[str, str], spots: list[log.LoggedPlacement], borrows: bool = False
+    decider: Decider, shape: Shape, flavors: dict[str, str], spots: list[log.LoggedPlacement], borrows: bool = False
 ) -> None:
-    """Grant the first task of a shape."""
-    cluster, workload, queue = pass_.cluster, shape.waiting.first(), shape.queue
+    """Give quota and room to the first task in a shape's line, and launch it unless stopped work is in its way."""
+    cluster, workload, queue = decider.cluster, shape.waiting.first(), shape.queue
     index = workload.unstarted.first()
     event: log.WorkloadAdmitted = {
         "type": "workload.admitted",
@@ -31,12 +32,13 @@ def admit(
         event["borrows"] = True
     if must_wait(cluster, queue, spots):
         event["held"] = True
-    grant = cluster.grants[pass_.record(event)["seq"]]
-    pass_.admissions += 1
+    decider.decide(event)
+    grant = cluster.grants[GrantId(cluster.seq)]
+    decider.pass_.admissions += 1
     if queue:
-        pass_.triggers.admitted.setdefault(queue, pass_.cause)
+        decider.pass_.triggers.admitted.setdefault(queue, decider.cause)
     if not grant.awaiting_exit:
-        launch(pass_, grant)
+        launch(decider, grant)
 
 
 def must_wait(cluster: Cluster, queue: Queue | None, spots: list[log.LoggedPlacement]) -> bool:
@@ -48,24 +50,22 @@ def must_wait(cluster: Cluster, queue: Queue | None, spots: list[log.LoggedPlace
     return bool(queue and queue.group_of and any(member.exiting for member in queue.tree.queues))
 
 
-def clear_held(pass_: Pass) -> None:
-    """Launch the held grants that fit beside what really runs: the stopped that are still there, and not the held."""
-    cluster = pass_.cluster
+def launch_those_that_waited(decider: Decider) -> None:
+    """Launch each grant that awaits others' exits, if it now fits beside the processes that are really there."""
+    cluster = decider.cluster
     if not cluster.awaiting_exit:
         return
-    held, cleared = sorted(cluster.awaiting_exit.values(), key=lambda grant: grant.id), []
-    for grant in cluster.exiting.values():
-        grant.occupy()
-    with WithoutGrants(held) as unstarted:
-        for grant in held:
+    waiting, cleared = sorted(cluster.awaiting_exit.values(), key=lambda grant: grant.id), []
+    with Hypothesis(cluster) as suppose:
+        suppose.add(cluster.exiting.values())
+        suppose.remove(waiting)
+        for grant in waiting:
             if _really_fits(grant):
-                unstarted.put_back(grant)
+                suppose.restore(grant)
                 cleared.append(grant)
-    for grant in cluster.exiting.values():
-        grant.occupy(-1)
     for grant in cleared:
-        pass_.record({"type": "grant.cleared", "grant": grant.id, "workload": grant.workload})
-        launch(pass_, grant)
+        decider.decide({"type": "grant.cleared", "grant": grant.id, "workload": grant.workload})
+        launch(decider, grant)
 
 
 def _really_fits(grant: Grant) -> bool:
@@ -81,44 +81,46 @@ def _really_fits(grant: Grant) -> bool:
     return True
 
 
-def launch(pass_: Pass, grant: Grant) -> None:
+def launch(decider: Decider, grant: Grant) -> None:
+    """Order a grant's nodes to prepare or start it. External work has no node, and counts as started at once."""
     if grant.shape.two_phase:
         for node, bundles in by_node(grant, grant.bundles_in("placed")).items():
             prepare: PrepareOrder = {"order": "prepare", "grant": grant.id, "bundles": bundles}
             if grant.shape.kind != "group" and 0 in bundles:
                 prepare["port"] = True
-            pass_.order(node, prepare)
+            decider.pass_.order(node, prepare)
     elif grant.shape.on_nodes:
         (placement,) = filter(None, grant.placements)
-        pass_.starts[grant] = _start(pass_.cluster, grant, placement)
-        pass_.order(placement.node, pass_.starts[grant])
+        decider.pass_.starts[grant] = _start(decider.cluster, grant, placement)
+        decider.pass_.order(placement.node, decider.pass_.starts[grant])
     else:
         indexes = grant.indexes_by_workload()[grant.workload]
-        pass_.record({"type": "task.started", "grant": grant.id, "workload": grant.workload, "indexes": indexes})
+        decider.decide({"type": "task.started", "grant": grant.id, "workload": grant.workload, "indexes": indexes})
 
 
-def commit(pass_: Pass, grant: Grant) -> None:
-    """The second phase, once every node has prepared."""
+def commit(decider: Decider, grant: Grant) -> None:
+    """Once every node has prepared its bundles, make a group ready, or start a gang's ranks."""
     bundles = grant.bundles_in("prepared")
-    pass_.record({"type": "bundle.committed", "grant": grant.id, "workload": grant.workload, "bundles": bundles})
+    decider.decide({"type": "bundle.committed", "grant": grant.id, "workload": grant.workload, "bundles": bundles})
     if grant.shape.kind == "group":
-        pass_.triggers.bundle_freed.setdefault(grant.workload, pass_.cause)
+        decider.pass_.triggers.bundle_freed.setdefault(grant.workload, decider.cause)
         for node, numbers in by_node(grant, bundles).items():
-            pass_.order(node, {"order": "commit", "grant": grant.id, "bundles": numbers})
+            decider.pass_.order(node, {"order": "commit", "grant": grant.id, "bundles": numbers})
         return
     placements = list(filter(None, grant.placements))
     for rank, placement in enumerate(placements):
-        start = _start(pass_.cluster, grant, placement)
+        start = _start(decider.cluster, grant, placement)
         start["gang"] = {
             "rank": rank,
             "size": len(placements),
             "address": placements[0].node.address,
             "port": grant.port,
         }
-        pass_.order(placement.node, start)
+        decider.pass_.order(placement.node, start)
 
 
 def by_node(grant: Grant, bundles: list[int]) -> dict[Node, list[int]]:
+    """Those of a grant's bundles that are placed, by their node."""
     grouped: dict[Node, list[int]] = {}
     for number in bundles:
         if placement := grant.placements[number]:

@@ -4,7 +4,7 @@ from itertools import islice, takewhile
 
 from ...events.values.amounts import GPU
 from ...projections.state.workloads import Grant, Shape, Workload
-from ..passes.current import Pass
+from ..passes.current import Decider
 from .launch import tasks_of
 
 TARGET_S = 0.2  # The work that a lease is meant to hold: far above a round trip, and too short for people to notice.
@@ -12,31 +12,32 @@ EXPIRY_S = 0.3  # When the node returns what it hasn't begun.
 MOST_TASKS = 1000
 
 
-def extend_leases(pass_: Pass) -> None:
+def extend_leases(decider: Decider) -> None:
+    """Add waiting tasks of their shapes to the start orders of this pass, as many as fit in `TARGET_S`."""
     shares: dict[Shape, int] = {}
-    for grant, start in pass_.starts.items():
+    for grant, start in decider.pass_.starts.items():
         shape = grant.shape
-        if not (shape.waiting and shape.task_s is not None and _leasable(pass_, grant)):
+        if not (shape.waiting and shape.task_s is not None and _leasable(decider, grant)):
             continue
         if shape not in shares:
             shares[shape] = -(-shape.waiting_tasks // shape.running)
         most = min(MOST_TASKS, shares[shape], int(TARGET_S / max(shape.task_s, 1e-6)))
-        if tasks := _next_tasks(shape, pass_.cluster.workloads[grant.workload], most):
+        if tasks := _next_tasks(shape, decider.cluster.workloads[grant.workload], most):
             start["lease_s"] = EXPIRY_S
             for workload, indexes in tasks.items():
                 if workload.id == grant.workload:
                     start["tasks"][0] = tasks_of(workload, start["tasks"][0]["indexes"] + indexes)
                 else:
                     start["tasks"].append(tasks_of(workload, indexes))
-                pass_.triggers.leaving_line(workload, pass_.cause)
+                decider.pass_.triggers.leaving_line(workload, decider.cause)
             by_id = {workload.id: indexes for workload, indexes in tasks.items()}
-            pass_.record({"type": "lease.extended", "grant": grant.id, "tasks": by_id})
-    pass_.starts.clear()
+            decider.decide({"type": "lease.extended", "grant": grant.id, "tasks": by_id})
+    decider.pass_.starts.clear()
 
 
-def _leasable(pass_: Pass, grant: Grant) -> bool:
-    """A task that was tried before runs alone: it may be the one that kills its process."""
-    shape, first = grant.shape, pass_.cluster.workloads.get(grant.workload)
+def _leasable(decider: Decider, grant: Grant) -> bool:
+    """Whether more tasks may follow this one. A task that was tried before runs alone, as it may kill its process."""
+    shape, first = grant.shape, decider.cluster.workloads.get(grant.workload)
     if first is None or grant.stopped or shape.kind == "actor" or GPU in shape.request:
         return False
     return first.restarts > 0 and not (
@@ -45,6 +46,7 @@ def _leasable(pass_: Pass, grant: Grant) -> bool:
 
 
 def _next_tasks(shape: Shape, first: Workload, most: int) -> dict[Workload, list[int]]:
+    """The next tasks in a shape's line, up to the first that must run alone or that StrictFIFO puts another before."""
     rival = None
     if shape.queue and shape.queue.spec["strategy"] == "StrictFIFO":
         rival = next(

@@ -4,47 +4,48 @@ from ...events import log
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant
-from ..passes.current import Pass
-from .endings import abandon, finish, finished_unseen, requeue_tasks, stop, wake_after_release, work_in
+from ..passes.current import Decider, Pass
+from .attempts import finish, finished_unseen, wake_after_release
+from .endings import abandon, requeue_tasks, stop, work_in
 from .groups import give_up_bundles
 
 
 def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeJoined | log.NodeUncordoned) -> None:
-    pass_.record(fact)
-    node = pass_.cluster.nodes.by_name[fact["node"]]
-    _note_change(pass_, node)
+    decider = pass_.log_fact(fact)
+    node = decider.cluster.nodes.by_name[fact["node"]]
+    _note_change(decider, node)
     if fact["type"] == "node.joined":
         pass_.order(node, {"order": "welcome"})
     elif fact["type"] == "node.uncordoned" or "labels" in fact:
-        for grant in _grants_on(pass_.cluster, node):
+        for grant in _grants_on(decider.cluster, node):
             if grant.shape.kind == "group":
-                pass_.triggers.bundle_freed.setdefault(grant.workload, pass_.cause)
+                pass_.triggers.bundle_freed.setdefault(grant.workload, decider.cause)
 
 
-def _note_change(pass_: Pass, node: Node) -> None:
-    pass_.triggers.node_changed.setdefault(node, pass_.cause)
-    for tree in pass_.cluster.quotas.trees.values():
+def _note_change(decider: Decider, node: Node) -> None:
+    decider.pass_.triggers.node_changed.setdefault(node, decider.cause)
+    for tree in decider.cluster.quotas.trees.values():
         if tree.shielded_tasks:
-            pass_.triggers.expire_shields(tree.queues[0], pass_.cause)
+            decider.pass_.triggers.expire_shields(tree.queues[0], decider.cause)
 
 
 def on_node_cordoned(pass_: Pass, fact: log.NodeCordoned) -> None:
-    """Draining spares work that must never start twice."""
+    """Send back what hadn't started on the node. A drain also stops what runs there, unless it may never restart."""
     cluster = pass_.cluster
-    pass_.record(fact)
+    decider = pass_.log_fact(fact)
     node = cluster.nodes.by_name[fact["node"]]
-    _note_change(pass_, node)
+    _note_change(decider, node)
     for grant in _grants_on(cluster, node):
         if grant.id not in cluster.grants or grant.stopped:
             continue
         if grant.awaiting_exit and not grant.shape.two_phase and "group" not in grant.shape.requirements:
-            abandon(pass_, grant, f"Node {node.name} was cordoned.")
+            abandon(decider, grant, f"Node {node.name} was cordoned.")
         elif fact["drain"] and grant.shape.kind == "group":
             bundles = _bundles_on(grant, node)
             if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
-                give_up_bundles(pass_, grant, bundles, f"Node {node.name} was drained.")
+                give_up_bundles(decider, grant, bundles, f"Node {node.name} was drained.")
         elif fact["drain"] and "group" not in grant.shape.requirements and _may_restart(cluster, grant):
-            stop(pass_, grant, "drained")
+            stop(decider, grant, "drained")
     if fact["by"] == "node":
         pass_.order(node, {"order": "cordoned"})
 
@@ -58,39 +59,42 @@ def on_node_lost(pass_: Pass, fact: log.NodeLost) -> None:
     cluster = pass_.cluster
     node, reason = cluster.nodes.by_name[fact["node"]], f"Node {fact['node']} was lost: {fact['reason']}."
     pass_.order(node, {"order": "dismissed"})
-    pass_.record(fact)
-    _note_change(pass_, node)
+    decider = pass_.log_fact(fact)
+    _note_change(decider, node)
     for grant in _grants_on(cluster, node):
         if grant.id not in cluster.grants:
             continue
         if grant.shape.kind == "group":
-            give_up_bundles(pass_, grant, _bundles_on(grant, node), reason)
+            give_up_bundles(decider, grant, _bundles_on(grant, node), reason)
         elif grant.launched:
-            _lose_processes(pass_, grant, node, reason)
+            _lose_processes(decider, grant, node, reason)
         else:
-            abandon(pass_, grant, reason)
+            abandon(decider, grant, reason)
 
 
-def _lose_processes(pass_: Pass, grant: Grant, node: Node, reason: str) -> None:
-    """Only a lease's first task spends a restart. The others may have begun too, so they count an attempt."""
+def _lose_processes(decider: Decider, grant: Grant, node: Node, reason: str) -> None:
+    """End what a grant ran on a lost node.
+
+    Only a lease's first task spends a restart. The others may have begun too, so they count an attempt.
+    """
     (workload_id, index), *leased = grant.tasks
     first = finished_unseen(grant, workload_id, [index])
     first |= {"node": node.name, "ending": "lost" if grant.stopped in (None, "failed") else "stopped", "reason": reason}
     if grant.ranks is not None:
         for rank in sorted(grant.ranks.intersection(_bundles_on(grant, node))):
-            finish(pass_, {**first, "rank": rank})
+            finish(decider, {**first, "rank": rank})
         return
-    finish(pass_, first)
-    if leased and grant.id in pass_.cluster.grants:
+    finish(decider, first)
+    if leased and grant.id in decider.cluster.grants:
         unfinished = grant.indexes_by_workload("granted", "started")
-        pass_.record({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
-        wake_after_release(pass_, grant, None)
+        decider.decide({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
+        wake_after_release(decider, grant, None)
         for workload_id, indexes in unfinished.items():
-            requeue_tasks(pass_, pass_.cluster.workloads[workload_id], indexes, reason, attempted=True)
+            requeue_tasks(decider, decider.cluster.workloads[workload_id], indexes, reason, attempted=True)
 
 
 def _grants_on(cluster: Cluster, node: Node) -> list[Grant]:
-    """Groups come last, after the work in them."""
+    """The grants on a node, oldest first. Groups come last, so that the work in them is dealt with before them."""
     grants = (cluster.grants[number] for number in node.grants)
     return sorted(grants, key=lambda grant: (grant.shape.kind == "group", grant.id))
 

@@ -3,13 +3,14 @@
 from ...events import log
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import Shape
-from ..passes.current import Pass
+from ..passes.current import Decider
 from .endings import end_tasks, end_workload
 
 
-def park(pass_: Pass, shape: Shape, parking: Parking) -> None:
-    if shape not in pass_.agenda.unsorted:  # Or else it was woken again since this try.
-        pass_.agenda.awake.pop(shape, None)
+def park(decider: Decider, shape: Shape, parking: Parking) -> None:
+    """Take a shape off the agenda, and log why it waits unless the log says so already."""
+    if shape not in decider.pass_.agenda.unsorted:  # If it is, it was woken again since this try.
+        decider.pass_.agenda.awake.pop(shape, None)
     if parking == shape.parking:
         return
     event: log.WorkloadParked = {
@@ -22,14 +23,14 @@ def park(pass_: Pass, shape: Shape, parking: Parking) -> None:
         event["never"] = True
     if parking.reserves:
         event["reserves"] = True
-    pass_.record(event)
+    decider.decide(event)
 
 
-def fail_waiting(pass_: Pass, shape: Shape, reason: str) -> None:
-    """Tasks that already run go on."""
+def fail_waiting(decider: Decider, shape: Shape, reason: str) -> None:
+    """Fail every task that waits in a shape's line. Tasks that already run go on."""
     while shape.waiting:
         workload = shape.waiting.first()
         if workload.granted:
-            end_tasks(pass_, workload, list(workload.unstarted.in_order()), "failed", None, reason)
+            end_tasks(decider, workload, list(workload.unstarted.in_order()), "failed", None, reason)
         else:
-            end_workload(pass_, workload, "failed", None, reason)
+            end_workload(decider, workload, "failed", None, reason)

@@ -1,8 +1,9 @@
 """What follows when quota objects change."""
 
-from typing import Any
+from collections.abc import Collection
 
 from ...events import log
+from ...events.quota_specs import ObjectKind
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Queue
 from ..passes.current import Pass
@@ -10,35 +11,41 @@ from .endings import stop
 
 
 def on_quotas_changed(pass_: Pass, fact: log.QuotasApplied | log.QuotasDeleted) -> None:
-    """Wake the trees that it touches, as they were and as they are."""
+    """Wake all in the trees that the change touches, before it or after it, and drain queues that are told to."""
     cluster, book = pass_.cluster, pass_.cluster.quotas
     unshielded = [queue for tree in book.trees.values() if tree.shielded_tasks for queue in tree.queues]
     before = {shape: (shape.queue, shape.priority) for shape in cluster.shapes.values()}
     touched = _touched_queues(cluster, fact)
-    pass_.record(fact)
+    decider = pass_.log_fact(fact)
     touched += _touched_queues(cluster, fact)
     for shape, (queue, priority) in before.items():
         # A deleted queue goes with its last grant, which may end before the cycle looks at its line.
         if (shape.queue, shape.priority) != (queue, priority) or (queue and queue.deleted):
-            pass_.agenda.wake(shape, pass_.cause)
+            decider.wake(shape)
             touched += [peer for each in (queue, shape.queue) if each for peer in each.tree.queues]
     for queue in sorted({*touched, *unshielded}, key=lambda queue: queue.name):
-        pass_.triggers.quotas_changed.setdefault(queue, pass_.cause)
+        pass_.triggers.quotas_changed.setdefault(queue, decider.cause)
         for grant in list(queue.grants.values()):
             local = book.local_queues.get(grant.shape.requirements["queue"])
             if grant.id in cluster.grants and "HoldAndDrain" in (queue.spec["stop"], local and local["stop"]):
-                stop(pass_, grant, "drained")
+                stop(decider, grant, "drained")
 
 
 def _touched_queues(cluster: Cluster, fact: log.QuotasApplied | log.QuotasDeleted) -> list[Queue]:
+    """Every queue of the trees that hold an object which the fact names."""
     book = cluster.quotas
-    named: Any = {fact["kind"]: [fact["name"]]} if fact["type"] == "quotas.deleted" else fact
+
+    def named(kind: ObjectKind) -> Collection[str]:
+        if fact["type"] == "quotas.deleted":
+            return [fact["name"]] if fact["kind"] == kind else []
+        return fact.get(kind) or ()
+
     members = [
-        *map(book.queues.get, named.get("queues", ())),
-        *map(book.cohorts.get, named.get("cohorts", ())),
-        *map(book.queue_behind, named.get("local_queues", ())),
+        *map(book.queues.get, named("queues")),
+        *map(book.cohorts.get, named("cohorts")),
+        *map(book.queue_behind, named("local_queues")),
     ]
     trees = {book.tree_of(member) for member in members if member}
-    if "fair_sharing" in named or named.get("flavors") or not book.declared:
+    if "fair_sharing" in fact or named("flavors") or not book.declared:
         trees.update(book.trees.values())
     return [queue for tree in trees for queue in tree.queues]

@@ -1,132 +1,129 @@
 """What follows at once from each fact. Admissions come later, in the cycle."""
 
-from collections.abc import Callable
-from typing import Any
+from itertools import takewhile
+from typing import assert_never
 
 from ...events import log
 from ..passes.current import Pass
 from . import nodes, quotas
-from .endings import dependency_failure, end_tasks, end_workload, finish, finished_unseen, wake_after_release
+from .attempts import finish, finished_unseen, on_task_finished, wake_after_release
+from .endings import dependency_failure, end_tasks, end_workload
 from .groups import give_up_bundles
 from .launch import commit
 
 
-def record_fact(pass_: Pass, fact: log.Event) -> None:
+def record_fact(pass_: Pass, fact: log.Fact) -> None:
     """Log a fact that is known to be valid, and react to it."""
-    pass_.cause = 0
-    _REACTIONS[fact["type"]](pass_, fact)
+    match fact["type"]:
+        case "task.started" | "term.started" | "event.rejected" | "node.gpus_occupied":
+            pass_.log_fact(fact)
+        case "task.finished":
+            on_task_finished(pass_, fact)
+        case "workload.submitted":
+            _on_submitted(pass_, fact)
+        case "workload.updated":
+            _on_updated(pass_, fact)
+        case "workload.cancelled":
+            _on_cancelled(pass_, fact)
+        case "client.left":
+            _on_client_left(pass_, fact)
+        case "lease.returned":
+            _on_lease_returned(pass_, fact)
+        case "bundle.prepared":
+            _on_prepared(pass_, fact)
+        case "bundle.refused":
+            _on_refused(pass_, fact)
+        case "deadline.reached":
+            _on_deadline_reached(pass_, fact)
+        case "quotas.applied" | "quotas.deleted":
+            quotas.on_quotas_changed(pass_, fact)
+        case "node.joined" | "node.capacity_changed" | "node.uncordoned":
+            nodes.on_node_changed(pass_, fact)
+        case "node.cordoned":
+            nodes.on_node_cordoned(pass_, fact)
+        case "node.lost":
+            nodes.on_node_lost(pass_, fact)
+        case _:
+            assert_never(fact)
 
 
-def _submitted(pass_: Pass, fact: log.WorkloadSubmitted) -> None:
-    cluster = pass_.cluster
-    pass_.record(fact)
+def _on_submitted(pass_: Pass, fact: log.WorkloadSubmitted) -> None:
+    cluster, decider = pass_.cluster, pass_.log_fact(fact)
     workload = cluster.workloads[fact["workload"]]
-    pass_.triggers.expire_shields(workload.shape.queue, pass_.cause)
+    pass_.triggers.expire_shields(workload.shape.queue, decider.cause)
     for workload_id in fact.get("after", ()):
         if (ended := cluster.ended.get(workload_id)) and ended.outcome != "succeeded":
             reason = dependency_failure(ended.name or f"job {workload_id}", ended.outcome)
-            end_workload(pass_, workload, "failed", None, reason)
+            end_workload(decider, workload, "failed", None, reason)
             return
-    if workload.turn and workload.shape.waiting.first() is workload:
-        pass_.agenda.wake(workload.shape, pass_.cause)
+    if workload.turn and workload.shape.waiting.first() is workload:  # Behind another of its shape, it needs no try.
+        decider.wake(workload.shape)
 
 
-def _updated(pass_: Pass, fact: log.WorkloadUpdated) -> None:
-    workload, cause = pass_.cluster.workloads[fact["workload"]], pass_.cluster.seq + 1
-    pass_.triggers.leaving_line(workload, cause)
-    pass_.record(fact)
-    pass_.agenda.wake(workload.shape, cause)
+def _on_updated(pass_: Pass, fact: log.WorkloadUpdated) -> None:
+    workload = pass_.cluster.workloads[fact["workload"]]
+    pass_.triggers.leaving_line(workload, pass_.next_seq)
+    decider = pass_.log_fact(fact)
+    decider.wake(workload.shape)
     for grant in (workload.grants or {}).values():
         if grant.queue:
-            pass_.triggers.admitted.setdefault(grant.queue, cause)  # At its new priority, it may be a victim.
+            pass_.triggers.admitted.setdefault(grant.queue, decider.cause)  # At its new priority, it may be a victim.
 
 
-def _cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:
-    workload = pass_.cluster.workloads[fact["workload"]]
-    pass_.record(fact)
-    pass_.triggers.expire_shields(workload.shape.queue, pass_.cause)
+def _on_cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:
+    workload, decider = pass_.cluster.workloads[fact["workload"]], pass_.log_fact(fact)
+    pass_.triggers.expire_shields(workload.shape.queue, decider.cause)
     reason = f"It was cancelled by {fact['user']}." if "user" in fact else "It was cancelled."
     if "indexes" in fact:
-        end_tasks(pass_, workload, fact["indexes"], "cancelled", None, reason)
+        end_tasks(decider, workload, fact["indexes"], "cancelled", None, reason)
     else:
-        end_workload(pass_, workload, "cancelled", None, reason)
+        end_workload(decider, workload, "cancelled", None, reason)
 
 
-def _client_left(pass_: Pass, fact: log.ClientLeft) -> None:
-    pass_.record(fact)
+def _on_client_left(pass_: Pass, fact: log.ClientLeft) -> None:
+    decider = pass_.log_fact(fact)
     for workload_id in list(pass_.cluster.clients.get(fact["client"], ())):
         if workload := pass_.cluster.workloads.get(workload_id):
-            end_workload(pass_, workload, "cancelled", None, "Its client left.")
+            end_workload(decider, workload, "cancelled", None, "Its client left.")
 
 
-def _lease_returned(pass_: Pass, fact: log.LeaseReturned) -> None:
+def _on_lease_returned(pass_: Pass, fact: log.LeaseReturned) -> None:
     grant, workload = pass_.cluster.grants[fact["grant"]], pass_.cluster.workloads.get(fact["workload"])
-    pass_.record(fact)
-    wake_after_release(pass_, grant, workload)
+    decider = pass_.log_fact(fact)
+    wake_after_release(decider, grant, workload)
     if workload:
-        pass_.agenda.wake(workload.shape, pass_.cause)
+        decider.wake(workload.shape)
 
 
-def _prepared(pass_: Pass, fact: log.BundlesPrepared) -> None:
-    pass_.record(fact)
-    grant = pass_.cluster.grants[fact["grant"]]
-    # From the end, as nodes tend to answer in order.
+def _on_prepared(pass_: Pass, fact: log.BundlesPrepared) -> None:
+    grant, decider = pass_.cluster.grants[fact["grant"]], pass_.log_fact(fact)
+    # Nodes tend to answer in order, so a bundle that is still awaited is found soonest from the end.
     if not any(placement and placement.phase == "placed" for placement in reversed(grant.placements)):
-        commit(pass_, grant)
+        commit(decider, grant)
 
 
-def _refused(pass_: Pass, fact: log.BundlesRefused) -> None:
-    pass_.record(fact)
+def _on_refused(pass_: Pass, fact: log.BundlesRefused) -> None:
     reason = f"Node {fact['node']} refused a bundle: {fact.get('reason', 'it gave no reason').rstrip('.')}."
-    give_up_bundles(pass_, pass_.cluster.grants[fact["grant"]], [], reason)
+    give_up_bundles(pass_.log_fact(fact), pass_.cluster.grants[fact["grant"]], [], reason)
 
 
-def _deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
-    due = []
-    for (time, _, purpose), grant in pass_.cluster.deadlines.in_order():
-        if time > pass_.now:
-            break
-        due.append((purpose, grant))
-    pass_.record(fact)
-    for purpose, grant in due:
-        if grant.id not in pass_.cluster.grants or grant.stopped:
+def _on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
+    cluster, until = pass_.cluster, fact.get("until", pass_.now)
+    due = list(takewhile(lambda deadline: deadline[0][0] <= until, cluster.deadlines.in_order()))
+    decider = pass_.log_fact(fact)
+    for (_, _, purpose), grant in due:
+        if grant.id not in cluster.grants or grant.stopped:
             continue
-        if purpose == "prepare":
-            give_up_bundles(pass_, grant, [], "A node didn't prepare its bundles in time.")
-        elif purpose == "min_run" and grant.queue:
-            pass_.triggers.admitted.setdefault(grant.queue, pass_.cause)  # It can be a victim from now on.
-        elif grant.shape.kind == "group":
-            end_workload(pass_, pass_.cluster.workloads[grant.workload], "failed", None, "It passed its time limit.")
-        else:
-            finish(
-                pass_,
-                {**finished_unseen(grant, grant.workload, [index for _, index in grant.tasks]), "ending": "timeout"},
-            )
-
-
-def _nothing_follows(pass_: Pass, fact: log.Event) -> None:
-    pass_.record(fact)
-
-
-_REACTIONS: dict[str, Callable[[Pass, Any], None]] = {
-    "term.started": _nothing_follows,
-    "deadline.reached": _deadline_reached,
-    "event.rejected": _nothing_follows,
-    "client.left": _client_left,
-    "quotas.applied": quotas.on_quotas_changed,
-    "quotas.deleted": quotas.on_quotas_changed,
-    "node.joined": nodes.on_node_changed,
-    "node.capacity_changed": nodes.on_node_changed,
-    "node.gpus_occupied": _nothing_follows,
-    "node.cordoned": nodes.on_node_cordoned,
-    "node.uncordoned": nodes.on_node_changed,
-    "node.lost": nodes.on_node_lost,
-    "workload.submitted": _submitted,
-    "workload.updated": _updated,
-    "workload.cancelled": _cancelled,
-    "bundle.prepared": _prepared,
-    "bundle.refused": _refused,
-    "task.started": _nothing_follows,
-    "task.finished": finish,
-    "lease.returned": _lease_returned,
-}
+        match purpose:
+            case "prepare":
+                give_up_bundles(decider, grant, [], "A node didn't prepare its bundles in time.")
+            case "min_run":
+                assert grant.queue
+                pass_.triggers.admitted.setdefault(grant.queue, decider.cause)  # It can be a victim from now on.
+            case "limit" if grant.shape.kind == "group":
+                end_workload(decider, cluster.workloads[grant.workload], "failed", None, "It passed its time limit.")
+            case "limit":
+                unseen = finished_unseen(grant, grant.workload, [index for _, index in grant.tasks])
+                finish(decider, {**unseen, "ending": "timeout"})
+            case _:
+                assert_never(purpose)

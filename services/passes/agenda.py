@@ -1,7 +1,7 @@
 """The shapes that are awake in a pass, and which of them each queue's strategy tries next.
 
-Freed quota or room doesn't wake every shape that waits for it. It *stirs* their queue, whose shapes then wake one
-at a time, in order, for as long as something is left. So a completion costs little however many shapes wait.
+Freed quota or room doesn't wake every shape that waits for it. Their queue gets a cursor instead, which wakes them
+one at a time, in order, for as long as something is left. So a completion costs little however many shapes wait.
 """
 
 from collections.abc import Iterator
@@ -40,8 +40,10 @@ class Agenda:
         self.room: dict[Node, int] = {}  # The nodes on which this pass has freed some.
         self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
-        self.tried_up_to: dict[Queue, QueuePosition | tuple[()]] = {}  # Since its tree was last unparked.
-        self._revived: dict[Queue, list[tuple[QueuePosition, int, Shape]]] = {}
+        self.tried_up_to: dict[
+            Queue, QueuePosition | tuple[()]
+        ] = {}  # How far its line has had turns since quota was freed.
+        self._infeasible_awake: dict[Queue, list[tuple[QueuePosition, int, Shape]]] = {}
         self._pushes = count()
         self._latest_push: dict[Shape, int] = {}  # Earlier entries of a shape in a heap are dropped.
         self._victims = VictimPrecheck(cluster)
@@ -62,10 +64,10 @@ class Agenda:
         push = self._latest_push[shape] = next(self._pushes)
         heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), push, shape))
         if shape.queue_position and shape.queue_position in queue.infeasible.members:
-            heappush(self._revived.setdefault(queue, []), (shape.queue_position, push, shape))
+            heappush(self._infeasible_awake.setdefault(queue, []), (shape.queue_position, push, shape))
 
     def backfill_candidates(self, queue: Queue, shapes: list[Shape]) -> list[Shape]:
-        """Of shapes that are held back, Backfill tries a bounded number, and more whenever one of them passes."""
+        """Which held-back shapes to try. Backfill takes only the most urgent, and more whenever one of them passes."""
         if queue.spec["strategy"] != "Backfill":
             return shapes
         return nsmallest(PASSERS_TRIED, shapes, key=partial(self._key, queue))
@@ -79,7 +81,7 @@ class Agenda:
             return None
         if first in self.awake:
             return first
-        if strategy == "StrictFIFO":  # What was freed while it stood behind another didn't wake it.
+        if strategy == "StrictFIFO":  # A new head is always tried, as nothing woke it while it stood behind another.
             tried, self._strict_heads[queue] = self._strict_heads.get(queue), first
             return first if first is not tried or first.parking == BEHIND_THE_HEAD else None
         if strategy == "Backfill" and first is not queue.reserver:
@@ -87,8 +89,8 @@ class Agenda:
         return self.next_awake(queue)
 
     def first_in_line(self, queue: Queue) -> Shape | None:
-        """A shape that could never fit is in line again for as long as it is awake."""
-        revived = self._revived.get(queue)
+        """The first shape in a queue's line. One that was set aside as infeasible counts for as long as it is awake."""
+        revived = self._infeasible_awake.get(queue)
         while revived:
             queue_position, _, shape = revived[0]
             if shape in self.awake and queue.infeasible.members.get(queue_position) is shape:
@@ -111,7 +113,7 @@ class Agenda:
         return None
 
     def _key(self, queue: Queue, shape: Shape) -> _Key:
-        """The queue's order. In Backfill, that of those who would pass: by wait over time limit, highest first."""
+        """A sort key for a queue's awake shapes. In Backfill, the longest wait for its time limit goes first."""
         assert shape.queue_position
         if queue.spec["strategy"] != "Backfill":
             return shape.queue_position
@@ -138,7 +140,7 @@ class Agenda:
         del self.wake_cursors[queue]
 
     def _wakeable(self, queue: Queue) -> list[ParkedShapes[Shape]]:
-        """Those of its sets of parked shapes for which something is left."""
+        """Those of a queue's sets of parked shapes for which some quota or room is still free."""
         hopeful = []
         if (parked := queue.parked["nodes"]).shapes and self.has_room_for_any(parked):
             hopeful.append(parked)
@@ -151,7 +153,7 @@ class Agenda:
         return any(all(node.free.get(resource, 0) > 0 for resource in needed) for node in self.room)
 
     def has_room_for(self, shape: Shape) -> bool:
-        """Victims may make up what a freed node lacks."""
+        """Whether a node with freed room could take a shape. If it may preempt, victims could make up the rest."""
         preempts = self.may_preempt(shape)
         return any(preempts or any(map(node.fits, shape.bundles)) for node in self.room)
 
@@ -159,10 +161,10 @@ class Agenda:
         return bool(shape.queue and shape.queue.preempts and self._victims.any_possible(shape.queue, shape.priority))
 
     def may_start(self, queue: Queue, shape: Shape) -> bool:
-        """Far cheaper than a try: whether what a parked shape was short of is there now."""
+        """Whether what a parked shape lacked may be there now. This is far cheaper than a try."""
         wakes = shape.parking.wakes if shape.parking else ()
         if shape.parking and shape.parking.reason == "order":
-            return False  # Whatever frees quota wakes the likeliest of these itself.
+            return False  # Whatever frees quota wakes these through `backfill_candidates`.
         if wakes and (self.may_preempt(shape) or ("nodes" in wakes and self.has_room_for(shape))):
             return True
         groups = options_by_group(self.cluster, queue, shape) if "quota" in wakes else [[]]

@@ -1,4 +1,4 @@
-"""What a pass has changed that may help parked work. Each is kept with the fact that caused it."""
+"""The changes that a pass has made which may help parked work. `cycle/wakeups.py` says what each one wakes."""
 
 from ...events.ids import WorkloadId
 from ...projections.state.nodes import Node
@@ -6,7 +6,10 @@ from ...projections.state.workloads import Grant, Queue, Workload
 
 
 class Triggers:
-    """Trees are named by a queue of theirs, since a change of quotas builds them anew."""
+    """Each change is kept with the `seq` of the first fact that caused it.
+
+    A change to a whole tree is kept under one of its queues, because a change of quotas builds the trees anew.
+    """
 
     def __init__(self) -> None:
         self.quota_freed: dict[Queue, int] = {}
@@ -14,21 +17,21 @@ class Triggers:
         self.room_freed: dict[Node, int] = {}
         self.node_changed: dict[Node, int] = {}
         self.bundle_freed: dict[WorkloadId, int] = {}  # By group.
-        self.order_changed: dict[Queue, int] = {}
+        self.order_changed: dict[Queue, int] = {}  # Its StrictFIFO head or its reservation is another now.
         self.admitted: dict[Queue, int] = {}
         self.shields_expired: dict[Queue, int] = {}
 
     def __bool__(self) -> bool:
-        """Whether there is any but of admissions, which are acted on last."""
+        """Whether there is any change other than admissions, which are acted on only once all else rests."""
         return sum(map(len, vars(self).values())) > len(self.admitted)
 
     def released(self, grant: Grant, cause: int) -> None:
-        """Call it while the grant still has its places."""
+        """Note that a grant's quota and room are freed. Call it while the grant still has its placements."""
         if grant.queue:
-            # A deleted queue leaves its tree with its last grant, and then no longer leads to it.
+            # A deleted queue leaves its tree with its last grant, so the change is noted under its peers too.
             for queue in grant.queue.tree.queues if grant.queue.deleted else (grant.queue,):
                 self.quota_freed.setdefault(queue, cause)
-            if None in grant.placements:  # Its reservation ends, though it may free no room.
+            if None in grant.placements:  # A group with lost bundles had a reservation for them, which ends too.
                 self.order_changed.setdefault(grant.queue, cause)
         for placement in filter(None, grant.placements):
             if placement.in_bundle is None:
@@ -37,7 +40,7 @@ class Triggers:
                 self.bundle_freed.setdefault(grant.shape.requirements["group"], cause)
 
     def leaving_line(self, workload: Workload, cause: int) -> None:
-        """Call it while the workload is still in line, where it may hold others back."""
+        """Note that a workload which may hold others back is about to move. Call it while it is still in line."""
         shape, queue = workload.shape, workload.shape.queue
         if queue and workload.turn and shape.waiting.first() is workload:
             strict_head = queue.spec["strategy"] == "StrictFIFO" and queue.line.first() is shape
@@ -45,5 +48,6 @@ class Triggers:
                 self.order_changed.setdefault(queue, cause)
 
     def expire_shields(self, queue: Queue | None, cause: int) -> None:
+        """Note an event from outside in a queue's tree, after which its earlier victims can be preempted again."""
         if queue and queue.tree.shielded_tasks:
             self.shields_expired.setdefault(queue, cause)

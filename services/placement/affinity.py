@@ -26,7 +26,7 @@ def preference(cluster: Cluster, shape: Shape) -> tuple[Node | None, bool]:
 
 
 def affinity_failure(cluster: Cluster, shape: Shape) -> str | None:
-    """Why its affinity fails this shape now, if it does."""
+    """Why work of this shape must fail because of its preferred node, or None if it needn't."""
     affinity = shape.requirements.get("affinity")
     if affinity is None:
         return None

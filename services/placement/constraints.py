@@ -27,7 +27,7 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
 
 
 def flavor_matches(flavor: FlavorSpec, selector: Selector, tolerations: Sequence[Toleration]) -> bool:
-    """Unlike a node, a flavor needs to agree only on the keys that it has."""
+    """Whether work may take a flavor. Unlike a node, a flavor needn't have every label that the selector names."""
     if any(key in selector and value not in selector[key] for key, value in flavor["labels"].items()):
         return False
     return not (flavor["taints"] and untolerated(flavor["taints"], [*tolerations, *flavor["tolerations"]]))

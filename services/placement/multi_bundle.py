@@ -20,7 +20,7 @@ Loads = dict[int, list[int]]  # The numbers of the bundles in each room that has
 
 
 def search(bundles: Sequence[Amounts], rooms: Sequence[Room], strategy: Spread, kept: Collection[int]) -> Loads | None:
-    """`kept` are the rooms that hold other bundles of the same group already."""
+    """Find a room for each bundle. `kept` are the rooms that hold other bundles of the same group already."""
     total = sum_of(bundles)
     if any(sum(max(0, room.free.get(name, 0)) for room in rooms) < amount for name, amount in total.items()):
         return None
@@ -81,7 +81,7 @@ class _Problem:
         return {room: [next(waiting[kind])] for room, kind in sorted(tenant.items())}
 
     def spread_greedily(self) -> Loads | None:
-        """No placement has more rooms than the matching, so it is the best if the other bundles fit around it."""
+        """Put one bundle in as many rooms as can be, and the others in the emptiest. If they fit, that is the best."""
         loads, left = self.one_to_a_room(), [room.copy() for room in self.rooms]
         placed = {number for (number,) in loads.values()}
         for room, (number,) in loads.items():
@@ -125,7 +125,7 @@ class _Problem:
         return load
 
     def _devices_agree(self, loads: Loads) -> bool:
-        """Devices are handed out in another order than the greedy fills used."""
+        """Whether the GPUs suffice when they are really handed out, which is in another order than a greedy fill's."""
         return all(self.holds(room, numbers) for room, numbers in loads.items())
 
     def exactly(self, room_cost: int) -> Loads | None:

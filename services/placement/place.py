@@ -24,7 +24,7 @@ class ProposedPlacement(NamedTuple):
     node: Node
     devices: list[int]
 
-    def spot(self) -> LoggedPlacement:
+    def logged(self) -> LoggedPlacement:
         return {"node": self.node.name, "devices": self.devices} if self.devices else {"node": self.node.name}
 
 
@@ -36,7 +36,7 @@ class NodeRequest(NamedTuple):
     selector: Selector
     tolerations: Sequence[Toleration]
     preferred: Node | None = None
-    pinned: bool = False  # To the preferred node.
+    pinned: bool = False  # No node but the preferred one will do.
     kept: Sequence[Node] = ()  # Where the group's other bundles are.
     only_if: Callable[[Node], bool] | None = None
 
@@ -53,7 +53,7 @@ class NodeRequest(NamedTuple):
 
 
 def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) -> NodeRequest:
-    """A flavor's labels act as a selector, and its tolerations as the workload's own."""
+    """What a shape asks of the nodes in these flavors, whose labels and tolerations are added to its own."""
     requirements = shape.requirements
     selector: Selector = requirements.get("selector", {})
     tolerations = requirements.get("tolerations", [])
@@ -67,7 +67,7 @@ def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) 
 
 
 def place(cluster: Cluster, node_request: NodeRequest) -> list[ProposedPlacement] | None:
-    """A site for each bundle, in the room that is free now."""
+    """A placement for each bundle, in the room that is free now."""
     node = node_request.preferred
     proposals = _arrange(node_request, [node], [node]) if node and node.ready and node_request.allows(node) else None
     if proposals or node_request.pinned:
@@ -141,7 +141,7 @@ def _alike_that_fit(cluster: Cluster, node_request: NodeRequest, bundle: Amounts
 
 
 def _candidates(cluster: Cluster, node_request: NodeRequest) -> list[Node]:
-    """The nodes that fit any bundle. Of those that are alike, more than one a bundle can't help."""
+    """The nodes that fit any bundle, best first. Of nodes that are alike, no more are taken than there are bundles."""
     nodes = {node for node in node_request.kept if node.ready and node_request.allows(node)}
     for bundle in {tuple(bundle.items()): bundle for bundle in node_request.bundles}.values():
         for alike in _alike_that_fit(cluster, node_request, bundle):
@@ -166,7 +166,7 @@ def _best_node(cluster: Cluster, node_request: NodeRequest) -> Node | None:
 
 
 def _cost(node: Node, bundle: Amounts, per_gpu: list[tuple[str, float]]) -> tuple[bool, bool, float, int]:
-    """Lowest is best: a node that can start it at once, on GPUs of our own, wasting the least GPU.
+    """A sort key. The best node can start it at once, has GPUs that no stranger uses, and wastes the least GPU.
 
     Waste is what stays free on a shared device, and the growth in GPUs that are stranded: those for which the
     node hasn't the CPU and memory left that GPU work has asked for so far.

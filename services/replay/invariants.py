@@ -10,7 +10,7 @@ from ...projections.state.nodes import Room
 
 
 def violations(cluster: Cluster) -> Iterator[str]:
-    """A lowered quota or a shrunk node may be exceeded, so `overdrafts` checks limits at each admission instead."""
+    """What is wrong with a state. Limits aren't checked here, as a quota can be lowered: see `overdrafts`."""
     yield from _books(cluster)
     yield from _tasks(cluster)
 

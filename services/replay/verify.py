@@ -1,21 +1,20 @@
 """Deciding again: the log's facts go through today's core, whose events must equal the log's."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice, zip_longest
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import orjson
 
 from ...events.ids import GrantId
-from ...events.log import Event
+from ...events.log import Event, Fact
 from ...projections.fold import apply
 from ...projections.state.cluster import Cluster
-from ..cycle.cycle import schedule
-from ..lifecycle.reactions import record_fact
-from ..passes.current import RULES, Pass
+from ..passes.current import RULES
+from ..scheduler import run_pass
 from .invariants import overdrafts, violations
 
 EVENTS_AROUND = 4
@@ -47,7 +46,7 @@ class Verdict:
 
 
 def verify(cluster: Cluster, events: Iterable[Event]) -> Verdict:
-    """Check the events that follow a state, which changes."""
+    """Check the events that follow the state `cluster`, and fold them into it."""
     verdict, rules = Verdict(), cluster.rules or RULES
     before: deque[Event] = deque(maxlen=EVENTS_AROUND)
     checked_seq = cluster.seq
@@ -78,21 +77,25 @@ def verify(cluster: Cluster, events: Iterable[Event]) -> Verdict:
     return verdict
 
 
-def unstamped(event: Event) -> Any:
-    """A fact as it was before the log gave it a place."""
-    return {name: value for name, value in event.items() if name not in _STAMPS}
+def unstamped(fact: Event) -> Fact:
+    """A logged fact as it was before the log gave it a number and a time."""
+    return cast(Fact, {name: value for name, value in fact.items() if name not in _STAMPS})
 
 
 def _decide_again(cluster: Cluster, logged: list[Event]) -> Difference | None:
-    step = Pass(cluster, logged[0]["time"])
-    for event in logged:
-        if "cause" in event:
-            continue
-        if logged[0]["seq"] + len(step.events) != event["seq"]:  # The reactions so far differ already.
-            return _first_difference(logged[: event["seq"] - logged[0]["seq"]], step.events)
-        record_fact(step, unstamped(event))
-    schedule(step)
-    return _first_difference(logged, step.events)
+    first_seq, compared = logged[0]["seq"], (slice(None), slice(None))
+
+    def facts() -> Iterator[Fact]:
+        """The pass's facts, up to where the reactions differ, as the later ones may make no sense then."""
+        nonlocal compared
+        for event in (each for each in logged if "cause" not in each):
+            if cluster.seq + 1 != event["seq"]:
+                compared = slice(event["seq"] - first_seq), slice(cluster.seq + 1 - first_seq)
+                return
+            yield unstamped(event)
+
+    decided = run_pass(cluster, logged[0]["time"], facts=facts()).events
+    return _first_difference(logged[compared[0]], decided[compared[1]])
 
 
 def _first_difference(logged: list[Event], decided: list[Event]) -> Difference | None:

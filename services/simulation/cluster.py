@@ -1,21 +1,17 @@
 """A whole cluster in one object, driven as the live scheduler drives the core."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from heapq import heappop, heappush
 from math import inf
-from typing import Any
 
 from ...events.errors import Refused
 from ...events.ids import TaskId, WorkloadId
-from ...events.log import Event
+from ...events.log import Event, Fact
 from ...events.orders import NODE_SENDER, Receipt
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
-from ..cycle.cycle import schedule
-from ..intake.receive import receive
-from ..lifecycle.reactions import record_fact
-from ..passes.current import Pass
+from ..intake.receive import Message
+from ..scheduler import Outputs, run_pass
 from .nodes import Run, VirtualNodes
 
 _PRODUCER = "producer-virtual"
@@ -44,13 +40,14 @@ class VirtualCluster:
         self._external_ends: list[tuple[float, int, TaskId, int]] = []  # A heap of time, grant, task and exit code.
         self._joins = 0
 
-    def publish(self, *events: Mapping[str, Any]) -> list[Receipt]:
+    def publish(self, *events: Mapping[str, object]) -> list[Receipt]:
         """Send producers' events, in one pass with whatever else is due now."""
         return self.send(events, _PRODUCER)
 
-    def send(self, events: Sequence[Mapping[str, Any]], sender: str) -> list[Receipt]:
-        with self.one_pass() as pass_:
-            return receive(pass_, list(events), sender)
+    def send(self, events: Sequence[Mapping[str, object]], sender: str) -> list[Receipt]:
+        receipts = self._run_pass([Message(sender, events)]).receipts[-1]
+        self.rest()
+        return receipts
 
     def join(self, node: str, resources: Mapping[str, object], **more: object) -> None:
         """Add a node. `more` may have its `labels` and `taints`."""
@@ -65,8 +62,7 @@ class VirtualCluster:
 
     def kill(self, node: str) -> None:
         self._nodes.kill(self.cluster.nodes.by_name[node].incarnation)
-        with self.one_pass() as pass_:
-            record_fact(pass_, {"type": "node.lost", "node": node, "reason": "it was killed"})
+        self.record([{"type": "node.lost", "node": node, "reason": "it was killed"}])
 
     def finish(self, job: str, exit_code: int = 0) -> None:
         """Have the running tasks of a workload exit."""
@@ -93,14 +89,11 @@ class VirtualCluster:
     def rest(self) -> None:
         """Play all that is due now."""
         while self.next_due() <= self.now:
-            self._close(self._open())
+            self._run_pass()
 
-    @contextmanager
-    def one_pass(self) -> Iterator[Pass]:
-        """A pass to `receive` events or `record_fact` facts in. It is settled on leaving."""
-        pass_ = self._open()
-        yield pass_
-        self._close(pass_)
+    def record(self, facts: Iterable[Fact]) -> None:
+        """Log facts that need no checking, in one pass. Each is taken only once the one before it is folded."""
+        self._run_pass(facts=facts)
         self.rest()
 
     def next_due(self) -> float:
@@ -108,30 +101,24 @@ class VirtualCluster:
         external_end = self._external_ends[0][0] if self._external_ends else inf
         return min(self._nodes.next_report_at(), external_end, inf if deadline is None else deadline)
 
-    def _open(self) -> Pass:
-        """Ends come before deadlines, so work that takes exactly its time limit succeeds."""
-        pass_ = Pass(self.cluster, self.now)
-        for incarnation, reports in self._nodes.take_reports(self.now).items():
-            receive(pass_, reports, incarnation)
+    def _run_pass(self, messages: Sequence[Message] = (), facts: Iterable[Fact] = ()) -> Outputs:
+        """Run a pass on these inputs and on all that is due, and carry out its orders."""
+        due = [Message(*reports) for reports in self._nodes.take_reports(self.now).items()]
         while self._external_ends and self._external_ends[0][0] <= self.now:
             _, grant, (workload, index), exit_code = heappop(self._external_ends)
             if grant in self.cluster.grants:
                 finished = {"type": "task.finished", "workload": workload, "index": index, "exit_code": exit_code}
-                receive(pass_, [finished], _PRODUCER)
-        if (deadline := self.cluster.next_deadline()) is not None and deadline <= self.now:
-            record_fact(pass_, {"type": "deadline.reached"})
-        return pass_
-
-    def _close(self, pass_: Pass) -> None:
-        schedule(pass_)
-        for incarnation, orders in pass_.orders.items():
+                due.append(Message(_PRODUCER, [finished]))
+        outputs = run_pass(self.cluster, self.now, [*due, *messages], heard_until=self.now, facts=facts)
+        for incarnation, orders in outputs.orders.items():
             for order in orders:
                 self._nodes.obey(incarnation, order, self.now)
-        for event in pass_.events:
+        for event in outputs.events:
             if event["type"] == "task.started" and "node" not in event:
                 self._run_externally(event["grant"], (event["workload"], event["indexes"][0]))
         if self._keep_events:
-            self.events += pass_.events
+            self.events += outputs.events
+        return outputs
 
     def _run_externally(self, grant: int, task: TaskId) -> None:
         seconds, exit_code = self._run_of_task(*task)

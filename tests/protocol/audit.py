@@ -113,12 +113,12 @@ class Audit:
     def at_rest(self):
         """Trying all parked work afresh, on a copy of the state, must start none."""
         cluster = fold(self.events)
-        step = Pass(cluster, cluster.now)
-        step.cause = cluster.seq
+        pass_ = Pass(cluster, cluster.now)
+        pass_.last_fact = cluster.seq
         for shape in cluster.shapes.values():
-            step.agenda.wake(shape, cluster.seq)
-        schedule(step)
-        for event in step.events:
+            pass_.agenda.wake(shape, cluster.seq)
+        schedule(pass_)
+        for event in pass_.events:
             require(event["type"] != "workload.admitted", f"Job {event.get('workload')} fits, but nothing woke it.")
 
     def at_the_end(self, clients):

@@ -2,11 +2,9 @@
 
 from cohortq.events.orders import NODE_SENDER
 from cohortq.projections.state.cluster import Cluster
-from cohortq.services.cycle.cycle import schedule
-from cohortq.services.intake.receive import receive
-from cohortq.services.lifecycle.reactions import record_fact
-from cohortq.services.passes.current import Pass
+from cohortq.services.intake.receive import Message
 from cohortq.services.replay.invariants import violations
+from cohortq.services.scheduler import run_pass
 
 
 class Story:
@@ -20,24 +18,23 @@ class Story:
         for name, resources in nodes.items():
             self.report(name, type="node.joined", node=name, resources=resources)
 
-    def _pass(self, begin):
-        pass_ = Pass(self.cluster, self.now)
-        begin(pass_)
-        schedule(pass_)
-        self.events = pass_.events
-        self.orders = {sender.removeprefix(NODE_SENDER): orders for sender, orders in pass_.orders.items()}
+    def _pass(self, *messages, facts=()):
+        outputs = run_pass(self.cluster, self.now, messages, facts=facts)
+        self.events = outputs.events
+        self.orders = {sender.removeprefix(NODE_SENDER): orders for sender, orders in outputs.orders.items()}
         assert not self._checked or list(violations(self.cluster)) == []
         if self.cluster.paused:
             self.fact(type="deadline.reached")
-            self.events = pass_.events + self.events
+            self.events = outputs.events + self.events
+        return outputs
 
     def unchecked(self):
         """For counting work, to which the check of the invariants would add."""
         self._checked = False
         return self
 
-    def send(self, events, sender=None):
-        self._pass(lambda pass_: setattr(self, "receipts", receive(pass_, events, sender)))
+    def send(self, events, sender=""):
+        [self.receipts] = self._pass(Message(sender, events)).receipts
         self.receipt = self.receipts[-1]
 
     def publish(self, **event):
@@ -47,7 +44,7 @@ class Story:
         self.send([event], NODE_SENDER + name)
 
     def fact(self, **fact):
-        self._pass(lambda pass_: record_fact(pass_, fact))
+        self._pass(facts=[fact])
 
     def submit(self, name, **fields):
         command = {} if fields.get("reserve") or fields.get("external") else {"command": ["true"]}

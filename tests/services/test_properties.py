@@ -24,7 +24,7 @@ def _small_batches(request, monkeypatch):
     """So that small histories meet what large clusters do."""
     if request.node.callspec.params["seed"] % 2:
         monkeypatch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
-        monkeypatch.setattr("cohortq.services.cycle.cycle.ADMISSIONS_IN_PASS", 2)
+        monkeypatch.setattr("cohortq.services.passes.current.ADMISSIONS_IN_PASS", 2)
 
 
 def played(seed):
@@ -65,14 +65,14 @@ def test_at_rest_trying_every_parked_workload_afresh_admits_none(seed):
     history = RandomHistory(seed)
     for _ in history.play(STEPS):
         cluster = history.cluster
-        step = Pass(cluster, history.virtual.now)
-        step.cause = cluster.seq
+        pass_ = Pass(cluster, history.virtual.now)
+        pass_.last_fact = cluster.seq
         for shape in cluster.shapes.values():
-            step.agenda.wake(shape, cluster.seq)
+            pass_.agenda.wake(shape, cluster.seq)
         for node in cluster.nodes.by_name.values() if cluster.incomplete_groups else ():
-            step.triggers.room_freed[node] = cluster.seq
-        schedule(step)
-        assert [event for event in step.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
+            pass_.triggers.room_freed[node] = cluster.seq
+        schedule(pass_)
+        assert [event for event in pass_.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)

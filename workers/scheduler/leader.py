@@ -3,28 +3,27 @@
 import gc
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from math import inf
+from typing import NoReturn
 
 from ...events.codec import Position
-from ...events.limits import NESTING
-from ...events.log import LOG_FORMAT
-from ...events.orders import Receipt, Reply
+from ...events.log import LOG_FORMAT, Fact, TermStarted
+from ...events.orders import Reply
 from ...projections.state.cluster import Cluster
-from ...services.cycle.cycle import schedule
-from ...services.intake.receive import receive, reject
-from ...services.lifecycle.reactions import record_fact
-from ...services.passes.current import RULES, Pass
+from ...services.passes.current import RULES
+from ...services.scheduler import run_pass
 from ..access.health import Load
 from ..access.history import latest_state
 from .commit import Commit
 from .election import Term
-from .inbox import Inbox, Message, is_too_deep
+from .inbox import Inbox, InboxEntry
 from .liveness import Watch
 
 logger = logging.getLogger(__name__)
 
 _SWEEP_S = 1.0
+_LAG_IGNORED_S = 3.0  # How far the inbox may lag for the silent to be declared gone.
 _PAUSE_AFTER_BUG_S = 10.0
 _LARGE_STATE = 20_000  # Workloads. A full garbage collection of more would stall a pass.
 
@@ -50,48 +49,68 @@ class Leader:
         self.cluster = cluster
         self.position = position
         self._clock = Clock(not_before=cluster.now)
+        self._observes_from = 0.0
 
     def lead(self, watch: Watch) -> NoReturn:
-        """It ends with `Deposed`, or with an error of Redis."""
+        """Run passes until this scheduler is deposed or Redis fails, both of which raise."""
         inbox, clock = Inbox(self.term.link), self._clock
-        started = {"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": self.term.scheduler}
-        self._observe(clock.now(), [started])
-        sweep_at = paused_until = 0.0
+        started: TermStarted = {
+            "type": "term.started",
+            "format": LOG_FORMAT,
+            "rules": RULES,
+            "scheduler": self.term.scheduler,
+        }
+        self._observe(clock.now(), facts=[started])
+        sweep_at = 0.0
         while True:
-            deadline = max(self.cluster.next_deadline() or sweep_at, paused_until)
+            deadline = max(self.cluster.next_deadline() or sweep_at, self._observes_from)
             burst = inbox.take(block_s=min(deadline, sweep_at) - clock.now())
             now = clock.now()
-            if now >= max(self.cluster.next_deadline() or float("inf"), paused_until):
-                paused_until = self._observe(now, [{"type": "deadline.reached"}])
-            if burst:
-                self.serve(now, burst)
+            may_observe, heard_until = now >= self._observes_from, min(now, inbox.taken_until)
+            if burst or (may_observe and now >= (self.cluster.next_deadline() or inf)):
+                self.serve(now, burst, heard_until if may_observe else None)
             if now >= sweep_at:
                 facts, dismissed = watch.sweep(self.cluster)
-                if (facts or dismissed) and now >= paused_until:
-                    paused_until = self._observe(now, facts, dismissed)
+                # While the inbox lags, what a silent node or client said last may still be unread.
+                if (facts or dismissed) and may_observe and heard_until > now - _LAG_IGNORED_S:
+                    self._observe(now, facts=facts, dismissed=dismissed)
                 self._keep_collections_short()
                 sweep_at = now + _SWEEP_S
 
-    def serve(self, now: float, burst: Sequence[Message]) -> None:
-        """If the core fails on a burst, find the message that it fails on by halves, and reject that."""
-        if self._run_pass(now, messages=burst):
+    def serve(self, now: float, burst: Sequence[InboxEntry], heard_until: float | None = None) -> None:
+        """Run and commit a pass on a burst. If the core fails, find the entry to blame by halves, and reject it."""
+        if self._try_pass(now, burst, heard_until):
             return
-        if half := len(burst) // 2:
+        if heard_until is not None:  # The deadlines may be to blame, and no entry.
+            self.serve(now, burst)
+            self._observe(now, heard_until=heard_until)
+        elif half := len(burst) // 2:
             self.serve(now, burst[:half])
             self.serve(now, burst[half:])
-            return
-        fault = (
-            f"The scheduler failed on inbox entry {burst[0].id.decode()}. That is a bug, and its log has the details."
-        )
-        self._commit(self._decide(now, messages=[burst[0]._replace(fault=fault)]))
+        elif burst:
+            [entry] = burst
+            fault = (
+                f"The scheduler failed on inbox entry {entry.id.decode()}. That is a bug, and its log has the details."
+            )
+            self._commit(self._decide(now, [entry._replace(message=entry.message._replace(fault=fault))]))
 
-    def _observe(self, now: float, facts: Sequence[Mapping[str, Any]], dismissed: Sequence[str] = ()) -> float:
-        """Log the scheduler's own facts. Returns when it may log more, which is later if the core failed on these."""
-        return now if self._run_pass(now, facts=facts, dismissed=dismissed) else now + _PAUSE_AFTER_BUG_S
+    def _observe(
+        self, now: float, heard_until: float | None = None, facts: Sequence[Fact] = (), dismissed: Sequence[str] = ()
+    ) -> None:
+        """Log the scheduler's own facts. If the core fails on them, no more are tried for a while."""
+        if not self._try_pass(now, (), heard_until, facts, dismissed):
+            self._observes_from = now + _PAUSE_AFTER_BUG_S
 
-    def _run_pass(self, now: float, **inputs: Any) -> bool:
+    def _try_pass(
+        self,
+        now: float,
+        burst: Sequence[InboxEntry],
+        heard_until: float | None,
+        facts: Sequence[Fact] = (),
+        dismissed: Sequence[str] = (),
+    ) -> bool:
         try:
-            commit = self._decide(now, **inputs)
+            commit = self._decide(now, burst, heard_until, facts, dismissed)
         except Exception:
             logger.exception("A pass failed. Its changes are dropped, and the state is rebuilt from the log.")
             self.cluster, self.position = latest_state(self.term.link)
@@ -100,28 +119,29 @@ class Leader:
         return True
 
     def _decide(
-        self, now: float, messages: Sequence[Message] = (), facts: Sequence[Any] = (), dismissed: Sequence[str] = ()
+        self,
+        now: float,
+        burst: Sequence[InboxEntry],
+        heard_until: float | None = None,
+        facts: Sequence[Fact] = (),
+        dismissed: Sequence[str] = (),
     ) -> Commit:
         cluster = self.cluster
-        pass_ = Pass(cluster, max(now, cluster.now))
-        for fact in facts:
-            record_fact(pass_, fact)
-        receipts = [_take_in(pass_, message) for message in messages]
-        schedule(pass_)
+        outputs = run_pass(cluster, now, [entry.message for entry in burst], heard_until=heard_until, facts=facts)
 
-        commit = Commit(self.term, self.position, pass_.events, messages[-1].id if messages else b"0-0")
-        for incarnation, orders in ({each: [{"order": "dismissed"}] for each in dismissed} | pass_.orders).items():
+        commit = Commit(self.term, self.position, outputs.events, burst[-1].id if burst else b"0-0")
+        for incarnation, orders in ({each: [{"order": "dismissed"}] for each in dismissed} | outputs.orders).items():
             commit.order(incarnation, orders, alive=incarnation in cluster.nodes.by_incarnation)
         # Replies go first: they tell a client the ids that its other mail speaks of.
         mail: dict[str, list[object]] = {}
-        for message, its_receipts in zip(messages, receipts, strict=True):
-            if message.reply_number is not None:
-                reply = Reply(type="reply", number=message.reply_number, receipts=its_receipts)
-                mail.setdefault(message.sender, []).append(reply)
-        for sender in mail | pass_.mail:
-            commit.mail(sender, [*mail.get(sender, ()), *pass_.mail.get(sender, ())])
-        if pass_.environments:
-            commit.store_environments(pass_.environments)
+        for entry, receipts in zip(burst, outputs.receipts, strict=True):
+            if entry.reply_number is not None:
+                reply = Reply(type="reply", number=entry.reply_number, receipts=receipts)
+                mail.setdefault(entry.message.sender, []).append(reply)
+        for sender in mail | outputs.mail:
+            commit.mail(sender, [*mail.get(sender, ()), *outputs.mail.get(sender, ())])
+        if outputs.environments:
+            commit.store_environments(outputs.environments)
         commit.store_load(Load(len(cluster.workloads), len(cluster.grants)))
         return commit
 
@@ -136,13 +156,3 @@ class Leader:
             gc.freeze()
         else:
             gc.unfreeze()
-
-
-def _take_in(pass_: Pass, message: Message) -> list[Receipt]:
-    if message.fault is not None:
-        return [reject(pass_, message.fault)] * max(1, len(message.events))
-    too_deep = f"An event may nest lists and objects {NESTING} deep, and this one nests deeper."
-    return [
-        reject(pass_, too_deep) if is_too_deep(event) else receive(pass_, [event], message.sender)[0]
-        for event in message.events
-    ]

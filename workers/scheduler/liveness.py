@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Self
 
 from ...events.errors import Refused
+from ...events.log import Fact
 from ...events.orders import NODE_SENDER
 from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
 from ...events.transport.subscription import Subscription
@@ -76,7 +77,7 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
 
-    def sweep(self, cluster: Cluster) -> tuple[list[dict[str, str]], list[str]]:
+    def sweep(self, cluster: Cluster) -> tuple[list[Fact], list[str]]:
         """The facts about who has gone, and the incarnations that still beat though the state has them dead.
 
         The leader sweeps between passes, so each sweep also shows that it isn't stalled.
@@ -91,7 +92,7 @@ class Watch:
             silent_nodes = self._silences.longer_than(self._node_timeout_s, nodes)
             silent_clients = self._silences.longer_than(CLIENT_TIMEOUT_S, cluster.clients)
         reason = f"it was silent for {format_duration(self._node_timeout_s)}"
-        facts = [{"type": "node.lost", "node": nodes[each].name, "reason": reason} for each in silent_nodes]
+        facts: list[Fact] = [{"type": "node.lost", "node": nodes[each].name, "reason": reason} for each in silent_nodes]
         # A client whose own code hogs the interpreter sends no heartbeat, but stays present.
         facts += [
             {"type": "client.left", "client": each} for each in silent_clients if not is_present(self._link, each)

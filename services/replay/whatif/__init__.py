@@ -24,8 +24,8 @@ class Comparison(TypedDict):
     notes: list[str]  # How the jobs were treated whose run times the log doesn't hold.
 
 
-def what_if(cluster: Cluster, events: Iterable[Event], changes: Overrides) -> Comparison:
-    """Compare the events that follow a state, which changes, with their rerun."""
+def what_if(cluster: Cluster, events: Iterable[Event], overrides: Overrides) -> Comparison:
+    """Compare the events that follow the state `cluster` with their rerun. They are folded into it."""
     recording, happened = Recording(cluster), Tally()
     for _, group in groupby(events, itemgetter("pass")):
         logged = list(group)
@@ -35,12 +35,12 @@ def what_if(cluster: Cluster, events: Iterable[Event], changes: Overrides) -> Co
         happened.count(logged, cluster)
     recording.close()
     happened.close(cluster)
-    for name, node in changes.nodes.items():
+    for name, node in overrides.nodes.items():
         if node is None:
             known_node(cluster, name)
-    rerun = Rerun(recording, changes)
+    rerun = Rerun(recording, overrides)
     rerun.play()
-    added = [name for name in changes.quotas.get("queues", ()) if name not in cluster.quotas.queues]
+    added = [name for name in overrides.quotas.get("queues", ()) if name not in cluster.quotas.queues]
     return {
         "happened": happened.result(),
         "what_if": rerun.tally.result(),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ....events.errors import Refused
 from ....events.files.documents import Document
@@ -32,22 +31,22 @@ class Overrides:
 
 
 def overrides_in(documents: Iterable[Document]) -> Overrides:
-    changes, about_quotas = Overrides(), []
+    overrides, about_quotas = Overrides(), []
     for document in documents:
         if not (isinstance(document.value, dict) and "nodes" in document.value):
             about_quotas.append(document)
             continue
         rest = dict(document.value)
         with document.blamed():
-            changes.nodes |= validated(_Nodes, {"nodes": dict(_by_name(rest.pop("nodes")))}).nodes
+            overrides.nodes |= validated(_Nodes, {"nodes": dict(_by_name(rest.pop("nodes")))}).nodes
         if rest:
             about_quotas.append(replace(document, value=rest))
-    if about_quotas or not changes.nodes:
-        changes.quotas, changes.notices = quotas_in(about_quotas)
-    return changes
+    if about_quotas or not overrides.nodes:
+        overrides.quotas, overrides.notices = quotas_in(about_quotas)
+    return overrides
 
 
-def _by_name(written: Any) -> Iterator[tuple[object, object]]:
+def _by_name(written: object) -> Iterator[tuple[object, object]]:
     """`n1: {cpu: 8}` is short for `n1: {resources: {cpu: 8}}`. A list of nodes with `name`, as in scenarios, is too."""
     if isinstance(written, dict):
         for name, node in written.items():

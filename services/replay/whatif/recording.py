@@ -1,18 +1,17 @@
 """What a log says about the work itself, apart from how it was scheduled: what came when, and how long it ran."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....events import log
 from ....events.ids import TaskId
+from ....events.log import Fact, workload_of
 from ....projections.state.cluster import Cluster
 from ....projections.state.workloads import Grant, Workload
-from ...intake.quota_changes import NOUNS, objects
 from ...simulation import Run
 from ..verify import unstamped
-
-Arrival = dict[str, Any]
 
 _ARRIVALS = ("workload.submitted", "workload.updated", "quotas.", "node.")
 _INTERRUPTIONS = ("stopped", "lost", "node_fault")
@@ -23,7 +22,7 @@ class Moment(NamedTuple):
 
     time: float
     first_seq: int  # Of the recorded pass.
-    afterwards: bool = False  # The rerun gets the chance to come to this by itself.
+    afterwards: bool = False  # It is played after all else of that time, so the rerun may come to it by itself.
 
 
 class Interval(NamedTuple):
@@ -35,14 +34,14 @@ class Recording:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._older = set(cluster.workloads)  # Submitted before the log's start, so left out.
-        self.opening = _facts_that_make(cluster)
-        self.arrivals: list[tuple[Moment, Arrival]] = []
+        self.opening = list(_facts_that_make(cluster))
+        self.arrivals: list[tuple[Moment, Fact]] = []
         self.runs: dict[TaskId, list[Run]] = {}  # The attempts that ended by themselves.
         self.spans: dict[
             TaskId, Interval
         ] = {}  # For a task with no such last attempt: from its first start to its end.
         self.interrupted_s: dict[tuple[TaskId, int], float] = {}  # How far an attempt got, by those that came before.
-        self.last_work_pass = 0  # In which the last task ended that had begun.
+        self.last_work_pass = 0  # The pass in which the last task that had begun ended.
         self._pass = 0
         self.unstarted_tasks = 0
         self._first_starts: dict[TaskId, float] = {}
@@ -53,11 +52,11 @@ class Recording:
 
     def note(self, event: log.Event) -> None:
         """See an event, just before it is folded."""
-        fields: Any = event
+        workload_id = workload_of(event)
         cluster, now, self._pass = self._cluster, event["time"], event["pass"]
-        if fields.get("workload") in self._older:
+        if workload_id in self._older:
             return
-        workload = cluster.workloads.get(fields.get("workload"))
+        workload = cluster.workloads.get(workload_id) if workload_id else None
         if event["type"].startswith(_ARRIVALS) and "cause" not in event:
             self.arrivals.append((Moment(now, self._pass), unstamped(event)))
         elif event["type"] == "grant.cleared":
@@ -82,7 +81,7 @@ class Recording:
             self._cut_short(workload, None, Moment(now, self._pass, afterwards=event["outcome"] != "cancelled"))
 
     def _finished(self, event: log.TaskFinished, workload: Workload, grant: Grant) -> None:
-        """An attempt lasts as long as it held its slot, so the delays of starting and reporting are played too."""
+        """Note how long attempts ran. That is how long they held their slot, the delays of reports included."""
         if grant.ranks and len(grant.ranks) > 1:
             return
         indexes, since = event["indexes"], self._accounted_until.pop(grant.id, grant.admitted_at)
@@ -111,7 +110,7 @@ class Recording:
                 self.interrupted_s[(workload.id, index), workload.attempts_of(index).attempts] = now - began_at
 
     def _cut_short(self, workload: Workload, only: list[int] | None, moment: Moment) -> None:
-        """Tasks end, though not by themselves."""
+        """Note that tasks were ended from outside, and have the rerun cancel them at that moment too."""
         if not workload.unfinished:
             return
         granted = [
@@ -125,11 +124,11 @@ class Recording:
             index for index in self._note_spans(workload, indexes, moment.time) if not workload.unstarted.holds(index)
         ]
         self.unstarted_tasks += (workload.unfinished if only is None else len(only)) - len(running)
-        withdrawal: Arrival = {"type": "workload.cancelled", "workload": workload.id}
-        self.arrivals.append((moment, withdrawal if only is None else withdrawal | {"indexes": only}))
+        withdrawal: log.WorkloadCancelled = {"type": "workload.cancelled", "workload": workload.id}
+        self.arrivals.append((moment, withdrawal if only is None else {**withdrawal, "indexes": only}))
 
     def _note_spans(self, workload: Workload, indexes: list[int], now: float) -> list[int]:
-        """Returns those of the tasks that had begun."""
+        """Note from when to when each of these tasks ran, and return those that had begun at all."""
         begun = [index for index in dict.fromkeys(indexes) if (workload.id, index) in self._first_starts]
         for index in begun:
             self.spans[workload.id, index] = Interval(self._first_starts.pop((workload.id, index)), now)
@@ -137,7 +136,7 @@ class Recording:
         return begun
 
     def close(self) -> None:
-        """The log ends after its last pass, so what arrived in that pass gets its chance."""
+        """End the recording. What is still unfinished is withdrawn, after the last pass's arrivals have had a turn."""
         self._pass = self._cluster.seq + 1
         end = Moment(self._cluster.now, self._pass, afterwards=True)
         for workload in self._cluster.workloads.values():
@@ -160,16 +159,29 @@ class Recording:
         return notes
 
 
-def _facts_that_make(cluster: Cluster) -> list[Arrival]:
-    """The quotas and nodes of a log whose start has expired."""
+def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:
+    """Facts that set up a state's quotas and nodes, for a log whose start has expired."""
     if not cluster.seq:
-        return []
+        return
     book = cluster.quotas
-    quotas: dict[str, object] = {kind: dict(objects(book, kind)) for kind in NOUNS}
-    facts: list[Arrival] = [{"type": "quotas.applied", **quotas, "fair_sharing": book.fair_sharing}]
+    yield {
+        "type": "quotas.applied",
+        "flavors": dict(book.flavors),
+        "cohorts": dict(book.cohort_specs),
+        "queues": {name: book.queues[name].spec for name in sorted(book.declared)},
+        "local_queues": dict(book.local_queues),
+        "priority_classes": dict(book.priority_classes),
+        "fair_sharing": book.fair_sharing,
+    }
     for node in cluster.nodes.by_incarnation.values():
-        joined = {"node": node.name, "incarnation": node.incarnation, "address": node.address, "taints": node.taints}
-        facts.append({"type": "node.joined", **joined, "capacity": dict(node.capacity), "labels": node.labels})
+        yield {
+            "type": "node.joined",
+            "node": node.name,
+            "incarnation": node.incarnation,
+            "address": node.address,
+            "capacity": dict(node.capacity),
+            "labels": node.labels,
+            "taints": node.taints,
+        }
         for by, reason in node.cordons.items():
-            facts.append({"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False})
-    return facts
+            yield {"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False}

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from math import ceil
 from statistics import fmean
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from ....events.ids import WorkloadId
-from ....events.log import Event
+from ....events.log import Event, WorkloadSubmitted, workload_of
 from ....events.values.amounts import PODS, Amounts
 from ....projections.state.cluster import Cluster
 from ....projections.state.task_ranges import TaskRanges
@@ -52,32 +52,34 @@ class Tally:
 
     def count(self, events: Iterable[Event], cluster: Cluster) -> None:
         """See the events of one moment, and the state after them."""
-        reshaped = not self._capacities
-        event: Any
+        resized = not self._capacities
         for event in events:
-            kind, now = event["type"], event["time"]
-            reshaped |= kind.startswith(("node.", "quotas."))
-            if kind == "workload.submitted":
+            resized |= event["type"].startswith(("node.", "quotas."))
+            if event["type"] == "workload.submitted":
                 self._submit(event, cluster)
-            elif kind == "lease.extended":
+            elif event["type"] == "lease.extended":
                 self.admissions |= dict.fromkeys(event["tasks"])
-            if not (submission := self._submissions.get(event.get("workload"))):
-                continue
-            if kind == "workload.admitted":
+            elif (workload_id := workload_of(event)) and (submission := self._submissions.get(workload_id)):
+                self._note(event, submission, cluster)
+        if resized:
+            self._capacities.append((cluster.now, *_capacities(cluster)))
+
+    def _note(self, event: Event, submission: _Submission, cluster: Cluster) -> None:
+        now = event["time"]
+        match event["type"]:
+            case "workload.admitted":
                 self.admissions[event["workload"]] = None
                 if not any("bundle" in spot for spot in event["spots"]):  # Work in a group uses what the group holds.
                     self._holding[event["seq"]] = submission, now
-            elif kind in ("task.started", "bundle.committed"):
-                first_starts = submission.unstarted.take(event.get("indexes", [0]))
+            case "task.started" | "bundle.committed":
+                first_starts = submission.unstarted.take(event["indexes"] if event["type"] == "task.started" else [0])
                 self._waits_s[submission.queue] += [now - submission.at] * first_starts
-            elif kind == "workload.preempted":
+            case "workload.preempted":
                 self._preemptions[submission.queue] += 1
-            if event.get("grant") in self._holding and event["grant"] not in cluster.grants:
-                self._release(event["grant"], now)
-        if reshaped:
-            self._capacities.append((cluster.now, *_capacities(cluster)))
+        if isinstance(grant := event.get("grant"), int) and grant in self._holding and grant not in cluster.grants:
+            self._release(grant, now)
 
-    def _submit(self, event: Any, cluster: Cluster) -> None:
+    def _submit(self, event: WorkloadSubmitted, cluster: Cluster) -> None:
         queue = cluster.quotas.queue_behind(event["queue"])
         name = queue.name if queue else event["queue"]
         request: Counter[str] = sum(map(Counter, event["bundles"]), Counter())
@@ -114,7 +116,7 @@ class Tally:
         return {"makespan_s": self._ended_at - (self._began_at or 0.0), "queues": results}
 
     def _available(self) -> defaultdict[str, float]:
-        """What the living nodes had. Of a resource that none ever had, as external work may use, all the quota."""
+        """How much of each resource there was, times for how long. For one that no node has, the quotas count."""
         available: defaultdict[str, float] = defaultdict(float)
         real = {resource for _, on_nodes, _ in self._capacities for resource in +Counter(on_nodes)}
         until = self._ended_at

@@ -148,7 +148,7 @@ def test_a_long_pass_pauses_and_the_next_goes_on_where_it_stopped():
 
 
 def test_a_pause_costs_no_queue_its_turn(monkeypatch):
-    monkeypatch.setattr("cohortq.services.cycle.cycle.ADMISSIONS_IN_PASS", 4)
+    monkeypatch.setattr("cohortq.services.passes.current.ADMISSIONS_IN_PASS", 4)
     queues = {f"q{number}": {"quota": {"cpu": 10}} for number in range(6)}
     story = Story(queues, n1={"cpu": 18})
     story.send([{"type": "workload.submitted", "queue": name, "command": ["true"], "array": "0-9"} for name in queues])

@@ -8,19 +8,24 @@ import pytest
 
 from cohortq.events.quota_specs import plain_queue
 from cohortq.projections.fold import fold
+from cohortq.projections.views.projection import Projection
 from cohortq.services.cycle.cycle import schedule
 from cohortq.services.dry_run import dry_run
-from cohortq.services.explain.explain import explain
+from cohortq.services.explain.explain import explain, summary
 from cohortq.services.lifecycle.endings import stop
 from cohortq.services.lifecycle.reactions import record_fact
 from cohortq.services.passes.current import Pass
 from cohortq.services.replay.invariants import violations
-from tests.services.histories import RandomHistory
+from tests.services.histories import RandomHistory, manifest
 from tests.services.stories import Story
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 60)))
 PLENTY = 10**9
 ROOMY = {"cpu": PLENTY, "gpu": 64_000}
+
+
+def to_lift(cluster, workload_id):
+    return [each for each in explain(cluster, workload_id)["obstacles"] if "from_last_try" not in each]
 
 
 class Trial:
@@ -52,7 +57,7 @@ class Trial:
         return False
 
     def try_again(self, workload):
-        self.pass_.cause = self.cluster.seq
+        self.pass_.last_fact = self.cluster.seq
         self.pass_.agenda.wake(workload.shape, self.cluster.seq)
         schedule(self.pass_)
 
@@ -98,7 +103,9 @@ class Trial:
                 self.ahead.clear()
             case {"reason": "group", "holders": holders}:
                 for holder in holders:
-                    stop(self.pass_, cluster.workloads[holder["workload"]].own_grant(), "drained")
+                    stop(
+                        self.pass_.because_of(cluster.seq), cluster.workloads[holder["workload"]].own_grant(), "drained"
+                    )
             case {"reason": "group", "workloads": [group]}:
                 self.commit(cluster.workloads[group], labels)
             case _:
@@ -114,12 +121,14 @@ class Trial:
 
     def commit(self, group, labels):
         """The group's own obstacles are lifted, and its nodes get the labels that its work needs."""
-        for obstacle in explain(self.cluster, group.id)["obstacles"]:
+        for obstacle in to_lift(self.cluster, group.id):
             self.lift(group, obstacle)
         self.try_again(group)
         grant = group.own_grant()
         for leaving in list(self.cluster.exiting.values()):
-            self.pass_.record({"type": "grant.ended", "grant": leaving.id, "workload": leaving.workload})
+            self.pass_.because_of(self.cluster.seq).decide(
+                {"type": "grant.ended", "grant": leaving.id, "workload": leaving.workload}
+            )
         self.try_again(group)
         if bundles := grant.bundles_in("placed"):
             self.accept("bundle.prepared", grant=grant.id, workload=group.id, bundles=bundles)
@@ -133,12 +142,49 @@ def test_lifting_all_that_why_names_lets_a_workload_start_and_lifting_all_but_on
     for _ in history.play(random.Random(seed).randint(10, 60)):
         pass
     for workload in [each for each in history.cluster.workloads.values() if each.waiting_tasks]:
-        named = explain(history.cluster, workload.id)["obstacles"]
+        named = to_lift(history.cluster, workload.id)
         assert list(violations(history.cluster)) == []
         assert Trial(history, workload.id, named).starts_with(named), (workload.id, named)
         for kept in named:
             others = [each for each in named if each is not kept]
             assert not Trial(history, workload.id, named).starts_with(others), (workload.id, kept, named)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_why_gives_the_reason_that_the_scheduler_logged_and_that_list_shows(seed):
+    history, views, logged, seen = RandomHistory(seed), Projection(), {}, 0
+    for number, _ in enumerate(history.play(60)):
+        for event in history.virtual.events[seen:]:
+            if event["type"] == "workload.parked":
+                logged[views.cluster.workloads[event["workload"]].shape.key] = event["reason"]
+            views.apply(event)
+        seen = len(history.virtual.events)
+        for record in views.workloads(summary) if number % 5 == 4 else ():
+            if "waits" in record:
+                answer, workload = explain(history.cluster, record["id"]), history.cluster.workloads[record["id"]]
+                assert answer["reason"] == record["waits"]["reason"] == answer["obstacles"][0]["reason"]
+                assert not workload.turn or answer["reason"] == logged[workload.shape.key]
+
+
+def test_why_names_the_strict_head_for_which_quota_is_kept():
+    def queue(name, cpu, strategy):
+        groups = [
+            {
+                "coveredResources": ["cpu"],
+                "flavors": [{"name": "plain", "resources": [{"name": "cpu", "nominalQuota": cpu}]}],
+            }
+        ]
+        return manifest(
+            "ClusterQueue", name, {"cohortName": "lab", "queueingStrategy": strategy, "resourceGroups": groups}
+        )
+
+    story = Story(n1={"cpu": 8})
+    queues = [queue("owner", 4, "StrictFIFO"), queue("guest", 0, "BestEffortFIFO")]
+    story.publish(type="quotas.applied", manifests=[manifest("ResourceFlavor", "plain", {}), *queues])
+    story.submit("borrower", queue="guest", resources={"cpu": 2})
+    story.submit("wide", queue="owner", resources={"cpu": 4})
+    story.submit("small", queue="guest", resources={"cpu": 1})
+    assert explain(story.cluster, story.job("small").id)["text"] == "The quota that it needs is kept for wide."
 
 
 def test_why_gives_the_numbers_and_the_holders():

@@ -8,6 +8,7 @@ from cohortq.events.codec import Position
 from cohortq.events.limits import NESTING
 from cohortq.events.requests import REQUESTS
 from cohortq.projections.state.cluster import Cluster
+from cohortq.services import scheduler
 from cohortq.workers.access.history import LiveHistory
 from cohortq.workers.scheduler import leader as leading
 from cohortq.workers.scheduler.election import Term
@@ -82,13 +83,13 @@ def test_an_entry_past_the_size_limit_is_rejected(fake_link, monkeypatch):
 
 
 def test_an_entry_that_the_core_fails_on_is_rejected_and_leaves_no_trace(fake_link, monkeypatch):
-    def failing_late(step, events, sender, receive=leading.receive):
-        receipts = receive(step, events, sender)
-        if events[0]["name"] == "poison":
+    def failing_late(pass_, message, receive=scheduler.receive):
+        receipts = receive(pass_, message)
+        if message.events[0]["name"] == "poison" and not message.fault:
             raise KeyError("a bug")
         return receipts
 
-    monkeypatch.setattr(leading, "receive", failing_late)
+    monkeypatch.setattr(scheduler, "receive", failing_late)
     entries = [{"event": job(name), "sender": name, "number": 1, "reply": 1} for name in ("a", "b", "c", "poison", "d")]
     names, [rejection] = served(fake_link, *entries)
     assert names == ["a", "b", "c", "d"]

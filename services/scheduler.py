@@ -1,0 +1,56 @@
+"""`run_pass`: the one way into the core. The leader, the simulator, dry runs and replay all call it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..events.log import DeadlineReached, Event, Fact
+from ..events.orders import Order, Receipt
+from ..projections.state.cluster import Cluster
+from .cycle.cycle import schedule
+from .intake.receive import Message, receive
+from .lifecycle.reactions import record_fact
+from .passes.current import Pass
+
+
+class Outputs(NamedTuple):
+    """All that a pass produced. The leader writes it in one commit."""
+
+    events: list[Event]
+    receipts: list[list[Receipt]]  # For each message, one for each of its events.
+    orders: dict[str, list[Order]]  # By the incarnation of their node.
+    mail: dict[str, list[Event]]  # By client.
+    environments: dict[str, dict[str, str]]  # By workload.
+
+
+def run_pass(
+    cluster: Cluster,
+    now: float,
+    messages: Iterable[Message] = (),
+    *,
+    heard_until: float | None = None,
+    facts: Iterable[Fact] = (),
+) -> Outputs:
+    """Take in what has happened, decide all that follows, and fold it into `cluster`. The inputs go in this order:
+
+    1. `messages`, from the inbox.
+    2. The deadlines up to `heard_until`, the time before which nothing is left unread in the inbox. So a report that
+       was sent in time counts, however late it is read. With None, no deadline is looked at.
+    3. `facts` that need no checking, as they are the scheduler's own or come from a log. Each is taken from the
+       iterable only once the one before it is folded.
+    """
+    pass_ = Pass(cluster, max(now, cluster.now))
+    resumes = cluster.paused is not None
+    receipts = [receive(pass_, message) for message in messages]
+    if heard_until is not None:
+        # A decision needs a fact for its cause, so a pass that only goes on from a pause logs this one too.
+        has_deadline = cluster.deadlines and cluster.deadlines.first_key()[0] <= heard_until
+        if has_deadline or (resumes and not pass_.last_fact):
+            reached: DeadlineReached = {"type": "deadline.reached"}
+            if heard_until < pass_.now:
+                reached["until"] = heard_until
+            record_fact(pass_, reached)
+    for fact in facts:
+        record_fact(pass_, fact)
+    if pass_.last_fact:
+        schedule(pass_)
+    return Outputs(pass_.events, receipts, pass_.orders, pass_.mail, pass_.environments)
