@@ -13,7 +13,7 @@ def test_a_read_and_its_burst_are_bounded_in_bytes_and_a_larger_entry_comes_alon
     fill(link, 400, 400, 400, 5000, 10, 10)
     reader, bursts = Inbox(link), []
     while burst := reader.take(block_s=0.001):
-        bursts.append([len(message.events[0]) for message in burst])
+        bursts.append([len(entry.message.events[0]) for entry in burst])
         link.redis.xdel(link.keys.inbox, *(message.id for message in burst))
     assert bursts == [[400, 400], [400], [5000], [10, 10]]
 
@@ -23,7 +23,7 @@ def test_an_entry_that_terms_keep_beginning_with_is_tried_alone_and_then_rejecte
     link.redis.config_set("maxmemory", 1)
     bursts = [Inbox(link).take(block_s=0) for _ in range(TERMS_TO_FAIL + 1)]
     assert list(map(len, bursts)) == [2] + [1] * TERMS_TO_FAIL
-    assert [bool(burst[0].fault) for burst in bursts] == [False] * TERMS_TO_FAIL + [True]
+    assert [bool(burst[0].message.fault) for burst in bursts] == [False] * TERMS_TO_FAIL + [True]
 
     link.redis.xdel(link.keys.inbox, first)
-    assert Inbox(link).take(block_s=0)[0].fault is None
+    assert Inbox(link).take(block_s=0)[0].message.fault is None
