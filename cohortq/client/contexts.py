@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..events.errors import Refused
 from ..events.transport.urls import redacted
 from ..workers.access.calls.wire import PYTHON_VERSION, Context, pack
-from ..workers.access.submitter import portable_environment
+from ..workers.access.submitter import current_umask, portable_environment
 
 
 class PackedContext(NamedTuple):
@@ -24,6 +24,7 @@ class Contexts:
         self._cluster = {"COHORTQ_URL": url} if url and url == redacted(url) else {}
         self.names: set[str] = set()
         self._client = client
+        self._umask = current_umask()
         self._latest: tuple[object, PackedContext] | None = None
 
     def current(self) -> PackedContext:
@@ -33,9 +34,10 @@ class Contexts:
         except FileNotFoundError:
             raise Refused("Calls run in the client's directory, and that has been deleted.") from None
         variables = os.environ._data  # type: ignore[attr-defined]  # Comparing `os.environ` would decode all of it.
-        if (latest := self._latest) and latest[0] == (directory, sys.path, variables):
+        self._umask = current_umask(self._umask)
+        if (latest := self._latest) and latest[0] == (directory, sys.path, variables, self._umask):
             return latest[1]
-        seen = directory, sys.path.copy(), variables.copy()
+        seen = directory, sys.path.copy(), variables.copy(), self._umask
         context = Context(
             sys.executable,
             directory,

@@ -51,7 +51,8 @@ def test_a_job_gets_the_environment_less_what_only_holds_here(monkeypatch):
     for name, value in (local | {"KEPT": "yes"}).items():
         monkeypatch.setenv(name, value)
     assert job("--", "true").env.keys() & {*local, "KEPT"} == {"KEPT"}
-    assert job("--clean-env", "--env", "A=b=c", "--env", "TMPDIR", "--", "true").env == {"A": "b=c", "TMPDIR": "/t"}
+    clean = job("--clean-env", "--env", "A=b=c", "--env", "TMPDIR", "--", "true").env
+    assert clean.pop("COHORTQ_LIMITS") and clean == {"A": "b=c", "TMPDIR": "/t"}
 
 
 def test_every_variable_that_a_node_overrides_is_refused_and_no_other():

@@ -1,6 +1,5 @@
 """A folder's files, served to other machines."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -34,10 +33,10 @@ def fetch(link: Link, name: str, file: str, offset: int = 0, patience_s: float =
 
 
 def read_chunk(path: Path | str, offset: int) -> bytes | None:
-    """None if there is no such file. A negative offset counts from its end."""
+    """None if there is no such file."""
     try:
         with open(path, "rb") as file:
-            file.seek(offset if offset >= 0 else max(0, file.seek(0, os.SEEK_END) + offset))
+            file.seek(offset)
             return file.read(CHUNK_BYTES)
     except FileNotFoundError:
         return None

@@ -1,6 +1,7 @@
 """Reading a job's output from any machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import ge
 from typing import NamedTuple, Self
 
 from ...events.transport.connection import Link
@@ -23,52 +24,66 @@ class Attempt(NamedTuple):
     rank: int = 0
 
 
+class _Chunks(NamedTuple):
+    """The next of an attempt's stdout and stderr. A line in them says where the node has dropped any."""
+
+    out: bytes
+    err: bytes
+    offsets: Sequence[int]  # Where to go on in each.
+    sizes: Sequence[int]  # How much each has had so far.
+    running: bool  # Whether more may come. Only a follower is told.
+
+
 class OutputReader:
     """Remembers how much of each attempt it has passed on. One thread at a time may use it."""
 
     def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S) -> None:
-        self._asker = RpcClient(link, patience_s)
-        self._offsets: dict[Attempt, tuple[int, int]] = {}
+        self._client = RpcClient(link, patience_s)
+        self._offsets: dict[Attempt, Sequence[int]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._asker.close()
+        self._client.close()
 
     def unread(self, node: str, workload: str, only_task: int | None = None) -> list[Attempt]:
         """The attempts on a node that have output which `copy` hasn't passed on yet."""
         sizes: dict[Attempt, int] = {}
         first, most = (0, TASKS_IN_ANSWER) if only_task is None else (only_task, 1)
         while True:
-            answer = self._asker.ask(f"node {node}", {"workload": workload, "first_task": first, "most_tasks": most})
+            answer = self._client.ask(f"node {node}", {"workload": workload, "first_task": first, "most_tasks": most})
             page = {Attempt(workload, *numbers): size for *numbers, size in answer.fields["sizes"]}
             sizes |= page
             if len(page) < most or only_task is not None:
                 break
             first = max(page).task + 1
-        news = (attempt for attempt, size in sizes.items() if size > sum(self._offsets.get(attempt, ())))
-        return [attempt for attempt in news if only_task in (None, attempt.task)]
+        unread = (attempt for attempt, size in sizes.items() if size > sum(self._offsets.get(attempt, ())))
+        return [attempt for attempt in unread if only_task in (None, attempt.task)]
 
     def copy(self, node: str, attempt: Attempt, stdout: Write, stderr: Write, *, follow: bool = False) -> None:
         """Pass on what the attempt has written since the last call. With `follow`, go on until it has ended.
 
         Follow an attempt only once its `task.started` is in the log. Raises `NodeAway` if its node stays silent.
         """
-        more = True
-        while more:
-            at_out, at_err = self._offsets.get(attempt, (0, 0))
-            out, err, more = self._read(node, attempt, [at_out, at_err], follow)
-            self._offsets[attempt] = at_out + len(out), at_err + len(err)
-            for write, chunk in (stdout, out), (stderr, err):
+        sizes: Sequence[int] | None = None
+        while True:
+            chunks = self._read(node, attempt, self._offsets.get(attempt, (0, 0)), follow)
+            self._offsets[attempt] = chunks.offsets
+            for write, chunk in (stdout, chunks.out), (stderr, chunks.err):
                 if chunk:
                     write(chunk)
+            if follow or sizes is None:  # Otherwise stop at the first sizes, as a job can write faster than we read.
+                sizes = chunks.sizes
+            if not chunks.running and all(map(ge, chunks.offsets, sizes)):
+                return
 
     def tail(self, node: str, attempt: Attempt, size_bytes: int) -> tuple[bytes, bytes]:
         """The end of the attempt's stdout and of its stderr, up to a chunk of each."""
         return self._read(node, attempt, [-min(size_bytes, CHUNK_BYTES)] * 2, follow=False)[:2]
 
-    def _read(self, node: str, attempt: Attempt, offsets: list[int], follow: bool) -> tuple[bytes, bytes, bool]:
-        question = {"attempt": list(attempt), "offsets": offsets, "follow": follow}
-        fields, chunks, _ = self._asker.ask(f"node {node}", question)
-        return chunks[: fields["stdout_bytes"]], chunks[fields["stdout_bytes"] :], fields["more"]
+    def _read(self, node: str, attempt: Attempt, offsets: Sequence[int], follow: bool) -> _Chunks:
+        question = {"attempt": list(attempt), "offsets": list(offsets), "follow": follow}
+        fields, data, _ = self._client.ask(f"node {node}", question)
+        split = fields["stdout_bytes"]
+        return _Chunks(data[:split], data[split:], fields["offsets"], fields["sizes"], fields["running"])

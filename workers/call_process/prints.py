@@ -1,47 +1,33 @@
-"""Giving each call in a warm process its own output, with no file made for a call that prints nothing.
-
-The process writes to a spare pair of files. They are linked in as a call's output once it has printed, or has run for
-long enough that someone may be following it, and the next call then gets a new pair.
-"""
+"""Giving each call in a warm process its own output. `guard.shared_output` explains how, and is the other side."""
 
 import os
+import select
 import sys
 from contextlib import suppress
 
-SUFFIXES = {1: ".out", 2: ".err"}
+from ..guard.shared_output import GUARD_FD, PIPE_FDS, STEM_FD, STORE_ALL, STORED, stem_record
+
+_SIGNS_OF_OUTPUT = (*PIPE_FDS, GUARD_FD)  # The guard writes to the last before it empties the others.
 
 
-def link_output(temp_stem: str, output: str) -> bool:
-    """Returns whether both files are linked. A process that is only starting has made none."""
-    for suffix in SUFFIXES.values():
-        with suppress(OSError):  # It may be linked already, and a full disk mustn't fail a call.
-            os.makedirs(os.path.dirname(output), 0o700, exist_ok=True)
-            os.link(temp_stem + suffix, output + suffix)
-    return all(os.path.exists(output + suffix) for suffix in SUFFIXES.values())
+def keep_from_children() -> None:
+    for fd in *_SIGNS_OF_OUTPUT, STEM_FD:
+        os.set_inheritable(fd, False)
 
 
-def discard(temp_stem: str) -> None:
-    for suffix in SUFFIXES.values():
-        with suppress(OSError):
-            os.unlink(temp_stem + suffix)
+def send_to(stem: str) -> None:
+    """Have what is printed from now on go to the output files of this path, less their `.out` and `.err`."""
+    with suppress(OSError):  # Trouble with its output mustn't fail a call.
+        os.pwrite(STEM_FD, stem_record(stem), 0)
 
 
-def hand_over(temp_stem: str, output: str) -> None:
-    """In the process itself, after a call."""
+def wait_until_stored() -> None:
+    """Return once all that was printed is in its files, so that none of it is taken for the next call's."""
     with suppress(OSError, ValueError, AttributeError):  # A call may have closed or replaced either stream.
         sys.stdout.flush()
         sys.stderr.flush()
     with suppress(OSError):
-        if any(status.st_size or status.st_nlink != 1 for status in map(os.fstat, SUFFIXES)):
-            link_output(temp_stem, output)
-            discard(temp_stem)
-            write_to(temp_stem)
-
-
-def write_to(temp_stem: str) -> None:
-    with suppress(OSError):
-        os.makedirs(os.path.dirname(temp_stem), 0o700, exist_ok=True)
-        for descriptor, suffix in SUFFIXES.items():
-            fresh = os.open(temp_stem + suffix, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            os.dup2(fresh, descriptor)
-            os.close(fresh)
+        if select.select(_SIGNS_OF_OUTPUT, (), (), 0)[0]:
+            os.write(GUARD_FD, STORE_ALL)
+            while os.read(GUARD_FD, 1) not in (STORED, b""):
+                pass

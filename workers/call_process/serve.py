@@ -32,21 +32,21 @@ def serve_calls() -> None:
     (channel, messages), sources, leftovers = _open_channel(), Sources(), Leftovers()
     checked_for: set[str] = set()
     os.set_inheritable(TOKENS_FD, False)
-    for directory, temp_stem, keeps_children, lease in messages:
+    prints.keep_from_children()
+    for directory, keeps_children, lease in messages:
         jobs = {job for job, *_ in lease}
-        if not checked_for:
-            prints.write_to(temp_stem)
-        elif jobs != checked_for and sources.have_changed():
+        if checked_for and jobs != checked_for and sources.have_changed():
             signal.alarm(EXIT_S)
             return  # The node finds no token taken, and gives the lease to a new process.
         checked_for = jobs
         _take_token()
         for job, index, attempt, output, call in lease:
             os.environ.update(COHORTQ_JOB=job, COHORTQ_INDEX=str(index), COHORTQ_ATTEMPT=str(attempt))
+            prints.send_to(output)
             began_ns = time.time_ns()
             answer = _answer(_call_in, directory, call)
             sources.note_imports(began_ns)
-            prints.hand_over(temp_stem, output)
+            prints.wait_until_stored()
             has_leftovers = not keeps_children and leftovers.exist()
             # This comes before the answer, after which the tokens may be those of the next lease.
             goes_on = not has_leftovers and _take_token()

@@ -61,9 +61,12 @@ class Worker:
             asyncio.run(self._serve_incarnations(files, address, presence))
 
     def _prepare_to_join(self) -> tuple[OutputFiles, str]:
-        """Of two workers that pass this at once, the scheduler dismisses one, which then fails it."""
-        with closing(RpcClient(self._link)) as asker:
-            rivals = asker.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=bool(self._incarnation))
+        """Check that no live worker has our name, and return where output goes and our address.
+
+        If two workers pass the check at once, the scheduler dismisses one, which fails it when it tries to rejoin.
+        """
+        with closing(RpcClient(self._link)) as client:
+            rivals = client.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=bool(self._incarnation))
         if rivals:
             raise Refused(f"A node named {self._name} is running already. Give this one another, with --name.")
         files = OutputFiles(self._settings.folder.absolute(), history_id(self._link), self._name)
@@ -82,7 +85,8 @@ class Worker:
         loop.add_signal_handler(signal.SIGINT, self._signalled, Machine.interrupted)
         loop.add_signal_handler(signal.SIGUSR1, self._signalled, Machine.suspended)
         logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
-        with closing(GuardPool(loop, self._name, self._settings.folder.absolute() / "scratch")) as guards:
+        scratch = self._settings.folder.absolute() / "scratch"
+        with closing(GuardPool(loop, self._name, scratch, self._settings.output_cap_bytes)) as guards:
             while not self._leaving:
                 incarnation = Incarnation(
                     self._name, self._link, self._machine(address), guards, self._gpus, files, presence
@@ -112,11 +116,11 @@ class Worker:
         return machine
 
     def _signalled(self, event: Callable[[Machine], None]) -> None:
-        impatient = self._leaving or event is Machine.suspended
+        must_end_soon = self._leaving or event is Machine.suspended
         self._leaving = True
         if incarnation := self._incarnation:
             incarnation.tell(event)
-            if impatient:
+            if must_end_soon:
                 incarnation.loop.call_later(SHUTDOWN_GRACE_S + LAST_REPORTS_S, incarnation.abandon)
 
     def _answer(self, question: RpcRequest) -> RpcResponse | None:
@@ -125,7 +129,7 @@ class Worker:
         return answer_about_output(question, self._incarnation.files, self._running) if self._incarnation else None
 
     def _running(self) -> set[Attempt]:
-        """What has begun or may yet. Other threads call this, so it reads copies."""
+        """The attempts that run here or wait to. Other threads call this, so it reads copies."""
         launches = self._incarnation.machine.launches() if self._incarnation else ()
         return {attempt_of_task(launch, task) for launch in launches for task in list(launch.tasks.values())}
 

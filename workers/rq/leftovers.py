@@ -6,7 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from ..node.processes.guard_main import descendants
+from ..guard.process_tree import descendants
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -62,6 +62,7 @@ def projector(rebuild: bool) -> None:
 @click.option("--address", help="Where a gang's other ranks reach this machine. Default: the one that reaches Redis.")
 @click.option("--keep-output", metavar="DURATION", help="For how long jobs' output is kept. Default: 14d.")
 @click.option("--keep-output-size", metavar="SIZE", help="How much output is kept. Default: 10Gi.")
+@click.option("--max-output", metavar="SIZE", help="The cap on a task's stdout, and on its stderr. Default: 256Mi.")
 @url_option
 def node(
     name: str | None,
@@ -71,6 +72,7 @@ def node(
     address: str | None,
     keep_output: str | None,
     keep_output_size: str | None,
+    max_output: str | None,
 ) -> None:
     """Run jobs on this machine. The first Ctrl-C or SIGTERM drains it, and the second stops it.
 
@@ -83,6 +85,8 @@ def node(
         keep_s = usual.keep_output_s if keep_output is None else parse_duration_with_unit(keep_output)
     with blaming("keep-output-size"):
         keep_bytes = usual.keep_output_bytes if keep_output_size is None else parse_size(keep_output_size)
+    with blaming("max-output"):
+        max_bytes = usual.max_output_bytes if max_output is None else parse_size(max_output)
     settings = NodeSettings(
         folder=usual.folder,
         name=name,
@@ -92,6 +96,7 @@ def node(
         address=address,
         keep_output_s=keep_s,
         keep_output_bytes=keep_bytes,
+        max_output_bytes=max_bytes,
     )
     run_node(cluster_to_join(), settings)
 

@@ -13,7 +13,7 @@ from ...events.errors import Refused
 from ...events.values.amounts import parse_amount_with_unit, resource_name
 from ...events.values.arrays import parse_array
 from ...events.values.durations import parse_duration_with_unit
-from ...workers.access.submitter import is_utf8, portable_environment
+from ...workers.access.submitter import is_utf8, limits_environment, portable_environment
 from ..options import blaming
 from ..render.terminal import notice
 from ..requests import RawEvent
@@ -114,7 +114,7 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
         "env": dict(map(_variable, flags["env"])),
     }
     fields |= {field: value for field, value in given.items() if value}
-    return JobFlags(fields, {} if flags["clean_env"] else portable_environment())
+    return JobFlags(fields, limits_environment() if flags["clean_env"] else portable_environment())
 
 
 def _pair(flag: str, written: str) -> tuple[str, str]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import resource
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -21,7 +23,7 @@ DETACH = "(setsid sh -c 'echo $$ > new; mv new pid; exec sleep 600' &); until [ 
 class Bench:
     def __init__(self, folder):
         self.folder, self.loop = folder, asyncio.new_event_loop()
-        self.guards = GuardPool(self.loop, "n1", folder / "scratch")
+        self.guards = GuardPool(self.loop, "n1", folder / "scratch", output_cap_bytes=1 << 20)
 
     def start(self, *argv, directory="", environment=None, **options):
         self.exit = self.loop.create_future()
@@ -120,7 +122,7 @@ def test_the_task_of_a_killed_guard_is_lost_and_ends(bench):
 def test_what_cannot_start_is_named(bench):
     (bench.folder / "data.txt").touch()
     assert bench.run("pyhton") == (127, ANY, "unstartable", "Node n1 can't run 'pyhton': No such file or directory.")
-    assert bench.run("./data.txt") == (126, ANY, "unstartable", "Node n1 can't run './data.txt': Permission denied.")
+    assert bench.run("./data.txt")[::2] == (126, "unstartable")
     assert bench.run("").ending == bench.run("true", environment={"A=B": ""}).ending == "unstartable"
     assert bench.run("true", directory="/no/where").reason.startswith("Node n1 can't enter /no/where")
 
@@ -159,3 +161,64 @@ def test_pages_that_forked_children_share_count_once(bench):
     process = bench.start(sys.executable, "-S", "-c", forks)
     eventually(lambda: len(list(bench.folder.glob("up*"))) == 4)
     assert 40 << 20 < tree_bytes(process.guard.process.pid, limit_bytes=0) < 80 << 20
+
+
+def with_limits(written):
+    return {"PATH": os.environ["PATH"], "COHORTQ_LIMITS": written}
+
+
+def test_a_task_has_its_submitters_limits_and_the_next_one_the_nodes(bench):
+    report = "umask; ulimit -Sn; ulimit -Hn; nice; echo ${COHORTQ_LIMITS-unset}; ls /proc/$$/fd"
+    bench.run("sh", "-c", report)
+    usual, nice = bench.output(), min(19, os.nice(0) + 3)
+    bench.run("sh", "-c", report, environment=with_limits(f"umask=027 nice={nice} nofile=40:50"))
+    assert bench.output().split() == ["0027", "40", "50", str(nice), "unset", "0", "1", "2"]
+    bench.run("sh", "-c", report)
+    assert bench.output() == usual
+
+
+def test_a_submitters_limits_stay_within_the_nodes(bench):
+    bench.run("sh", "-c", "ulimit -Sn; nice", environment=with_limits("nofile=unlimited:unlimited nice=-20"))
+    assert bench.output().split() == [str(resource.getrlimit(resource.RLIMIT_NOFILE)[1]), str(os.nice(0))]
+
+
+@pytest.mark.parametrize("limits", ["as=1:1", "nofile=0:0", "nofile=many", "umask=999", "colour=red"])
+def test_limits_that_nothing_can_run_under_fail_the_task_and_not_the_node(bench, limits):
+    end = bench.run("true", environment=with_limits(limits))
+    assert end.code and end.ending in (None, "unstartable")
+
+
+def test_a_limit_on_file_size_binds_the_task_and_spares_its_output(bench):
+    end = bench.run("sh", "-c", "echo kept; echo lost > file", environment=with_limits("fsize=0:0"))
+    assert (end.code, bench.output()) == (128 + signal.SIGXFSZ, "kept\n")
+
+
+@pytest.mark.parametrize("limits", ["", "nofile=40:50"])
+def test_a_task_inherits_no_ignored_or_blocked_signal_from_the_worker(bench, limits):
+    handler, mask = signal.signal(signal.SIGUSR2, signal.SIG_IGN), signal.pthread_sigmask(signal.SIG_BLOCK, {1, 15, 17})
+    try:
+        bench.start("grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status", environment=with_limits(limits))
+    finally:
+        signal.signal(signal.SIGUSR2, handler), signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    bench.wait()
+    assert [int(bits, 16) & 0x7FFFFFFF for bits in bench.output().split()[1::2]] == [0, 0]
+
+
+@pytest.mark.parametrize("limits", ["", "nofile=40:50"])
+def test_a_script_with_no_shebang_runs_in_sh_and_any_other_cause_is_named(bench, limits):
+    def run(text, name="./job", mode=0o700):
+        (bench.folder / "job").write_bytes(text)
+        (bench.folder / "job").chmod(mode)
+        return bench.run(name, "a b", environment=with_limits(limits))
+
+    assert (run(b'echo "$1"').code, bench.output()) == (0, "a b\n")
+    assert "CRLF" in run(b"#!/bin/sh\r\necho hi\r\n").reason
+    assert "CRLF" in run(b"#!/usr/bin/env sh\r\necho hi\r\n").reason
+    assert "'/no/python', which doesn't exist" in run(b"#! /no/python -u\n").reason
+    assert "'/etc/passwd', which can't be run" in run(b"#!/etc/passwd\n").reason
+    assert "byte order mark" in run(b"\xef\xbb\xbf#!/bin/sh\n").reason
+    assert "neither a script nor a program" in run(b"MZ\0\0").reason
+    assert "chmod +x ./job" in run(b"#!/bin/sh\n", mode=0o600).reason
+    assert "write ./job" in run(b"#!/bin/sh\n", name="job").reason
+    assert "directory" in run(b"", name="/tmp").reason
+    assert "sh -c" in run(b"", name="echo hi").reason

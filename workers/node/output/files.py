@@ -14,21 +14,26 @@ from urllib.parse import quote
 
 from ....events.transport.connection import Link
 from ...access.output import Attempt
+from ...guard.output import STREAMS
+from ...guard.stream_files import OLDER, TAIL, StreamReader
 
-STREAMS = (".out", ".err")
+_FILE_SUFFIXES = tuple(stream + part for stream in STREAMS for part in ("", TAIL, OLDER))
 _BLOCK_BYTES = 4096  # The least that a file or folder takes on disk.
 _LEAST_ABSENCE_S = 86_400  # Before a node's folder is taken for abandoned: far more than lies between its sweeps.
 
 
 def history_id(link: Link) -> str:
-    """Sets this cluster's files apart from those of others, whose workloads have the same ids."""
+    """A random name for this cluster's log. It keeps apart the output of clusters whose workloads have equal ids."""
     key, fresh = link.keys("output", "history"), token_hex(8).encode()
     known: Any = link.redis.get(key) or link.redis.set(key, fresh, nx=True, get=True)
     return quote(known or fresh, safe="")
 
 
 class OutputFiles:
-    """`FOLDER/output/HISTORY/node-NAME/WORKLOAD/INDEX-ATTEMPT-RANK.out` and `.err`. An empty stream needs no file."""
+    """`FOLDER/output/HISTORY/node-NAME/WORKLOAD/INDEX-ATTEMPT-RANK.out` and `.err`.
+
+    An empty stream has no file, and a long one has up to three: see `guard.stream_files`.
+    """
 
     def __init__(self, folder: Path, history: str, node: str) -> None:
         self.root = folder / "output" / history / f"node-{quote(node, safe='')[:240]}"
@@ -37,17 +42,22 @@ class OutputFiles:
         return f"{self.root}/{int(attempt.workload)}/{attempt.task:d}-{attempt.number:d}-{attempt.rank:d}"
 
     def sizes(self, workload: str, first_task: int, most_tasks: int) -> dict[Attempt, int]:
-        """The bytes that each attempt has written, for the lowest tasks that have files."""
-        by_task: dict[int, list[str]] = {}
+        """The bytes that each attempt has written, dropped ones included, for the lowest tasks that have files."""
+        by_task: dict[int, set[str]] = {}
         for file in _entries(folder := f"{self.root}/{int(workload)}"):
             if (task := int(file.name.partition("-")[0])) >= first_task:
-                by_task.setdefault(task, []).append(file.name)
+                by_task.setdefault(task, set()).add(file.name)
         sizes: Counter[Attempt] = Counter()
         for task in nsmallest(most_tasks, by_task):
-            for name in by_task[task]:
+            names = by_task[task]
+            for name in {name.removesuffix(TAIL).removesuffix(OLDER) for name in names}:
                 with suppress(FileNotFoundError):
                     attempt = Attempt(workload, *map(int, name.partition(".")[0].split("-")))
-                    sizes[attempt] += os.path.getsize(f"{folder}/{name}")
+                    if name + TAIL in names or name + OLDER in names:
+                        with StreamReader(f"{folder}/{name}") as stream:
+                            sizes[attempt] += stream.size
+                    else:
+                        sizes[attempt] += os.path.getsize(f"{folder}/{name}")
         return sizes
 
     def sweep(self, keep_s: float, keep_bytes: int, running: Container[str]) -> None:
@@ -75,7 +85,7 @@ class OutputFiles:
                     os.rmdir(os.path.dirname(path))  # Fails unless that was its last file.
 
     def _remove_abandoned(self, absent_s: float) -> None:
-        """Each sweep touches its node's folder. So one that is long untouched has a name that no worker bears now."""
+        """Delete the output of nodes that no longer exist. A live node touches its own folder at each sweep."""
         with suppress(FileNotFoundError):
             os.utime(self.root)
         for history in _entries(self.root.parent.parent):
@@ -86,7 +96,7 @@ class OutputFiles:
                         os.rmdir(history.path)  # Fails unless that was its last node.
 
     def _finished_files(self, running: Container[str]) -> Iterator[tuple[str, float, int]]:
-        """This node's files from other histories too, as they count against its retention."""
+        """The path, time and size of each file that is no longer written, this node's in other clusters included."""
         for history in _entries(self.root.parent.parent):
             for workload in _entries(f"{history.path}/{self.root.name}"):
                 for file in _entries(workload.path):
@@ -97,4 +107,4 @@ class OutputFiles:
 
 def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        yield from (entry for entry in entries if entry.name.endswith(STREAMS) or entry.is_dir())
+        yield from (entry for entry in entries if entry.name.endswith(_FILE_SUFFIXES) or entry.is_dir())

@@ -2,24 +2,31 @@
 
 from collections.abc import Callable, Container
 
-from ...access.file_transfer import read_chunk
 from ...access.output import Attempt
 from ...access.rpc import CHUNK_BYTES, RpcRequest, RpcResponse
-from .files import STREAMS, OutputFiles
+from ...guard.output import STREAMS
+from ...guard.stream_files import StreamReader
+from .files import OutputFiles
 
 
 def answer_about_output(
     question: RpcRequest, files: OutputFiles, running: Callable[[], Container[Attempt]]
 ) -> RpcResponse:
-    """A workload's attempts and their sizes, or the next chunk of one attempt's stdout and then of its stderr."""
+    """A workload's attempts and their sizes, or the next chunk of one attempt's stdout and then of its stderr.
+
+    A negative offset counts from the stream's end.
+    """
     if "workload" in question:
-        sizes = files.sizes(question["workload"], question["first_task"], question["most_tasks"])
-        return RpcResponse({"sizes": [[*attempt[1:], size] for attempt, size in sizes.items()]})
+        by_attempt = files.sizes(question["workload"], question["first_task"], question["most_tasks"])
+        return RpcResponse({"sizes": [[*attempt[1:], size] for attempt, size in by_attempt.items()]})
     attempt = Attempt(*question["attempt"])
-    goes_on = question["follow"] and attempt in running()  # Before the read, so that its last words aren't missed.
-    out, err = (
-        read_chunk(files.stem(attempt) + stream, offset) or b""
-        for stream, offset in zip(STREAMS, question["offsets"], strict=True)
-    )
-    more = goes_on or CHUNK_BYTES in (len(out), len(err))
-    return RpcResponse({"more": more, "stdout_bytes": len(out)}, out + err, can_wait=goes_on and not (out or err))
+    goes_on = question["follow"] and attempt in running()  # Asked before the read, or its last output could be missed.
+    chunks, offsets, sizes = [], [], []
+    for suffix, offset in zip(STREAMS, question["offsets"], strict=True):
+        with StreamReader(files.stem(attempt) + suffix) as stream:
+            chunk, next_offset = stream.read(offset if offset >= 0 else max(0, stream.size + offset), CHUNK_BYTES)
+        chunks.append(chunk)
+        offsets.append(next_offset)
+        sizes.append(stream.size)
+    fields = {"running": goes_on, "stdout_bytes": len(chunks[0]), "offsets": offsets, "sizes": sizes}
+    return RpcResponse(fields, b"".join(chunks), can_wait=goes_on and not any(chunks))

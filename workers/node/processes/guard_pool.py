@@ -1,4 +1,4 @@
-"""The node worker's end of its guards. One that is idle serves the next process."""
+"""The node worker's end of its guards. A guard whose child has ended waits to run the next one."""
 
 import os
 import socket
@@ -10,19 +10,30 @@ from contextlib import suppress
 from pathlib import Path
 from secrets import token_hex
 
+from ....events.errors import Refused
+from ... import guard
+from ...access.submitter import LIMITS_VARIABLE, parse_limits
+from ...guard.messages import ChildSpec, receive_message, send_message
+from ...guard.process_tree import LEFTOVER_GRACE_S, descendants
 from ..runners.protocol import Exit
-from . import guard_main
 
 GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these exits.
 
+# Loads the guard's package by itself, with none of the rest of cohortq.
+_BOOT = """import sys
+_, folder, node, scratch, output_cap_bytes = sys.argv
+sys.path.append(folder)
+from guard.main import Guard
+Guard(node, scratch, int(output_cap_bytes)).serve()"""
+
 
 class GuardedProcess:
-    """A `runners.Process`."""
+    """A guard's child. It implements `runners.protocol.Process`."""
 
     def __init__(self, on_exit: Callable[[Exit], None]) -> None:
         self.on_exit = on_exit
         self.stopping = False
-        self.guard: _Guard | None = None  # Only while it lives.
+        self.guard: _Guard | None = None  # None once it has ended.
 
     def stop(self, grace_s: float) -> None:
         self.stopping = True
@@ -31,13 +42,14 @@ class GuardedProcess:
 
 
 class _Guard:
-    def __init__(self, node: str, scratch: Path) -> None:
+    def __init__(self, node: str, scratch: Path, output_cap_bytes: int) -> None:
         self.socket, theirs = socket.socketpair()
         self.child: GuardedProcess | None = None
         self.idle_since = 0.0
+        arguments = [os.path.dirname(guard.__path__[0]), node, str(scratch), str(output_cap_bytes)]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", guard_main.__file__, node, str(scratch)],
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *arguments],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
@@ -46,14 +58,14 @@ class _Guard:
                 start_new_session=True,  # Ctrl-C is for the worker alone.
             )
 
-    def send(self, message: object, fds: list[int] | None = None) -> None:
+    def send(self, message: ChildSpec | float, fds: list[int] | None = None) -> None:
         with suppress(ConnectionError):  # Its death shows when its socket is read.
-            guard_main.send_message(self.socket, message, fds)
+            send_message(self.socket, message, fds)
 
 
 class GuardPool:
-    def __init__(self, loop: AbstractEventLoop, node: str, scratch: Path) -> None:
-        self._loop, self._node, self._scratch = loop, node, scratch
+    def __init__(self, loop: AbstractEventLoop, node: str, scratch: Path, output_cap_bytes: int) -> None:
+        self._loop, self._node, self._scratch, self._output_cap_bytes = loop, node, scratch, output_cap_bytes
         self._all: set[_Guard] = set()
         self._idle: list[_Guard] = []
         self._retirement: TimerHandle | None = None
@@ -66,16 +78,31 @@ class GuardPool:
         on_exit: Callable[[Exit], None],
         *,
         output: str | None = None,
+        runs_calls: bool = False,
         fds: Mapping[int, int] | None = None,
     ) -> GuardedProcess:
-        child, fds = GuardedProcess(on_exit), fds or {}
+        """See `runners.protocol.Host.spawn`."""
+        child, fds, environment = GuardedProcess(on_exit), fds or {}, dict(environment)
         try:
+            limits = parse_limits(environment.pop(LIMITS_VARIABLE, ""))
             chosen = self._idle.pop() if self._idle else self._spawn_guard()
+        except Refused as error:
+            self._loop.call_soon(on_exit, Exit(126, 0, "unstartable", str(error)))
+            return child
         except OSError as error:
             self._loop.call_soon(on_exit, Exit(None, 0, "node_fault", f"Node {self._node} can't start a job: {error}."))
             return child
         chosen.child, child.guard = child, chosen
-        chosen.send((list(argv), dict(environment), directory, output, list(fds)), list(fds.values()))
+        spec: ChildSpec = {
+            "argv": list(argv),
+            "environment": environment,
+            "directory": directory,
+            "limits": limits,
+            "output": output,
+            "runs_calls": runs_calls,
+            "fd_numbers": list(fds),
+        }
+        chosen.send(spec, list(fds.values()))
         return child
 
     def close(self) -> None:
@@ -85,25 +112,25 @@ class GuardPool:
             each.socket.close()
         with suppress(subprocess.TimeoutExpired):
             for each in self._all:
-                each.process.wait(guard_main.LEFTOVER_GRACE_S)
+                each.process.wait(LEFTOVER_GRACE_S)
 
     def _spawn_guard(self) -> _Guard:
-        spawned = _Guard(self._node, self._scratch / token_hex(8))
+        spawned = _Guard(self._node, self._scratch / token_hex(8), self._output_cap_bytes)
         self._all.add(spawned)
-        self._loop.add_reader(spawned.socket, self._hear, spawned)
+        self._loop.add_reader(spawned.socket, self._on_readable, spawned)
         return spawned
 
-    def _hear(self, speaker: _Guard) -> None:
-        outcome, _ = guard_main.receive_message(speaker.socket)
-        child, speaker.child = speaker.child, None
+    def _on_readable(self, sender: _Guard) -> None:
+        outcome, _ = receive_message(sender.socket)
+        child, sender.child = sender.child, None
         if outcome:
-            speaker.idle_since = self._loop.time()
-            self._idle.append(speaker)
+            sender.idle_since = self._loop.time()
+            self._idle.append(sender)
             self._retirement = self._retirement or self._loop.call_later(GUARD_IDLE_S, self._retire)
         else:
             if child:
-                _kill_session(speaker.process.pid)
-            self._forget(speaker)
+                _kill_session(sender.process.pid)
+            self._forget(sender)
         if child:
             child.guard = None
             child.on_exit(Exit(*outcome) if outcome else Exit(None, 0, "lost", "Its guard process was killed."))
@@ -123,14 +150,14 @@ class GuardPool:
 
 
 def _kill_session(leader: int) -> None:
-    """What a dead guard leaves is still in its session, or descends from something that is."""
+    """Kill what a dead guard has left: the processes of its session, and their descendants."""
     import psutil
 
-    doomed = []
+    leftovers = []
     for pid in psutil.pids():
         with suppress(OSError):
             if os.getsid(pid) == leader:
-                doomed += [pid, *guard_main.descendants(pid)]
-    for pid in doomed:
+                leftovers += [pid, *descendants(pid)]
+    for pid in leftovers:
         with suppress(psutil.Error):
             psutil.Process(pid).kill()

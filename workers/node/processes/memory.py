@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from .guard_main import descendants
+from ...guard.process_tree import descendants
 
 
 def tree_bytes(guard: int, limit_bytes: int) -> int:

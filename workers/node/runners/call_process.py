@@ -10,7 +10,7 @@ from ....events.log import Ending
 from ....services.node.instructions import Task
 from ... import call_process
 from ...access.calls.wire import CHANNEL_FD, Context, Frames, framed
-from ..processes.guard_main import LEFTOVER_GRACE_S
+from ...guard.process_tree import LEFTOVER_GRACE_S
 from .large_results import LargeResults
 from .protocol import Exit, Host, Slot
 
@@ -68,7 +68,15 @@ class CallProcess:
         argv = [context.interpreter, "-c", boot, *context.path]
         with theirs:
             given = {CHANNEL_FD: theirs.fileno(), **(fds or {})}
-            self.process = host.spawn(argv, environment, context.directory, self._exited, output=output, fds=given)
+            self.process = host.spawn(
+                argv,
+                environment,
+                context.directory,
+                self._exited,
+                output=output,
+                runs_calls=serve == "serve_calls",
+                fds=given,
+            )
         host.loop.add_reader(self._socket.fileno(), self._read)
         self.send((context.argv, *context.script), replies=0)
 

@@ -1,23 +1,17 @@
 """Running Python calls in warm processes."""
 
 import os
-from asyncio import TimerHandle
 from collections import deque
 from collections.abc import Hashable
-from pathlib import Path
-from secrets import token_hex
 
 from ....services.node.instructions import Task
 from ...access.calls.storage import delivery
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
-from ...call_process import prints
-from ..processes.guard_main import LEFTOVER_GRACE_S
+from ...guard.process_tree import LEFTOVER_GRACE_S
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
 from .protocol import Exit, Host, Slot
 from .warm_pool import Pool
-
-LINK_OUTPUT_S = 0.25  # From this long into a call, `cohortq logs` shows what it prints.
 
 
 class CallRunner:
@@ -102,8 +96,6 @@ class WarmProcess:
         self._last_answer: CallOutcome | None = None  # That of a call which ends only when the process has exited.
         self._has_served = False
         self._began_at = 0.0  # When the running call did.
-        self._link_timer: TimerHandle | None = None
-        self._temp_stem = str(Path(slot.output(first.task)).parents[1] / "warm" / token_hex(8))
         environment = slot.environment(first.task, first.context.environment)
         self._tokens_out, self._tokens_in = os.pipe()
         os.set_blocking(self._tokens_out, False)
@@ -114,7 +106,7 @@ class WarmProcess:
                 "serve_calls",
                 first.context,
                 environment,
-                self._temp_stem,
+                slot.output(first.task),
                 self._answered,
                 self._exited,
                 fds,
@@ -129,9 +121,8 @@ class WarmProcess:
         self._began_at = self._host.loop.time()
         os.write(self._tokens_in, bytes(len(lease)))
         calls = [(task.workload, task.number, task.attempt, slot.output(task), call) for task, _, call in lease]
-        message = lease[0].context.directory, self._temp_stem, self._runner.keeps_children, calls
+        message = lease[0].context.directory, self._runner.keeps_children, calls
         self._child.send(message, replies=len(calls))
-        self._link_timer = self._host.loop.call_later(LINK_OUTPUT_S, self._link_output)
 
     def recall(self) -> None:
         self._child.pass_on()
@@ -151,13 +142,6 @@ class WarmProcess:
     def _close_tokens(self) -> None:
         os.close(self._tokens_in)
         os.close(self._tokens_out)
-
-    def _link_output(self) -> None:
-        self._child.pass_on()
-        if self._lease:
-            is_linked = prints.link_output(self._temp_stem, self._slot.output(self._lease[0].task))
-            if len(self._lease) > 1 or not is_linked:
-                self._link_timer = self._host.loop.call_later(LINK_OUTPUT_S, self._link_output)
 
     def _answered(self, messages: list[tuple[CallOutcome, bool]]) -> None:
         """Each message has a call's outcome, and says whether the call left processes running.
@@ -199,8 +183,6 @@ class WarmProcess:
 
     def _leave_slot(self) -> None:
         del self._runner.busy[self._slot.order["grant"]]
-        if self._link_timer:
-            self._link_timer.cancel()
 
     def _exited(self, exit: Exit) -> None:
         never_began = self._take_tokens(len(self._lease)) == len(self._lease)
@@ -211,12 +193,10 @@ class WarmProcess:
                 self._runner.begin(self._slot, list(self._lease))  # It died while idle, or its sources have changed.
             else:
                 self._end_lease(exit, never_began)
-        prints.discard(self._temp_stem)
         self._runner.note_exit(self)
 
     def _end_lease(self, exit: Exit, never_began: bool) -> None:
         running, *rest = (work.task for work in self._lease)
-        prints.link_output(self._temp_stem, self._slot.output(running))
         if rest:
             self._slot.returned(rest)
         if self._last_answer:

@@ -32,7 +32,7 @@ class Exit(NamedTuple):
 class Process(Protocol):
     """A child under a guard, which ends its whole tree when it exits, is stopped, or the node worker dies."""
 
-    stopping: bool
+    stopping: bool  # Whether `stop` was called.
 
     def stop(self, grace_s: float) -> None:
         """SIGTERM, and SIGKILL after the grace. Its `on_exit` follows. It does nothing once the process has ended."""
@@ -53,7 +53,7 @@ class Slot(Protocol):
     def finished(
         self, task: Task, code: int | None, seconds: float, ending: Ending | None = None, reason: str | None = None
     ) -> None:
-        """The node turns an ending of `stopped` into its cause. The last task frees the slot's room, GPUs too."""
+        """Give `stopped` for any stop: the node knows its cause. After the last task, other work gets the GPUs."""
 
     def returned(self, tasks: Sequence[Task]) -> None:
         """These never began, and never will here."""
@@ -66,7 +66,7 @@ class Slot(Protocol):
 
 
 class Host(Protocol):
-    """What the node does for its runners. Only RQ jobs get the Redis password. Others' data passes through here."""
+    """What the node does for its runners. It reads and writes Redis for jobs, as only RQ jobs get the password."""
 
     name: str
     loop: AbstractEventLoop  # For pipes (`add_reader`), timers, and results from threads.
@@ -80,12 +80,15 @@ class Host(Protocol):
         on_exit: Callable[[Exit], None],
         *,
         output: str | None = None,
+        runs_calls: bool = False,
         fds: Mapping[int, int] | None = None,
     ) -> Process:
         """Start a process, in a scratch folder if there is no directory. `on_exit` is called once, and later.
 
-        `fds` gives the child copies of our descriptors, by its own numbers (0 to 9), so close yours afterwards. Its
-        stdout and stderr go to `output` (see `Slot.output`), and any standard stream that is left is /dev/null.
+        `fds` gives the child copies of our descriptors, by its own numbers (3 to 5), so close yours afterwards. Its
+        stdout and stderr go to `output` (see `Slot.output`), and its stdin is /dev/null.
+        One that `runs_calls` names another output for each call, with `call_process.prints`. The environment's
+        `LIMITS_VARIABLE` sets its umask and limits, and isn't passed on.
         """
 
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:

@@ -1,0 +1,56 @@
+"""Copying a child's stdout and stderr to their files."""
+
+import os
+
+from .stream_files import StreamWriter
+
+STREAMS = (".out", ".err")
+_CHUNK_BYTES = 64 << 10
+_CHUNKS_IN_PIPE = 16  # A child can enlarge its pipe to 1 MiB.
+
+
+class Output:
+    """The child writes to pipes. Given the files, it could pass the cap, or wipe one with `echo > /dev/stderr`."""
+
+    def __init__(self, stem: str, cap_bytes: int) -> None:
+        self._stem, self._cap_bytes = stem, cap_bytes
+        (out, out_sink), (err, err_sink) = os.pipe(), os.pipe()
+        self._sources = out, err
+        self._open_fds = [out, out_sink, err, err_sink]
+        self.child_fds = {1: out_sink, 2: err_sink}  # By the child's numbers.
+        self.watched_fds = [out, err]
+        for source in self._sources:
+            os.set_blocking(source, False)
+        self._writers = self._new_writers()
+
+    def on_readable(self, fd: int) -> None:
+        self._copy(fd)
+
+    def close(self) -> str | None:
+        """Copy what is left. Returns why some output was lost, if it was."""
+        self._drain()
+        for writer in self._writers.values():
+            writer.close()
+        for fd in self._open_fds:
+            os.close(fd)
+        return next(filter(None, (writer.problem for writer in self._writers.values())), None)
+
+    def _new_writers(self) -> dict[int, StreamWriter]:
+        paths = (self._stem + suffix for suffix in STREAMS)
+        return {source: StreamWriter(path, self._cap_bytes) for source, path in zip(self._sources, paths, strict=True)}
+
+    def _drain(self) -> None:
+        """Copy what the pipes hold now. It ends even if something goes on writing."""
+        for source in self._sources:
+            for _ in range(_CHUNKS_IN_PIPE):
+                if not self._copy(source):
+                    break
+
+    def _copy(self, source: int) -> bool:
+        """Returns whether there was anything to copy."""
+        try:
+            chunk = os.read(source, _CHUNK_BYTES)
+        except BlockingIOError:
+            return False
+        self._writers[source].write(chunk)
+        return True

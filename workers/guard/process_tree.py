@@ -1,0 +1,25 @@
+"""Finding and signalling a process's descendants."""
+
+import os
+from contextlib import suppress
+
+LEFTOVER_GRACE_S = 2.0  # Between SIGTERM and SIGKILL, for the descendants of a child that has exited by itself.
+
+
+def descendants(pid: int) -> list[int]:
+    """Only Linux lists them. Elsewhere there seem to be none."""
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with suppress(OSError), open(f"/proc/{parent}/task/{thread}/children", "rb") as children:
+                    found += map(int, children.read().split())
+    return found[1:]
+
+
+def signal_tree(child: int, *signals: int) -> None:
+    """Signal all of our descendants, or the child's process group where the system doesn't list those."""
+    for pid in descendants(os.getpid()) or [-child]:
+        for number in signals:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)

@@ -1,0 +1,72 @@
+"""The output of a child that runs many calls, each of which has files of its own.
+
+Before a call, the child writes the path of those files where the guard can look it up when output comes. After the
+call, it waits until the guard has stored that output. A call that prints nothing thus costs two system calls, makes no
+file, and doesn't wake the guard. `call_process.prints` is the child's side.
+"""
+
+import os
+import socket
+from binascii import crc32
+
+from .output import Output
+
+# The child's descriptors, besides its stdout and stderr.
+PIPE_FDS = (6, 7)  # The reading ends of those two, only to see whether they are empty.
+GUARD_FD = 8  # A socket to the guard.
+STEM_FD = 9  # A file that holds the `stem_record` of the running call.
+
+# What goes over the socket.
+COPYING = b"c"  # From the guard, before it empties a pipe: "there was output, though you may find none waiting".
+STORE_ALL = b"?"  # From the child, after a call that had output.
+STORED = b"."  # The guard's answer.
+
+_CHECKSUM_BYTES = 4
+_LONGEST_RECORD_BYTES = 8192
+
+
+def stem_record(stem: str) -> bytes:
+    """It has a checksum because a thread that prints between two calls can make the guard read it half written."""
+    path = os.fsencode(stem)
+    return crc32(path).to_bytes(_CHECKSUM_BYTES) + path + b"\0"
+
+
+class SharedOutput(Output):
+    def __init__(self, stem: str, cap_bytes: int, scratch_file: str) -> None:
+        """`stem` is for what the child prints before its first call."""
+        self._stem_file = os.open(scratch_file, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        os.unlink(scratch_file)
+        os.write(self._stem_file, bytes(_LONGEST_RECORD_BYTES))  # So that the child needs no space on a full disk.
+        super().__init__(stem, cap_bytes)
+        self._socket, theirs = (end.detach() for end in socket.socketpair())
+        self._said_copying = False
+        self._open_fds += self._stem_file, self._socket, theirs
+        self.child_fds |= dict(zip(PIPE_FDS, self._sources, strict=True)) | {GUARD_FD: theirs, STEM_FD: self._stem_file}
+        self.watched_fds.append(self._socket)
+
+    def on_readable(self, fd: int) -> None:
+        if fd == self._socket:
+            os.read(fd, len(STORE_ALL))
+            self._drain()
+            os.write(fd, STORED)
+            self._said_copying = False
+            return
+        if not self._said_copying:
+            os.write(self._socket, COPYING)
+            self._said_copying = True
+        self._follow_child()
+        self._copy(fd)
+
+    def _drain(self) -> None:
+        self._follow_child()
+        super()._drain()
+
+    def _follow_child(self) -> None:
+        """Turn to the files of the call that the child has named last."""
+        record = os.pread(self._stem_file, _LONGEST_RECORD_BYTES, 0)
+        stem = os.fsdecode(record[_CHECKSUM_BYTES:].partition(b"\0")[0])
+        if stem and stem != self._stem and record.startswith(stem_record(stem)):
+            for writer in self._writers.values():
+                writer.close()
+            self._stem = stem
+            self._writers = self._new_writers()

@@ -1,0 +1,116 @@
+"""Starting a program as a shell would, with its submitter's umask, niceness and resource limits."""
+
+import errno
+import fcntl
+import os
+import resource
+from typing import NoReturn
+
+from .diagnosis import find_file, is_plain_script, why_it_cannot_run
+from .messages import MOST_FDS, ProcessLimits
+
+_EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_REPORT_BYTES = 4
+
+
+class Unstartable(Exception):
+    """The fault is the job's, and another node would do no better. The arguments are an exit code and what failed."""
+
+
+def spawn(argv: list[str], environment: dict[str, str], fds: dict[int, int], limits: ProcessLimits) -> int:
+    """Start a child in a process group of its own, and return its id. An `OSError` is the node's fault.
+
+    `fds` are the descriptors that the child gets, by its own numbers.
+    """
+    if os.environ.get("PATH") != (path := environment.get("PATH", os.defpath)):
+        os.environ["PATH"] = path  # The search for the program uses our own.
+    moved = {}
+    try:
+        for number, fd in fds.items():  # Out of the way of the numbers that the child wants. 0 to 2 are set first.
+            if number > 2:
+                moved[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, MOST_FDS)
+        fds = fds | moved
+        try:
+            return _start(argv, environment, fds, limits)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC and (script := find_file(argv[0])) and is_plain_script(script):
+                return _start(["/bin/sh", "--", script, *argv[1:]], environment, fds, limits)
+            raise
+    except OSError as error:
+        if error.errno in _EXHAUSTED:
+            raise
+        code = 127 if isinstance(error, FileNotFoundError | NotADirectoryError) else 126
+        raise Unstartable(code, f"run {argv[0][:999]!r}: {why_it_cannot_run(argv[0], error)}") from None
+    except ValueError as error:
+        raise Unstartable(126, f"run {argv[0][:999]!r}: {error}.") from None
+    finally:
+        for fd in moved.values():
+            os.close(fd)
+
+
+def _start(argv: list[str], environment: dict[str, str], fds: dict[int, int], limits: ProcessLimits) -> int:
+    """The guard can lend the child a umask. Limits and niceness can't be taken back, so those need a fork."""
+    rlimits = _rlimits_to_set(limits.get("rlimits", {}))
+    nicer_by = max(0, limits["nice"] - os.nice(0)) if "nice" in limits else 0
+    own_umask = os.umask(limits["umask"]) if "umask" in limits else None
+    try:
+        if rlimits or nicer_by:
+            return _fork_and_exec(argv, environment, fds, rlimits, nicer_by)
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
+        return os.posix_spawnp(argv[0], argv, environment, file_actions=actions, setpgroup=0)
+    finally:
+        if own_umask is not None:
+            os.umask(own_umask)
+
+
+def _rlimits_to_set(wanted: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+    """Those that differ from ours, once they are lowered to our hard limits."""
+
+    def lower(one: int, other: int) -> int:
+        return min(one, other, key=lambda limit: (limit == resource.RLIM_INFINITY, limit))
+
+    different = {}
+    for kind, (soft, hard) in wanted.items():
+        ours = resource.getrlimit(kind)
+        hard = lower(hard, ours[1])
+        if (allowed := (lower(soft, hard), hard)) != ours:
+            different[kind] = allowed
+    return different
+
+
+def _fork_and_exec(
+    argv: list[str],
+    environment: dict[str, str],
+    fds: dict[int, int],
+    rlimits: dict[int, tuple[int, int]],
+    nicer_by: int,
+) -> int:
+    """A pipe that closes on a successful `exec` carries the number of the error otherwise."""
+
+    def become_program() -> NoReturn:
+        os.setpgid(0, 0)
+        for number, fd in fds.items():
+            os.dup2(fd, number)
+        os.nice(nicer_by)
+        for kind, limit in rlimits.items():
+            resource.setrlimit(kind, limit)
+        os.execvpe(argv[0], argv, environment)
+
+    source, sink = os.pipe()
+    with open(source, "rb", buffering=0) as report:
+        try:
+            if not (child := os.fork()):
+                try:
+                    sink = fcntl.fcntl(sink, fcntl.F_DUPFD_CLOEXEC, MOST_FDS)  # Out of the way of `fds`.
+                    become_program()
+                except BaseException as error:
+                    os.write(sink, (getattr(error, "errno", None) or errno.EINVAL).to_bytes(_REPORT_BYTES))
+                finally:
+                    os._exit(126)
+        finally:
+            os.close(sink)
+        if not (number := int.from_bytes(report.read(_REPORT_BYTES))):
+            return child
+    os.waitpid(child, 0)
+    # An error of 0 blames the job: under its limits, even a lack of memory or descriptors isn't the node's fault.
+    raise OSError(0 if number in _EXHAUSTED else number, os.strerror(number))
