@@ -177,7 +177,7 @@ def test_a_redis_that_is_all_but_full_loses_the_oldest_records_of_ended_jobs(sta
     for job in ended:
         stage.publish({"type": "workload.cancelled", "workload": job})
     stage.write_to(link)
-    projector = Projector(link, Archiver(link, Retention(redis_events=10)))
+    projector = Projector(link, Archiver(link, Retention(redis_events=500)))
     projector.advance()
     link.redis.config_set("maxmemory", int(link.redis.info("memory")["used_memory"] / 0.97))
 
