@@ -12,15 +12,19 @@ from ..events.log import Event
 from ..events.transport.connection import Command
 from ..workers.access.calls import pickles
 from ..workers.access.calls.wire import Call, Fate, pack
+from .callbacks import ClientFuture
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
 from .session import Session
-from .submissions import Submission, told
+from .submissions import Submission, describe_end
 
-_numbers = count(1)  # Of calls to any actor. 0 is a constructor's.
+_numbers = count(1)  # For calls to any actor. The number 0 stands for a constructor.
 
 
 class ActorState(Submission):
+    """What a client knows of an actor, and the futures of its unanswered calls to it."""
+
+    session: Session
     construction: list[Call]
     _failure: bytes | None = None  # What its constructor last raised.
     _error: BaseException
@@ -31,7 +35,7 @@ class ActorState(Submission):
 
     def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
         arguments = pickles.dumps_arguments(args, kwargs, method)
-        future: Future[Any] = Future()
+        future: Future[Any] = ClientFuture(self.session.callbacks)
         future.set_running_or_notify_cancel()  # An actor's calls can't be taken back.
         number, outbox = next(_numbers), self.session.outbox
         call = pack((self.session.id, number, (pickled_name, arguments)))
@@ -62,7 +66,9 @@ class ActorState(Submission):
 
     def on_end(self, outcome: str, reason: str | None) -> None:
         cause = raised(self._failure) if self._failure else None
-        self.end(caused(ActorDied(f"{self.label('actor')} {told(outcome, reason)} {cause or ''}".strip()), cause))
+        self.end(
+            caused(ActorDied(f"{self.label('actor')} {describe_end(outcome, reason)} {cause or ''}".strip()), cause)
+        )
 
     def end(self, error: BaseException) -> None:
         self._error = error
@@ -75,14 +81,14 @@ class ActorState(Submission):
             future.set_exception(error)
 
     def _last_error(self) -> BaseException:
-        """A copy, as an exception's traceback grows each time that it is raised."""
+        """A copy of the error that ended the actor. One shared exception's traceback would grow with each raise."""
         return caused(copy(self._error), self._error.__cause__)
 
 
 class Actor:
-    """Calling a method returns a future. A handle can be pickled, and used by other clients and by calls.
+    """A handle to an actor. Calling a method returns a future. It can be pickled, for other clients and for calls.
 
-    It has no public attributes of its own, so that they hide no method: see `Client.kill`.
+    It has no public attributes, as they would hide the actor's methods. To end the actor, use `Client.kill`.
     """
 
     def __init__(self, state: ActorState, kind: type | None = None) -> None:
@@ -104,4 +110,5 @@ class Actor:
 
 
 def _unpickled(address: tuple[str, str], workload_id: str, payload: str) -> Actor:
+    """Stored pickles refer to this function by its name."""
     return Actor(Session.reaching(address).attach(ActorState, workload_id, payload))

@@ -1,17 +1,23 @@
-"""Calls, which travel in batches: one workload, with a task for each."""
+"""Calls, which travel in batches: one workload, with a task for each call.
 
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+Only the cluster knows whether a call that was sent has begun. So `cancel` asks the scheduler to *withdraw* it, which
+that does only while no node has the call. A node that has it reports either that it started, or that it gave the call
+back with the rest of its lease, and then we ask again.
+"""
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
 
 from ..events.log import Event
 from ..events.transport.connection import Command
 from ..workers.access.calls.wire import Call, Fate
+from .callbacks import ClientFuture
 from .contexts import PackedContext
 from .outcomes import TaskFailed, raised, set_returned
-from .submissions import Submission, told
-
-if TYPE_CHECKING:
-    from .session import Session
+from .session import Session
+from .submissions import Submission, describe_end
 
 T = TypeVar("T")
 
@@ -19,30 +25,78 @@ T = TypeVar("T")
 BATCH_CALLS = 4096
 BATCH_BYTES = 256 << 10
 
+CANCEL_TIMEOUT_S = 5.0  # How long to wait to hear whether calls were withdrawn.
 
-class CallFuture(Future[T]):
-    """It stays pending until it is done, even while its task runs, so that it can always be cancelled."""
+
+class CallFuture(ClientFuture[T]):
+    """The future of one call. It is running from when its first attempt is known to have begun."""
+
+    cancel_waits = True  # False where nobody reads the answer of `cancel`, as in `map`.
+    _left_pending: threading.Event | None = None  # Made only when something waits for it.
 
     def __init__(self, batch: "CallBatch", index: int, executor: object) -> None:
-        super().__init__()
-        self._batch, self.index, self.executor = batch, index, executor
+        super().__init__(batch.session.callbacks)
+        self.batch, self.index, self.executor = batch, index, executor
 
     @property
     def job(self) -> str:
         """The id of the workload that it is a task of, as `cohortq logs` and `cohortq why` take it."""
-        return self._batch.await_id()
+        return self.batch.await_id()
 
     def cancel(self) -> bool:
-        if not super().cancel():
-            return False
-        if self._batch.futures.pop(self.index, None):
+        """Cancel the call unless it has begun. True means that it never ran and never will.
+
+        If the cluster doesn't answer this returns False, and the call is still cancelled later if it hasn't begun.
+        """
+        if self._is_pending():
+            with self._callbacks_in_this_thread():
+                self._withdraw()
+        return self.cancelled()
+
+    def _withdraw(self) -> None:
+        session = self.batch.session
+        if self.batch.cancel_unsent(self.index):
+            return
+        self.batch.withdraw([self.index])
+        # After one timeout, a loop over many futures must not wait that long for each.
+        if self.cancel_waits and not session.cancels_unanswered and not self.wait_while_pending(CANCEL_TIMEOUT_S):
+            session.cancels_unanswered = True
+
+    def wait_while_pending(self, timeout_s: float) -> bool:
+        """Returns whether it is running or done."""
+        with self._condition:
+            if not self._is_pending():
+                return True
+            if not (left_pending := self._left_pending):
+                left_pending = self._left_pending = threading.Event()
+                Future.add_done_callback(self, lambda _: left_pending.set())
+        return left_pending.wait(timeout_s)
+
+    def _is_pending(self) -> bool:
+        return self._state == "PENDING"
+
+    def note_started(self) -> None:
+        with self._condition:
+            if self._is_pending():
+                self.set_running_or_notify_cancel()
+                if self._left_pending:
+                    self._left_pending.set()
+
+    def note_cancelled(self, reason: str | None) -> None:
+        """A future that is running can't become cancelled, so it gets `CancelledError` as its exception."""
+        if Future.cancel(self):
             self.set_running_or_notify_cancel()
-            self._batch.session.cancel(self._batch, self.index)
-        return True
+        else:
+            self.set_exception(CancelledError(reason))
 
 
 class CallBatch(Submission):
-    def __init__(self, session: "Session", fields: bytes, group: Submission | None, context: PackedContext) -> None:
+    """Calls with the same options and context. It takes more of them until the outbox seals it, to send it."""
+
+    session: Session
+    futures: dict[int, CallFuture[Any]]
+
+    def __init__(self, session: Session, fields: bytes, group: Submission | None, context: PackedContext) -> None:
         super().__init__(session, fields, group)
         self.context = context
         self.alike = fields, group, context.name  # What all of its calls have in common.
@@ -50,9 +104,11 @@ class CallBatch(Submission):
         self._functions: dict[bytes, bytes] = {}
         self._size_bytes = 0
         self._failures: dict[int, bytes] = {}  # What a call raised, until we hear that it won't be tried again.
+        self._withdrawn: set[int] = set()  # Calls that are to be cancelled if they haven't begun.
+        self._is_sealed = False
 
     def add(self, function: bytes, arguments: bytes, executor: object) -> CallFuture[Any] | None:
-        """Returns None if it is full."""
+        """Add a call and return its future, or None if the batch is full."""
         size_bytes = len(arguments) + (function not in self._functions and len(function))
         index = len(self._calls)
         if index >= BATCH_CALLS or (index and self._size_bytes + size_bytes > BATCH_BYTES + len(function)):
@@ -73,38 +129,70 @@ class CallBatch(Submission):
         tasks = {"array": array} if len(calls) > 1 else {}
         return {**(super().seal(writes) or {}), **self.store(calls, writes), **tasks}
 
+    def cancel_unsent(self, index: int) -> bool:
+        """Cancel a call with no word to the cluster. Returns False if the batch has been sent."""
+        with self.session.outbox.lock:
+            if self._is_sealed:
+                return False
+            future = self.futures.pop(index, None)
+        if future:
+            future.note_cancelled(None)
+        return True
+
+    def withdraw(self, indexes: Iterable[int]) -> None:
+        """Have these calls cancelled unless they have begun. It doesn't wait."""
+        self._withdrawn.update(indexes := list(indexes))
+        self.session.cancel_tasks(self, indexes, only_unstarted=True)
+
+    def kill(self, indexes: list[int]) -> None:
+        """Have these calls ended, even if they are running. It doesn't wait."""
+        self.session.cancel_tasks(self, indexes, only_unstarted=False)
+
     def on_result(self, number: int, fate: Fate, body: bytes) -> None:
         if fate != "returned":
             self._failures[number] = body
-        elif future := self._take(number):
+        elif future := self.futures.pop(number, None):
             set_returned(future, body)
 
     def on_event(self, event: Event) -> None:
-        if event["type"] == "task.requeued":
+        if self._withdrawn:
+            self.session.cancels_unanswered = False
+        if event["type"] == "task.started":
+            self._note_started(event["indexes"])
+        elif event["type"] == "task.requeued" and event["attempted"]:
+            self._note_started(event["indexes"])  # A lost node may have begun them without saying so.
             for index in event["indexes"]:
                 self._failures.pop(index, None)
+        elif event["type"] == "task.requeued" or event["type"] == "lease.returned":
+            if waiting_again := self._withdrawn.intersection(event["indexes"]):
+                self.withdraw(waiting_again)
         elif event["type"] == "task.ended":
             self._settle(event["indexes"], event["outcome"], event["reason"])
         else:
             super().on_event(event)
 
+    def _note_started(self, indexes: list[int]) -> None:
+        for future in filter(None, map(self.futures.get, indexes)):
+            future.note_started()
+
     def on_end(self, outcome: str, reason: str | None) -> None:
         self._settle(list(self.futures), outcome, reason)
-        self.end(TaskFailed(f"{self.label('job')} {told(outcome, reason)}"))
+        self.end(TaskFailed(f"{self.label('job')} {describe_end(outcome, reason)}"))
 
     def _settle(self, indexes: list[int], outcome: str, reason: str | None) -> None:
         for index in indexes:
             failure = self._failures.pop(index, None)
+            if not (future := self.futures.pop(index, None)):
+                continue
             if outcome == "cancelled" and not failure:
-                if future := self.futures.pop(index, None):
-                    future.cancel()
-                    future.set_running_or_notify_cancel()
-            elif future := self._take(index):
+                future.note_cancelled(reason)
+            else:
                 why = "It succeeded, but Redis lost its result." if outcome == "succeeded" else reason
                 future.set_exception(raised(failure) if failure else TaskFailed(f"Job {self.id} failed: {why}"))
 
     def _close(self) -> None:
         with self.session.outbox.lock:
+            self._is_sealed = True
             if self.session.open_batches.get(self.alike) is self:
                 del self.session.open_batches[self.alike]
 
@@ -112,10 +200,5 @@ class CallBatch(Submission):
         self._close()
         super().end(error)
         for index in list(self.futures):
-            if future := self._take(index):
+            if future := self.futures.pop(index, None):
                 future.set_exception(error)
-
-    def _take(self, index: int) -> CallFuture[Any] | None:
-        """The future, unless it was settled or cancelled. It can't be cancelled any more."""
-        future: CallFuture[Any] | None = self.futures.pop(index, None)
-        return future if future and future.set_running_or_notify_cancel() else None

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from copy import copy
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import orjson
@@ -15,21 +16,34 @@ from ..workers.access.calls import pickles
 from ..workers.access.locate import open_cluster
 from ..workers.access.views import Views
 from .actors import Actor, ActorState
-from .calls import CallBatch, CallFuture
-from .functions import pickled
+from .calls import CANCEL_TIMEOUT_S, CallBatch, CallFuture
+from .functions import Pickled, pickled
 from .groups import Group, GroupState
 from .options import Options, Resources, submission_fields
-from .requests import Plain
+from .requests import PlainRequest
 from .session import Session
 from .submissions import Submission
 
 T = TypeVar("T")
 
 
+class _MapExecutor(futures.Executor):
+    """Gives the standard `map` a function that is pickled only once, and futures that it can cancel without waiting."""
+
+    def __init__(self, submit_call: Callable[[Sequence[object], Mapping[str, object]], CallFuture[Any]]) -> None:
+        self._submit_call = submit_call
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> CallFuture[T]:
+        future = self._submit_call(args, kwargs)
+        future.cancel_waits = False
+        return future
+
+
 class Client(futures.Executor):
     """Runs calls, actors and groups on the cluster at `url`, or at COHORTQ_URL, or else on the local one.
 
-    Threads can share it. Its work ends when it is shut down or its process ends, unless that work is detached.
+    Threads can share it. Shutting down, and the end of the script, wait for its calls. Its actors and groups then end,
+    unless they are detached.
     """
 
     _max_workers = 10_000  # Dask keeps this many calls in flight. Without it, only as many as this machine has cores.
@@ -55,8 +69,11 @@ class Client(futures.Executor):
         return view
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> CallFuture[T]:
-        """Run `fn(*args, **kwargs)`, with all of them as they are now. Cancelling the future ends its task."""
-        session, (name, function) = self._open_session(), pickled(fn)
+        """Run `fn(*args, **kwargs)`, with all of them as they are now."""
+        return self._submit_call(pickled(fn), args, kwargs)
+
+    def _submit_call(self, fn: Pickled, args: Sequence[object], kwargs: Mapping[str, object]) -> CallFuture[Any]:
+        session, (name, function) = self._open_session(), fn
         arguments, context = pickles.dumps_arguments(args, kwargs, name), session.contexts.current()
         pickles.check_size(len(function) + len(arguments), f"{name} and its arguments")
         with session.outbox.lock:
@@ -77,8 +94,7 @@ class Client(futures.Executor):
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         """As `Executor.map`. Calls are batched for you, so `chunksize` has no effect."""
-        once: Any = pickled(fn)
-        return super().map(once, *iterables, **how)
+        return _MapExecutor(partial(self._submit_call, pickled(fn))).map(fn, *iterables, **how)
 
     def actor(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> Actor:
         """Make `cls(*args, **kwargs)` in a process of its own. It asks for no resources unless the options do."""
@@ -102,7 +118,7 @@ class Client(futures.Executor):
         return Group(state)
 
     def _submit(self, submission: Submission) -> None:
-        """A name may be taken, which the caller must know before it goes on."""
+        """Send an actor or a group. If it has a name, wait to hear that the name wasn't taken."""
         self._session.submit(submission)
         if "name" in submission.fields:
             submission.await_id()
@@ -123,10 +139,21 @@ class Client(futures.Executor):
             raise Refused(f"The {kind} {name!r} has ended.")
         return record["id"], record["submission"].get("program", {}).get("payload")
 
-    def kill(self, actor: Actor) -> None:
-        """End an actor, with no restart. Its unanswered calls fail."""
-        state = actor._state
-        if not state.has_ended:
+    def kill(self, work: Actor | CallFuture[Any]) -> None:
+        """End a call even if it is running, or an actor, with no restart.
+
+        The call's `result()` raises `CancelledError`, and the actor's unanswered calls fail with `ActorDied`.
+        """
+        if isinstance(work, CallFuture):
+            if not work.cancel() and not work.done():
+                work.batch.kill([work.index])
+                futures.wait([work])
+        elif not isinstance(work, Actor):
+            raise TypeError(
+                f"kill takes an actor or a future of `submit`, not a {type(work).__name__}. "
+                "To end a call to an actor, kill the actor. To end a group, call its `remove`."
+            )
+        elif not (state := work._state).has_ended:
             self._open_session().remove(self._session.attach(ActorState, state.await_id(), state.key)).result()
 
     @overload
@@ -138,7 +165,9 @@ class Client(futures.Executor):
         """Append an event or several, wait until they are accepted, and return the id of each workload submitted."""
         session, listed = self._open_session(), [events] if isinstance(events, Mapping) else events
         try:
-            requests = [Plain(orjson.loads(orjson.dumps({"user": session.signature["user"], **e}))) for e in listed]
+            requests = [
+                PlainRequest(orjson.loads(orjson.dumps({"user": session.signature["user"], **e}))) for e in listed
+            ]
         except TypeError as error:
             raise Refused(f"An event must be a dict of what JSON can hold: {error}.") from None
         with session.outbox.lock:
@@ -161,37 +190,54 @@ class Client(futures.Executor):
             yield from events
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more work, and leave once the calls are done. `cancel_futures` also ends those that are running."""
+        """Take no more work, and leave once the calls are done. `cancel_futures` cancels those that haven't begun."""
+        self._stop_accepting()
+        calls, actor_calls = self._unfinished_calls(), []
+        if cancel_futures:
+            for batch, indexes in _by_batch(calls).items():
+                batch.withdraw(indexes)
+        elif not self._is_view:
+            actors = [each for each in self._session.submissions() if isinstance(each, ActorState)]
+            actor_calls = [call for actor in actors for call in list(actor.futures.values())]
+        leave = partial(self._leave_after, calls, actor_calls, withdrawn=cancel_futures)
+        if wait:
+            leave()
+        else:
+            threading.Thread(target=leave, name="cohortq-shutdown", daemon=True).start()
+
+    def _stop_accepting(self) -> None:
         self._is_shut_down = True
         with self._session.outbox.lock:
             self._session.accepting &= self._is_view
-        calls, actor_calls = [], []
-        for submission in self._session.submissions():
-            unsettled = list(submission.futures.values())
-            if not isinstance(submission, CallBatch):
-                actor_calls += unsettled
-            elif not submission.detached:
-                calls += [call for call in unsettled if call.executor is self or not self._is_view]
-        if cancel_futures:
-            for call in calls:
-                call.cancel()
-        elif not self._is_view:
-            calls += actor_calls
-        if wait:
-            self._leave_after(calls)
-        else:
-            threading.Thread(target=self._leave_after, args=[calls], name="cohortq-shutdown", daemon=True).start()
 
-    def _leave_after(self, calls: list[futures.Future[Any]]) -> None:
+    def _unfinished_calls(self) -> list[CallFuture[Any]]:
+        """Those that shutting down concerns: a view's own, or all of the client's. Detached calls go on."""
+        batches = [each for each in self._session.submissions() if isinstance(each, CallBatch) and not each.detached]
+        calls = [call for batch in batches for call in list(batch.futures.values())]
+        return [call for call in calls if call.executor is self] if self._is_view else calls
+
+    def _leave_after(
+        self, calls: list[CallFuture[Any]], actor_calls: list[futures.Future[Any]], *, withdrawn: bool
+    ) -> None:
         try:
-            futures.wait(calls)
+            futures.wait([*(_running_after_withdrawal(calls) if withdrawn else calls), *actor_calls])
+            self._session.callbacks.drain()
         finally:
             if not self._is_view:
                 self._session.close()
+        self._session.callbacks.drain()  # Those of the futures that leaving has failed.
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Ctrl-C and `sys.exit` don't wait for calls."""
-        self.shutdown(cancel_futures=kind is not None and not issubclass(kind, Exception))
+        """Wait for the calls, as the standard executors do. On Ctrl-C, end them instead."""
+        if kind is None or issubclass(kind, Exception | SystemExit):
+            self.shutdown()
+            return
+        self._stop_accepting()
+        if self._is_view:
+            for batch, indexes in _by_batch(self._unfinished_calls()).items():
+                batch.kill(indexes)
+        else:
+            self._session.close()
 
     def _open_session(self) -> Session:
         if self._is_shut_down:
@@ -205,3 +251,20 @@ class Client(futures.Executor):
         view = object.__new__(type(self))
         vars(view).update(vars(self))
         return view
+
+
+def _by_batch(calls: list[CallFuture[Any]]) -> dict[CallBatch, list[int]]:
+    indexes: dict[CallBatch, list[int]] = {}
+    for call in calls:
+        indexes.setdefault(call.batch, []).append(call.index)
+    return indexes
+
+
+def _running_after_withdrawal(calls: list[CallFuture[Any]]) -> list[CallFuture[Any]]:
+    """Wait until each call is cancelled or has begun. Those of which the cluster says nothing are given up."""
+    timeout_s = CANCEL_TIMEOUT_S
+    for call in calls:
+        if not call.wait_while_pending(timeout_s):
+            timeout_s = 0
+            call.batch.cancel_unsent(call.index)
+    return [call for call in calls if call.running()]

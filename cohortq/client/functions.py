@@ -28,10 +28,8 @@ class Pickled(NamedTuple):
     body: bytes
 
 
-def pickled(function: Callable[..., Any] | Pickled) -> Pickled:
+def pickled(function: Callable[..., Any]) -> Pickled:
     """The function's name and pickle, as it is now."""
-    if isinstance(function, Pickled):
-        return function
     captured: list[object] = []
     if not (isinstance(function, FunctionType) and _capture(function, captured)):
         return _pickle(function)

@@ -12,15 +12,18 @@ from ..events.log import Event
 from ..workers.access.views import Views
 from .outcomes import TaskFailed
 from .session import Session
-from .submissions import Submission, WorkloadStatus, told
+from .submissions import Submission, WorkloadStatus, describe_end
 
 
 class GroupState(Submission):
+    """What a client knows of a group: whether all of its bundles are placed."""
+
+    session: Session
     has_keys = False
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.decided = threading.Event()  # It is whole, or never will be.
+        self.decided = threading.Event()  # Set while all bundles are placed, and once the group has ended.
         self.error: BaseException | None = None
         self._committed: set[int] = set()
 
@@ -32,9 +35,9 @@ class GroupState(Submission):
         self._note(whole=len(self._committed) == len(self.fields["bundles"]))
         super().on_event(event)
 
-    def on_standing(self, standing: WorkloadStatus) -> None:
-        self._note(whole=standing.is_whole)
-        super().on_standing(standing)
+    def on_status(self, status: WorkloadStatus) -> None:
+        self._note(whole=status.is_whole)
+        super().on_status(status)
 
     def _note(self, *, whole: bool) -> None:
         if whole:
@@ -43,7 +46,7 @@ class GroupState(Submission):
             self.decided.clear()
 
     def on_end(self, outcome: str, reason: str | None) -> None:
-        how = "was removed." if outcome == "cancelled" else told(outcome, reason)
+        how = "was removed." if outcome == "cancelled" else describe_end(outcome, reason)
         self.end(TaskFailed(f"{self.label('group')} {how}"))
 
     def end(self, error: BaseException) -> None:
@@ -100,4 +103,5 @@ class Group:
 
 
 def _unpickled(address: tuple[str, str], workload_id: str) -> Group:
+    """Stored pickles refer to this function by its name."""
     return Group(Session.reaching(address).attach(GroupState, workload_id))

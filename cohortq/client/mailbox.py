@@ -77,9 +77,9 @@ class Mailbox:
             elif b"mail" in fields:
                 self._take_mail(orjson.loads(fields[b"mail"]))
             elif b"standing" in fields:
-                standing = WorkloadStatus(*unpack(fields[b"standing"]))
-                if submission := self.by_id.get(standing.workload):
-                    self._tell(submission, submission.on_standing, standing)
+                status = WorkloadStatus(*unpack(fields[b"standing"]))
+                if submission := self.by_id.get(status.workload):
+                    self._tell(submission, submission.on_status, status)
 
     def _take_result(self, submission: Submission | None, number: int, fate: Fate, body: bytes) -> None:
         if (key := referred_key(body)) and submission:
@@ -156,11 +156,11 @@ class Mailbox:
         told = None
         while workload_id in self.by_id:
             try:
-                for standing in _standings(self._link, workload_id, payload):
-                    if standing != told and workload_id in self.by_id:
-                        self._link.redis.xadd(self._stream, {"standing": pack(tuple(standing))})
+                for status in _statuses(self._link, workload_id, payload, self._closed):
+                    if status != told and workload_id in self.by_id:
+                        self._link.redis.xadd(self._stream, {"standing": pack(tuple(status))})
                         self._link.redis.expire(self._stream, KEPT_S)
-                        told = standing
+                        told = status
             except Exception:  # Redis or the projector is away, or the client has closed its connections.
                 pass
             self._closed.wait(RETRY_S)
@@ -168,9 +168,9 @@ class Mailbox:
             self._link.redis.close()
 
 
-def _standings(link: Link, workload_id: str, payload: str | None) -> Iterator[WorkloadStatus]:
+def _statuses(link: Link, workload_id: str, payload: str | None, closed: threading.Event) -> Iterator[WorkloadStatus]:
     try:
-        for record in Views(link).follow(workload_id, LONGEST_BLOCK_S):
+        for record in Views(link).follow(workload_id, LONGEST_BLOCK_S, closed):
             submission = record["submission"]
             if submission.get("program", {}).get("payload") != payload:
                 raise Refused("Its handle is from another cluster.")

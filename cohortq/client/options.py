@@ -4,14 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import orjson
 
 from ..events.errors import Refused, suggestion
-
-if TYPE_CHECKING:
-    from .groups import Group
+from .groups import Group
 
 Resources = Mapping[str, int | float | str]
 
@@ -35,12 +33,12 @@ class Options(TypedDict, total=False):
     spill_on_busy: bool
     spill_on_failure: bool
     fail_on_busy: bool
-    group: "Group | str | None"
+    group: Group | str | None
     bundle: int | None
 
 
 def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
-    """The checked fields, as JSON. Calls for which that is equal can share a workload."""
+    """Check options, and return the submission's fields as JSON. Calls with equal fields can share a workload."""
     for name in options.keys() - Options.__annotations__.keys():
         raise Refused(f"There is no option {name!r}.{suggestion(name, Options.__annotations__, cutoff=0.6)}")
     fields = {name: value for name, value in options.items() if value is not None} | more
@@ -74,7 +72,7 @@ def _plain(value: object) -> object:
 
 @lru_cache(256)
 def _validate(written: bytes) -> None:
-    """By the scheduler's own model, so that a mistake is raised on the line that makes it."""
+    """Check the fields as the scheduler will, so that a mistake is raised on the line that makes it."""
     from pydantic import ValidationError
 
     from ..events.requests import Submit

@@ -23,6 +23,7 @@ class RemoteTraceback(Exception):
 
 
 def set_returned(future: Future[Any], pickled: bytes) -> None:
+    """Settle a future with what its call returned, or with the error of unpickling that."""
     try:
         result = pickles.loads(pickled, "The result", "by the client")
     except BaseException as error:
@@ -32,6 +33,7 @@ def set_returned(future: Future[Any], pickled: bytes) -> None:
 
 
 def raised(packed: bytes) -> BaseException:
+    """The exception in a packed `Failure`, or a `TaskFailed` that describes it if it can't be unpickled."""
     summary, traceback, pickled = Failure(*unpack(packed))
     error: BaseException = TaskFailed(summary)
     with suppress(BaseException):
@@ -41,5 +43,5 @@ def raised(packed: bytes) -> BaseException:
 
 
 def caused(error: BaseException, cause: BaseException | None) -> BaseException:
-    BaseException.__setattr__(error, "__cause__", cause)  # Even if its class is a frozen dataclass.
+    BaseException.__setattr__(error, "__cause__", cause)  # Plain assignment fails for a frozen dataclass.
     return error

@@ -1,4 +1,4 @@
-"""Waiting for the scheduler's word on a request."""
+"""Waiting for the scheduler's answer to a request."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ..events.transport.streams import REPLY_TIMEOUT_S
 
 
 class PendingReceipt:
-    """A request's first receipt, as another can follow after a failover. Threads can share it.
+    """Holds a request's receipt once that has come. Threads can share it. Repeats after a failover are ignored.
 
     A `Future` would do, but its dozen objects keep the garbage collector busy when there are thousands.
     """
@@ -34,6 +34,7 @@ class PendingReceipt:
         self._call_back()
 
     def then(self, callback: Callable[[Receipt], None]) -> None:
+        """Call back with the receipt, at once if it has come."""
         self._callbacks.append(callback)
         self._call_back()
 

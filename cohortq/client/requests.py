@@ -7,7 +7,7 @@ from ..events.transport.connection import Command
 from .receipts import PendingReceipt
 
 
-class Plain:
+class PlainRequest:
     """One event, sent as it is."""
 
     def __init__(self, event: dict[str, Any]) -> None:

@@ -1,12 +1,13 @@
-"""One client's standing with a cluster, from when it connects until it leaves."""
+"""One client's connection to a cluster, from when it is made until the client leaves."""
 
 import atexit
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
@@ -14,23 +15,27 @@ from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.transport.connection import Link, connect
 from ..events.transport.urls import redacted
+from ..workers.access.calls import open_clients
 from ..workers.access.calls.storage import context_key, keys_of
 from ..workers.access.locate import check_cluster, open_cluster
 from ..workers.access.presence import Presence
 from ..workers.access.submitter import user_name
+from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
 from .mailbox import Mailbox
 from .outbox import Outbox, logger
 from .outcomes import TaskFailed
-from .requests import Plain
+from .requests import PlainRequest
 from .submissions import Submission
 
 S = TypeVar("S", bound=Submission)
 
-FAREWELL_S = 3.0  # With no answer by then, the scheduler ends a client's work as it does a killed one's.
+LEAVE_TIMEOUT_S = 3.0  # If it hasn't heard by then that a client left, the scheduler ends its work as a killed one's.
 
 
 class Session:
+    """What a client and its `options` views share: the threads that send and receive, and the unfinished work."""
+
     _open: ClassVar[dict["Session", None]] = {}
 
     def __init__(self, link: Link, given_url: str | None = None) -> None:
@@ -44,19 +49,22 @@ class Session:
         self._presence.enter_context(Presence(link, self.id, self.id))
         self.contexts = Contexts(self.id, given_url)
         self.accepting = True
+        self.cancels_unanswered = False  # A `cancel` timed out, and nothing has been heard of it since.
+        self.callbacks = CallbackThread()
         self.mailbox = Mailbox(link, self.id, self.outbox)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._counter = count()
-        self._warnings: deque[str] = deque(maxlen=100)  # What holds for many jobs is said of the first alone.
+        self._warnings: deque[str] = deque(maxlen=100)  # The latest, so that each is logged only once.
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._has_left = False
         self._open[self] = None
-        atexit.register(self.close)
+        open_clients.flushes.append(self.flush)
+        atexit.register(self._leave_at_exit)
 
     @classmethod
     def reaching(cls, address: tuple[str, str]) -> "Session":
-        """For a handle that was unpickled: this process's latest session with its cluster, or else a new one."""
+        """The session for an unpickled handle: this process's latest with that cluster, or else a new one."""
         for session in reversed(list(cls._open)):
             if session.address == address and session.accepting and session._pid == os.getpid():
                 return session
@@ -78,7 +86,7 @@ class Session:
             raise RuntimeError("A Client can't be used after a fork. Make a new one in this process.")
 
     def submit(self, submission: Submission) -> None:
-        """Work in a group is sent once the group has its id."""
+        """Send a submission. If it is to run in a group that has no id yet, it is sent once the group has."""
         with self.outbox.lock:
             self.require_open()
             self.mailbox.by_key[submission.key] = submission
@@ -94,24 +102,26 @@ class Session:
 
         group.answer.then(follow_group)
 
-    def post(self, request: Submission | Plain) -> None:
+    def post(self, request: Submission | PlainRequest) -> None:
         with self.outbox.lock:
             self.outbox.post(request)
 
-    def cancel(self, batch: Submission, index: int) -> None:
-        """The cancellations of a batch's calls share one event."""
+    def cancel_tasks(self, batch: Submission, indexes: list[int], *, only_unstarted: bool) -> None:
+        """Ask for tasks to be cancelled, once their batch has an id. Requests that are sent together share an event."""
 
         def send(_: object) -> None:
             with self.outbox.lock:
                 if batch.id and not batch.has_ended:
-                    if not (request := self.outbox.unsent(batch)):
-                        self.outbox.post(request := Plain({**self._cancellation(batch), "indexes": []}), batch)
-                    request.event["indexes"].append(index)
+                    if not (request := self.outbox.unsent(key := (batch, only_unstarted))):
+                        event = {**self._cancellation(batch), "indexes": [], "only_unstarted": only_unstarted}
+                        self.outbox.post(request := PlainRequest(event), key)
+                    request.event["indexes"] += indexes
 
         batch.answer.then(send)
 
     def remove(self, submission: Submission) -> Future[None]:
-        removed: Future[None] = Future()
+        """Cancel an actor or a group. The future is done when the scheduler has answered."""
+        removed: Future[None] = ClientFuture(self.callbacks)
         removed.set_running_or_notify_cancel()
 
         def answered(receipt: Receipt) -> None:
@@ -124,7 +134,7 @@ class Session:
             if submission.has_ended:
                 removed.set_result(None)
             else:
-                self.post(request := Plain(self._cancellation(submission)))
+                self.post(request := PlainRequest(self._cancellation(submission)))
                 request.answer.then(answered)
 
         submission.answer.then(send)
@@ -148,7 +158,7 @@ class Session:
             return submission
 
     def note_accepted(self, submission: Submission, receipt: Receipt) -> None:
-        """If a failover lost the pass that accepted it, it is accepted again, perhaps under another id."""
+        """Record its id, and log any warnings. After a failover it can be accepted again, under another id."""
         self._drop_id(submission)
         submission.id = receipt["workload"]
         self.mailbox.by_id[submission.id] = submission
@@ -162,6 +172,7 @@ class Session:
             self.mailbox.by_id.pop(submission.id or "", None)
 
     def forget(self, submission: Submission) -> None:
+        """Drop a submission that has ended, and have its keys in Redis deleted unless the workload lives on."""
         self._drop_id(submission)
         in_use = not submission.is_ours or (submission.detached and self._has_left)
         if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not in_use:
@@ -169,6 +180,38 @@ class Session:
 
     def submissions(self) -> list[Submission]:
         return list(self.mailbox.by_key.values())
+
+    def flush(self) -> None:
+        """Wait until all that was sent is in Redis, and a scheduler, if there is one, has answered each submission."""
+        self.outbox.flush()
+        for submission in self.submissions():
+            if not submission.has_ended and submission.answer.wait(LEAVE_TIMEOUT_S) is None:
+                break
+        self.outbox.flush()  # Some requests are sent only once a submission has its id.
+
+    @classmethod
+    def finish_all(cls) -> None:
+        for session in list(cls._open):
+            session._finish_work()
+
+    def _finish_work(self) -> None:
+        """As the interpreter exits, wait for the calls that leaving would end. After Ctrl-C, don't."""
+        if self._pid != os.getpid() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            return
+        ours = [each for each in self.submissions() if each.is_ours and not each.detached]
+        try:
+            wait([future for submission in ours for future in list(submission.futures.values())])
+            self.callbacks.drain()
+            self.outbox.flush(LEAVE_TIMEOUT_S)
+        except KeyboardInterrupt:
+            for session in list(self._open):
+                session.close()
+            raise
+
+    def _leave_at_exit(self) -> None:
+        self.accepting = False
+        self._finish_work()  # Other threads, and `atexit` handlers, may have added some.
+        self.close()
 
     def close(self) -> None:
         """Leave now, which ends all of our work but the detached."""
@@ -178,18 +221,26 @@ class Session:
             if self not in self._open:
                 return
             del self._open[self]
-            atexit.unregister(self.close)
+            open_clients.flushes.remove(self.flush)
+            atexit.unregister(self._leave_at_exit)
             with self.outbox.lock:
                 self.accepting = False
-                self.outbox.post(farewell := Plain({"type": "client.left", "client": self.id}))
-            farewell.answer.wait(FAREWELL_S)
+                self.outbox.post(farewell := PlainRequest({"type": "client.left", "client": self.id}))
+            farewell.answer.wait(LEAVE_TIMEOUT_S)
             self._has_left = True
             self.outbox.close()
             for submission in self.submissions():
                 submission.end(TaskFailed("The client was shut down."))
+            self.callbacks.close()
             keys = self.link.keys
             self.mailbox.unneeded += [context_key(keys, name) for name in self.contexts.names]
             self.mailbox.unneeded += [keys.sent(self.id), self.outbox.appends_key, self.outbox.writes_key]
             self.mailbox.close()
             self._presence.close()
             self.link.redis.close()
+
+
+# The standard executors wait by this same hook. It runs before the `atexit` handlers, which delete temporary folders,
+# and also in the processes of `multiprocessing`, which run none of those.
+with suppress(RuntimeError):  # The interpreter is exiting already.
+    threading._register_atexit(Session.finish_all)  # type: ignore[attr-defined]

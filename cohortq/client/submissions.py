@@ -1,6 +1,6 @@
 """What a client knows of each workload that it submitted or holds a handle to."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import orjson
 
@@ -8,19 +8,16 @@ from ..events import limits
 from ..events.errors import Refused
 from ..events.log import Event
 from ..events.orders import Receipt
-from ..events.transport.connection import Command
+from ..events.transport.connection import Command, Link
 from ..projections.views.records import FINISHED
 from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
 from ..workers.access.calls.wire import Call, Fate, pack
 from .contexts import PackedContext
 from .receipts import PendingReceipt
 
-if TYPE_CHECKING:
-    from .session import Session
-
 
 class WorkloadStatus(NamedTuple):
-    """How another client's workload fares, by the views."""
+    """The state of another client's workload, as read from the views."""
 
     workload: str
     state: str
@@ -28,14 +25,27 @@ class WorkloadStatus(NamedTuple):
     is_whole: bool = False  # All of its bundles are placed.
 
 
-class Submission:
-    """Its `on_` methods are called by the session's threads."""
+class Submitter(Protocol):
+    """What a submission needs of the session that it belongs to."""
 
-    has_keys = True
-    is_ours = True
+    link: Link
+    signature: dict[str, str]  # The fields that say who submits.
+
+    def new_key(self) -> str: ...
+
+    def note_accepted(self, submission: "Submission", receipt: Receipt) -> None: ...
+
+    def forget(self, submission: "Submission") -> None: ...
+
+
+class Submission:
+    """A batch of calls, an actor or a group. The session's threads pass it news through the `on_` methods."""
+
+    has_keys = True  # It stores a payload in Redis.
+    is_ours = True  # False for a workload that this client only has a handle to.
     context: PackedContext | None = None
 
-    def __init__(self, session: "Session", fields: bytes = b"{}", group: "Submission | None" = None) -> None:
+    def __init__(self, session: Submitter, fields: bytes = b"{}", group: "Submission | None" = None) -> None:
         self.session = session
         self.fields: dict[str, Any] = orjson.loads(fields)
         self.group = group
@@ -54,6 +64,7 @@ class Submission:
             self.fields["function"] = name[: limits.NAME_LENGTH]
 
     def await_id(self) -> str:
+        """The workload's id, once the scheduler has accepted it. Raises if that refused it."""
         first = self.answer.accepted()
         return self.id or first["workload"]
 
@@ -81,18 +92,18 @@ class Submission:
         if event["type"] == "workload.ended":
             self.on_end(event["outcome"], event.get("reason"))
 
-    def on_standing(self, standing: WorkloadStatus) -> None:
-        if standing.state in FINISHED:
-            self.on_end(standing.state, standing.reason)
+    def on_status(self, status: WorkloadStatus) -> None:
+        if status.state in FINISHED:
+            self.on_end(status.state, status.reason)
 
     def on_end(self, outcome: str, reason: str | None) -> None:
         raise NotImplementedError
 
     def on_result(self, number: int, fate: Fate, body: bytes) -> None:
-        """Only calls and actors have results."""
+        """Take the outcome of one of its calls. A group has none."""
 
     def end(self, error: BaseException) -> None:
-        """Fail whatever still waits for it."""
+        """Note that it is over. Subclasses fail whatever still waits for it with the error."""
         self.has_ended = True
         self.session.forget(self)
 
@@ -100,7 +111,7 @@ class Submission:
         return f"The {kind} {self.fields.get('name') or self.id or 'that was just submitted'}"
 
 
-def told(outcome: str, reason: str | None) -> str:
+def describe_end(outcome: str, reason: str | None) -> str:
     """How a workload ended, to follow its label."""
     what = "was cancelled" if outcome == "cancelled" else "has ended"
     return f"{what}: {reason.rstrip('.')}." if reason and reason != outcome else f"{what}."

@@ -36,7 +36,7 @@ def connect(request):
 
     def make(cluster=None):
         client = Client((cluster or request.getfixturevalue("shared_cluster")).url)
-        request.addfinalizer(lambda: client.shutdown(cancel_futures=True))
+        request.addfinalizer(client._session.close)
         return client
 
     return make

@@ -118,3 +118,15 @@ def test_calls_that_a_lost_node_had_taken_fail_and_later_ones_run(make_cluster, 
     with pytest.raises(ActorDied, match="may have run"):
         taken.result(60)
     assert counter.node().result(60) == "n2"
+
+
+@pytest.mark.parametrize("resources", [{"gpu": 1}, {"cpu": 1}])
+def test_what_a_call_sent_is_delivered_before_it_ends(client, resources):
+    def send_and_return(handle):
+        for _ in range(200):
+            handle.add(1)
+
+    counter = client.actor(Counter)
+    for done in range(1, 4):
+        client.options(resources=resources).submit(send_and_return, counter).result(60)
+        assert counter.add(0).result(60) == 200 * done

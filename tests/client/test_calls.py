@@ -11,18 +11,12 @@ import pytest
 
 from cohortq import Refused, TaskFailed
 from cohortq.workers.access.calls import pickles
-from tests.harness import eventually, is_running
 
 
 def sleep_after_noting_pid(path):
     path.with_suffix(".new").write_text(str(os.getpid()))
     path.with_suffix(".new").rename(path)
     time.sleep(600)
-
-
-def noted_pid(path):
-    eventually(path.exists)
-    return int(path.read_text())
 
 
 def variables(*names):
@@ -99,25 +93,6 @@ def test_a_call_that_kills_its_process_takes_no_other_with_it(client):
     with pytest.raises(TaskFailed, match="exited with code 9"):
         calls.pop(150).result(60)
     assert [call.result(60) for call in calls] == [n for n in range(300) if n != 150]
-
-
-def test_cancelling_a_future_ends_its_running_task(client, tmp_path):
-    call = client.submit(sleep_after_noting_pid, tmp_path / "pid")
-    pid = noted_pid(tmp_path / "pid")
-    assert call.cancel()
-    assert futures.wait([call], 0).done
-    eventually(lambda: not is_running(pid))
-
-
-def test_a_cancelled_call_never_runs_and_its_batch_goes_on(client, tmp_path):
-    group = client.group([{"cpu": 1}])
-    inside = client.options(group=group)
-    blocker = inside.submit(sleep_after_noting_pid, tmp_path / "pid")
-    noted_pid(tmp_path / "pid")
-    calls = [inside.submit((tmp_path / f"ran-{n}").touch) for n in range(6)]
-    assert all(call.cancel() for call in [*calls[::2], blocker])
-    assert [call.result(60) for call in calls[1::2]] == [None] * 3
-    assert sorted(path.name for path in tmp_path.glob("ran-*")) == ["ran-1", "ran-3", "ran-5"]
 
 
 def test_a_call_that_passes_its_time_limit_fails_and_says_so(client):

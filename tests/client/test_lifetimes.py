@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import textwrap
@@ -52,22 +53,61 @@ def test_a_scripts_functions_and_classes_run_as_they_were_when_submitted(shared_
     assert start_script(shared_cluster, tmp_path, script).communicate(timeout=60) == ("[10, 20, 30] True\n", "")
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_work_ends_with_a_client_that_never_closed(shared_cluster, tmp_path, killed):
+def test_work_ends_with_a_client_that_was_killed(shared_cluster, tmp_path):
     script = start_script(shared_cluster, tmp_path, HOLDER)
     jobs = script.stdout.readline().split()
-    if killed:
-        script.kill()
+    script.kill()
     assert script.communicate(timeout=60) == ("", "")
     assert [shared_cluster.outcome(job) for job in jobs] == ["cancelled"] * 3
 
 
-def test_shutdown_can_cancel_calls_and_then_takes_no_more(client):
-    calls = [client.submit(time.sleep, 600) for _ in range(10)]
-    client.shutdown(cancel_futures=True)
-    assert all(call.cancelled() for call in calls)
-    with pytest.raises(RuntimeError, match="shutdown"):
-        client.submit(abs, 1)
+SAVER = """
+    import pathlib, sys, time
+    from cohortq import Client
+
+    def save():
+        while not pathlib.Path("go").exists():
+            time.sleep(0.01)
+        pathlib.Path("saved").touch()
+
+    client = Client()
+    print(client.submit(save).job, flush=True)
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "client.shutdown(wait=False)", "with client: sys.exit()"])
+def test_a_script_that_ends_waits_for_its_calls(shared_cluster, tmp_path, ending):
+    script = start_script(shared_cluster, tmp_path, f"{SAVER}    {ending}")
+    assert script.stdout.readline()
+    (tmp_path / "go").touch()
+    assert script.communicate(timeout=60) == ("", "")
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("ending", ["", "time.sleep(600)", "with client: time.sleep(600)", "client.shutdown()"])
+def test_ctrl_c_ends_a_scripts_running_calls(shared_cluster, tmp_path, ending):
+    script = start_script(shared_cluster, tmp_path, f"{SAVER}    {ending}")
+    job = script.stdout.readline().strip()
+    eventually(lambda: shared_cluster.cli.json("show", job)["state"] == "running")
+    script.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in script.communicate(timeout=60)[1]
+    assert shared_cluster.outcome(job) == "cancelled"
+
+
+def test_closing_a_client_that_found_an_actor_by_name_prints_nothing(client, shared_cluster, tmp_path):
+    client.options(name="found").actor(list)
+    script = """
+        import threading
+        from cohortq import Client
+
+        for _ in range(3):
+            with Client() as client:
+                client.get_actor("found").append(1).result()
+        for thread in threading.enumerate():
+            if thread.name.startswith("cohortq"):
+                thread.join()
+    """
+    assert start_script(shared_cluster, tmp_path, script).communicate(timeout=60) == ("", "")
 
 
 def test_shutting_down_a_view_waits_for_its_own_calls_only(client):
@@ -117,7 +157,7 @@ def test_work_that_a_failover_lost_fails_and_does_not_hang(make_server):
     with pytest.raises(Refused, match="lost the request"):
         lost.result(60)
     assert not kept.done()
-    client.shutdown(cancel_futures=True)
+    client._session.close()
 
 
 def test_a_lost_call_fails_however_many_writes_followed_it(make_server):
@@ -129,7 +169,7 @@ def test_a_lost_call_fails_however_many_writes_followed_it(make_server):
         eventually(lambda count=count: server.link.redis.xlen(server.link.keys.inbox) == count)
     server.restart()
     assert isinstance(calls[0].exception(60), Refused)
-    client.shutdown(cancel_futures=True)
+    client._session.close()
 
 
 def test_a_call_whose_acceptance_a_failover_lost_gets_its_outcome_under_its_new_id(make_server, make_cluster, connect):

@@ -139,7 +139,7 @@ def test_every_worker_and_client_rides_out_a_sentinel_failover(replicated, make_
     cluster = make_cluster(url=url)
     running = cluster.submit(*waiting_for(tmp_path / "go"))
     client = Client(url)
-    request.addfinalizer(lambda: client.shutdown(cancel_futures=True))
+    request.addfinalizer(client._session.close)
     call, actor = client.submit(subprocess.call, waiting_for(tmp_path / "go")), client.actor(list, "ab")
     assert actor.pop().result(PATIENCE_S) == "b"
     for job in running, call.job:

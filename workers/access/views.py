@@ -1,6 +1,7 @@
 """Reading the views that the projector keeps in Redis."""
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import merge
@@ -170,12 +171,17 @@ class Views:
     def totals(self) -> dict[str, int]:
         return {key.decode(): int(value) for key, value in self._redis.hgetall(self.keys.totals).items()}
 
-    def watch(self, read: Callable[[], T], timeout_s: float | None = None) -> Iterator[T]:
-        """What `read` returns now, and again whenever that changes, until the time is up. It rides out outages."""
+    def watch(
+        self, read: Callable[[], T], timeout_s: float | None = None, stop: threading.Event | None = None
+    ) -> Iterator[T]:
+        """What `read` returns now, and again whenever that changes, until the time is up.
+
+        It rides out outages. Set `stop` before closing the link under it, which would otherwise be told as one.
+        """
         give_up_at = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         seen: list[T] = []
-        retrier = Retrier(self.link, "Waiting for it to come back.")
-        while True:
+        retrier = Retrier(self.link, "Waiting for it to come back.", stop=stop)
+        while not (stop and stop.is_set()):
             with retrier:
                 cursor = self._moved(b"0", 0)[0]
                 while True:
@@ -190,9 +196,11 @@ class Views:
             if time.monotonic() >= give_up_at:
                 return
 
-    def follow(self, workload_id: str, timeout_s: float | None = None) -> Iterator[WorkloadRecord]:
+    def follow(
+        self, workload_id: str, timeout_s: float | None = None, stop: threading.Event | None = None
+    ) -> Iterator[WorkloadRecord]:
         """A workload's record each time that it changes, until it has ended or the time is up."""
-        for record in self.watch(lambda: self.find(workload_id) or self.workload(workload_id), timeout_s):
+        for record in self.watch(lambda: self.find(workload_id) or self.workload(workload_id), timeout_s, stop):
             yield record
             if record["state"] in FINISHED:
                 return

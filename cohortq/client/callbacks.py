@@ -1,0 +1,98 @@
+"""Running the done-callbacks of a client's futures in a thread of their own.
+
+The thread that settles futures also reads the cluster's answers. A callback that ran there and waited for an answer, as
+`cancel` does, would wait for ever.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Callback = Callable[[Future[T]], object]
+
+
+class CallbackThread:
+    """Runs functions in the order in which they are posted."""
+
+    def __init__(self) -> None:
+        self._posted: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="cohortq-callbacks", daemon=True)
+        self._thread.start()
+
+    def post(self, function: Callable[[], object]) -> None:
+        self._posted.put(function)
+
+    def drain(self) -> None:
+        """Wait until all that was posted so far has run, unless the caller is itself one of those functions."""
+        if threading.current_thread() is not self._thread:
+            self.post((reached := threading.Event()).set)
+            while self._thread.is_alive() and not reached.wait(0.1):
+                pass
+
+    def close(self) -> None:
+        """The thread ends once it has run what was posted."""
+        self._posted.put(None)
+
+    def _serve(self) -> None:
+        while function := self._posted.get():
+            with suppress(SystemExit):  # It would end this thread, and with it all later callbacks.
+                function()
+            del function  # It refers to a future, whose result may be large.
+
+
+class ClientFuture(Future[T]):
+    """A future whose callbacks run in its client's `CallbackThread`."""
+
+    _callbacks: list[Callback[T]] | None = None
+    _threads_claiming_callbacks = 0
+
+    def __init__(self, callback_thread: CallbackThread) -> None:
+        super().__init__()
+        self._callback_thread = callback_thread
+
+    def add_done_callback(self, fn: Callback[T]) -> None:
+        with self._condition:
+            if not self.done():
+                if self._callbacks is None:
+                    self._callbacks = []
+                    super().add_done_callback(_post_callbacks)
+                self._callbacks.append(fn)
+                return
+        super().add_done_callback(fn)
+
+    @contextmanager
+    def _callbacks_in_this_thread(self) -> Iterator[None]:
+        """If the future is settled inside the block, its callbacks have run when the block is left."""
+        with self._condition:
+            self._threads_claiming_callbacks += 1
+        try:
+            yield
+        finally:
+            with self._condition:
+                self._threads_claiming_callbacks -= 1
+                callbacks = self._take_callbacks()
+            self._run(callbacks)
+
+    def _take_callbacks(self) -> list[Callback[T]] | None:
+        with self._condition:
+            if self._threads_claiming_callbacks or not self.done():
+                return None
+            callbacks, self._callbacks = self._callbacks, None
+            return callbacks
+
+    def _run(self, callbacks: list[Callback[T]] | None) -> None:
+        for callback in callbacks or ():
+            try:
+                callback(self)
+            except Exception:
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)
+
+
+def _post_callbacks(future: Any) -> None:
+    if callbacks := future._take_callbacks():
+        future._callback_thread.post(lambda: future._run(callbacks))
