@@ -142,6 +142,7 @@ class Cancel(Request):
     type: Literal["workload.cancelled"]
     workload: Name
     indexes: list[Count] | None = None
+    only_unstarted: bool = Field(False, description="Of `indexes`, spare those that have run or that a node has.")
     force: bool = Field(False, description="Needed when `user` is not the workload's.")
 
 

@@ -218,6 +218,13 @@ class Workload:
         granted = set(self.granted_indexes())
         return {index for index in indexes if index in granted or self.unstarted.holds(index)}
 
+    def never_started_among(self, indexes: Iterable[int]) -> set[int]:
+        """Those that are sure not to have begun. Of a task that a node was told to start, only that node knows."""
+        launched = (grant for grant in (self.grants or {}).values() if grant.launched or not grant.shape.on_nodes)
+        may_have_begun = {index for grant in launched for workload, index in grant.tasks if workload == self.id}
+        tried = self.attempt_counts or {}
+        return {index for index in self.unfinished_among(indexes) - may_have_begun if index not in tried}
+
     def own_grant(self) -> Grant | None:
         """A group's grant, unless it waits or was stopped."""
         return next((grant for grant in (self.grants or {}).values() if not grant.stopped), None)

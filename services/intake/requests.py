@@ -82,8 +82,11 @@ def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> 
     fact: log.WorkloadCancelled = {"type": "workload.cancelled", "workload": workload_id}
     if request.user:
         fact["user"] = request.user
+    if request.only_unstarted and request.indexes is None:
+        raise Refused("only_unstarted chooses among tasks. Name them with `indexes`.")
     if request.indexes is not None:
-        fact["indexes"] = sorted(workload.unfinished_among({*request.indexes}))
+        among = workload.never_started_among if request.only_unstarted else workload.unfinished_among
+        fact["indexes"] = sorted(among({*request.indexes}))
         if not fact["indexes"]:
             return None
     return fact

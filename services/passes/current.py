@@ -15,7 +15,17 @@ RULES = 1  # Raise it with any change that could decide the same facts different
 ADMISSIONS_IN_PASS = 500  # A pass pauses after this many, so that nothing else waits for it.
 
 # The events about its workloads that a client is sent.
-_MAILED = frozenset({"task.ended", "task.requeued", "workload.ended", "bundle.committed", "bundle.returned"})
+_MAILED = frozenset(
+    {
+        "task.started",
+        "lease.returned",
+        "task.ended",
+        "task.requeued",
+        "workload.ended",
+        "bundle.committed",
+        "bundle.returned",
+    }
+)
 _LEAVE_THE_BOOKS_ALONE = frozenset({"workload.parked", "cohort.requeued"})
 
 
