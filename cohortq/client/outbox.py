@@ -356,7 +356,7 @@ class Outbox:
             except redis.RedisError as error:
                 if is_full(error) or not passes(error):
                     raise
-                Retrier(self._link, "Work waits until it is back.").wait_out(error)
+                Retrier(self._link, "Work waits until it is back.", stop=self._lane.closed).wait_out(error)
         return []
 
 
