@@ -15,13 +15,12 @@ from contextlib import suppress
 from .diagnosis import crlf_problem
 from .messages import ChildSpec, ExitFields, receive_message, send_message
 from .output import Output
-from .process_tree import LEFTOVER_GRACE_S, signal_tree
+from .process_tree import LEFTOVER_GRACE_S, adopt_orphans, signal_tree
 from .shared_output import SharedOutput
 from .spawn import Unstartable, spawn
 
 _DISK_TRUSTED_S = 0.25  # After a successful check of the disk, children start with no new one for this long.
 _KILL_AGAIN_S = 0.05
-_PR_SET_CHILD_SUBREAPER = 36
 _SURVIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -51,10 +50,7 @@ class Guard:
         self.disk_trusted_until = 0.0
         self.null = os.open(os.devnull, os.O_RDWR)
         self.child_exits = _set_up_signals()
-        if sys.platform == "linux":
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
 
     def serve(self) -> None:
         """Run each child that the worker asks for. A stop that comes after its child has ended is ignored."""

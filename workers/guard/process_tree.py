@@ -1,9 +1,19 @@
 """Finding and signalling a process's descendants."""
 
 import os
+import sys
 from contextlib import suppress
 
 LEFTOVER_GRACE_S = 2.0  # Between SIGTERM and SIGKILL, for the descendants of a child that has exited by itself.
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Become a subreaper: the parent of any descendant whose own parent exits. Only Linux allows that."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def descendants(pid: int) -> list[int]:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from . import leftovers
+from ..guard.process_tree import adopt_orphans, signal_tree
 
 _EXIT = struct.Struct("ii")  # A horse's process id and wait status.
 
@@ -66,7 +66,7 @@ def _fork_horses(slot: socket.socket, horse_main: Callable[[socket.socket], obje
     """The server's loop. It ends when the slot has gone."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A preloaded module may ignore it, which would hide each exit.
-    leftovers.adopt_orphans()
+    adopt_orphans()
     gc.freeze()  # A horse's garbage collector would otherwise write to, and so copy, the pages of every object.
     with suppress(ConnectionError):
         while True:
@@ -74,8 +74,17 @@ def _fork_horses(slot: socket.socket, horse_main: Callable[[socket.socket], obje
                 _run_and_exit(lambda: _become_horse(slot, horse_main))
             while (exited := os.wait())[0] != pid:
                 pass  # An orphan of the running job has ended.
-            leftovers.end()
+            _kill_descendants_of(pid)
             slot.sendall(_EXIT.pack(*exited))
+
+
+def _kill_descendants_of(horse: int) -> None:
+    """Kill and reap what an exited horse has left. The server has adopted all of it, and has no other child."""
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                signal_tree(horse, signal.SIGKILL)
+                os.wait()
 
 
 def _become_horse(slot: socket.socket, horse_main: Callable[[socket.socket], object]) -> None:
