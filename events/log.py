@@ -97,6 +97,15 @@ class NodeGpusOccupied(Envelope):
     devices: list[int]  # All that processes of others use now.
 
 
+class NodeGpusFailed(Envelope):
+    """The GPUs that are out of service now, in the place of any earlier list."""
+
+    type: Literal["node.gpus_failed"]
+    node: str
+    devices: list[int]
+    reason: str  # Empty once all work. It also names GPUs that failed before the node could offer them.
+
+
 class NodeCordoned(Envelope):
     type: Literal["node.cordoned"]
     node: str
@@ -294,6 +303,7 @@ class BundlesPrepared(_Bundles):
     type: Literal["bundle.prepared"]
     node: str
     port: NotRequired[int]  # Where a gang's ranks meet.
+    address: NotRequired[str]  # The node's from now on, if it had joined with one that other machines can't reach.
 
 
 class BundlesRefused(_Bundles):
@@ -386,6 +396,7 @@ Fact = (
     | NodeJoined
     | NodeCapacityChanged
     | NodeGpusOccupied
+    | NodeGpusFailed
     | NodeCordoned
     | NodeUncordoned
     | NodeLost

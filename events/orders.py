@@ -55,7 +55,8 @@ class PrepareOrder(TypedDict):
     order: Literal["prepare"]
     grant: GrantId
     bundles: list[int]
-    port: NotRequired[bool]  # Report a free port too.
+    port: NotRequired[bool]  # Report a free port too,
+    peer: NotRequired[str]  # and the address from which the node reaches this other rank's.
 
 
 class ConcludeOrder(TypedDict):

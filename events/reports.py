@@ -65,6 +65,12 @@ class GpusOccupied(TypedDict):
     devices: list[_Count]
 
 
+class GpusFailed(TypedDict):
+    type: Literal["node.gpus_failed"]
+    devices: list[_Count]
+    reason: _Text
+
+
 class _AboutBundles(TypedDict):
     grant: _Grant
     bundles: list[_Count]
@@ -73,6 +79,7 @@ class _AboutBundles(TypedDict):
 class Prepared(_AboutBundles):
     type: Literal["bundle.prepared"]
     port: NotRequired[_Count]
+    address: NotRequired[_Name]  # If the order had a `peer`.
 
 
 class PrepareRefused(_AboutBundles):
@@ -107,4 +114,4 @@ class Finished(_AboutTasks):
 
 Vote = Prepared | PrepareRefused  # The answer to a `prepare` order.
 TaskReport = Started | Returned | Finished
-Report = Join | Left | Cordon | GpusOccupied | Vote | TaskReport
+Report = Join | Left | Cordon | GpusOccupied | GpusFailed | Vote | TaskReport

@@ -67,6 +67,8 @@ def apply(cluster: Cluster, event: Event) -> None:
             nodes.capacity_changed(cluster, event)
         case "node.gpus_occupied":
             nodes.gpus_occupied(cluster, event)
+        case "node.gpus_failed":
+            nodes.gpus_failed(cluster, event)
         case "node.cordoned":
             nodes.node_cordoned(cluster, event)
         case "node.uncordoned":

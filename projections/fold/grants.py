@@ -232,6 +232,8 @@ def _charge_to_node(cluster: Cluster, bundle: BundlePlacement) -> None:
 def bundles_prepared(cluster: Cluster, event: log.BundlesPrepared) -> None:
     grant = cluster.grants[event["grant"]]
     grant.port = event.get("port", grant.port)
+    if "address" in event:
+        cluster.nodes.by_name[event["node"]].address = event["address"]
     for placement in filter(None, (grant.placements[number] for number in event["bundles"])):
         placement.phase = "prepared"
 

@@ -28,6 +28,13 @@ def gpus_occupied(cluster: Cluster, event: log.NodeGpusOccupied) -> None:
     node.touch()
 
 
+def gpus_failed(cluster: Cluster, event: log.NodeGpusFailed) -> None:
+    node = cluster.nodes.by_name[event["node"]]
+    node.set_failed_gpus(event["devices"])
+    node.gpu_fault = event["reason"]
+    cluster.nodes.invalidate(node)
+
+
 def node_cordoned(cluster: Cluster, event: log.NodeCordoned) -> None:
     node = cluster.nodes.by_name[event["node"]]
     node.cordons[event["by"]] = event["reason"]

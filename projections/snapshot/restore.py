@@ -6,6 +6,7 @@ from itertools import starmap
 from typing import TypeVar
 
 from ...events.log import Wake
+from ...events.values.amounts import GPU, MILLI
 from ..fold.grants import count_as_exiting, set_deadline
 from ..fold.workloads import add_workload
 from ..state.cluster import Cluster, Ended, Pause
@@ -76,6 +77,10 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
     node = nodes.add(record.name, record.number, record.incarnation, record.address, record.labels, record.taints)
     node.devices = dict.fromkeys(range(record.gpus_ever), 0)
     node.resize(record.capacity)
+    if record.failed_gpus:
+        node.resize({GPU: record.capacity[GPU] + len(record.failed_gpus) * MILLI})
+        node.set_failed_gpus(record.failed_gpus)
+    node.gpu_fault = record.gpu_fault
     node.cordons, node.occupied = record.cordons, frozenset(record.occupied_gpus)
     if record.state != "alive":
         nodes.mark_dead(node)

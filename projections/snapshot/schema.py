@@ -72,6 +72,8 @@ class StoredNode(NamedTuple):
     cordons: dict[Literal["user", "node"], str]
     gpus_ever: int  # The most GPUs that it has had. Work may still run on one that it no longer offers.
     occupied_gpus: list[int]
+    failed_gpus: Sequence[int] = ()  # `capacity` leaves them out.
+    gpu_fault: str = ""
 
 
 class StoredShape(NamedTuple):

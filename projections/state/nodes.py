@@ -64,6 +64,8 @@ class Node(Room):
     alive: bool = True
     cordons: dict[Literal["user", "node"], str] = field(default_factory=dict)  # The reason, by who set it.
     occupied: frozenset[int] = frozenset()  # GPUs that processes of others use.
+    failed_gpus: frozenset[int] = frozenset()  # Neither they nor what still runs on them count in `capacity` or `free`.
+    gpu_fault: str = ""  # Why any GPU is out of service.
     grants: dict[GrantId, None] = field(default_factory=dict)
     zero_resource_grants: int = 0  # How many of its grants ask for nothing.
     exiting: int = 0  # How many stopped grants' processes are still there.
@@ -75,6 +77,8 @@ class Node(Room):
 
     def take(self, bundle: Amounts, devices: Sequence[int], sign: int = 1) -> None:
         Room.take(self, bundle, devices, sign)
+        if devices and self.failed_gpus:
+            self._count_free_gpus()
         if not bundle:
             self.zero_resource_grants += sign
         self._changed[self.number] = self
@@ -89,6 +93,8 @@ class Node(Room):
 
     def resize(self, capacity: Amounts) -> None:
         """Set the named resources. What runs goes on, so what is free on a node that shrinks can be negative."""
+        failed = self.failed_gpus
+        self.set_failed_gpus(())
         for resource, amount in capacity.items():
             before = self.capacity.get(resource, 0)
             self.capacity[resource] = amount
@@ -96,6 +102,24 @@ class Node(Room):
             if resource == GPU:
                 for device in range(min(before, amount) // MILLI, max(before, amount) // MILLI):
                     self.devices[device] = self.devices.get(device, 0) + (MILLI if amount > before else -MILLI)
+        self.set_failed_gpus(failed)
+
+    @property
+    def installed_gpus(self) -> int:
+        return self.capacity.get(GPU, 0) // MILLI + len(self.failed_gpus)
+
+    def set_failed_gpus(self, devices: Iterable[int]) -> None:
+        """Take these GPUs out of service, and put any others back."""
+        installed = self.installed_gpus
+        failed = frozenset(device for device in devices if device < installed)
+        if failed != self.failed_gpus:
+            for device in failed ^ self.failed_gpus:
+                self.devices[device] += -MILLI if device in failed else MILLI
+            self.failed_gpus, self.capacity[GPU] = failed, (installed - len(failed)) * MILLI
+            self._count_free_gpus()
+
+    def _count_free_gpus(self) -> None:
+        self.free[GPU] = sum(left for device, left in self.devices.items() if device not in self.failed_gpus)
 
     def vacancy(self) -> Vacancy:
         devices = sorted((left, device in self.occupied) for device, left in self.devices.items())

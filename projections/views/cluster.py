@@ -12,7 +12,7 @@ from .text import clauses
 
 
 def node_record(cluster: Cluster, node: Node) -> NodeRecord:
-    return {
+    record: NodeRecord = {
         "name": node.name,
         "state": "ready" if node.ready else "cordoned" if node.alive else "dead",
         "reason": _cordon_reason(node),
@@ -25,6 +25,9 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
         "labels": node.labels,
         "taints": node.taints,
     }
+    if node.gpu_fault and node.alive:
+        record["gpu_fault"] = node.gpu_fault
+    return record
 
 
 def _cordon_reason(node: Node) -> str | None:
@@ -34,7 +37,9 @@ def _cordon_reason(node: Node) -> str | None:
 
 
 def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:
-    holders: dict[int, dict[str, None]] = {device: {} for device in range(node.capacity.get(GPU, 0) // MILLI)}
+    holders: dict[int, dict[str, None]] = {
+        device: {} for device in range(node.installed_gpus) if device not in node.failed_gpus
+    }
     for grant in map(cluster.grants.__getitem__, sorted(node.grants) if holders else ()):
         for placement in grant.placements:
             if placement and placement.node is node:

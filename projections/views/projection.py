@@ -143,6 +143,7 @@ class Projection:
                 "node.joined"
                 | "node.capacity_changed"
                 | "node.gpus_occupied"
+                | "node.gpus_failed"
                 | "node.cordoned"
                 | "node.uncordoned"
                 | "node.lost"

@@ -75,7 +75,8 @@ class NodeRecord(TypedDict):
     address: str
     capacity: Units
     free: Units  # All zero once it is dead.
-    gpus: list[Gpu]
+    gpus: list[Gpu]  # Those that are in service.
+    gpu_fault: NotRequired[str]  # Why any other isn't.
     running: int  # The number of grants on it.
     labels: dict[str, str]
     taints: list[Taint]

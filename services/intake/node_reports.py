@@ -63,6 +63,9 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
             return [{"type": "node.uncordoned", "node": node.name, "by": "node"}]
         case "node.gpus_occupied":
             return [{"type": "node.gpus_occupied", "node": node.name, "devices": report["devices"]}]
+        case "node.gpus_failed":
+            devices, reason = report["devices"], report["reason"]
+            return [{"type": "node.gpus_failed", "node": node.name, "devices": devices, "reason": reason}]
         case "node.joined":  # A repeat.
             return []
 

@@ -88,6 +88,8 @@ def launch(decider: Decider, grant: Grant) -> None:
             prepare: PrepareOrder = {"order": "prepare", "grant": grant.id, "bundles": bundles}
             if grant.shape.kind != "group" and 0 in bundles:
                 prepare["port"] = True
+                if _is_loopback(node.address) and (peer := _address_of_another_machine(grant)):
+                    prepare["peer"] = peer
             decider.pass_.order(node, prepare)
     elif grant.shape.on_nodes:
         (placement,) = filter(None, grant.placements)
@@ -96,6 +98,16 @@ def launch(decider: Decider, grant: Grant) -> None:
     else:
         indexes = grant.indexes_by_workload()[grant.workload]
         decider.decide({"type": "task.started", "grant": grant.id, "workload": grant.workload, "indexes": indexes})
+
+
+def _address_of_another_machine(grant: Grant) -> str | None:
+    addresses = (placement.node.address for placement in grant.placements if placement)
+    return next((address for address in addresses if not _is_loopback(address)), None)
+
+
+def _is_loopback(address: str) -> bool:
+    """Such is the address of a node that reaches Redis on its own machine."""
+    return address.startswith(("127.", "::ffff:127.")) or address in ("::1", "localhost")
 
 
 def commit(decider: Decider, grant: Grant) -> None:

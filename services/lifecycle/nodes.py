@@ -50,6 +50,27 @@ def on_node_cordoned(pass_: Pass, fact: log.NodeCordoned) -> None:
         pass_.order(node, {"order": "cordoned"})
 
 
+def on_gpus_failed(pass_: Pass, fact: log.NodeGpusFailed) -> None:
+    """Take back what was promised on a failed GPU. A job that runs on it is left to fail or finish by itself."""
+    cluster = pass_.cluster
+    decider = pass_.log_fact(fact)
+    node, reason = cluster.nodes.by_name[fact["node"]], f"A GPU of node {fact['node']} failed."
+    _note_change(decider, node)
+    for grant in _grants_on(cluster, node):
+        if grant.id not in cluster.grants or grant.stopped:
+            continue
+        bundles = [
+            number
+            for number, placement in enumerate(grant.placements)
+            if placement and placement.node is node and node.failed_gpus.intersection(placement.devices)
+        ]
+        if bundles and grant.shape.kind == "group":
+            if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
+                give_up_bundles(decider, grant, bundles, reason)
+        elif bundles and not grant.launched:
+            abandon(decider, grant, reason)
+
+
 def _may_restart(cluster: Cluster, grant: Grant) -> bool:
     workload = cluster.workloads.get(grant.workload)
     return workload is None or workload.restarts > 0

@@ -41,6 +41,8 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             nodes.on_node_changed(pass_, fact)
         case "node.cordoned":
             nodes.on_node_cordoned(pass_, fact)
+        case "node.gpus_failed":
+            nodes.on_gpus_failed(pass_, fact)
         case "node.lost":
             nodes.on_node_lost(pass_, fact)
         case _:

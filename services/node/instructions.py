@@ -85,7 +85,7 @@ class Probe(NamedTuple):
 
 
 class FindPort(NamedTuple):
-    """Find a free port for a gang to meet on, and answer with `port_found`."""
+    """Find a free port for a gang to meet on, and our address if the order has a `peer`. Answer with `port_found`."""
 
     order: PrepareOrder
 

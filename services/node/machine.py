@@ -39,6 +39,7 @@ class Machine:
         self._waiting: tuple[dict[Launch, None], ...] = {}, {}
         self._prepared: set[tuple[GrantId, int]] = set()  # Grants and their bundles that wait for a commit or a return.
         self._occupied_gpus: set[int] = set()
+        self._gpu_failures: tuple[set[int], str | None] = set(), None
         self._fault: str | None = None  # Why the node can't start anything.
         self._unanswered_cordons = 0
         self._cordon_timed_out = False
@@ -113,13 +114,15 @@ class Machine:
         else:
             self.outbox.add({"type": "bundle.prepared", "grant": order["grant"], "bundles": order["bundles"]})
 
-    def port_found(self, order: PrepareOrder, port: int | None) -> None:
-        if port:
-            self.outbox.add(
-                {"type": "bundle.prepared", "grant": order["grant"], "bundles": order["bundles"], "port": port}
-            )
-        else:
+    def port_found(self, order: PrepareOrder, port: int | None, address: str | None = None) -> None:
+        if not port:
             self._refuse(order, "The node has no free port.")
+            return
+        vote: reports.Prepared = {"type": "bundle.prepared", "grant": order["grant"], "bundles": order["bundles"]}
+        vote["port"] = port
+        if address:
+            vote["address"] = address
+        self.outbox.add(vote)
 
     def _refuse(self, order: PrepareOrder, why: str) -> None:
         self.outbox.add({"type": "bundle.refused", "grant": order["grant"], "bundles": order["bundles"], "reason": why})
@@ -291,6 +294,13 @@ class Machine:
         if (occupied := (filled - ours) | (self._occupied_gpus & ours)) != self._occupied_gpus:
             self._occupied_gpus = occupied
             self.outbox.add({"type": "node.gpus_occupied", "devices": sorted(occupied)})
+
+    def gpus_checked(self, failed: set[int], fault: str | None) -> None:
+        """Report which GPUs are out of service, and why, whenever that changes."""
+        if (failed, fault) != self._gpu_failures:
+            self._gpu_failures = failed, fault
+            self.outbox.add({"type": "node.gpus_failed", "devices": sorted(failed), "reason": fault or ""})
+            self.instructions.append(do.TellOperator(fault or "All GPUs are back in service."))
 
     def interrupted(self) -> None:
         """The first time, take no more work, and leave when the rest is done. The second time, end the rest."""

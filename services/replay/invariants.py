@@ -55,6 +55,8 @@ def _books(cluster: Cluster) -> Iterator[str]:
                 sizes[placement.inside] = f"A bundle of the group {grant.workload}", placement.bundle
             if not grant.stopped:
                 taken.setdefault(placement.room, Counter()).update(placement.bundle)
+                if placement.room is placement.node and (failed := placement.node.failed_gpus & {*placement.devices}):
+                    taken[placement.room][GPU] -= len(failed) * placement.bundle[GPU] // len(placement.devices)
     for name, queue in cluster.quotas.queues.items():
         if Counter(queue.used) != charged[name]:
             yield f"The queue {name} counts {queue.used} as used, but its grants hold {dict(charged[name])}."

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ...events.errors import CohortqError, Refused
 from ...events.log import Ending, Kind
-from ...events.orders import Order
+from ...events.orders import Order, PrepareOrder
 from ...events.transport.connection import Command, Link
 from ...services.node import instructions as do
 from ...services.node.instructions import Task
@@ -21,7 +22,8 @@ from ..access import incidents
 from ..access.health import Progress
 from ..access.output import Attempt
 from ..access.presence import Presence
-from .hardware import Gpus, free_port
+from .gpus import Gpus
+from .network import address_toward, free_port
 from .output.files import OutputFiles
 from .processes.environment import slot_environment, task_environment
 from .processes.guard_pool import GuardPool
@@ -232,9 +234,7 @@ class Incarnation:
             case do.Probe():
                 self.spawn([sys.executable, "-V"], {}, None, self._probe_exited, output=f"{self.files.root}/probe")
             case do.FindPort(order):
-                if port := free_port(avoid=self._ports):  # A gang may not have bound its port yet.
-                    self._ports.append(port)
-                self.machine.port_found(order, port)
+                self._find_port(order)
             case do.StartHeartbeats():
                 self._presence.sender = self._uplink.incarnation
                 logger.info("Node %s has joined.", self.name)
@@ -259,6 +259,18 @@ class Incarnation:
             for task in tasks:
                 slot.finished(task, None, 0, "lost", f"Node {self.name} failed to run it: {error!r:.500}")
             raise
+
+    def _find_port(self, order: PrepareOrder) -> None:
+        if port := free_port(avoid=self._ports):  # An earlier gang may not have bound its port yet.
+            self._ports.append(port)
+
+        def answer_with_address() -> None:
+            self.tell_from_thread(Machine.port_found, order, port, address_toward(order["peer"]))
+
+        if "peer" in order:
+            threading.Thread(target=answer_with_address, daemon=True).start()  # Looking up a name can be slow.
+        else:
+            self.machine.port_found(order, port)
 
     def _ring(self, alarm: do.Alarm) -> None:
         self.tell(Machine.alarm_rang, alarm)

@@ -19,8 +19,10 @@ from ...services.node.machine import SHUTDOWN_GRACE_S, Machine
 from ..access.output import Attempt
 from ..access.presence import Presence
 from ..access.rpc import RpcClient, RpcRequest, RpcResponse, RpcServer
-from .hardware import Gpus, detect_cpu_and_memory, own_address
+from .gpus import Gpus
+from .hardware import detect_cpu_and_memory
 from .incarnation import LAST_REPORTS_S, Incarnation, attempt_of_task
+from .network import own_address
 from .output.files import OutputFiles, history_id
 from .output.server import answer_about_output
 from .processes.guard_pool import GuardedProcess, GuardPool
@@ -113,6 +115,8 @@ class Worker:
                 "taints": self._settings.taints,
             }
         )
+        _, failed, fault = self._gpus.readings()
+        machine.gpus_checked(failed, fault)  # With the join, so that nothing is placed on them meanwhile.
         return machine
 
     def _signalled(self, event: Callable[[Machine], None]) -> None:
@@ -154,7 +158,10 @@ class Worker:
 
     def _look_at_gpus(self, incarnation: Incarnation) -> None:
         ours = {device for launch in incarnation.machine.launches() for device in launch.order["devices"]}
-        incarnation.tell_from_thread(Machine.gpus_measured, self._gpus.filled(), ours)
+        self._gpus.look()
+        filled, failed, fault = self._gpus.readings()
+        incarnation.tell_from_thread(Machine.gpus_measured, filled, ours)
+        incarnation.tell_from_thread(Machine.gpus_checked, failed, fault)
 
     def _sweep_output(self, incarnation: Incarnation) -> None:
         running = set(map(incarnation.files.stem, self._running()))

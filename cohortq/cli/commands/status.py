@@ -70,13 +70,14 @@ def _look(link: Link) -> Status:
         _let_workers_reconnect(link)
         views, holder, schedulers = Views(link), leader_of(link), present(link, "scheduler:")
         projected, head, stalls = views.position(), log_head(link).seq, stalls_of(link)
+        nodes = views.nodes()
         found = Status(
             cluster=link.keys.cluster,
             url=redacted(link.url),
             leader=holder if holder in schedulers else None,  # A killed leader's lease outlives it.
             standbys=[name for name in schedulers if name != holder],
             projectors=count_present(link, PROJECTOR),
-            nodes=dict(Counter(node["state"] for node in views.nodes())),
+            nodes=dict(Counter(node["state"] for node in nodes)),
             unfinished=load_of(link).workloads,
             seq=head,
             scheduler_lag=link.redis.xlen(link.keys.inbox),
@@ -86,6 +87,7 @@ def _look(link: Link) -> Status:
             stalled_scheduler=stalls.scheduler,
             stalled_nodes=stalls.nodes,
         )
+        found.problems.extend(f"Node {node['name']}: {node['gpu_fault']}" for node in nodes if "gpu_fault" in node)
         if not (head or schedulers):
             found.problems.append(never_led(link, led_clusters(link)))
     found.problems.extend(_problems(found))

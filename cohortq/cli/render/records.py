@@ -155,6 +155,8 @@ def _free(node: NodeRecord, resource: str) -> str | None:
 def _node_notes(node: NodeRecord) -> Iterator[str]:
     if node["reason"]:
         yield node["reason"]
+    if "gpu_fault" in node:
+        yield node["gpu_fault"]
     if occupied := [str(gpu["device"]) for gpu in node["gpus"] if gpu["occupied"]]:
         yield f"GPU {', '.join(occupied)} occupied by other processes"
     for resource in node["capacity"]:

@@ -169,6 +169,12 @@ def test_occupied_gpus_are_reported_on_change_and_our_own_use_is_not_counted(nod
     assert node.reports("devices") == [("node.gpus_occupied", [0]), ("node.gpus_occupied", [])]
 
 
+def test_failed_gpus_are_reported_on_change(node):
+    for failed, fault in (set(), None), ({1}, "It is lost."), ({1}, "It is lost."), (set(), None):
+        node.gpus_checked(failed, fault)
+    assert node.reports("devices", "reason") == [("node.gpus_failed", [1], "It is lost."), ("node.gpus_failed", [], "")]
+
+
 def test_a_draining_node_runs_what_was_on_its_way_before_it_leaves(node):
     node.interrupted()
     node.ordered({"order": "prepare", "grant": 2, "bundles": [0]})

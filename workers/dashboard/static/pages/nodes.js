@@ -28,6 +28,7 @@ function card(node) {
     {},
     h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
     node.reason && note(node.reason),
+    node.gpu_fault && note(node.gpu_fault),
     Object.entries(alive ? node.capacity : {}).map(
       ([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole),
     ),
