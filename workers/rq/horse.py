@@ -20,7 +20,6 @@ from .tickets import Fields
 
 GROWTH_BYTES = 64 << 20  # A reused horse that has grown by more is replaced, so that no leak adds up.
 _SOURCES_CHECKED_EVERY_S = 0.5
-_OUTPUTS = (1, 2)
 _PID_BYTES = 4  # A horse takes a job by sending its process id.
 _JOB_VARIABLES = ("COHORTQ_JOB", "COHORTQ_ATTEMPT", "RQ_JOB_ID", "RQ_WORKER_ID")
 
@@ -59,11 +58,9 @@ class Horse:
     def give(self, assignment: Assignment) -> bool:
         """Send it a job, and return whether it took it. It doesn't if it has died, or must not be reused."""
         self.report, self.goes_on = None, False
-        message = b"." + framed((tuple(assignment), {name: os.environ[name] for name in _JOB_VARIABLES}))
+        message = framed((tuple(assignment), {name: os.environ[name] for name in _JOB_VARIABLES}))
         try:
-            sent = socket.send_fds(self._socket, [message], _OUTPUTS)  # Each job has output files of its own.
-            if sent < len(message):  # Even an empty send fails if it has already run the job and exited.
-                self._socket.sendall(message[sent:])
+            self._socket.sendall(message)
             pid = self._socket.recv(_PID_BYTES, socket.MSG_WAITALL)
         except ConnectionError:
             return False
@@ -117,13 +114,10 @@ def serve_jobs(slot: socket.socket, perform: Callable[[Assignment], HorseReport]
 
 
 def _assignments(slot: socket.socket) -> Iterator[Assignment]:
-    """Receive each job, and take on its output files and environment variables."""
+    """Receive each job, and take on its environment variables."""
     frames = Frames(slot)
-    while outputs := socket.recv_fds(slot, 1, len(_OUTPUTS))[1]:
-        for given, number in zip(outputs, _OUTPUTS, strict=True):
-            os.dup2(given, number)
-            os.close(given)
-        [(assignment, variables)] = frames.read()
+    while messages := frames.read():
+        [(assignment, variables)] = messages
         for name, value in variables.items():
             os.environ[name] = value
         yield Assignment(*assignment)

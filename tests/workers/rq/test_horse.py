@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 from functools import partial
 
 import psutil
@@ -30,16 +29,9 @@ def start_server(monkeypatch):
         os.waitpid(server.pid, 0)  # A server ends by itself once its slot has gone.
 
 
-def test_a_job_that_crashes_its_horse_at_once_counts_as_taken_so_it_is_not_run_again(start_server, monkeypatch):
-    server = start_server(lambda _: os._exit(3))
-    horse, send_fds = Horse(server), socket.send_fds
+def test_a_job_that_crashes_its_horse_at_once_counts_as_taken_so_it_is_not_run_again(start_server):
+    horse = Horse(start_server(lambda _: os._exit(3)))
 
-    def send_and_await_the_crash(*arguments):
-        sent = send_fds(*arguments)
-        server.await_an_exit()
-        return sent
-
-    monkeypatch.setattr(socket, "send_fds", send_and_await_the_crash)
     assert horse.give(ASSIGNMENT)
     horse.wait()
     assert os.waitstatus_to_exitcode(horse.status) == 3

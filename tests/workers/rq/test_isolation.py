@@ -34,5 +34,8 @@ def test_descendants_end_with_their_job_and_an_edited_module_is_imported_anew(ma
         assert not any(map(is_running, map(int, children.split()))), name
 
     for price in 1, 22:
-        (cluster.cli.folder / "prices.py").write_text(f"def price(): return {price}")
-        assert shop.result(shop.queue.enqueue("prices.price")) == price
+        (cluster.cli.folder / "prices.py").write_text(f"def price(): print({price}, end=''); return {price}")
+        job = shop.queue.enqueue("prices.price")
+        assert shop.result(job) == price
+        cluster.outcome(cluster.await_event("workload.submitted", name=job.id)["workload"])
+        assert cluster.cli("logs", job.id).stdout.strip() == str(price)
