@@ -53,7 +53,7 @@ class Left(TypedDict):
     type: Literal["node.left"]
 
 
-class Cordon(TypedDict):
+class SelfCordon(TypedDict):
     """The node takes itself out of service, or puts itself back."""
 
     type: Literal["node.cordoned", "node.uncordoned"]
@@ -114,4 +114,4 @@ class Finished(_AboutTasks):
 
 Vote = Prepared | PrepareRefused  # The answer to a `prepare` order.
 TaskReport = Started | Returned | Finished
-Report = Join | Left | Cordon | GpusOccupied | GpusFailed | Vote | TaskReport
+Report = Join | Left | SelfCordon | GpusOccupied | GpusFailed | Vote | TaskReport

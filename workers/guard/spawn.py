@@ -86,6 +86,9 @@ def _fork_and_exec(
     nicer_by: int,
 ) -> int:
     """A pipe that closes on a successful `exec` carries the number of the error otherwise."""
+    program = argv[0] if "/" in argv[0] else find_file(argv[0])  # Here, as all that a fork does is slow.
+    if not program:
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
 
     def become_program() -> NoReturn:
         os.setpgid(0, 0)
@@ -94,7 +97,7 @@ def _fork_and_exec(
         os.nice(nicer_by)
         for kind, limit in rlimits.items():
             resource.setrlimit(kind, limit)
-        os.execvpe(argv[0], argv, environment)
+        os.execve(program, argv, environment)
 
     source, sink = os.pipe()
     with open(source, "rb", buffering=0) as report:

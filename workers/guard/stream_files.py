@@ -58,9 +58,9 @@ class StreamWriter:
     def _look_at_disk(self) -> None:
         if self._offset < self._look_again_at:
             return
-        if self._file is None:
-            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-        disk = os.statvfs(os.path.dirname(self._path))
+        if not os.access(folder := os.path.dirname(self._path), os.F_OK):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        disk = os.statvfs(folder)
         reserve_bytes = min(DISK_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 10)
         self._free_share = disk.f_bavail * disk.f_frsize / reserve_bytes if reserve_bytes else 1.0
         if self._free_share < _LAST_PART:
