@@ -19,6 +19,7 @@ SOCKET_TIMEOUT_S = 10.0  # A connection that is silent for this long is given up
 LONGEST_BLOCK_S = 5.0
 # Where a dead connection must be noticed soon, as a node's must, it is given up when an answer is this late.
 SILENCE_S = 3.0
+URGENT_BLOCK_S = 2.0  # With `SILENCE_S`, how long a dead connection can hold up an urgent read.
 _SLOW_LINK_BYTES_PER_S = 128 << 10  # An answer isn't late while its command could still be on the way at this rate.
 _SEND_BYTES = 256 << 10  # A socket's timeout covers a whole send, so a large command is sent in pieces.
 
@@ -38,7 +39,7 @@ class Link:
     def read(
         self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0, *, urgent: bool = False
     ) -> dict[str, list[Entry]]:
-        """The entries after each stream's cursor, waiting up to `block_s` for the first."""
+        """The entries after each stream's cursor, waiting up to `block_s` for the first. For `urgent`, see `call`."""
         silence_s = SILENCE_S + block_s if urgent else None
         streams = checked(self.exchange([xread(cursors, count, block_s)], silence_s))[0] or ()
         return {stream.decode(): with_fields(entries) for stream, entries in streams}

@@ -66,7 +66,7 @@ class Retrier:
     """Waits out errors for one loop: `with retrier:` swallows an error that passes, after a pause.
 
     The operator is told the cause and `meanwhile` once for each outage, however many threads meet it. With no
-    `meanwhile`, an outage is not told. Errors of the classes in `also` are waited out too. Any other is raised, except
+    `meanwhile`, an outage is not told. Errors of the classes in `also` count as outages. Any other is raised, except
     in a `background` thread: that has nobody to raise to, so it tells of any error of Redis and tries again.
     """
 
@@ -103,7 +103,7 @@ class Retrier:
         is_expected = isinstance(error, self._also) and not (is_denial(error) or _is_of_cluster_mode(error))
         if not (state or is_expected or self._background):
             raise explained(error, self._link) from error
-        if (self._meanwhile or not state) and not self._stop.is_set():
+        if (self._meanwhile or not (state or is_expected)) and not self._stop.is_set():
             told = str(explained(error))
             self._tell_once(state or told, f"{told} {self._meanwhile}".rstrip())
         if isinstance(error, redis.TimeoutError):

@@ -16,6 +16,7 @@ from tests.protocol.world import simulate
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 300)))
 SEEDS_IN_TEST = 50
 SEEDS_IN_CI = range(300)
+SEEDS_TO_FIND_A_BUG = range(1500)  # The rarest of the planted bugs shows in one seed of about 150.
 
 
 @pytest.mark.parametrize("first", SEEDS[::SEEDS_IN_TEST])
@@ -40,7 +41,7 @@ def test_the_seeds_reach_every_part_of_the_protocol():
 
 def assert_found(symptom):
     with pytest.raises(Broken, match=rf"Seed \d+ failed at .*({symptom})"):
-        for seed in SEEDS_IN_CI:
+        for seed in SEEDS_TO_FIND_A_BUG:
             simulate(seed)
 
 

@@ -123,6 +123,7 @@ def test_a_full_redis_takes_reports_and_the_requests_that_add_no_work(make_clust
     first, second = (cluster.submit("true", held=True) for _ in range(2))
     for job in finishing, small.job, bulky.job:
         cluster.await_event("task.started", workload=job)
+    cluster.cli("show", second)  # So that the views hold it.
     cluster.link.redis.config_set("maxmemory", 1)
 
     (tmp_path / "go").touch()
@@ -131,6 +132,7 @@ def test_a_full_redis_takes_reports_and_the_requests_that_add_no_work(make_clust
         bulky.result(PATIENCE_S)
     with pytest.raises(Refused, match="out of memory"):
         client.submit(abs, -1).result(PATIENCE_S)
+    assert "events behind" in (listed := cluster.cli("list")).stderr and first in listed.stdout
     cluster.cli("hold", first)
     cluster.cli("cancel", first)
     client.publish({"type": "workload.cancelled", "workload": second, "force": True})

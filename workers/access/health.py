@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import redis
+from redis.exceptions import NoPermissionError
 
 from ...events.transport.connection import Link
 from ...events.transport.retry import IN_CLUSTER_MODE, passes
@@ -71,6 +73,14 @@ def durability_of(link: Link) -> Durability:
         writes_fail=info.get("aof_last_write_status", "ok") != "ok",
         cluster_mode=bool(info.get("cluster_enabled")),
     )
+
+
+def is_redis_full(link: Link) -> bool:
+    """Whether it is at its `maxmemory`, or so near that large writes fail. False if this user may not ask."""
+    with suppress(NoPermissionError):
+        memory: Any = link.redis.info("memory")
+        return bool(0 < _NEARLY_FULL * memory["maxmemory"] <= memory["used_memory"])
+    return False
 
 
 class Progress:

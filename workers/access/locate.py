@@ -46,7 +46,7 @@ def led_clusters(link: Link) -> list[str]:
 
 
 def never_led(link: Link, led: list[str]) -> str:
-    """What to say of a cluster that has no log, given `led_clusters`."""
+    """The message for a cluster that has no log. `led` names the server's clusters that do have a scheduler."""
     others = [name for name in led if name != link.keys.cluster]
     named = ", ".join(map(repr, others[:10])) + ", …" * (len(others) > 10)
     hint = f" Check COHORTQ_CLUSTER: this server has {named}." if others else ""
@@ -54,9 +54,9 @@ def never_led(link: Link, led: list[str]) -> str:
 
 
 def check_cluster(link: Link, tell: Callable[[str], object]) -> None:
-    """`tell` at once of a cluster that has never had a scheduler, as its name may be mistyped.
+    """Warn through `tell` if the cluster has never had a scheduler, as its name may be mistyped.
 
-    On a server that has others, it is refused unless one starts in a moment. A server's first cluster never is.
+    If the server has other clusters, this then raises unless a scheduler starts in a moment.
     """
     first_contact(link, lambda: _check_cluster(link, tell), REPLY_TIMEOUT_S)
 

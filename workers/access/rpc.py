@@ -85,7 +85,10 @@ class RpcClient:
         self._answers = None
 
     def ask(self, name: str, question: RpcRequest) -> RpcResponse:
-        """Outages of Redis are waited out, however long, and `name` then has its time to come back."""
+        """Ask until `name` answers, or raise `NoAnswer` once the patience is spent.
+
+        An outage of Redis is waited out however long it lasts, and `name` then gets time to reconnect.
+        """
         give_up_at = time.monotonic() + self._patience_s
         while True:
             try:
@@ -103,7 +106,7 @@ class RpcClient:
         return answer
 
     def ask_once(self, name: str, question: RpcRequest, besides: int = 0) -> RpcResponse | None:
-        """`besides` counts the listeners that are known not to answer."""
+        """Ask, and return None if no answer comes. `besides` counts the listeners that are known not to answer."""
         if not self._answers:
             self._answers = Subscription(self._link, self._channel)
         self._asked += 1

@@ -1,6 +1,7 @@
 """Reading the views that the projector keeps in Redis."""
 
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 PROJECTOR = "projector"  # The name of its presence.
 _RECORDS_IN_READ = 5000
+
+logger = logging.getLogger("cohortq")
 
 
 class ViewKeys:
@@ -51,6 +54,10 @@ class Views:
         self.keys = ViewKeys(link.keys)
         self._redis: Any = link.redis
 
+    def _reads(self) -> Any:
+        """A few reads in one round trip. They are no transaction, as a full Redis refuses even one that only reads."""
+        return self._redis.pipeline(transaction=False)
+
     def position(self) -> int:
         """The `seq` of the last event that the views hold."""
         return self._moved(b"0", 0)[1]
@@ -60,7 +67,10 @@ class Views:
         return (entries[0][0], int(entries[0][1][b"seq"])) if entries else (cursor, 0)
 
     def catch_up(self, seq: int | None = None) -> int:
-        """Wait until the views hold an event, by default the log's last, and return their position."""
+        """Wait until the views hold an event, by default the log's last, and return their position.
+
+        While Redis is too full for them to be written, this warns and returns early: they still show what to cancel.
+        """
         return first_contact(self.link, lambda: self._catch_up(seq), REPLY_TIMEOUT_S)
 
     def _catch_up(self, seq: int | None) -> int:
@@ -72,6 +82,11 @@ class Views:
                 wanted = min(wanted, log_head(self.link).seq)  # A failover may have lost the log's tail.
                 reached = self.position()
                 if reached < wanted:
+                    from .health import is_redis_full  # Here, as few commands get this far.
+
+                    if is_redis_full(self.link):
+                        logger.warning("Redis is full, so what is shown is %s events behind.", f"{wanted - reached:,}")
+                        break
                     self._check_projector(wanted - reached, time.monotonic() - moved_at)
             else:
                 moved_at = time.monotonic()
@@ -87,7 +102,7 @@ class Views:
     def find(self, job: str) -> WorkloadRecord | None:
         """The workload with this id, or else the latest with this name."""
         field = job.encode(errors="surrogateescape")
-        stored, named = self._redis.pipeline().hget(self.keys.workloads, field).hget(self.keys.names, field).execute()
+        stored, named = self._reads().hget(self.keys.workloads, field).hget(self.keys.names, field).execute()
         found = self._parsed([stored]) if stored else self.records([orjson.loads(named)] if named else [])
         return found[0] if found else None
 
@@ -130,11 +145,11 @@ class Views:
         limit: int | None = None,
     ) -> tuple[list[str], int]:
         """The ids of up to `limit` workloads that match, newest first, and how many match in all."""
-        transaction = self._redis.pipeline()
+        reads = self._reads()
         for state, queue in product(dict.fromkeys(states), dict.fromkeys(queues) or [None]):
             index = self.keys.index(state, queue, user)
-            transaction.zcard(index).zrevrange(index, 0, (limit or 0) - 1)
-        replies = transaction.execute()
+            reads.zcard(index).zrevrange(index, 0, (limit or 0) - 1)
+        replies = reads.execute()
         newest = islice(merge(*replies[1::2], key=int, reverse=True), limit)
         return [workload_id.decode() for workload_id in newest], sum(replies[::2])
 
@@ -152,10 +167,10 @@ class Views:
 
     def counts(self) -> dict[WorkloadState, int]:
         """How many workloads are kept in each state."""
-        transaction, states = self._redis.pipeline(), (*UNFINISHED, *FINISHED)
+        reads, states = self._reads(), (*UNFINISHED, *FINISHED)
         for state in states:
-            transaction.zcard(self.keys.index(state))
-        return dict(zip(states, transaction.execute(), strict=True))
+            reads.zcard(self.keys.index(state))
+        return dict(zip(states, reads.execute(), strict=True))
 
     def nodes(self) -> list[NodeRecord]:
         nodes: list[NodeRecord] = list(map(orjson.loads, self._redis.hvals(self.keys.nodes)))

@@ -14,7 +14,7 @@ from ...events.codec import Position, position_of
 from ...events.errors import CohortqError
 from ...events.orders import NODE_SENDER, Order
 from ...events.reports import Report
-from ...events.transport.connection import SILENCE_S, Command, Link, checked, size_bytes
+from ...events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Command, Link, checked, size_bytes
 from ...events.transport.retry import Retrier, is_full, raise_passing
 from ...events.transport.slices import SideLane, in_bounded_runs
 from ...events.transport.streams import Sender
@@ -26,7 +26,6 @@ T = TypeVar("T")
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.
 _RENEW_S = 86_400
-_AWAIT_ORDERS_S = 2.0  # With `SILENCE_S`, how long a dead connection can hold orders back.
 _SMALL_WRITE_BYTES = 64 << 10  # Results beyond this don't get into a full Redis.
 
 logger = logging.getLogger("cohortq.node")
@@ -59,7 +58,7 @@ class Uplink:
         self.progress = Progress()  # Of the writes.
         self._lane = SideLane()
         self._has_asked_to_join = False
-        self._acknowledged = 0
+        self._acknowledged = 0  # The number of the last message that Redis took.
         self._outcomes_sent = self._outcomes_written = 0
         self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
         self._fetches: SimpleQueue[tuple[Sequence[Command], Callable[[list[Any]], None]] | None] = SimpleQueue()
@@ -76,6 +75,7 @@ class Uplink:
 
     @property
     def owes_outcomes(self) -> bool:
+        """Whether the end of some task is not in Redis yet."""
         return self._outcomes_written < self._outcomes_sent
 
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:
@@ -95,7 +95,7 @@ class Uplink:
         self._lane.add(run)
 
     def finish(self) -> None:
-        """Nothing more will be sent. `all_written` follows."""
+        """Say that nothing more will be sent. The listener hears `all_written` once the rest is in Redis."""
         self._batches.put(None)
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class Uplink:
         self._fetches.put(None)
 
     def _write_batches(self) -> None:
-        """What piles up during one write goes in the next."""
+        """Write until `finish` or `close`. What piles up during one write goes in the next."""
         batches: list[_Batch | None] = []
         while None not in batches:
             try:
@@ -164,6 +164,7 @@ class Uplink:
                     break
 
     def _read_orders(self) -> None:
+        """Pass on orders, and the answer to the join. After any doubt, check that a failover has lost nothing."""
         cursors: dict[str, bytes | str] = {self._mailbox: "0", self._orders: "0"}
         last, untrimmed, in_doubt = Position(), 0, False
         while not self._closed.is_set():
@@ -173,7 +174,7 @@ class Uplink:
                 if untrimmed >= TRIM_EVERY:
                     self._link.call("XTRIM", self._orders, "MINID", cursors[self._orders], urgent=True)
                     untrimmed = 0
-                streams = self._link.read(cursors, 1000, _AWAIT_ORDERS_S, urgent=True)
+                streams = self._link.read(cursors, 1000, URGENT_BLOCK_S, urgent=True)
             except redis.RedisError as error:
                 in_doubt = True
                 self._retrier.wait_out(error)

@@ -15,7 +15,7 @@ from .election import Deposed, Term
 DEAD_ORDERS_TTL_S = 600
 
 # Lua doesn't roll back, so every check comes before the first write. Redis refuses only a script's first write for
-# lack of memory, and never a trim. So a full Redis takes no new message, yet those that it took are all served.
+# lack of memory, and never a trim. So the trim goes first, and a full Redis takes every commit.
 _COMMIT = """
 local term, log, inbox = KEYS[1], KEYS[2], KEYS[3]
 local token, seq, seal, consumed, lines = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4], tonumber(ARGV[5])
@@ -43,7 +43,7 @@ end
 
 
 class Commit:
-    """Everything is encoded as it is added, so what can't be encoded fails before anything is sent."""
+    """One pass's events, orders and mail. Each is encoded as it is added, so a failure to encode sends nothing."""
 
     def __init__(self, term: Term, after: Position, events: Iterable[Event], consumed: bytes = b"0-0") -> None:
         """`consumed` is the id of the last inbox entry that the pass took."""
@@ -74,7 +74,7 @@ class Commit:
         self._arguments += len(command), *command
 
     def send(self) -> None:
-        """After a Redis error, it may or may not have been written."""
+        """Write it all, or raise `Deposed`. After an error of Redis, it may or may not have been written."""
         keys = self._term.key, self._keys.log, self._keys.inbox
         if refusal := self._term.link.call("EVAL", _COMMIT, len(keys), *keys, *self._arguments):
             raise Deposed(refusal.decode())

@@ -34,6 +34,8 @@ class Deposed(Exception):
 
 
 class Term:
+    """One scheduler's attempt to lead, under a token of its own."""
+
     def __init__(self, link: Link, scheduler: str) -> None:
         self.link = link
         self.scheduler = scheduler
@@ -41,6 +43,7 @@ class Term:
         self.key = link.keys("term")
 
     def claim(self) -> bool:
+        """Start to lead, unless another scheduler holds the lease."""
         return self._run(_CLAIM)
 
     def renew(self) -> None:

@@ -39,11 +39,13 @@ class Clock:
 
 
 def _steady_s() -> float:
-    """Unlike Linux's monotonic clock, this goes on while the machine sleeps."""
+    """Seconds on a clock that never jumps. Unlike Linux's monotonic clock, it runs while the machine sleeps."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Leader:
+    """Runs the passes of one term. `cluster` is the state at `position`, the last event that it committed."""
+
     def __init__(self, term: Term, cluster: Cluster, position: Position) -> None:
         self.term = term
         self.cluster = cluster
@@ -150,7 +152,7 @@ class Leader:
         self.position = commit.position
 
     def _keep_collections_short(self) -> None:
-        """Hide a large state from the collector, a second's worth at a time, until it is small again."""
+        """Keep a large state out of garbage collections, by freezing what each second added, until it is small."""
         if len(self.cluster.workloads) > _LARGE_STATE:
             gc.collect(1)
             gc.freeze()

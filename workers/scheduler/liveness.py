@@ -41,7 +41,7 @@ class Silences:
         self._now = 0.0
 
     def hear(self, senders: Iterable[str], now: float) -> None:
-        """These are all the senders that were heard since the last call."""
+        """Record all the senders that were heard since the last call. After a gap in listening, all start afresh."""
         if now - self._now > LEADER_TTL_S:
             self._heard_at.clear()
         self._now = now

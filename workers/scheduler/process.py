@@ -22,7 +22,7 @@ from .liveness import Watch, node_timeout_s
 logger = logging.getLogger(__name__)
 
 _CLAIM_EVERY_S = LEADER_TTL_S / 8
-_YOUNG_OBJECTS = 50_000  # A pass makes many that die with it, and collecting sooner only finds them alive.
+_YOUNG_OBJECTS = 50_000  # Most objects of a pass die at its end, so collecting garbage sooner is wasted.
 
 
 def run_scheduler(link: Link) -> NoReturn:

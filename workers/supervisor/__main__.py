@@ -26,7 +26,7 @@ def _main(root: str, cluster: str, server_program: str, start_lock: str) -> None
 
 
 def _answer(outcome: str) -> None:
-    """The starter reads stdout to its end, unless it was interrupted."""
+    """Tell the command that started us how the start went, and close stdout, which it reads to the end."""
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), outcome.encode())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

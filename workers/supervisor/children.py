@@ -14,7 +14,7 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
 
 
 def start_watchdog() -> subprocess.Popen[bytes]:
-    """It leads a process group, and kills that once its stdin closes, which happens even if we are killed.
+    """Start the leader of the children's process group, which kills the group when we end, even by SIGKILL.
 
     The group also keeps a terminal's Ctrl-C from the children, so that they can be stopped in order.
     """
@@ -23,6 +23,8 @@ def start_watchdog() -> subprocess.Popen[bytes]:
 
 
 class SupervisedProcess:
+    """A child that is started at once, and again after each crash."""
+
     def __init__(self, name: str, command: list[str], stop_signal: int = signal.SIGTERM, **options: Any) -> None:
         self.name = name
         self.restart_at: float | None = None
@@ -35,7 +37,7 @@ class SupervisedProcess:
         self._started_at, self.restart_at = time.monotonic(), None
 
     def keep_running(self) -> None:
-        """One that crashes again and again waits longer each time."""
+        """Start the process again if it has ended. One that crashes again and again waits longer each time."""
         now = time.monotonic()
         if self.restart_at is None and (code := self.process.poll()) is not None:
             was_steady = now - self._started_at > 2 * _LONGEST_DELAY_S

@@ -22,6 +22,8 @@ def idle_timeout_s() -> float:
 
 
 class Idleness:
+    """Measures for how long the local cluster has had no work and no client."""
+
     def __init__(self, home: Home, link: Link, timeout_s: float) -> None:
         self._home, self._link, self._timeout_s = home, link, timeout_s
         self._last_use: object = None

@@ -38,7 +38,7 @@ _LARGEST_LOG_BYTES = 16 << 20
 
 
 class Supervisor:
-    """Entering it starts the cluster, which needs `Home.starting_or_stopping`. Use it in the main thread."""
+    """Runs the cluster while entered. Enter it in the main thread, holding `Home.starting_or_stopping`."""
 
     def __init__(self, home: Home, server_program: str) -> None:
         self._home, self._server_program = home, server_program
@@ -63,7 +63,7 @@ class Supervisor:
         self._stack.close()
 
     def supervise(self) -> None:
-        """Until a signal comes, or a cluster that started by itself is no longer used."""
+        """Restart children that end, until a signal comes or a cluster that started by itself has gone idle."""
         idleness = Idleness(self._home, self._link, self._idle_timeout_s)
         while self._sleep(_LOOK_EVERY_S):
             self._exit_if_home_removed()
@@ -79,7 +79,7 @@ class Supervisor:
                         return
 
     def _exit_if_home_removed(self) -> None:
-        """With the folder gone, `down` can't find us. We don't tidy up, as a new cluster may have its paths by now."""
+        """Exit if our folder is gone, as `down` can't find us then. We tidy nothing: a new cluster may be there."""
         with suppress(FileNotFoundError):
             if os.path.samestat(self._home.supervisor_lock.stat(), os.fstat(self._lock)):
                 return
@@ -87,7 +87,7 @@ class Supervisor:
         os._exit(1)
 
     def _sleep(self, longest_s: float) -> bool:
-        """Until a child ends or is due to restart. False if we are told to stop."""
+        """Sleep until a child ends or is due to restart. Returns False if we are told to stop."""
         due_in_s = [child.restart_at - time.monotonic() for child in self._children if child.restart_at]
         try:
             return self._signals.get(timeout=max(0, min([longest_s, *due_in_s]))) == signal.SIGCHLD
@@ -95,7 +95,7 @@ class Supervisor:
             return True
 
     def _start(self) -> None:
-        """What starts later stops sooner."""
+        """Start the server and the workers. They are stopped in the opposite order."""
         home, stack = self._home, self._stack
         self._lock = stack.enter_context(locked(home.supervisor_lock))
         write_private(home.pid_file, str(os.getpid()))
@@ -107,8 +107,8 @@ class Supervisor:
         self._link = connect(own_url, home.cluster)
         head = self._await(lambda: log_head(self._link))
 
-        # The scheduler stops first, and the node then stops without leaving. So the node's old life lasts until it
-        # joins again, and work that waits for that very node is never told that it is dead.
+        # The scheduler stops first, and the node then stops without leaving. So the node is never declared dead,
+        # and work that waits for that very node still waits when the cluster is up again.
         self._start_worker(own_url, "projector")
         if self._settings.node:
             self._start_node(own_url)
@@ -118,13 +118,16 @@ class Supervisor:
         write_private(home.url_file, url)
 
     def _start_node(self, url: str) -> None:
-        """If its old life left reports, the new join must lie beside them, or the scheduler gives that life work."""
+        """Start the node, and if the inbox holds reports of its last run, wait until its join is there too.
+
+        The scheduler then reads both in one pass. Otherwise it would give work to the run that has ended.
+        """
         backlog = self._link.redis.xlen(inbox := self._link.keys.inbox)
         self._start_worker(url, "node", *self._settings.node_flags(), stop_signal=signal.SIGUSR1)
         self._await(lambda: not backlog or self._link.redis.xlen(inbox) != backlog)
 
     def _start_server(self) -> str:
-        """Returns its URL."""
+        """Start the server, and return its URL."""
         home, settings, socket = self._home, self._settings, self._home.socket_path()
         options = DURABLE | {"port": settings.port, "unixsocket": socket, "unixsocketperm": 600, "loglevel": "warning"}
         credentials = ""

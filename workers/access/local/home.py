@@ -27,7 +27,7 @@ def data_folder() -> Path:
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
-    """A file's lock is held until this process, and any that inherits the descriptor, lets go or dies."""
+    """Lock a file. The lock lasts until this process, and any that inherits the descriptor, closes it or dies."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -50,7 +50,7 @@ class Home:
         self.cluster = cluster
         self.folder = folder = root / "local" / cluster
         self.supervisor_lock = folder / "supervisor.lock"
-        self.server_lock = folder / "server.lock"  # Outlives a killed supervisor for as long as its server does.
+        self.server_lock = folder / "server.lock"  # The server holds it, even after its supervisor is killed.
         self.pid_file = folder / "supervisor.pid"
         self.log_file = folder / "supervisor.log"
         self.server_log_file = folder / "server.log"
@@ -66,7 +66,7 @@ class Home:
 
     @contextmanager
     def starting_or_stopping(self, *, wait: bool = True) -> Iterator[int]:
-        """Only one process at a time starts or stops the cluster. Yields the lock's descriptor."""
+        """Hold the lock that lets one process at a time start or stop the cluster. Yields its descriptor."""
         try:
             for folder in (self.root, self.folder.parent, self.folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ class Home:
         self.used_mark.touch(0o600)
 
     def socket_path(self) -> Path:
-        """In the cluster's folder, or in a private one under /tmp if that path is too long for a socket."""
+        """The server's socket: in the cluster's folder, or in a private one under /tmp if that path is too long."""
         path = self.folder / "redis.sock"
         if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH_BYTES:
             return path

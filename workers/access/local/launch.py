@@ -23,7 +23,7 @@ class Settings:
     resources: str | None = None
     host: str | None = None  # Where it listens for other machines.
     port: int = 0
-    address: str | None = None  # At which they reach this one.
+    address: str | None = None  # The address at which other machines reach this one.
 
     @classmethod
     def stored_in(cls, home: Home) -> Self:

@@ -32,7 +32,7 @@ def bindable_port(host: str, port: int) -> int:
 
 
 def reachable_address(host: str) -> str:
-    """An address of this machine that others can use, where `host` stands for all of them."""
+    """The address that other machines should use: `host`, or one of ours if `host` is a wildcard."""
     if not ip_address(host).is_unspecified:
         return host
     import psutil

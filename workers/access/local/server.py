@@ -51,7 +51,7 @@ def _cached_valkey() -> str:
 
 
 def _install(prefix: Path) -> None:
-    """In a process of its own, as the installer is large and needs an event loop to itself."""
+    """Install the server from another process, as the installer is large and needs an event loop to itself."""
     print(f"No Redis 7 or newer is on PATH. Installing conda-forge's valkey-server in {prefix}.", file=sys.stderr)
     shutil.rmtree(prefix, ignore_errors=True)
     command = [sys.executable, "-P", "-m", f"{__package__}.install", str(prefix)]

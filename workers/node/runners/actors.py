@@ -13,8 +13,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import redis
+
 from ....events.errors import CohortqError
-from ....events.transport.connection import LONGEST_BLOCK_S, Entry
+from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked, with_fields
 from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
@@ -154,8 +156,20 @@ class ActorAttempt:
         self._child.send([call for _, call in calls], replies=len(calls) + 1)
 
     def _take_calls(self) -> None:
-        server: Any = self._host.link.redis
-        cursor, retrier = b"", Retrier(self._host.link, background=True, stop=self._ended)
+        link = self._host.link
+        server: Any = link.redis
+        read = (
+            "XREADGROUP",
+            "GROUP",
+            self._group,
+            "node",
+            "COUNT",
+            CALLS_IN_BATCH,
+            "BLOCK",
+            round(URGENT_BLOCK_S * 1000),
+        )
+        read_on = [(*read, "NOACK", "STREAMS", self._stream, ">")]
+        cursor, retrier = b"", Retrier(link, also=(redis.ResponseError,), background=True, stop=self._ended)
         while not self._ended.is_set():
             with retrier:
                 # After an outage this puts the mark back, as a read may have moved it with no reply.
@@ -165,11 +179,9 @@ class ActorAttempt:
                     self._on_loop(partial(self._take_over, server.xrange(self._stream, "-", mark)))
                 cursor = mark
                 while not self._ended.is_set():
-                    if read := server.xreadgroup(
-                        self._group, "node", {self._stream: ">"}, CALLS_IN_BATCH, int(LONGEST_BLOCK_S * 1000), True
-                    ):
-                        cursor = read[0][1][-1][0]
-                        calls = [self._in_full(*entry) for entry in read[0][1]]
+                    for _, entries in checked(link.exchange(read_on, URGENT_BLOCK_S + SILENCE_S))[0] or ():
+                        cursor = entries[-1][0]
+                        calls = [self._in_full(*entry) for entry in with_fields(entries)]
                         self._room.acquire()
                         self._on_loop(partial(self._run, calls))
 
