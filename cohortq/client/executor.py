@@ -1,5 +1,6 @@
 """`Client`, the executor that runs Python calls on a cluster."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
@@ -191,6 +192,9 @@ class Client(futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and leave once the calls are done. `cancel_futures` cancels those that haven't begun."""
+        if cancel_futures and _is_interruption(sys.exception()):
+            self._end_calls()  # Ctrl-C would have reached the workers of a local pool.
+            return
         self._stop_accepting()
         calls, actor_calls = self._unfinished_calls(), []
         if cancel_futures:
@@ -227,11 +231,14 @@ class Client(futures.Executor):
                 self._session.close()
         self._session.callbacks.drain()  # Those of the futures that leaving has failed.
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """Wait for the calls, as the standard executors do. On Ctrl-C, end them instead."""
-        if kind is None or issubclass(kind, Exception | SystemExit):
+        if _is_interruption(error):
+            self._end_calls()
+        else:
             self.shutdown()
-            return
+
+    def _end_calls(self) -> None:
         self._stop_accepting()
         if self._is_view:
             for batch, indexes in _by_batch(self._unfinished_calls()).items():
@@ -251,6 +258,13 @@ class Client(futures.Executor):
         view = object.__new__(type(self))
         vars(view).update(vars(self))
         return view
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    """Whether it is Ctrl-C, or was raised while handling that, or is a cancellation such as asyncio makes of it."""
+    if isinstance(error, Exception | SystemExit):
+        return isinstance(error.__context__, KeyboardInterrupt)
+    return error is not None
 
 
 def _by_batch(calls: list[CallFuture[Any]]) -> dict[CallBatch, list[int]]:

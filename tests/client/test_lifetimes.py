@@ -84,7 +84,16 @@ def test_a_script_that_ends_waits_for_its_calls(shared_cluster, tmp_path, ending
     assert (tmp_path / "saved").exists()
 
 
-@pytest.mark.parametrize("ending", ["", "time.sleep(600)", "with client: time.sleep(600)", "client.shutdown()"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "time.sleep(600)",
+        "with client: time.sleep(600)",
+        "client.shutdown()",
+        "try: time.sleep(600)\n    finally: client.shutdown(cancel_futures=True)",
+    ],
+)
 def test_ctrl_c_ends_a_scripts_running_calls(shared_cluster, tmp_path, ending):
     script = start_script(shared_cluster, tmp_path, f"{SAVER}    {ending}")
     job = script.stdout.readline().strip()

@@ -71,14 +71,14 @@ def test_no_generator_of_a_module_travels_with_a_function(run_script):
 
         draws = [lambda: uniform(0, 1), lambda: builtin_method(), lambda: draw(), lambda: renamed.draw()]
         draws += [lambda: method(), by_default, by_closure(), Trial(), random.random, partial(uniform, 0, 1)]
-        draws += [lambda: next(counter), lambda: own.random()]
+        draws += [lambda: next(counter), lambda: own.random(), partial(lambda _: own.random(), 0)]
         with Client() as client:
             in_turn = client.options(node="n1")
             print([len({in_turn.submit(each).result() for _ in range(3)}) for each in draws])
             fresh = client.options(resources={"gpu": 1})
             print(len(set(fresh.map(lambda _: uniform(0, 1), range(2)))))
     """
-    assert run_script(script) == f"{[3] * 12}\n2\n"
+    assert run_script(script) == f"{[3] * 13}\n2\n"
 
 
 def test_a_modules_objects_are_the_nodes_own_with_the_scripts_settings(run_script):
@@ -153,10 +153,11 @@ def test_a_call_can_pickle_its_scripts_definitions_and_give_them_to_pools(run_sc
 
 def test_a_script_with_no_main_guard_is_never_run_again(run_script):
     script = """
-        import multiprocessing
+        import functools, multiprocessing
         from cohortq import Client
 
-        def double(x): return 2 * x
+        @functools.cache
+        def double(x): return -double(-x) if x < 0 else 2 * x
 
         def in_pool(method, function):
             with multiprocessing.get_context(method).Pool(1) as pool:
@@ -166,3 +167,23 @@ def test_a_script_with_no_main_guard_is_never_run_again(run_script):
             print(client.submit(in_pool, "fork", double).result(), client.submit(in_pool, "spawn", abs).result())
     """
     assert run_script(script) == "[-2] [1]\n"
+
+
+def test_a_scripts_globals_last_between_calls_and_a_methods_object_does_not(run_script):
+    script = """
+        from cohortq import Client
+
+        calls, step = [], 1
+
+        class Tally:
+            total = 0
+            def add(self):
+                calls.append(step)
+                self.total += 1
+                return sum(calls), self.total
+
+        with Client() as client:
+            for step in 1, 1, 5:
+                print(*client.options(node="n1").submit(Tally().add).result())
+    """
+    assert run_script(script) == "1 1\n2 1\n5 1\n"

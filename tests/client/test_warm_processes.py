@@ -12,7 +12,7 @@ import pytest
 
 from cohortq import TaskFailed
 from cohortq.client import contexts
-from cohortq.workers.access.calls.wire import PYTHON_VERSION
+from cohortq.workers.access.calls.wire import PYTHON_VERSION, pack
 from tests.harness import eventually, is_running
 
 
@@ -151,3 +151,8 @@ def test_another_version_of_python_on_the_node_is_named_with_the_clients(client,
     for call in client.submit(abs, 1), client.actor(list).copy():
         with pytest.raises(TaskFailed, match=rf"Python {PYTHON_VERSION} on the node, and Python 3.99 in the client"):
             call.result(60)
+
+
+def test_a_context_of_the_first_release_has_no_version_and_still_loads(client, monkeypatch):
+    monkeypatch.setattr(contexts, "pack", lambda context: pack(context[:4]))
+    assert client.submit(abs, -1).result(60) == 1

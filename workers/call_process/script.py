@@ -24,22 +24,29 @@ class Script:
         self._where = where
         self._main = vars(sys.modules["__main__"])
         self._shown: list[str] = []
-        self._functions: dict[bytes, tuple[FunctionType, Definitions]] = {}
+        self._functions: dict[bytes, tuple[FunctionType | None, Definitions]] = {}
         self._functions_bytes = 0
 
     def load_function(self, pickled: bytes) -> tuple[Any, Definitions]:
-        """A script's function is kept, so its globals last from call to call, as in a worker of a process pool."""
+        """Load a call's function. The script's globals last between its calls, as in a worker of a process pool."""
         if (kept := self._functions.get(pickled)) and kept[1].is_intact:
-            return kept
-        definitions = Definitions()
-        with definitions:
-            function = pickles.loads(pickled, "The function", self._where)
-        if type(function) is FunctionType and function.__globals__ is definitions.globals and not function.__closure__:
+            if kept[0]:
+                return kept
+            with Definitions(kept[1], shares_globals=True):  # Each call gets its own copy of a partial or a method.
+                return pickles.loads(pickled, "The function", self._where), kept[1]
+        function, definitions = self.load_anew(pickled)
+        if definitions.globals:
             if self._functions_bytes + len(pickled) > KEPT_FUNCTIONS_BYTES:
                 self._functions, self._functions_bytes = {}, 0
-            self._functions[pickled] = function, definitions
+            has_only_globals = type(function) is FunctionType and not function.__closure__
+            self._functions[pickled] = function if has_only_globals else None, definitions
             self._functions_bytes += len(pickled)
         return function, definitions
+
+    def load_anew(self, pickled: bytes) -> tuple[Any, Definitions]:
+        definitions = Definitions()
+        with definitions:
+            return pickles.loads(pickled, "The function", self._where), definitions
 
     def load_arguments(self, pickled: bytes, name: str, callee: Definitions, *, shares_globals: bool) -> Any:
         """An actor's globals are its own state, so functions that are passed to its methods don't share them."""

@@ -29,7 +29,7 @@ _script = Script(_HERE)
 
 def serve_calls() -> None:
     """Run each lease's calls. A call begins only if a token is left, so the node can take the rest back at any time."""
-    (channel, messages), sources, leftovers = _open_channel(), Sources(), Leftovers()
+    (channel, messages), sources, leftovers = _open_channel(Frames.read), Sources(), Leftovers()
     checked_for: set[str] = set()
     os.set_inheritable(TOKENS_FD, False)
     prints.keep_from_children()
@@ -57,12 +57,12 @@ def serve_calls() -> None:
 
 def serve_actor() -> None:
     """Make the actor, and then run batches of calls to it. None tells the node that either of those has begun."""
-    channel, messages = _open_channel()
+    channel, messages = _open_channel(_read_or_exit)
     actor, definitions = None, Definitions()
 
     def construct(call: Call) -> tuple[None, str]:
         nonlocal actor, definitions
-        kind, definitions = _script.load_function(call[0])
+        kind, definitions = _script.load_anew(call[0])
         actor, name = _call(kind, call[1], definitions, shares_globals=True)
         return None, name
 
@@ -78,25 +78,24 @@ def serve_actor() -> None:
             channel.sendall(framed(_answer(call_method, call)))
 
 
-def _open_channel() -> tuple[socket.socket, Iterator[Any]]:
+def _open_channel(read: Callable[[Frames], list[Any]]) -> tuple[socket.socket, Iterator[Any]]:
     """The socket to the node, and the work that comes through it. The first message describes the client's script."""
     channel = socket.socket(fileno=CHANNEL_FD)
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)  # A fork that returns from a call must not answer it.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    messages = _messages(channel)
+    messages = _messages(Frames(channel), read)
     stand_in_for(*next(messages))
     return channel, messages
 
 
-def _messages(channel: socket.socket) -> Iterator[Any]:
-    frames = Frames(channel)
-    while messages := _wait_for(frames):
+def _messages(frames: Frames, read: Callable[[Frames], list[Any]]) -> Iterator[Any]:
+    while messages := read(frames):
         yield from messages
 
 
-def _wait_for(frames: Frames) -> list[Any]:
-    """Read messages. A stop that comes meanwhile ends the process as a script ends: no call is there to interrupt.
+def _read_or_exit(frames: Frames) -> list[Any]:
+    """Wait for an actor's next calls. If the actor is stopped meanwhile, its process exits as a script does.
 
     So threads are joined, `atexit` handlers run and files are flushed. A handler that a call has set stays in force.
     """

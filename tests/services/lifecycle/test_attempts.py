@@ -148,6 +148,16 @@ def test_cancelling_one_task_of_a_lease_leaves_the_others():
     assert story.job("array").unfinished == 997
 
 
+def test_cancelling_only_unstarted_tasks_spares_a_lease_until_its_node_returns_them():
+    story = leased()
+    grant = story.grant("array")
+    story.publish(type="workload.cancelled", workload="array", indexes=[1, 5, 500], only_unstarted=True)
+    assert [event["indexes"] for event in story.logged("task.ended")] == [[500]] and not story.orders.get("n1")
+    story.report("n1", type="lease.returned", grant=grant.id, workload=grant.workload, indexes=list(range(2, 102)))
+    story.publish(type="workload.cancelled", workload="array", indexes=[1, 5], only_unstarted=True)
+    assert [event["indexes"] for event in story.logged("task.ended")] == [[5]]
+
+
 def test_an_array_s_throttle_holds():
     story = Story(n1={"cpu": 8})
     story.submit("array", array="0-99%3")

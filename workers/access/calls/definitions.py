@@ -2,11 +2,14 @@
 
 They travel by value, and cloudpickle gives each pickle copies of its own. In a call, they must instead share one set
 of globals and be found in `__main__`, which is where `pickle` and `multiprocessing` look for them.
+
+Pickles in Redis refer to the functions of this module by name, so renaming one breaks waiting calls.
 """
 
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -45,9 +48,9 @@ class Definitions:
 _loading: ContextVar[Definitions | None] = ContextVar("loading", default=None)
 
 
-def name_in_script(definition: type | FunctionType) -> str | None:
+def name_in_script(definition: Any) -> str | None:
     """The name under which `pickle` would look for it in `__main__`, if it is there."""
-    name = definition.__qualname__
+    name: str = definition.__qualname__
     return name if vars(sys.modules["__main__"]).get(name) is definition else None
 
 
@@ -63,7 +66,17 @@ def make_function(make: Callable[..., FunctionType], arguments: tuple[Any, ...],
     return make(code, module_variables, *rest)
 
 
-def restore(definition: type | FunctionType, packed: tuple[Callable[..., object], Any, str | None]) -> None:
+def make_cached(function: FunctionType, parameters: dict[str, Any], name: str) -> object:
+    """Make a script's function that has `functools.cache` on it, with an empty cache."""
+    loading = _loading.get()
+    return (loading and loading.inherited(name)) or lru_cache(**parameters)(function)
+
+
+def set_attributes(definition: object, attributes: dict[str, object]) -> None:
+    vars(definition).update(attributes)
+
+
+def fill_in(definition: object, packed: tuple[Callable[..., object], Any, str | None]) -> None:
     """Wraps cloudpickle's filling in of a function or a class."""
     fill, state, name = packed
     if not (loading := _loading.get()):
@@ -74,7 +87,7 @@ def restore(definition: type | FunctionType, packed: tuple[Callable[..., object]
         return
     if isinstance(definition, type):
         Definitions.latest_with_classes, loading.has_classes = loading.callee or loading, True
-    elif definition.__globals__ is loading.globals:
+    elif isinstance(definition, FunctionType) and definition.__globals__ is loading.globals:
         brought: dict[str, Any] = state[1]["__globals__"]
         if loading.callee and loading.globals is loading.callee.globals:
             for kept in brought.keys() & loading.callee.global_names:

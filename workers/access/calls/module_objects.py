@@ -54,6 +54,7 @@ def load_module_object(module: str, name: str, settings: bytes | None = None) ->
     """This process's own object of that name, with what the client has set in it.
 
     Each version of the settings is applied once, so what calls change in the object lasts, as in a forked process.
+    Pickles in Redis refer to this function by its name.
     """
     own = getattr(import_module(module), name)
     if settings and _applied_settings.get((module, name)) != settings:
@@ -83,7 +84,9 @@ def _index_new_modules() -> None:
     for module in modules:
         if module not in _indexed_modules and module not in _NOT_LIBRARIES:
             for name, value in _namespace(module).copy().items():
-                _homes.setdefault(id(value), (module, name))
+                earlier = _homes.get(id(value))
+                if not earlier or _namespace(earlier[0]).get(earlier[1]) is not value:  # Python uses ids again.
+                    _homes[id(value)] = module, name
             _indexed_modules.add(module)
     _module_count = len(modules)
 
@@ -119,7 +122,7 @@ def _names_assigned_by(module: str) -> frozenset[str]:
 def _can_have_state(value: object) -> bool:
     if isinstance(value, FunctionType):  # Pickle can name any function but a lambda or a closure.
         return "<" in value.__code__.co_qualname and value.__globals__.get("__name__") != "__main__"
-    return not (isinstance(value, type | ModuleType) or _is_immutable(value))
+    return not (isinstance(value, type | ModuleType) or _is_immutable(value) or type(value).__module__ == "__main__")
 
 
 def _is_immutable(value: object) -> bool:

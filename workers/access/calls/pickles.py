@@ -5,6 +5,7 @@ import marshal
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -13,6 +14,8 @@ import cloudpickle
 from . import definitions
 from .module_objects import METHOD_TYPES, by_reference, home_of, load_module_object
 from .wire import PICKLE_BYTES
+
+_CACHED_FUNCTION = type(cache(abs))
 
 
 class Unpicklable(pickle.PicklingError, TypeError):
@@ -32,6 +35,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in METHOD_TYPES:
             home = None if isinstance(value.__self__, ModuleType | type) else home_of(value)
             return (load_module_object, home) if home else NotImplemented
+        if kind is _CACHED_FUNCTION and (cached_name := definitions.name_in_script(value)):
+            recipe = value.__wrapped__, value.cache_parameters(), cached_name
+            state = definitions.set_attributes, {"__module__": "__main__", "__qualname__": cached_name}, cached_name
+            return definitions.make_cached, recipe, state, None, None, definitions.fill_in
         if kind is not FunctionType and not issubclass(kind, type):
             return NotImplemented
         reduced = super().reducer_override(value)
@@ -44,7 +51,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             slots = _with_references(slots)
         else:
             attributes = _values_by_reference(attributes)
-        return make, arguments, (fill, (attributes, slots), name), None, None, definitions.restore
+        return make, arguments, (fill, (attributes, slots), name), None, None, definitions.fill_in
 
 
 def _with_references(slots: dict[str, Any]) -> dict[str, Any]:

@@ -131,7 +131,10 @@ class WarmProcess:
             self._slot.returned([self._lease.pop().task for _ in range(taken)][::-1])
 
     def retire(self) -> None:
-        self._child.process.stop(self._slot.order["grace_s"])
+        if self._runner.keeps_children:
+            self._child.process.stop(self._slot.order["grace_s"])
+        else:
+            self._child.let_exit(self._slot.order["grace_s"])
 
     def _take_tokens(self, most: int) -> int:
         try:
@@ -152,10 +155,10 @@ class WarmProcess:
         answers, has_leftovers = [answer for answer, _ in messages], messages[-1][1]
         if has_leftovers or (self._slot.order["devices"] and len(answers) == len(self._lease)):
             self._last_answer = answers.pop()
-            if self._runner.keeps_children:
-                self.retire()
+            if has_leftovers:
+                self._child.let_exit(LEFTOVER_GRACE_S)  # Exiting may wait for them, so it gets little time.
             else:
-                self._child.let_exit(LEFTOVER_GRACE_S if has_leftovers else self._slot.order["grace_s"])
+                self.retire()
         self._deliver(answers)
         for answer in answers:
             if len(self._lease) > 1:
