@@ -136,7 +136,8 @@ def test_a_call_can_pickle_its_scripts_definitions_and_give_them_to_pools(run_sc
                 return executor.submit(function, point).result()
 
         class Actor:
-            def copy(self, point): return pickle.loads(pickle.dumps([point, scale]))[0]
+            class Nested: pass
+            def copy(self, point): return pickle.loads(pickle.dumps([point, scale, Actor.Nested()]))[0]
 
         if __name__ == "__main__":
             with Client() as client:

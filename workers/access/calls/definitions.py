@@ -51,7 +51,10 @@ _loading: ContextVar[Definitions | None] = ContextVar("loading", default=None)
 def name_in_script(definition: Any) -> str | None:
     """The name under which `pickle` would look for it in `__main__`, if it is there."""
     name: str = definition.__qualname__
-    return name if vars(sys.modules["__main__"]).get(name) is definition else None
+    found: object = sys.modules["__main__"]
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return name if found is definition else None
 
 
 def make_function(make: Callable[..., FunctionType], arguments: tuple[Any, ...], name: str | None) -> FunctionType:

@@ -50,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, arguments = definitions.make_function, (make, arguments, name)
             slots = _with_references(slots)
         else:
-            attributes = _values_by_reference(attributes)
+            attributes = _values_by_reference(attributes) | ({"__qualname__": name} if name else {})
         return make, arguments, (fill, (attributes, slots), name), None, None, definitions.fill_in
 
 
