@@ -120,15 +120,11 @@ def test_a_job_that_ends_while_redis_is_away_succeeds_once_and_the_node_takes_th
     assert len(cluster.events("node.joined")) == 1
 
 
-def test_a_job_that_ends_while_redis_is_full_succeeds_once_there_is_room(make_cluster, link):
-    cluster = make_cluster(nodes=0, projector=False)
-    node = cluster.start_node("n1", stderr=subprocess.PIPE)
+def test_a_job_that_ends_while_redis_is_full_is_reported_at_once(cluster, link):
     job = sh(cluster, UNTIL_GO)
     await_pids(cluster)
     link.redis.config_set("maxmemory", 1)
     let_go(cluster)
-    assert any("maxmemory" in line for line in node.stderr)
-    link.redis.config_set("maxmemory", 0)
     assert cluster.outcome(job) == "succeeded"
     assert endings(cluster, job) == [None]
 

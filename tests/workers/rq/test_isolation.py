@@ -39,3 +39,15 @@ def test_descendants_end_with_their_job_and_an_edited_module_is_imported_anew(ma
         assert shop.result(job) == price
         cluster.outcome(cluster.await_event("workload.submitted", name=job.id)["workload"])
         assert cluster.cli("logs", job.id).stdout.strip() == str(price)
+
+
+def test_a_job_has_its_bridges_umask_and_its_output_is_capped(make_cluster, shop, start_bridge):
+    cluster = make_cluster(nodes=0)
+    cluster.start_node("n1", "cpu=1", "--max-output", "1Mi")
+    start_bridge(cluster, umask=0o027)
+
+    job = shop.queue.enqueue("os.system", "umask; head -c 5000000 /dev/zero; echo last")
+
+    cluster.outcome(cluster.await_event("workload.submitted", name=job.id)["workload"])
+    kept = cluster.cli("logs", job.id).stdout
+    assert kept.startswith("0027\n") and kept.endswith("last\n") and "were dropped here" in kept
