@@ -15,7 +15,7 @@ from ..events.transport.connection import LONGEST_BLOCK_S, Link
 from ..events.transport.retry import RETRY_S, Retrier
 from ..events.transport.slices import SideLane, download
 from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key, referred_key, undeliverable
-from ..workers.access.calls.wire import Fate, pack, unpack
+from ..workers.access.calls.wire import CallResult, Fate, pack, unpack
 from ..workers.access.views import Views
 from .outbox import WRITES_KEPT_S, Outbox, logger
 from .submissions import Submission, WorkloadStatus
@@ -72,8 +72,7 @@ class Mailbox:
         for entry, fields in streams.get(self._stream, ()):
             self._cursor = entry
             if b"results" in fields:
-                for key, number, fate, body in unpack(fields[b"results"]):
-                    self._take_result(self.by_key.get(key), number, fate, body)
+                self._take_results(unpack(fields[b"results"]))
             elif b"mail" in fields:
                 self._take_mail(orjson.loads(fields[b"mail"]))
             elif b"standing" in fields:
@@ -81,15 +80,21 @@ class Mailbox:
                 if submission := self.by_id.get(status.workload):
                     self._tell(submission, submission.on_status, status)
 
-    def _take_result(self, submission: Submission | None, number: int, fate: Fate, body: bytes) -> None:
-        if (key := referred_key(body)) and submission:
-            self._lane.add(partial(self._download_result, submission, number, fate, key), submission)
-        elif key:
-            self.unneeded.append(key)
-        elif submission:
-            self._tell(submission, submission.on_result, number, fate, body)
+    def _take_results(self, results: list[CallResult]) -> None:
+        for payload, number, fate, body in results:
+            key = referred_key(body)
+            if not (submission := self.by_key.get(payload)):
+                self.unneeded += [key] if key else []
+            elif key or self._lane.holds(submission):
+                self._lane.add(partial(self._download_result, submission, number, fate, body), submission)
+            else:
+                submission.on_result(number, fate, body)
 
-    def _download_result(self, submission: Submission, number: int, fate: Fate, key: str) -> None:
+    def _download_result(self, submission: Submission, number: int, fate: Fate, body: bytes) -> None:
+        """Pass on a result that is large, or that had to wait for one."""
+        if not (key := referred_key(body)):
+            submission.on_result(number, fate, body)
+            return
         try:
             body = download(self._link, key, self._closed)
         except CohortqError as error:

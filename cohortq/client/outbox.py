@@ -209,17 +209,12 @@ class Outbox:
             del load  # It may hold large arguments.
 
     def _send(self, load: _Load) -> None:
-        sealed = [*load.sealed, *filter(None, map(self._seal, load.requests))]
-        appends = [
-            _Append(payload, run, sum(len(body) for body, _ in run))
-            for payload, calls in load.actor_calls.items()
-            for run in in_bounded_runs(calls, lambda each: len(each[0]))
-        ]
-        parts: list[_Sealed | _Append] = [*sealed, *appends]
-        for run in in_bounded_runs(parts, lambda part: part.size_bytes):
-            self._write(
-                [each for each in run if type(each) is _Sealed], [each for each in run if type(each) is _Append]
-            )
+        parts: list[_Sealed | _Append] = [*load.sealed, *filter(None, map(self._seal, load.requests))]
+        for payload, calls in load.actor_calls.items():
+            parts += [_Append(payload, *run) for run in in_bounded_runs(calls, [len(body) for body, _ in calls])]
+        for run, _ in in_bounded_runs(parts, [part.size_bytes for part in parts]):
+            sealed = [part for part in run if type(part) is _Sealed]
+            self._write(sealed, [part for part in run if type(part) is _Append])
 
     def _seal(self, request: Sendable) -> _Sealed | None:
         """The request as it is to be written now. None if it is withdrawn, refused, or must go by the side lane."""

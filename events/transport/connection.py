@@ -89,8 +89,8 @@ def with_fields(entries: Any) -> list[Entry]:
 
 
 def size_bytes(command: Command) -> int:
-    """About how much sending a command takes."""
-    return sum(len(word) for word in command if isinstance(word, bytes | str)) + 8 * len(command)
+    """About how much sending a command takes. Whatever can be long in one is bytes."""
+    return sum([len(word) for word in command if type(word) is bytes]) + 32 * len(command)
 
 
 def checked(replies: list[Any]) -> list[Any]:

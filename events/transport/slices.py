@@ -6,8 +6,10 @@ A sliced value is a hash from each slice's number to its bytes. Tell a reader of
 import logging
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from itertools import accumulate
 from math import ceil
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -64,16 +66,18 @@ def download(link: Link, key: str, stop: threading.Event) -> bytes:
     return b"".join(slices)
 
 
-def in_bounded_runs(items: Iterable[T], size_of: Callable[[T], int]) -> list[list[T]]:
-    """The items in order, cut into runs of at most a slice, or else of one item. There is always a first run."""
-    runs: list[list[T]] = [[]]
-    run_bytes = 0
-    for item in items:
-        if (run_bytes := run_bytes + (size := size_of(item))) > SLICE_BYTES and runs[-1]:
-            runs.append([])
-            run_bytes = size
-        runs[-1].append(item)
-    return runs
+def in_bounded_runs(items: list[T], sizes: Iterable[int]) -> list[tuple[list[T], int]]:
+    """The items in order, cut into runs of at most a slice or else of one item, each with its size.
+
+    With no items, there is one empty run.
+    """
+    starts = list(accumulate(sizes, initial=0))
+    runs, first = [], 0
+    while first < len(items):
+        end = max(first + 1, bisect_right(starts, starts[first] + SLICE_BYTES) - 1)
+        runs.append((items[first:end], starts[end] - starts[first]))
+        first = end
+    return runs or [([], 0)]
 
 
 def _in_trips(link: Link, count: int, commands: Callable[[int], list[Command]], stop: threading.Event) -> Iterator[Any]:

@@ -79,6 +79,21 @@ def test_small_calls_go_on_while_a_large_value_is_on_its_way(server, make_cluste
         assert large.result(PATIENCE_S) == result
 
 
+def test_large_arguments_are_sent_before_their_sender_ends(cluster, stack, tmp_path):
+    def send_and_return(handle):
+        handle.append(bytes(20 * MB))
+        handle.append(b"last")
+
+    client = client_of(cluster.url, stack)
+    actor = client.actor(list)
+    client.submit(send_and_return, actor).result(PATIENCE_S)
+    assert (actor.pop().result(PATIENCE_S), len(actor.pop().result(PATIENCE_S))) == (b"last", 20 * MB)
+
+    with Client(cluster.url) as leaving:
+        call = leaving.options(detached=True, name="left").submit((tmp_path / "out").write_bytes, bytes(20 * MB))
+    assert cluster.outcome(call.job) == "succeeded" and (tmp_path / "out").stat().st_size == 20 * MB
+
+
 def test_a_long_payload_that_is_one_string_as_the_last_release_wrote_it_still_loads(make_cluster, stack):
     cluster, value = make_cluster(nodes=0), os.urandom(MB)
     call = client_of(cluster.url, stack).submit(zlib.crc32, value)

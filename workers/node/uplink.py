@@ -123,18 +123,18 @@ class Uplink:
 
     def _write(self, commands: list[Command], reports: list[Report]) -> None:
         """Write the commands in order, and the reports with the last of them."""
-        *earlier, last = in_bounded_runs(commands, size_bytes)
-        for writes in earlier:
-            self._send(writes, [])
-        self._send(last, reports)
+        *earlier, last = in_bounded_runs(commands, map(size_bytes, commands))
+        for run in earlier:
+            self._send(*run, reports=[])
+        self._send(*last, reports)
         if not self._closed.is_set():
             self._outcomes_written += _count_outcomes(reports)
 
-    def _send(self, writes: list[Command], reports: list[Report]) -> None:
+    def _send(self, writes: list[Command], writes_bytes: int, reports: list[Report]) -> None:
         """Send one message, through any outage. A full Redis takes it too, less any large results."""
         is_join = bool(reports) and not self._has_asked_to_join  # The only report that is answered.
         self._has_asked_to_join |= is_join
-        is_small = sum(map(size_bytes, writes)) <= _SMALL_WRITE_BYTES
+        is_small = writes_bytes <= _SMALL_WRITE_BYTES
         message = self._sender.prepare(reports, reply=is_join, writes=writes, even_if_full=is_small)
         self.progress.expect()
         while not self._closed.is_set():

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import redis
 
 from ....events.errors import CohortqError
-from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked, with_fields
+from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked
 from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
@@ -150,25 +150,16 @@ class ActorAttempt:
         taken = [Taken(entry, *unpack(fields[b"call"])[:2]) for entry, fields in orphans]
         self._fail(taken, "The actor's node was lost after it took this call, which may have run.")
 
-    def _run(self, calls: list[tuple[Taken, Call]]) -> None:
-        self._taken += (taken for taken, _ in calls)
+    def _run(self, taken: list[Taken], calls: list[Call]) -> None:
+        self._taken += taken
         self._batches.append(len(calls))
-        self._child.send([call for _, call in calls], replies=len(calls) + 1)
+        self._child.send(calls, replies=len(calls) + 1)
 
     def _take_calls(self) -> None:
         link = self._host.link
         server: Any = link.redis
-        read = (
-            "XREADGROUP",
-            "GROUP",
-            self._group,
-            "node",
-            "COUNT",
-            CALLS_IN_BATCH,
-            "BLOCK",
-            round(URGENT_BLOCK_S * 1000),
-        )
-        read_on = [(*read, "NOACK", "STREAMS", self._stream, ">")]
+        how = "COUNT", CALLS_IN_BATCH, "BLOCK", round(URGENT_BLOCK_S * 1000), "NOACK"
+        read_on = [("XREADGROUP", "GROUP", self._group, "node", *how, "STREAMS", self._stream, ">")]
         cursor, retrier = b"", Retrier(link, also=(redis.ResponseError,), background=True, stop=self._ended)
         while not self._ended.is_set():
             with retrier:
@@ -181,25 +172,29 @@ class ActorAttempt:
                 while not self._ended.is_set():
                     for _, entries in checked(link.exchange(read_on, URGENT_BLOCK_S + SILENCE_S))[0] or ():
                         cursor = entries[-1][0]
-                        calls = [self._in_full(*entry) for entry in with_fields(entries)]
+                        batch = self._parsed(entries)
                         self._room.acquire()
-                        self._on_loop(partial(self._run, calls))
+                        self._on_loop(partial(self._run, *batch))
 
-    def _in_full(self, entry: bytes, fields: dict[bytes, bytes]) -> tuple[Taken, Call]:
-        """An entry of the stream, with its call downloaded if that is large. This runs in the reading thread."""
-        client, number, call = unpack(fields[b"call"])
-        if isinstance(call, bytes):
-            try:
-                call = unpack(download(self._host.link, referred_key(call) or "", self._ended))
-            except CohortqError as error:
-                why = f"The call's arguments couldn't be fetched. {error}".encode()
-                failure = delivery(self._host.link.keys, client, [(self._payload, number, "lost", why)])
-                self._on_loop(partial(self._host.write, *failure))
-                call = (
-                    b"",
-                    b"",
-                )  # It keeps the call's place in the order. The process fails to load it, and runs nothing.
-        return Taken(entry, client, number), call
+    def _parsed(self, entries: Any) -> tuple[list[Taken], list[Call]]:
+        """The calls in these entries of the stream. A large one is downloaded, so this runs in the reading thread."""
+        taken, calls = [], []
+        for entry, (_, packed) in entries:
+            client, number, call = unpack(packed)
+            taken.append(Taken(entry, client, number))
+            calls.append(self._downloaded(call, taken[-1]) if type(call) is bytes else call)
+        return taken, calls
+
+    def _downloaded(self, reference: bytes, taken: Taken) -> Call:
+        """A large call. If it is gone, it is failed, and an empty call, which runs nothing, keeps its place."""
+        try:
+            call: Call = unpack(download(self._host.link, referred_key(reference) or "", self._ended))
+        except CohortqError as error:
+            why = f"The call's arguments couldn't be fetched. {error}".encode()
+            failure = delivery(self._host.link.keys, taken.client, [(self._payload, taken.number, "lost", why)])
+            self._on_loop(partial(self._host.write, *failure))
+            return b"", b""
+        return call
 
     def _on_loop(self, act: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The node has stopped.

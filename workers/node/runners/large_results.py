@@ -1,6 +1,5 @@
 """Storing a call's large result in slices, before its task counts as finished."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ class LargeResults:
 
     def __init__(self, host: Host, on_messages: Callable[[list[Any]], None], on_exit: Callable[[Exit], None]) -> None:
         self._host, self._on_messages, self._on_exit = host, on_messages, on_exit
-        self._held: deque[Any] = deque()  # If there are any, the first is being uploaded.
+        self._held: list[Any] = []  # If there are any, the first is being uploaded.
         self._exit: Exit | None = None
 
     def take_messages(self, messages: list[Any]) -> None:
@@ -37,9 +36,10 @@ class LargeResults:
             self._on_exit(exit)
 
     def _pass_on(self) -> None:
-        ready, held = [], self._held
-        while held and not (held[0] and len(_outcome_in(held[0])[1]) > SLICE_BYTES):
-            ready.append(held.popleft())
+        sizes = [len(_outcome_in(message)[1]) if message else 0 for message in self._held]
+        first_large = next((at for at, size in enumerate(sizes) if size > SLICE_BYTES), len(sizes))
+        ready, held = self._held[:first_large], self._held[first_large:]
+        self._held = held
         if held:
             self._host.transfer(partial(upload_aside, self._host.link, _outcome_in(held[0])[1]), self._uploaded)
         if ready:
