@@ -10,7 +10,7 @@ from multiprocessing import resource_tracker
 
 import pytest
 
-from cohortq import TaskFailed
+from cohortq import Client, TaskFailed
 from cohortq.client import contexts
 from cohortq.workers.access.calls.wire import PYTHON_VERSION, pack
 from tests.harness import eventually, is_running
@@ -156,3 +156,11 @@ def test_another_version_of_python_on_the_node_is_named_with_the_clients(client,
 def test_a_context_of_the_first_release_has_no_version_and_still_loads(client, monkeypatch):
     monkeypatch.setattr(contexts, "pack", lambda context: pack(context[:4]))
     assert client.submit(abs, -1).result(60) == 1
+
+
+def test_a_call_that_a_retired_process_submitted_still_runs(client, tmp_path):
+    def submit_and_return():
+        Client().submit((tmp_path / "ran").touch)
+
+    client.options(resources={"gpu": 1}).submit(submit_and_return).result(60)
+    assert (tmp_path / "ran").exists()
