@@ -84,9 +84,6 @@ class Connection:
     def xrevrange(self, key, count):
         return _with_fields(self.execute_command("XREVRANGE", key, "+", "-", "COUNT", count))
 
-    def get(self, key):
-        return self.execute_command("GET", key)
-
     def delete(self, *keys):
         self.execute_command("DEL", *keys)
 
