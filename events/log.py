@@ -19,7 +19,7 @@ Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Reason = Literal["quota", "nodes", "order", "group", "dependency", "held"]
-Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group"]
+Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slot"]
 # Why a task ended other than by its own exit code:
 #   timeout, memory  it passed its limit     unstartable  its program or directory is missing
 #   lost             its process vanished    node_fault   the node can't start anything

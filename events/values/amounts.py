@@ -41,6 +41,14 @@ def sum_of(bundles: Iterable[Amounts]) -> Amounts:
     return total
 
 
+def kinds_of(bundles: Iterable[Amounts]) -> list[list[int]]:
+    """The numbers of the bundles, with those of equal bundles in one list."""
+    alike: dict[tuple[tuple[str, int], ...], list[int]] = {}
+    for number, bundle in enumerate(bundles):
+        alike.setdefault(tuple(bundle.items()), []).append(number)
+    return list(alike.values())
+
+
 def is_size(resource: str) -> bool:
     """Whether a resource is counted in bytes."""
     return resource.startswith(_SIZES)

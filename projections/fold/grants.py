@@ -256,6 +256,8 @@ def bundles_returned(cluster: Cluster, event: log.BundlesReturned) -> None:
         if placement := grant.placements[number]:
             grant.placements[number] = None
             placement.room.take(placement.bundle, placement.devices, -1)
+            if grant.shape.slot:
+                placement.node.used_slots[grant.shape.slot] -= 1
             placement.node.grants.pop(grant.id, None)
             _charge_to_node(cluster, placement)
     for placement in filter(None, grant.placements):

@@ -10,6 +10,7 @@ def node_joined(cluster: Cluster, event: log.NodeJoined) -> None:
         event["node"], event["seq"], event["incarnation"], event["address"], event["labels"], event["taints"]
     )
     node.resize(event["capacity"])
+    node.slots = event.get("slots")
     if earlier and "user" in earlier.cordons:
         node.cordons["user"] = earlier.cordons["user"]
 

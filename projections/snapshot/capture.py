@@ -86,6 +86,7 @@ def _node(node: Node, is_known: bool) -> schema.StoredNode:
         cordons=node.cordons,
         gpus_ever=len(node.devices),
         occupied_gpus=sorted(node.occupied),
+        slots=node.slots,
         failed_gpus=sorted(node.failed_gpus),
         gpu_fault=node.gpu_fault,
     )

@@ -81,7 +81,7 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
         node.resize({GPU: record.capacity[GPU] + len(record.failed_gpus) * MILLI})
         node.set_failed_gpus(record.failed_gpus)
     node.gpu_fault = record.gpu_fault
-    node.cordons, node.occupied = record.cordons, frozenset(record.occupied_gpus)
+    node.cordons, node.occupied, node.slots = record.cordons, frozenset(record.occupied_gpus), record.slots
     if record.state != "alive":
         nodes.mark_dead(node)
     return node

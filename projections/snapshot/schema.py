@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
+from ...events.log import NodeSlots, Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import FlavorSpec, LocalQueueSpec, MemberSpec, QueueSpec, Taint
 
 SNAPSHOT_FORMAT = 2
@@ -72,6 +72,7 @@ class StoredNode(NamedTuple):
     cordons: dict[Literal["user", "node"], str]
     gpus_ever: int  # The most GPUs that it has had. Work may still run on one that it no longer offers.
     occupied_gpus: list[int]
+    slots: NodeSlots | None = None
     failed_gpus: Sequence[int] = ()  # `capacity` leaves them out.
     gpu_fault: str = ""
 

@@ -9,6 +9,7 @@ from ...events.ids import GrantId, WorkloadId
 from ...events.log import Outcome, Requirements
 from ...events.values.amounts import sum_of
 from .keyed_heap import KeyedHeap
+from .meter import Meter
 from .node_index import Nodes
 from .quota_book import QuotaBook
 from .waiting import Waiting
@@ -63,6 +64,7 @@ class Cluster:
 
         # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.
         self.books_version: object = None
+        self.meter = Meter()  # Nor is this: only how much it rises within one pass counts.
 
     def next_deadline(self) -> float | None:
         """When the scheduler must run a pass even if nothing arrives."""

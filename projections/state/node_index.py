@@ -1,7 +1,7 @@
 """All of a cluster's nodes, indexed by what they have free."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from ...events.quota_specs import Taint
 from ...events.values.amounts import Amounts
@@ -20,7 +20,8 @@ class Nodes:
         self.by_name: dict[str, Node] = {}  # In the order of their numbers.
         self.by_incarnation: dict[str, Node] = {}  # Only those that are alive.
         self.by_number: dict[int, Node] = {}
-        self.could_hold: dict[bytes, bool] = {}  # A cache for placement, valid until any node changes.
+        # Whether the empty nodes could hold a request, and the work of finding out. Valid until any node changes.
+        self.could_hold: dict[bytes, tuple[bool, int]] = {}
         self._changed: dict[int, Node] = {}
         self._filed: dict[int, Vacancy] = {}
         self._alike: dict[Vacancy, list[int]] = {}
@@ -61,7 +62,7 @@ class Nodes:
         self.could_hold.clear()
         node.touch()
 
-    def alike_with_some_of(self, bundle: Amounts) -> Iterable[list[int]]:
+    def alike_with_some_of(self, bundle: Amounts) -> Collection[list[int]]:
         """The ready nodes' numbers, in sets with equal room free. Sets that lack a resource may be left out."""
         for node in self._changed.values():
             self._refile(node)

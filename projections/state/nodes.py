@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
 
 from ...events.ids import GrantId
+from ...events.log import NodeSlots
 from ...events.quota_specs import Taint
 from ...events.values.amounts import GPU, MILLI, Amounts
 
@@ -48,6 +50,8 @@ def room_of(amounts: Amounts, devices: Iterable[int] | None = None) -> Room:
     return Room(dict(amounts), dict.fromkeys(numbers, min(gpus, MILLI)))
 
 
+SlotKind = Literal["tasks", "zero_resource_tasks"]  # See `reports.SlotCounts`.
+
 # What a node has free. Placement treats nodes with equal vacancies alike, apart from their labels and taints.
 Vacancy = tuple[tuple[tuple[str, int], ...], tuple[tuple[int, bool], ...], bool]
 
@@ -68,6 +72,8 @@ class Node(Room):
     gpu_fault: str = ""  # Why any GPU is out of service.
     grants: dict[GrantId, None] = field(default_factory=dict)
     zero_resource_grants: int = 0  # How many of its grants ask for nothing.
+    slots: NodeSlots | None = None  # How many tasks it can run at once. None is any number.
+    used_slots: dict[SlotKind, int] = field(default_factory=lambda: {"tasks": 0, "zero_resource_tasks": 0})
     exiting: int = 0  # How many stopped grants' processes are still there.
     _changed: dict[int, "Node"] = field(repr=False)
 
@@ -82,6 +88,12 @@ class Node(Room):
         if not bundle:
             self.zero_resource_grants += sign
         self._changed[self.number] = self
+
+    def free_slots(self, kind: SlotKind | None, if_empty: bool = False) -> float:
+        """How many more tasks of a kind it can run. With None, which is for work that starts no process, any number."""
+        if kind is None or self.slots is None:
+            return inf
+        return self.slots[kind] if if_empty else self.slots[kind] - self.used_slots[kind]
 
     def could_hold(self, bundle: Amounts) -> bool:
         """Whether the bundle would fit if nothing ran here."""

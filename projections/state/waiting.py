@@ -9,7 +9,7 @@ from .keyed_heap import KeyedHeap
 from .parked import ParkedShapes, Parking
 from .workloads import Queue, Shape, Workload
 
-_CLUSTER_WIDE_WAKES: tuple[Wake, ...] = ("nodes", "capacity", "order")
+_CLUSTER_WIDE_WAKES: tuple[Wake, ...] = ("nodes", "capacity", "order", "slot")
 
 
 class Waiting:

@@ -12,9 +12,9 @@ from typing import Literal
 from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
-from ...events.values.amounts import MILLI, PODS, Amounts
+from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
 from .keyed_heap import KeyedHeap
-from .nodes import Node, Room
+from .nodes import Node, Room, SlotKind
 from .parked import ParkedShapes, Parking
 from .quotas import Charge, FlavorOption, Member
 from .task_ranges import TaskRanges
@@ -133,6 +133,15 @@ class Shape:
     reserved_seq: int = 0  # When it got its queue's reservation.
     task_s: float | None = None  # How long its tasks have been taking.
     options: list[list[FlavorOption]] | None = None  # A cache of the flavors that it could take, until quotas change.
+    bundle_kinds: list[list[int]] = field(init=False)  # The numbers of its bundles, with equal ones together.
+    slot: SlotKind | None = field(init=False)  # What each bundle takes on its node. None if it starts no process.
+
+    def __post_init__(self) -> None:
+        self.bundle_kinds = kinds_of(self.bundles)
+        if self.kind in ("group", "external"):
+            self.slot = None
+        else:
+            self.slot = "zero_resource_tasks" if self.bundles == [{}] and self.kind != "actor" else "tasks"
 
     @property
     def on_nodes(self) -> bool:
@@ -279,9 +288,12 @@ class Grant:
         """Count it in the books of its queue and rooms, or with -1, take it out."""
         if self.queue:
             self.queue.charge(self.charge, sign)
+        slot = self.shape.slot
         for placement in self.placements:
             if placement:
                 placement.room.take(placement.bundle, placement.devices, sign)
+                if slot:
+                    placement.node.used_slots[slot] += sign
 
     def indexes_by_workload(self, *states: TaskState) -> dict[WorkloadId, list[int]]:
         """Its tasks, or only those in the given states."""

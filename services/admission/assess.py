@@ -6,10 +6,12 @@ from ...events.log import Wake
 from ...projections.state.cluster import Cluster
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import Queue, Shape
-from ..placement.place import NodeRequest, ProposedPlacement, could_ever_place, node_request_of, place
+from ..placement.place import NodeRequest, ProposedPlacement, can_place, could_ever_place, node_request_of, place
 from .flavor_choice import Choice, choices
 from .hypothetical import Hypothesis
 from .preemption import Preemptor, Victims, find_victims
+
+TRY_WORK = 150_000  # After this much, one try looks at no further choice of flavors.
 
 
 @dataclass(slots=True)
@@ -34,14 +36,21 @@ def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
     """Try the first workload of a shape in each choice of flavors, as if no other work waited."""
     lacks_quota: list[Choice] = []
     lacks_room: list[tuple[Choice, NodeRequest]] = []
-    lacks_nodes = False
+    lacks_nodes, meter = False, cluster.meter
+    meter.work += 15
+    give_up_at = meter.work + TRY_WORK
     if "affinity" in shape.requirements and shape.on_nodes:  # Its node comes before the order of flavors.
         for choice in choices(cluster, queue, shape.waiting.first()):
             there = node_request_of(cluster, shape, choice.option.flavors)
             if not choice.short and (its_proposals := place(cluster, there._replace(pinned=True))):
                 return Fits(choice, there, its_proposals)
+            if meter.work > give_up_at:
+                break
     for choice in choices(cluster, queue, shape.waiting.first()):
         node_request = node_request_of(cluster, shape, choice.option.flavors) if shape.on_nodes else None
+        meter.work += 3 + len(choice.option.charge)
+        if meter.work > give_up_at and (lacks_room or lacks_quota or lacks_nodes):
+            break
         if not choice.short and (proposals := place(cluster, node_request) if node_request else []) is not None:
             return Fits(choice, node_request, proposals)
         if node_request and not could_ever_place(cluster, node_request):
@@ -54,11 +63,13 @@ def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
             lacks_quota.append(choice)
             if node_request is None:
                 break
-            if choice.possible and queue.preempts and not place(cluster, node_request):
+            if choice.possible and queue.preempts and not can_place(cluster, node_request):
                 lacks_room.append((choice, node_request))
     for choice, node_request in lacks_room:
         if fits := _by_preempting(cluster, queue, shape, choice, node_request, for_room=True):
             return fits
+        if meter.work > give_up_at:
+            break
     return _blocked(queue, shape, lacks_quota, bool(lacks_room), lacks_nodes)
 
 
@@ -73,13 +84,14 @@ def _by_preempting(
     if for_room:
         preemptor.short, preemptor.contended = charge, shape.charge(choice.option.flavors)
     if node_request:
-        preemptor.has_room = lambda: place(cluster, node_request) is not None
+        preemptor.has_room = lambda: can_place(cluster, node_request)
     victims = find_victims(preemptor)
     if not victims:
         return None
     with Hypothesis(cluster) as suppose:
         suppose.remove(victims)
-        return Fits(choice, node_request, (place(cluster, node_request) if node_request else None) or [], victims)
+        proposals = place(cluster, node_request) if node_request else []
+    return None if proposals is None else Fits(choice, node_request, proposals, victims)
 
 
 def _blocked(queue: Queue, shape: Shape, lacks_quota: list[Choice], lacks_room: bool, lacks_nodes: bool) -> Blocked:

@@ -1,10 +1,9 @@
 """Backfill's reservations: others may pass a blocked workload only if they can't delay it."""
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice, takewhile
+from functools import cached_property, partial
+from itertools import islice, takewhile
 from math import inf
 
 from ...projections.state.cluster import Cluster
@@ -15,6 +14,7 @@ from ..placement.flavors import combinations, options_by_group
 from ..placement.place import (
     NodeRequest,
     ProposedPlacement,
+    can_place,
     could_ever_place,
     lacking_on_nodes,
     node_request_of,
@@ -50,15 +50,16 @@ class Reservation:
     since: float
     alternatives: list[Alternative]
 
-    def fits(self) -> bool:
-        return self._propose() is not None
+    def fits(self, quota_too: bool = True) -> bool:
+        return self._first_that_fits(quota_too) is not None
 
-    def _propose(self, quota_too: bool = True) -> tuple[NodeRequest | None, list[ProposedPlacement]] | None:
+    def _first_that_fits(self, quota_too: bool = True) -> Alternative | None:
         for charge, node_request in self.alternatives:
-            if not quota_too or self.queue.fits(charge):
-                proposals = place(self.cluster, node_request) if node_request else []
-                if proposals is not None:
-                    return node_request, proposals
+            self.cluster.meter.work += 2
+            if (not quota_too or self.queue.fits(charge)) and (
+                not node_request or can_place(self.cluster, node_request)
+            ):
+                return charge, node_request
         return None
 
     @property
@@ -89,31 +90,24 @@ class Reservation:
 
     @cached_property
     def start(self) -> ReservedStart | None:
-        """Its earliest start, by doubling and then bisecting how many ends it needs. None if limits give none."""
-        ending = ((ends_at, grant) for (ends_at, _), grant in self.cluster.ending.in_order())
-        ends: list[tuple[float, Grant]] = []
-
-        def fits_after(count: int) -> bool:
-            with Hypothesis(self.cluster) as suppose:
-                suppose.remove(grant for _, grant in ends[:count])
-                return self.fits()
-
-        too_few = 0
-        while not (fits_after(len(ends)) if ends else self.fits_now):
-            too_few = len(ends)
-            ends += islice(ending, too_few + 1)
-            if len(ends) == too_few:
-                return None
-        enough = bisect_left(range(len(ends)), True, lo=too_few, key=fits_after)
-        time = max(self.now, ends[enough - 1][0]) if enough else self.now
+        """Its earliest start, which is when enough of the running work has ended. None if time limits give none."""
+        ending = (grant for _, grant in self.cluster.ending.in_order())
+        time, fits_now = self.now, self.fits_now
         with Hypothesis(self.cluster) as suppose:
-            suppose.remove(grant for _, grant in takewhile(lambda end: end[0] <= time, chain(ends, ending)))
-            if (found := self._propose()) is None:
+            if not fits_now:
+                if not suppose.remove_until(ending, self.fits):
+                    return None
+                time = max(time, *(grant.ends_at or 0 for grant in suppose.removed))
+            due = takewhile(lambda end: end[0][0] <= time, self.cluster.ending.in_order())
+            suppose.remove([grant for _, grant in due if grant not in suppose.removed])
+            if (alternative := self._first_that_fits()) is None:
                 return None
-            node_request, proposals = found
-            spare = {proposal.node: proposal.node.copy() for proposal in proposals}
-            for proposal, bundle in zip(proposals, node_request.bundles if node_request else (), strict=True):
-                spare[proposal.node].take(bundle, proposal.devices)
+            spare: dict[Node, Room] = {}
+            if node_request := alternative[1]:
+                proposals = place(self.cluster, node_request, best=False) or []
+                spare = {node: node.copy() for node in dict.fromkeys(proposal.node for proposal in proposals)}
+                for proposal, bundle in zip(proposals, node_request.bundles, strict=False):
+                    spare[proposal.node].take(bundle, proposal.devices)
             return ReservedStart(time, list(suppose.removed), spare)
 
     def could_use(self, node: Node) -> bool:
@@ -161,17 +155,15 @@ class Reservation:
         """
         with Hypothesis(self.cluster) as suppose:
             _take_room(suppose, shape, proposals)
-            own_work = iter(self.queue.grants.values())
-            while self._propose(quota_too=False) is None:
-                if (grant := next(own_work, None)) is None:
-                    return False
-                suppose.remove([grant])
-        return True
+            has_room = partial(self.fits, quota_too=False)
+            return has_room() or suppose.remove_until(self.queue.grants.values(), has_room)
 
 
 def _take_room(suppose: Hypothesis, shape: Shape, proposals: Sequence[ProposedPlacement]) -> None:
     for proposal, bundle in zip(proposals, shape.bundles, strict=False):
         suppose.take(proposal.node, bundle, proposal.devices)
+        if shape.slot:
+            suppose.take_slot(proposal.node, shape.slot)
 
 
 class Reservations:

@@ -1,30 +1,28 @@
 """Fair sharing: weighted dominant-resource shares."""
 
 from collections.abc import Iterable
-from fractions import Fraction
 
 from ...projections.state.quotas import FlavorResource, Member
 
-Share = tuple[int, Fraction]  # A member of weight 0 that borrows is in a class above all others.
-NO_SHARE: Share = (0, Fraction(0))
+Share = tuple[int, int]  # A class and a ratio. A member of weight 0 that borrows is in a class above all others.
+NO_SHARE: Share = (0, 0)
+_FRACTION_BITS = 320  # So many that unequal ratios of any amounts and weights stay unequal. `Fraction` is far slower.
 
 
 def share(member: Member) -> Share:
     """The largest part of what its parent could lend that it borrows, of any resource, over its weight."""
-    parent, ratio = member.parent, Fraction(0)
+    parent, ratio = member.parent, 0
     if parent is None:
         return NO_SHARE
-    for resource, flavors in member.flavors_of.items():
-        flavor_resources = [(flavor, resource) for flavor in flavors]
-        borrowed = sum(
-            max(0, member.used.get(flavor_resource, 0) - member.quota.get(flavor_resource, 0))
-            for flavor_resource in flavor_resources
-        )
-        if borrowed and (lendable := sum(map(parent.most, flavor_resources))):
-            ratio = max(ratio, Fraction(borrowed, lendable))
-    if not ratio:
-        return NO_SHARE
-    return (0, ratio * 1000 / member.weight) if member.weight else (1, ratio)
+    borrowed: dict[str, int] = {}
+    for flavor_resource, used in member.used.items():
+        flavor, resource = flavor_resource
+        if (over := used - member.quota.get(flavor_resource, 0)) > 0 and flavor in member.flavors_of.get(resource, ()):
+            borrowed[resource] = borrowed.get(resource, 0) + over
+    for resource, amount in borrowed.items():
+        if lendable := sum([parent.most((flavor, resource)) for flavor in member.flavors_of[resource]]):
+            ratio = max(ratio, (amount << _FRACTION_BITS) // (lendable * (member.weight or 1)))
+    return (0 if member.weight else 1, ratio) if ratio else NO_SHARE
 
 
 def is_over(member: Member, flavor_resources: Iterable[FlavorResource]) -> bool:
@@ -32,6 +30,8 @@ def is_over(member: Member, flavor_resources: Iterable[FlavorResource]) -> bool:
 
 
 def borrows(member: Member) -> bool:
-    return any(
-        member.is_over((flavor, resource)) for resource, flavors in member.flavors_of.items() for flavor in flavors
-    )
+    """Whether it uses more than its quota of anything that its tree limits."""
+    for flavor, resource in member.used:
+        if member.is_over((flavor, resource)) and flavor in member.flavors_of.get(resource, ()):
+            return True
+    return False

@@ -1,7 +1,8 @@
 """Which flavors a workload could take, best first."""
 
 from collections.abc import Iterator
-from itertools import islice
+from copy import copy
+from itertools import islice, tee
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
@@ -30,21 +31,27 @@ class Choice(NamedTuple):
 def choices(cluster: Cluster, queue: Queue, workload: Workload) -> Iterator[Choice]:
     """The flavors to try, best first. The first is Kueue's choice, and the rest serve if no node has room in it."""
     groups = options_by_group(cluster, queue, workload.shape)
+    depth = 2 + queue.tree.root.height  # Each check of a quota walks up the tree.
+    cluster.meter.work += depth * sum([len(options) * len(options[0].charge) for options in groups if options])
     if len(groups) == 1:
         return _ranked(cluster, queue, workload, groups[0])
     if not groups:
         return iter([Choice(FlavorOption({}, {}))])
 
-    def combined(options: list[FlavorOption], *rest: list[FlavorOption]) -> Iterator[Choice]:
-        for head in _ranked(cluster, queue, workload, options):
+    # Each group is ranked once, and only as far as is needed. `tee` lets every combination walk it from its start.
+    ranked = [tee(_ranked(cluster, queue, workload, options), 1)[0] for options in groups]
+
+    def combined(first: Iterator[Choice], *rest: Iterator[Choice]) -> Iterator[Choice]:
+        for head in copy(first):
             for tail in combined(*rest) if rest else [Choice(FlavorOption({}, {}))]:
+                cluster.meter.work += 3
                 option = FlavorOption(
                     head.option.flavors | tail.option.flavors, head.option.charge | tail.option.charge
                 )
                 possible = head.possible and tail.possible
                 yield Choice(option, possible, max(head.level, tail.level), head.short + tail.short)
 
-    return islice(combined(*groups), COMBINATIONS_TRIED) if all(groups) else iter(())
+    return islice(combined(*ranked), COMBINATIONS_TRIED) if all(groups) else iter(())
 
 
 def _ranked(cluster: Cluster, queue: Queue, workload: Workload, options: list[FlavorOption]) -> Iterator[Choice]:

@@ -4,15 +4,19 @@ Copying the books for each try would be far too slow. So a `Hypothesis` edits th
 its `with` block ends. Nothing else in `services` may edit them.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Self
 
 from ...events.values.amounts import Amounts
 from ...projections.state.cluster import Cluster
-from ...projections.state.nodes import Room
+from ...projections.state.nodes import Node, Room, SlotKind
 from ...projections.state.quotas import Charge
 from ...projections.state.workloads import Grant, Queue
+
+_CHECKED_SINGLY = 8
+_SPARING_WORK = 150_000  # After this much, `keep_only_needed` takes the rest to be needed.
 
 
 class Hypothesis:
@@ -47,7 +51,41 @@ class Hypothesis:
                 self._on_exit(self._restore_all)
             self.removed[grant] = None
             grant.occupy(-1)
+            self.cluster.meter.work += 3 + 2 * len(grant.placements)  # With its return.
         self._new_version()
+
+    def remove_until(self, grants: Iterable[Grant], is_enough: Callable[[], bool]) -> bool:
+        """Remove the fewest of the first grants for `is_enough` to hold, and say whether it ever does.
+
+        A check can cost far more than a removal. So after the first few, one is made only when the number of removed
+        grants has doubled, and what was removed in excess is then found by bisection.
+        """
+        unchecked: list[Grant] = []
+        for count, grant in enumerate(grants, 1):
+            self.remove([grant])
+            unchecked.append(grant)
+            if count <= _CHECKED_SINGLY or 2 * len(unchecked) >= count:
+                if is_enough():
+                    break
+                unchecked = []
+        else:
+            if not (unchecked and is_enough()):
+                return False
+        gone = len(unchecked)
+
+        def remove_only(count: int) -> None:
+            nonlocal gone
+            self.remove(unchecked[gone:count])
+            for grant in unchecked[count:gone]:
+                self.restore(grant)
+            gone = count
+
+        def is_enough_with(count: int) -> bool:
+            remove_only(count)
+            return is_enough()
+
+        remove_only(bisect_left(range(len(unchecked)), True, lo=1, key=is_enough_with))
+        return True
 
     def restore(self, grant: Grant) -> None:
         """Take back the removal of one grant."""
@@ -57,13 +95,15 @@ class Hypothesis:
 
     def keep_only_needed(self, is_enough: Callable[[], bool]) -> list[Grant]:
         """Restore, last first, each removed grant that needn't be gone for `is_enough` to hold. Return the others."""
-        needed = []
-        for grant in reversed(list(self.removed)):
+        grants, meter = list(self.removed), self.cluster.meter
+        give_up_at = meter.work + _SPARING_WORK + 20 * len(grants)
+        for grant in reversed(grants):
+            if meter.work > give_up_at:
+                break
             self.restore(grant)
             if not is_enough():
                 self.remove([grant])
-                needed.append(grant)
-        return needed[::-1]
+        return [grant for grant in grants if grant in self.removed]
 
     def add(self, grants: Iterable[Grant]) -> None:
         """Suppose that these stopped grants still had their quota and room."""
@@ -80,6 +120,11 @@ class Hypothesis:
         """Suppose that this bundle also ran there."""
         self._on_exit(partial(room.take, bundle, devices, -1))
         room.take(bundle, devices)
+
+    def take_slot(self, node: Node, kind: SlotKind) -> None:
+        """Suppose that one more task ran there."""
+        self._on_exit(partial(node.used_slots.__setitem__, kind, node.used_slots[kind]))
+        node.used_slots[kind] += 1
 
     def change(self, edit: Callable[[], object], undo: Callable[[], object]) -> None:
         """Suppose anything else."""
@@ -98,8 +143,7 @@ class Hypothesis:
     def _new_version(self) -> None:
         if not self._undo:
             return
-        if (
-            self.cluster.books_version is not self._version
-        ):  # An event was logged, so the books will never be as before.
+        if self.cluster.books_version is not self._version:
+            # An event was logged, so the books will never be as before.
             self._version_before = object()
         self._version = self.cluster.books_version = object()

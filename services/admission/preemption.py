@@ -7,9 +7,9 @@ from heapq import merge
 from itertools import takewhile
 
 from ...projections.state.cluster import Cluster
-from ...projections.state.quotas import Charge, Cohort, FlavorResource, Member
+from ...projections.state.quotas import Charge, FlavorResource, Member
 from ...projections.state.workloads import Grant, Queue, Workload
-from .fair_share import borrows, is_over, share
+from .fair_share import NO_SHARE, Share, borrows, is_over, share
 from .hypothetical import Hypothesis
 
 Victims = dict[Grant, str]  # Each with the rule that allows it.
@@ -36,17 +36,20 @@ def find_victims(preemptor: Preemptor) -> Victims:
     queues = _queues_with_candidates(preemptor) if preemptor.queue.preempts else None
     if not queues:
         return {}
-    return (_by_shares if preemptor.cluster.quotas.fair_sharing else _by_priority)(preemptor, queues)
+    if preemptor.cluster.quotas.fair_sharing:
+        return _fewest(preemptor.cluster, _fair_victims(preemptor, queues), preemptor.fits)
+    return _by_priority(preemptor, queues)
 
 
 def _queues_with_candidates(preemptor: Preemptor) -> list[Queue]:
     ours = preemptor.queue
+    peers = ours.tree.queues if ours.spec["reclaim"] != "Never" else (ours,)
+    busy = [queue for queue in peers if queue.grants and not queue.inactive]
+    preemptor.cluster.meter.work += 5 + len(peers) // 16 + len(busy)
     return [
         queue
-        for queue in (ours.tree.queues if ours.spec["reclaim"] != "Never" else (ours,))
-        if not queue.inactive
-        and (queue is ours or is_over(queue, preemptor.short))
-        and any(_candidates(preemptor, queue))
+        for queue in busy
+        if (queue is ours or is_over(queue, preemptor.short)) and any(_candidates(preemptor, queue))
     ]
 
 
@@ -54,7 +57,9 @@ def _candidates(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
     """A queue's grants that it may preempt, in victim order. Lazily, so that a few cost little however much runs."""
     ours, spec = preemptor.workload.shape.priority, preemptor.queue.spec
     policy = spec["within_queue"] if queue is preemptor.queue else spec["reclaim"]
+    preemptor.cluster.meter.work += 3
     for grant in queue.in_victim_order() if policy != "Never" else ():
+        preemptor.cluster.meter.work += 1
         if policy != "Any" and grant.shape.priority >= ours:
             if grant.shape.priority > ours or policy != "LowerOrNewerEqualPriority":
                 return
@@ -79,6 +84,7 @@ def _sides(ours: Queue, theirs: Queue) -> tuple[list[Member], list[Member]]:
 def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
     """Choose victims as Kueue does with no fair sharing: borrowers first, and then by priority and age."""
     ours, spec = preemptor.queue, preemptor.queue.spec
+    preemptor.cluster.meter.work += 20 + len(queues) * (10 + 2 * ours.tree.root.height)
     sides = {queue: _sides(ours, queue) for queue in queues}
 
     def is_borrower(queue: Queue) -> bool:
@@ -108,16 +114,14 @@ def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
         def enough() -> bool:
             return (borrowing or ours.fits_own_quota(preemptor.request)) and preemptor.fits()
 
-        rules = {}
-        lines = [takewhile(partial(rule, queue, borrowing), _candidates(preemptor, queue)) for queue in queues]
-        with Hypothesis(preemptor.cluster) as suppose:
+        def allowed() -> Iterator[tuple[Grant, str]]:
+            lines = [takewhile(partial(rule, queue, borrowing), _candidates(preemptor, queue)) for queue in queues]
             for grant in merge(*lines, key=order):
+                preemptor.cluster.meter.work += 4 + 2 * ours.tree.root.height
                 if grant.queue and (allowed_by := rule(grant.queue, borrowing, grant)):
-                    suppose.remove([grant])
-                    rules[grant] = allowed_by
-                    if enough():
-                        return {victim: rules[victim] for victim in suppose.keep_only_needed(enough)}
-        return {}
+                    yield grant, allowed_by
+
+        return _fewest(preemptor.cluster, allowed(), enough)
 
     if not spec["borrow_within_cohort"]:
         if any(
@@ -130,21 +134,27 @@ def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
     return attempt(borrowing=True) or attempt(borrowing=False)
 
 
-def _by_shares(preemptor: Preemptor, queues: list[Queue]) -> Victims:
-    """Choose victims as Kueue does with fair sharing: from whoever has the highest share."""
+def _fewest(cluster: Cluster, candidates: Iterator[tuple[Grant, str]], is_enough: Callable[[], bool]) -> Victims:
+    """Take candidates until that is enough, and spare those that weren't needed. Each is gone before the next comes."""
     rules = {}
-    with Hypothesis(preemptor.cluster) as suppose:
-        for grant, rule in _fair_victims(preemptor, queues):
-            suppose.remove([grant])
+
+    def grants() -> Iterator[Grant]:
+        for grant, rule in candidates:
             rules[grant] = rule
-            if preemptor.fits():
-                return {victim: rules[victim] for victim in suppose.keep_only_needed(preemptor.fits)}
-    return {}
+            yield grant
+
+    with Hypothesis(cluster) as suppose:
+        needed = suppose.keep_only_needed(is_enough) if suppose.remove_until(grants(), is_enough) else []
+    return {victim: rules[victim] for victim in needed}
 
 
 def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[Grant, str]]:
-    """Victims in order. Shares are taken afresh for each, with the request as used and the earlier victims gone."""
-    ours = preemptor.queue
+    """Victims in Kueue's order under fair sharing: from whoever has the highest share.
+
+    Shares are taken afresh for each, with the request as used and the earlier victims gone.
+    """
+    ours, meter = preemptor.queue, preemptor.cluster.meter
+    meter.work += 20
     lines = {queue: _candidates(preemptor, queue) for queue in queues}
     upcoming = {queue: next(line) for queue, line in lines.items()}
     set_aside: dict[Queue, Grant] = {}  # The first of each queue that the first rule spared.
@@ -152,14 +162,17 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
         suppose.charge(ours, preemptor.request)
         reclaiming = not is_over(ours, preemptor.short)
 
+    ranking = _ShareRanking(preemptor)
+
     def take(queue: Queue) -> Grant:
+        meter.work += 10
         grant = upcoming.pop(queue)
         if following := next(lines[queue], None):
             upcoming[queue] = following
         return grant
 
     def leaves_them_no_worse_off() -> tuple[Grant, str] | None:
-        while queue := _highest_share(preemptor, ours.tree.root, upcoming):
+        while queue := ranking.highest(upcoming):
             if queue is ours or reclaiming:
                 return take(queue), "withinClusterQueue" if queue is ours else "reclaimWithinCohort"
             our_side, their_side = _sides(ours, queue)
@@ -174,7 +187,7 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
         return None
 
     def takes_from_the_better_off() -> tuple[Grant, str] | None:
-        while queue := _highest_share(preemptor, ours.tree.root, set_aside):
+        while queue := ranking.highest(set_aside):
             grant, (our_side, their_side) = set_aside.pop(queue), _sides(ours, queue)
             if share(our_side[-1]) < share(their_side[-1]):
                 return grant, "LessThanInitialShare"
@@ -188,21 +201,49 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
             if victim is None:
                 break
             yield victim
+            ranking.forget(victim[0])
 
 
-def _highest_share(preemptor: Preemptor, member: Member, firsts: dict[Queue, Grant]) -> Queue | None:
-    """The queue to take from next: at each level, the child with the highest share that still has candidates.
+class _ShareRanking:
+    """Says which queue to take a victim from next. It keeps each member's share until a victim below it is gone."""
 
-    On a tie, a cohort goes first.
-    """
-    if isinstance(member, Queue):
-        return member if member in firsts else None
-    assert isinstance(member, Cohort)
-    ours = set(preemptor.queue.lineage())
-    picks = [
-        (child, queue)
-        for child in member.children
-        if (queue := _highest_share(preemptor, child, firsts)) and (child in ours or borrows(child))
-    ]
-    picks.sort(key=lambda pick: (pick[0] is pick[1], _victim_order(preemptor, firsts[pick[1]])))
-    return max(picks, key=lambda pick: share(pick[0]))[1] if picks else None
+    def __init__(self, preemptor: Preemptor) -> None:
+        self._preemptor, self._ours = preemptor, set(preemptor.queue.lineage())
+        self._shares: dict[Member, Share | None] = {}  # None for one that can't be taken from, as it doesn't borrow.
+
+    def forget(self, victim: Grant) -> None:
+        for member in victim.queue.lineage() if victim.queue else ():
+            self._shares.pop(member, None)
+
+    def highest(self, firsts: dict[Queue, Grant]) -> Queue | None:
+        """Of the queues in `firsts`, the one reached by going down to the child with the highest share at each level.
+
+        On a tie, a cohort goes first, and then the child whose next victim does.
+        """
+        root = self._preemptor.queue.tree.root
+        picks: dict[Member, list[tuple[Member, Queue]]] = {}  # For each cohort, its children and their picks.
+        for queue in firsts:
+            if queue is root:
+                return queue
+            self._put_forward(queue, queue, picks)
+        for height in range(1, root.height + 1):
+            for cohort in [each for each in picks if each.height == height]:
+                pick = self._best(picks.pop(cohort), firsts)
+                if cohort is root:
+                    return pick
+                self._put_forward(cohort, pick, picks)
+        return None
+
+    def _put_forward(self, member: Member, pick: Queue, picks: dict[Member, list[tuple[Member, Queue]]]) -> None:
+        meter = self._preemptor.cluster.meter
+        meter.work += 1
+        if member not in self._shares:
+            meter.work += 2 + sum(map(len, member.flavors_of.values()))
+            self._shares[member] = share(member) if member in self._ours or borrows(member) else None
+        if member.parent and self._shares[member] is not None:
+            picks.setdefault(member.parent, []).append((member, pick))
+
+    def _best(self, children: list[tuple[Member, Queue]], firsts: dict[Queue, Grant]) -> Queue:
+        highest = max(self._shares[child] or NO_SHARE for child, _ in children)
+        tied = ((child, pick) for child, pick in children if self._shares[child] == highest)
+        return min(tied, key=lambda each: (each[0] is each[1], _victim_order(self._preemptor, firsts[each[1]])))[1]

@@ -101,6 +101,8 @@ def wake_parked(pass_: Pass) -> None:
     nodes = triggers.room_freed | triggers.node_changed
     if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
         round_.wake_those_that_can(cluster.waiting.parked["order"].shapes, min(causes))
+    if nodes and cluster.waiting.parked["slot"].shapes:
+        round_.wake(cluster.waiting.parked["slot"].shapes, min(nodes.values()))
     if nodes and cluster.waiting.parked["nodes"].shapes:
         agenda.room |= {node: cause for node, cause in nodes.items() if node.ready}
         agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)

@@ -14,11 +14,11 @@ from ..admission.backfill import Reservation, Reservations
 from ..admission.hypothetical import Hypothesis
 from ..cycle.head_order import Head
 from ..cycle.turns import HeldBack, Outrun, incomplete_groups_ahead, take_turns
-from ..lifecycle.groups import placement_in_group, usable_bundles
+from ..lifecycle.groups import bundles_with_room, placement_in_group, usable_bundles
 from ..placement.place import request_for_lost_bundles
 from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
-from .shortages import no_room, room_lacking, shortages
+from .shortages import NO_SLOT, no_room, room_lacking, shortages
 
 
 def obstacles(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
@@ -97,7 +97,10 @@ def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
             "workloads": [group.id],
             "selector": selector,
         }
-    elif placement_in_group(cluster, shape) is None:
+    elif bundles_with_room(cluster, shape):
+        if placement_in_group(cluster, shape) is None:
+            yield {"reason": "group", "text": NO_SLOT, "wakes": "the end of a task on one of the group's nodes"}
+    else:
         members = (cluster.workloads[member] for member in group.members or ())
         grants = (grant for member in members for grant in (member.grants or {}).values())
         inside = [grant for grant in grants if any(each and each.in_bundle in usable for each in grant.placements)]

@@ -14,9 +14,11 @@ from ..admission.hypothetical import Hypothesis
 from ..placement.affinity import affinity_failure
 from ..placement.constraints import unmatched_key, untolerated
 from ..placement.flavors import combinations, matching_by_group, uncovered
-from ..placement.place import NodeRequest, could_ever_place, lacking_on_nodes, node_request_of, place
+from ..placement.place import NodeRequest, can_place, could_ever_place, lacking_on_nodes, node_request_of
 from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
+
+NO_SLOT = "It needs a slot: the nodes that have room for it already run as many tasks at once as they can."
 
 
 def impossibility(cluster: Cluster, shape: Shape) -> str | None:
@@ -83,7 +85,7 @@ def room_lacking(cluster: Cluster, shape: Shape, flavors: dict[str, str]) -> lis
                 "selector": _labels(node_request),
             }
         ]
-    return [] if place(cluster, node_request) is not None else [no_room(cluster, node_request)]
+    return [] if can_place(cluster, node_request) else [no_room(cluster, node_request)]
 
 
 def _labels(node_request: NodeRequest) -> dict[str, list[str]]:
@@ -146,11 +148,13 @@ def _too_much_for_nodes(cluster: Cluster, node_request: NodeRequest) -> str:
     if not allowed:
         counts = ", ".join(f"{count} {why}" for why, count in _ruled_out(cluster, node_request).items())
         return f"No node can take it ({counts})." if counts else "No node has joined."
-    for bundle in node_request.bundles:
+    for bundle in node_request.distinct_bundles:
         for name, amount in bundle.items():
             largest = max(allowed, key=lambda node: node.capacity.get(name, 0))
             if (has := largest.capacity.get(name, 0)) < amount:
                 return f"It asks for {format_amount(name, amount)} {name}, but {_largest(allowed, largest, name, has)}"
+    if could_ever_place(cluster, node_request._replace(slot=None)):
+        return f"It needs {len(node_request.bundles):,} slots at once, which the nodes that it may use don't have."
     nodes = "the one node" if len(allowed) == 1 else f"the {len(allowed)} nodes"
     return f"It asks for {_asked(node_request)}, which {nodes} that it may use couldn't hold even if empty."
 
@@ -165,7 +169,7 @@ def _largest(allowed: list[Node], largest: Node, name: str, has: int) -> str:
 def _asked(node_request: NodeRequest) -> str:
     if len(node_request.bundles) == 1 and not node_request.kept:
         return format_amounts(node_request.bundles[0])
-    kinds = Counter(format_amounts(bundle) for bundle in node_request.bundles)
+    kinds = {format_amounts(node_request.bundles[numbers[0]]): len(numbers) for numbers in node_request.kinds}
     beside = f" beside its bundles on {listed(node.name for node in node_request.kept)}" if node_request.kept else ""
     return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {node_request.strategy}{beside}"
 
@@ -179,6 +183,8 @@ def no_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
         reshaping, freeing = f"a change of {name}, or its uncordoning", f"room that frees on {name}"
     if not could_ever_place(cluster, node_request):
         return {**obstacle, "text": _too_much_for_nodes(cluster, node_request), "wakes": reshaping, "never": True}
+    if can_place(cluster, node_request._replace(slot=None)):
+        return {**obstacle, "text": NO_SLOT, "wakes": "the end of a task on such a node, or a new node"}
     nodes, names = (
         list(filter(node_request.could_use, cluster.nodes.by_name.values())),
         sorted(lacking_on_nodes(cluster, node_request)),
@@ -202,8 +208,10 @@ def _ruled_out(cluster: Cluster, node_request: NodeRequest) -> dict[str, int]:
             return f"without {key}={'|'.join(node_request.selector[key])}"
         if taint := untolerated(node.taints, node_request.tolerations):
             return f"tainted {taint['key']}"
-        if not any(map(node.could_hold, node_request.bundles)):
+        if not any(map(node.could_hold, node_request.distinct_bundles)):
             return "too small"
-        return None if any(map(node.fits, node_request.bundles)) else "busy"
+        if not any(map(node.fits, node_request.distinct_bundles)):
+            return "busy"
+        return None if node.free_slots(node_request.slot) > 0 else "out of slots"
 
     return dict(Counter(filter(None, map(first_fault, cluster.nodes.by_name.values()))))

@@ -10,12 +10,13 @@ from ..admission.hypothetical import Hypothesis
 from ..passes.current import Decider, Pass
 from ..placement.constraints import unmatched_key
 from ..placement.gpus import pick_devices
-from ..placement.place import could_ever_place, place, request_for_lost_bundles
+from ..placement.place import can_place, could_ever_place, place, request_for_lost_bundles
 from .endings import abandon, return_bundles, stop, work_in
 from .launch import admit, launch, must_wait
 from .parking import park
 
 WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
+WAITS_FOR_A_SLOT = Parking("group", ("group", "slot"))  # A bundle has room for it, on a node that can run no more.
 
 
 def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
@@ -28,7 +29,7 @@ def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
         if placed := placement_in_group(pass_.cluster, shape):
             admit(decider, shape, {}, [placed])
         else:
-            park(decider, shape, WAITS_FOR_ITS_GROUP)
+            park(decider, shape, WAITS_FOR_A_SLOT if bundles_with_room(pass_.cluster, shape) else WAITS_FOR_ITS_GROUP)
         if placed and shape.queue_position:
             heapreplace(line, (shape.queue_position, shape))
         else:
@@ -42,6 +43,7 @@ def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]
         return {}
     numbers = [shape.requirements["bundle"]] if "bundle" in shape.requirements else range(len(group.placements))
     selector = shape.requirements.get("selector", {})
+    cluster.meter.work += 5 + len(numbers) * (1 + len(selector) // 8)
     return {
         number: placement
         for number in numbers
@@ -52,10 +54,15 @@ def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]
     }
 
 
+def bundles_with_room(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]:
+    usable = usable_bundles(cluster, shape).items()
+    return {number: each for number, each in usable if each.inside and each.inside.fits(shape.request)}
+
+
 def placement_in_group(cluster: Cluster, shape: Shape) -> log.LoggedPlacement | None:
-    (request,) = shape.bundles
-    usable = usable_bundles(cluster, shape)
-    fitting = [number for number, placement in usable.items() if placement.inside and placement.inside.fits(request)]
+    """The bundle with room whose node has a slot free and runs the least."""
+    request, usable = shape.request, bundles_with_room(cluster, shape)
+    fitting = [number for number, placement in usable.items() if placement.node.free_slots(shape.slot) > 0]
     if not fitting:
         return None
     number = min(fitting, key=lambda number: len(usable[number].node.grants))
@@ -121,7 +128,7 @@ def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> li
     """
 
     def placeable(group: Grant) -> bool:
-        return place(cluster, request_for_lost_bundles(cluster, group)) is not None
+        return can_place(cluster, request_for_lost_bundles(cluster, group))
 
     def stuck(group: Grant) -> bool:
         if placeable(group):

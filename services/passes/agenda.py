@@ -154,8 +154,11 @@ class Agenda:
 
     def has_room_for(self, shape: Shape) -> bool:
         """Whether a node with freed room could take a shape. If it may preempt, victims could make up the rest."""
-        preempts = self.may_preempt(shape)
-        return any(preempts or any(map(node.fits, shape.bundles)) for node in self.room)
+        if self.room and self.may_preempt(shape):
+            return True
+        bundles = [shape.bundles[numbers[0]] for numbers in shape.bundle_kinds]
+        self.cluster.meter.work += 1 + len(self.room) * len(bundles)
+        return any(any(map(node.fits, bundles)) and node.free_slots(shape.slot) > 0 for node in self.room)
 
     def may_preempt(self, shape: Shape) -> bool:
         return bool(shape.queue and shape.queue.preempts and self._victims.any_possible(shape.queue, shape.priority))

@@ -11,7 +11,7 @@ from ...projections.state.workloads import Grant, Shape
 from .agenda import Agenda
 from .triggers import Triggers
 
-RULES = 1  # Raise it with any change that could decide the same facts differently.
+RULES = 2  # Raise it with any change that could decide the same facts differently.
 ADMISSIONS_IN_PASS = 500  # A pass pauses after this many, so that nothing else waits for it.
 
 # The events about its workloads that a client is sent.

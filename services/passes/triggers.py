@@ -34,9 +34,9 @@ class Triggers:
             if None in grant.placements:  # A group with lost bundles had a reservation for them, which ends too.
                 self.order_changed.setdefault(grant.queue, cause)
         for placement in filter(None, grant.placements):
-            if placement.in_bundle is None:
+            if placement.in_bundle is None or placement.node.slots:  # Work in a group takes a slot of its node.
                 self.room_freed.setdefault(placement.node, cause)
-            else:
+            if placement.in_bundle is not None:
                 self.bundle_freed.setdefault(grant.shape.requirements["group"], cause)
 
     def leaving_line(self, workload: Workload, cause: int) -> None:

@@ -31,10 +31,18 @@ def affinity_failure(cluster: Cluster, shape: Shape) -> str | None:
     if affinity is None:
         return None
     if fault := _unusable(cluster, shape):
-        hint = "" if affinity["node"] in cluster.nodes.by_name else suggestion(affinity["node"], cluster.nodes.by_name)
-        return None if affinity["spill_on_failure"] else f"Its node {affinity['node']} {fault}.{hint}"
+        if affinity["spill_on_failure"]:
+            return None
+        hint = ""
+        if affinity["node"] not in cluster.nodes.by_name:
+            cluster.meter.work += 30 * len(cluster.nodes.by_name)
+            hint = suggestion(affinity["node"], cluster.nodes.by_name)
+        return f"Its node {affinity['node']} {fault}.{hint}"
     node = cluster.nodes.by_name[affinity["node"]]
-    if affinity["fail_on_busy"] and not (node.ready and share_out(node, shape.bundles)):
+    has_slots = node.free_slots(shape.slot) >= len(shape.bundles)
+    if affinity["fail_on_busy"] and not (
+        node.ready and has_slots and share_out(node, shape.bundles, (), cluster.meter)
+    ):
         return f"Its node {node.name} is busy, and it was told to fail then."
     return None
 
@@ -57,7 +65,7 @@ def _unusable(cluster: Cluster, shape: Shape) -> str | None:
     ]
     if taint := untolerated(node.taints, shape.requirements.get("tolerations", []) + lent):
         return f"has the taint {taint['key']}, which it doesn't tolerate"
-    if not share_out(room_of(node.capacity), shape.bundles):
+    if not share_out(room_of(node.capacity), shape.bundles, (), cluster.meter):
         has = {resource: node.capacity.get(resource, 0) for resource in shape.request}
         return f"is too small: it has {format_amounts(has)}, and {format_amounts(shape.request)} is asked"
     return None

@@ -3,9 +3,11 @@
 from collections.abc import Container, Sequence
 
 from ...events.values.amounts import GPU, MILLI, Amounts
+from ...projections.state.meter import Meter
 from ...projections.state.nodes import Room
 
 _FRACTIONS_SEARCHED = 10  # With more in one room, each takes its best fit, and none is tried elsewhere.
+_SPLIT_WORK = 20_000  # The search for a way to split fractions among one room's devices gives up after this.
 
 
 def pick_devices(room: Room, bundle: Amounts, occupied: Container[int] = ()) -> list[int]:
@@ -18,11 +20,37 @@ def pick_devices(room: Room, bundle: Amounts, occupied: Container[int] = ()) -> 
     return sorted(device for _, _, device in fitting[: gpus // share])
 
 
-def share_out(room: Room, bundles: Sequence[Amounts], occupied: Container[int] = ()) -> list[list[int]] | None:
+def share_out(
+    room: Room, bundles: Sequence[Amounts], occupied: Container[int] = (), meter: Meter | None = None
+) -> list[list[int]] | None:
     """The devices of each bundle, or None if the room can't hold them all together."""
-    left = Room(dict(room.free), dict(room.devices))
+    left, meter = room.copy(), meter or Meter()
     devices: list[list[int]] = [[] for _ in bundles]
     fractions: list[int] = []
+    meter.work += len(bundles) * (2 + len(room.devices) // 4)
+    give_up_at = meter.work + _SPLIT_WORK
+
+    def split(numbers: list[int]) -> bool:
+        """Give each fraction a device, trying every way. Devices with equal room left are one way."""
+        if not numbers:
+            return True
+        meter.work += 3 + len(left.devices) // 3
+        state = len(numbers), *sorted(left.devices.values())
+        if state in dead_ends or (dead_ends and meter.work > give_up_at):
+            return False
+        share, tried = bundles[numbers[0]][GPU], set()
+        for _, free, device in sorted((device in occupied, free, device) for device, free in left.devices.items()):
+            if free >= share and free not in tried:
+                tried.add(free)
+                left.devices[device] -= share
+                if split(numbers[1:]):
+                    devices[numbers[0]] = [device]
+                    return True
+                left.devices[device] += share
+        dead_ends.add(state)
+        return False
+
+    dead_ends: set[tuple[int, ...]] = set()
     for number in sorted(range(len(bundles)), key=lambda number: -bundles[number].get(GPU, 0)):
         bundle = bundles[number]
         if not left.fits(bundle):
@@ -30,28 +58,9 @@ def share_out(room: Room, bundles: Sequence[Amounts], occupied: Container[int] =
         if 0 < bundle.get(GPU, 0) < MILLI and len(fractions) < _FRACTIONS_SEARCHED:
             fractions.append(number)
             left.take(bundle, ())
-            if len(fractions) == _FRACTIONS_SEARCHED and not _split(left, bundles, fractions, devices, occupied):
+            if len(fractions) == _FRACTIONS_SEARCHED and not split(fractions):
                 return None
         else:
             devices[number] = pick_devices(left, bundle, occupied)
             left.take(bundle, devices[number])
-    searched = len(fractions) == _FRACTIONS_SEARCHED
-    return devices if searched or _split(left, bundles, fractions, devices, occupied) else None
-
-
-def _split(
-    room: Room, bundles: Sequence[Amounts], numbers: list[int], devices: list[list[int]], occupied: Container[int]
-) -> bool:
-    """Give each fraction a device, trying every way. Devices with equal room left are one way."""
-    if not numbers:
-        return True
-    share, tried = bundles[numbers[0]][GPU], set()
-    for _, left, device in sorted((device in occupied, left, device) for device, left in room.devices.items()):
-        if left >= share and left not in tried:
-            tried.add(left)
-            room.devices[device] -= share
-            if _split(room, bundles, numbers[1:], devices, occupied):
-                devices[numbers[0]] = [device]
-                return True
-            room.devices[device] += share
-    return False
+    return devices if len(fractions) == _FRACTIONS_SEARCHED or split(fractions) else None

@@ -8,16 +8,17 @@ import orjson
 
 from ...events.log import LoggedPlacement, Spread
 from ...events.quota_specs import Toleration
-from ...events.values.amounts import GPU, MILLI, Amounts
+from ...events.values.amounts import GPU, MILLI, Amounts, kinds_of
 from ...projections.state.cluster import Cluster
-from ...projections.state.nodes import Node, Room, room_of
+from ...projections.state.nodes import Node, Room, SlotKind, room_of
 from ...projections.state.workloads import Grant, Shape
 from .affinity import preference
 from .constraints import Selector, unmatched_key, untolerated
 from .gpus import pick_devices, share_out
-from .multi_bundle import search
+from .multi_bundle import FEW_BUNDLES, Loads, Packing
 
-_CACHED_ASKS = 10_000
+_CACHED_ANSWERS = 10_000
+_SLOT = " slot"  # Stands for a slot among the resources of a search. No real one has a space in its name.
 
 
 class ProposedPlacement(NamedTuple):
@@ -32,6 +33,8 @@ class NodeRequest(NamedTuple):
     """What is asked of the nodes."""
 
     bundles: Sequence[Amounts]
+    kinds: Sequence[list[int]]  # The numbers of the bundles, with equal ones together.
+    slot: SlotKind | None  # What each bundle takes beside its resources.
     strategy: Spread
     selector: Selector
     tolerations: Sequence[Toleration]
@@ -39,6 +42,26 @@ class NodeRequest(NamedTuple):
     pinned: bool = False  # No node but the preferred one will do.
     kept: Sequence[Node] = ()  # Where the group's other bundles are.
     only_if: Callable[[Node], bool] | None = None
+
+    @property
+    def distinct_bundles(self) -> list[Amounts]:
+        return [self.bundles[numbers[0]] for numbers in self.kinds]
+
+    @property
+    def is_one_bundle(self) -> bool:
+        return len(self.bundles) == 1 and not self.kept
+
+    @property
+    def work_per_node(self) -> int:
+        """What it costs to check whether a node is allowed."""
+        return 1 + (len(self.selector) + len(self.tolerations)) // 8
+
+    def with_bundles(self, bundles: Sequence[Amounts]) -> "NodeRequest":
+        return self._replace(bundles=bundles, kinds=kinds_of(bundles))
+
+    def takes_now(self, node: Node) -> bool:
+        """Whether the node is allowed, and has a slot free."""
+        return node.free_slots(self.slot) > 0 and self.allows(node)
 
     def allows(self, node: Node) -> bool:
         if (self.pinned and node is not self.preferred) or (self.only_if and not self.only_if(node)):
@@ -49,7 +72,7 @@ class NodeRequest(NamedTuple):
 
     def could_use(self, node: Node) -> bool:
         """Whether it could hold one of the bundles, if it were empty."""
-        return node.ready and self.allows(node) and any(map(node.could_hold, self.bundles))
+        return node.ready and self.allows(node) and any(map(node.could_hold, self.distinct_bundles))
 
 
 def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) -> NodeRequest:
@@ -63,103 +86,143 @@ def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) 
             for key, value in flavor["labels"].items():
                 selector = {**selector, key: [value] if value in selector.get(key, [value]) else []}
     preferred, pinned = preference(cluster, shape) if "affinity" in requirements else (None, False)
-    return NodeRequest(shape.bundles, requirements.get("strategy", "PACK"), selector, tolerations, preferred, pinned)
+    strategy = requirements.get("strategy", "PACK")
+    return NodeRequest(
+        shape.bundles, shape.bundle_kinds, shape.slot, strategy, selector, tolerations, preferred, pinned
+    )
 
 
-def place(cluster: Cluster, node_request: NodeRequest) -> list[ProposedPlacement] | None:
-    """A placement for each bundle, in the room that is free now."""
-    node = node_request.preferred
-    proposals = _arrange(node_request, [node], [node]) if node and node.ready and node_request.allows(node) else None
-    if proposals or node_request.pinned:
-        return proposals
-    if len(node_request.bundles) == 1 and not node_request.kept:
+def place(cluster: Cluster, node_request: NodeRequest, best: bool = True) -> list[ProposedPlacement] | None:
+    """A placement for each bundle, in the room that is free now. Without `best`, many bundles get the first found."""
+    if node_request.is_one_bundle:
         node = _best_node(cluster, node_request)
         return [ProposedPlacement(node, pick_devices(node, node_request.bundles[0], node.occupied))] if node else None
-    nodes = _candidates(cluster, node_request)
-    return _arrange(node_request, nodes, nodes)
+    if not (found := _search(cluster, node_request, best or len(node_request.bundles) <= FEW_BUNDLES)):
+        return None
+    nodes, loads = found
+    proposals: dict[int, ProposedPlacement] = {}
+    for room, numbers in loads.items():
+        node, bundles = nodes[room], [node_request.bundles[number] for number in numbers]
+        devices: list[list[int]] | None = [[] for _ in bundles]
+        if any(GPU in bundle for bundle in bundles):
+            devices = share_out(node, bundles, node.occupied, cluster.meter) or share_out(node, bundles)
+        assert devices is not None
+        proposals.update((number, ProposedPlacement(node, own)) for number, own in zip(numbers, devices, strict=True))
+    cluster.meter.work += len(proposals)
+    return [proposals[number] for number in range(len(proposals))]
+
+
+def can_place(cluster: Cluster, node_request: NodeRequest) -> bool:
+    """Whether `place` would find a placement. That is far cheaper to say than which is the best."""
+    if node_request.is_one_bundle:
+        return _best_node(cluster, node_request) is not None
+    return _search(cluster, node_request, best=False) is not None
 
 
 def could_ever_place(cluster: Cluster, node_request: NodeRequest) -> bool:
     """Whether the ready nodes could hold it, if they were empty."""
     if node_request.pinned:
-        return bool(
-            node_request.preferred
-            and node_request.preferred.ready
-            and _fits_empty(node_request, [node_request.preferred])
-        )
-    known = cluster.nodes.could_hold
+        return _fits_empty(cluster, node_request, [node_request.preferred] if node_request.preferred else [])
+    known, meter = cluster.nodes.could_hold, cluster.meter
     key = orjson.dumps(
         [
-            node_request.bundles,
+            node_request.distinct_bundles,
+            [*map(len, node_request.kinds)],
+            node_request.slot,
             node_request.strategy,
             node_request.selector,
             node_request.tolerations,
             [node.name for node in node_request.kept],
         ]
     )
+    work_before = meter.work
     if key not in known:
-        if len(known) > _CACHED_ASKS:
+        if len(known) > _CACHED_ANSWERS:
             known.clear()
-        known[key] = _fits_empty(node_request, (node for node in cluster.nodes.by_name.values() if node.ready))
-    return known[key]
+        known[key] = _fits_empty(cluster, node_request, cluster.nodes.by_name.values()), meter.work - work_before
+    fits, work = known[key]
+    meter.work = work_before + work + len(key) // 200
+    return fits
 
 
-def _fits_empty(node_request: NodeRequest, nodes: Iterable[Node]) -> bool:
-    usable = (node for node in nodes if node_request.allows(node) and any(map(node.could_hold, node_request.bundles)))
-    if len(node_request.bundles) == 1 and not node_request.kept:
-        return any(usable)
-    listed = list(usable)
-    return _arrange(node_request, listed, [room_of(node.capacity) for node in listed]) is not None
+def _fits_empty(cluster: Cluster, node_request: NodeRequest, nodes: Iterable[Node]) -> bool:
+    usable, work = [], node_request.work_per_node + len(node_request.kinds)
+    for node in nodes:
+        cluster.meter.work += work
+        if node_request.could_use(node) and node.free_slots(node_request.slot, if_empty=True):
+            if node_request.is_one_bundle:
+                return True
+            usable.append(node)
+    return _pack(cluster, node_request, usable, best=False, if_empty=True) is not None
 
 
-def _arrange(node_request: NodeRequest, nodes: Sequence[Node], rooms: Sequence[Room]) -> list[ProposedPlacement] | None:
-    kept = {number for number, node in enumerate(nodes) if node in node_request.kept}
-    if node_request.strategy == "STRICT_PACK" and node_request.kept and not kept:
+def _search(cluster: Cluster, node_request: NodeRequest, best: bool) -> tuple[list[Node], Loads] | None:
+    """Nodes for several bundles, and the bundles on each. The preferred node is tried alone first."""
+    node = node_request.preferred
+    if node and node.ready and node_request.allows(node) and (loads := _pack(cluster, node_request, [node], best)):
+        return [node], loads
+    nodes = [] if node_request.pinned else _candidates(cluster, node_request)
+    return (nodes, loads) if (loads := _pack(cluster, node_request, nodes, best)) else None
+
+
+def _pack(
+    cluster: Cluster, node_request: NodeRequest, nodes: Sequence[Node], best: bool, if_empty: bool = False
+) -> Loads | None:
+    kept_nodes, bundles = set(node_request.kept), node_request.bundles
+    kept = {number for number, node in enumerate(nodes) if node in kept_nodes}
+    if not nodes or (node_request.strategy == "STRICT_PACK" and kept_nodes and not kept):
         return None
-    loads = search(node_request.bundles, rooms, node_request.strategy, kept)
-    if loads is None:
-        return None
-    proposals: dict[int, ProposedPlacement] = {}
-    for room, numbers in loads.items():
-        bundles = [node_request.bundles[number] for number in numbers]
-        if rooms[room].devices:
-            devices = share_out(rooms[room], bundles, nodes[room].occupied) or share_out(rooms[room], bundles)
-        else:
-            devices = [[] for _ in bundles]
-        assert devices is not None
-        proposals.update(
-            (number, ProposedPlacement(nodes[room], own)) for number, own in zip(numbers, devices, strict=True)
-        )
-    return [proposals[number] for number in range(len(node_request.bundles))]
-
-
-def _alike_that_fit(cluster: Cluster, node_request: NodeRequest, bundle: Amounts) -> Iterator[Iterator[Node]]:
-    by_number = cluster.nodes.by_number
-    for numbers in cluster.nodes.alike_with_some_of(bundle):
-        if by_number[numbers[0]].fits(bundle):
-            yield filter(node_request.allows, map(by_number.__getitem__, numbers))
+    rooms = [room_of(node.capacity) if if_empty else node for node in nodes]
+    slots = [min(len(bundles), node.free_slots(node_request.slot, if_empty)) for node in nodes]
+    if min(slots) < len(bundles):  # Slots may run out, so they are packed as one more resource.
+        rooms = [Room(room.free | {_SLOT: int(free)}, room.devices) for room, free in zip(rooms, slots, strict=True)]
+        bundles = [bundle | {_SLOT: 1} for bundle in bundles]
+        cluster.meter.work += len(bundles) // 4
+    cluster.meter.work += 2 * len(nodes)
+    return Packing(bundles, node_request.kinds, rooms, kept, cluster.meter).solve(node_request.strategy, best)
 
 
 def _candidates(cluster: Cluster, node_request: NodeRequest) -> list[Node]:
     """The nodes that fit any bundle, best first. Of nodes that are alike, no more are taken than there are bundles."""
+    bundles, most = node_request.distinct_bundles, len(node_request.bundles) + len(node_request.kept)
     nodes = {node for node in node_request.kept if node.ready and node_request.allows(node)}
-    for bundle in {tuple(bundle.items()): bundle for bundle in node_request.bundles}.values():
-        for alike in _alike_that_fit(cluster, node_request, bundle):
-            nodes.update(islice(alike, len(node_request.bundles) + len(node_request.kept)))
-    wants_gpus = any(GPU in bundle for bundle in node_request.bundles)
+    for alike in _alike_that_fit(cluster, node_request, bundles):
+        nodes.update(islice(alike, most))
+    wants_gpus = any(GPU in bundle for bundle in bundles)
     return sorted(
         nodes, key=lambda node: (node.exiting > 0, bool(node.occupied if wants_gpus else node.devices), node.number)
     )
 
 
+def _alike_that_fit(cluster: Cluster, node_request: NodeRequest, bundles: list[Amounts]) -> Iterator[Iterator[Node]]:
+    """For each set of nodes with equal room, if that fits any of the bundles, those of them that take the work."""
+    by_number, meter, work = cluster.nodes.by_number, cluster.meter, node_request.work_per_node
+
+    def those_that_take_it(numbers: list[int]) -> Iterator[Node]:
+        for number in numbers:
+            meter.work += work
+            if node_request.takes_now(node := by_number[number]):
+                yield node
+
+    sets = cluster.nodes.alike_with_some_of(bundles[0] if len(bundles) == 1 else {})
+    meter.work += 3 + len(sets) * len(bundles)
+    return (those_that_take_it(numbers) for numbers in sets if any(map(by_number[numbers[0]].fits, bundles)))
+
+
 def _best_node(cluster: Cluster, node_request: NodeRequest) -> Node | None:
-    bundle = node_request.bundles[0]
+    bundle, node = node_request.bundles[0], node_request.preferred
+    if node and node.ready and node_request.takes_now(node) and node.fits(bundle):
+        return node
+    if node_request.pinned:
+        return None
     if not bundle:
-        allowed = (node for node in cluster.nodes.by_name.values() if node.ready and node_request.allows(node))
+        cluster.meter.work += len(cluster.nodes.by_name) * node_request.work_per_node
+        allowed = (node for node in cluster.nodes.by_name.values() if node.ready and node_request.takes_now(node))
         return min(allowed, key=lambda node: node.zero_resource_grants, default=None)
-    firsts = [node for alike in _alike_that_fit(cluster, node_request, bundle) if (node := next(alike, None))]
+    firsts = [node for alike in _alike_that_fit(cluster, node_request, [bundle]) if (node := next(alike, None))]
     if len(firsts) < 2:
         return firsts[0] if firsts else None
+    cluster.meter.work += sum(2 + len(node.devices) // 4 for node in firsts)
     demand = cluster.gpu_demand
     per_gpu = [(name, demand[name] / demand[GPU]) for name in ("cpu", "memory") if name in demand]
     return min(firsts, key=lambda node: _cost(node, bundle, per_gpu))
@@ -185,18 +248,20 @@ def _cost(node: Node, bundle: Amounts, per_gpu: list[tuple[str, float]]) -> tupl
 
 def lacking_on_nodes(cluster: Cluster, node_request: NodeRequest) -> set[str]:
     """The resources that alone keep it off the nodes, or all that it asks for if it is only their mix."""
-    if place(cluster, node_request) is not None:
+    if can_place(cluster, node_request):
         return set()
-    names = {name for bundle in node_request.bundles for name in bundle}
+    names = {name for bundle in node_request.distinct_bundles for name in bundle}
 
     def has_room_for(name: str) -> bool:
         bundles = [{name: bundle[name]} if name in bundle else {} for bundle in node_request.bundles]
-        return place(cluster, node_request._replace(bundles=bundles, only_if=node_request.could_use)) is not None
+        cluster.meter.work += len(bundles)
+        return can_place(cluster, node_request.with_bundles(bundles)._replace(only_if=node_request.could_use))
 
     return names if len(names) == 1 else {name for name in names if not has_room_for(name)} or names
 
 
 def request_for_lost_bundles(cluster: Cluster, grant: Grant) -> NodeRequest:
     bundles = [grant.shape.bundles[number] for number in grant.lost_bundles()]
+    cluster.meter.work += len(grant.placements)
     kept = list({placement.node: None for placement in grant.placements if placement})
-    return node_request_of(cluster, grant.shape, grant.flavors)._replace(bundles=bundles, kept=kept)
+    return node_request_of(cluster, grant.shape, grant.flavors).with_bundles(bundles)._replace(kept=kept)

@@ -28,7 +28,7 @@ def overdrafts(cluster: Cluster, grant_id: GrantId) -> Iterator[str]:
             *(placement.room.free[name] for name in placement.bundle),
             *(placement.room.devices[gpu] for gpu in placement.devices),
         ]
-        if min(left, default=0) < 0:
+        if min([*left, placement.node.free_slots(grant.shape.slot)]) < 0:
             yield f"Grant {grant.id} overcommits the node {placement.node.name}."
 
 
