@@ -214,6 +214,15 @@ class CohortRequeued(Envelope):
     clears_shields: NotRequired[bool]  # Work that was preempted since the last outside event can be a victim again.
 
 
+class PostponedEndings(TypedDict):
+    """Workloads that must end because of the fact `cause`, and that its pass didn't get to."""
+
+    workloads: list[WorkloadId]
+    outcome: Outcome
+    reason: str
+    cause: int
+
+
 class PassPaused(Envelope):
     """A long pass is cut, so that nothing else waits for it. The next one goes on with what was awake."""
 
@@ -221,6 +230,9 @@ class PassPaused(Envelope):
     workloads: list[WorkloadId]  # The first of each shape.
     queues: list[str]
     nodes: list[str]  # Those with freed room.
+    all_woken: NotRequired[bool]  # `workloads` has every shape that is still to be tried, so the queues wake no more.
+    gangs: NotRequired[list[GrantId]]  # Prepared, and yet to be committed.
+    endings: NotRequired[list[PostponedEndings]]  # They add to those of earlier pauses.
 
 
 class LoggedPlacement(TypedDict):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import assert_never
 
 from ...events.log import Event
-from ..state.cluster import Cluster, Pause
+from ..state.cluster import Cluster
 from . import grants, nodes, quotas, workloads
 
 
@@ -58,9 +58,7 @@ def apply(cluster: Cluster, event: Event) -> None:
         case "deadline.reached":
             grants.deadline_reached(cluster, event)
         case "pass.paused":
-            cluster.paused = Pause(
-                cluster.seq, tuple(event["workloads"]), tuple(event["queues"]), tuple(event["nodes"])
-            )
+            workloads.pass_paused(cluster, event)
         case "node.joined":
             nodes.node_joined(cluster, event)
         case "node.capacity_changed":

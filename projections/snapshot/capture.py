@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...events.log import Wake
-from ..state.cluster import Cluster
+from ..state.cluster import Cluster, Pause
 from ..state.nodes import Node
 from ..state.parked import ParkedShapes
 from ..state.quota_book import QuotaBook
@@ -20,7 +20,7 @@ def capture(cluster: Cluster) -> schema.Tables:
     shape_rows = {shape: row for row, shape in enumerate(cluster.shapes.values())}
     return schema.Tables(
         cluster=[_cluster(cluster)],
-        pause=[schema.StoredPause(pause.seq, [*pause.workloads], [*pause.queues], [*pause.nodes])] if pause else [],
+        pause=[_pause(pause)] if pause else [],
         quotas=[_quotas(book)],
         queues=(_queue(book, queue) for queue in book.queues.values()),
         nodes=_nodes(cluster),
@@ -31,6 +31,9 @@ def capture(cluster: Cluster) -> schema.Tables:
         grants=(_grant(grant, shape_rows) for grant in cluster.grants.values()),
         placements=_placements(cluster),
         order=[_order(cluster, shape_rows)],
+        doomed=(
+            schema.StoredDoom(each, doom.outcome, doom.reason, doom.cause) for each, doom in cluster.doomed.items()
+        ),
     )
 
 
@@ -42,6 +45,12 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         latest_by_name=cluster.names,
         spent_keys=dict(cluster.spent_keys),
         gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
+    )
+
+
+def _pause(pause: Pause) -> schema.StoredPause:
+    return schema.StoredPause(
+        pause.seq, [*pause.workloads], [*pause.queues], [*pause.nodes], pause.all_woken, pause.gangs
     )
 
 

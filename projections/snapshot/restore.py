@@ -9,7 +9,7 @@ from ...events.log import Wake
 from ...events.values.amounts import GPU, MILLI
 from ..fold.grants import count_as_exiting, set_deadline
 from ..fold.workloads import add_workload
-from ..state.cluster import Cluster, Ended, Pause
+from ..state.cluster import Cluster, Doom, Ended, Pause
 from ..state.node_index import Nodes
 from ..state.nodes import Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
@@ -53,7 +53,9 @@ def _cluster(tables: schema.Tables) -> Cluster:
     cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
     cluster.ended.update((ending.id, Ended(ending.name, ending.outcome)) for ending in tables.endings)
     for pause in tables.pause:
-        cluster.paused = Pause(pause.seq, tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes))
+        to_try = tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes)
+        cluster.paused = Pause(pause.seq, *to_try, pause.all_woken, tuple(pause.gangs))
+    cluster.doomed.update((each.workload, Doom(each.outcome, each.reason, each.cause)) for each in tables.doomed)
     return cluster
 
 

@@ -38,6 +38,17 @@ class StoredPause(NamedTuple):
     workloads: list[WorkloadId]
     queues: list[str]
     nodes: list[str]
+    all_woken: bool = False
+    gangs: Sequence[GrantId] = ()
+
+
+class StoredDoom(NamedTuple):
+    """A workload that is to end, and that no pass has got to."""
+
+    workload: WorkloadId
+    outcome: Outcome
+    reason: str
+    cause: int
 
 
 class StoredQuotas(NamedTuple):
@@ -190,3 +201,4 @@ class Tables(NamedTuple):
     grants: Iterable[StoredGrant]
     placements: Iterable[StoredPlacement]
     order: Iterable[StoredOrder]  # One row.
+    doomed: Iterable[StoredDoom] = ()

@@ -34,6 +34,16 @@ class Pause(NamedTuple):
     workloads: tuple[WorkloadId, ...]
     queues: tuple[str, ...]
     nodes: tuple[str, ...]
+    all_woken: bool
+    gangs: tuple[GrantId, ...]
+
+
+class Doom(NamedTuple):
+    """How a workload is to end, once a pass gets to it."""
+
+    outcome: Outcome
+    reason: str
+    cause: int
 
 
 class Cluster:
@@ -42,6 +52,7 @@ class Cluster:
         self.now = 0.0  # and that event's time.
         self.rules = 0  # The version of the rules that the current term decides by.
         self.paused: Pause | None = None
+        self.doomed: OrderedDict[WorkloadId, Doom] = OrderedDict()  # No cycle runs until these have ended.
         self.nodes = Nodes()
         self.quotas = QuotaBook()
         self.workloads: dict[WorkloadId, Workload] = {}  # Those that haven't ended.

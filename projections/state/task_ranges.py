@@ -1,7 +1,8 @@
 """The task indexes that a workload still has to start, kept as ranges so that a large array is small."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 
 ONE_TASK = [range(1)]  # What a workload that is no array has to start.
 
@@ -20,6 +21,20 @@ class TaskRanges(list[range]):
     def holds(self, index: int) -> bool:
         return any(index in span for span in reversed(self))
 
+    def among(self, indexes: Iterable[int]) -> Iterator[int]:
+        """Those of the indexes that are here."""
+        return chain.from_iterable(found for _, found in self._find(indexes))
+
+    def _find(self, indexes: Iterable[int]) -> Iterator[tuple[int, list[int]]]:
+        """The position of each range that has some of the indexes, with those in rising order."""
+        if rising := sorted(set(indexes)):
+            lowest, highest = rising[0], rising[-1]
+            for position in [at for at, span in enumerate(self) if span.start <= highest and lowest < span.stop]:
+                span = self[position]
+                near = rising[bisect_left(rising, span.start) : bisect_left(rising, span.stop)]
+                if found := [index for index in near if index in span]:
+                    yield position, found
+
     def put_in_front(self, indexes: Iterable[int]) -> None:
         for index in sorted(indexes, reverse=True):
             if self and self[-1].start == index + 1 and self[-1].step == 1:
@@ -34,14 +49,16 @@ class TaskRanges(list[range]):
         if self and indexes == [*self[-1][: len(indexes)]]:
             self[-1] = self[-1][len(indexes) :]
             return len(indexes)
-        taken = 0
-        for index in indexes:
-            slot = next((slot for slot in reversed(range(len(self))) if index in self[slot]), None)
-            if slot is not None:
-                self._cut(slot, self[slot].index(index), 1)
-                taken += 1
-        return taken
+        cuts = dict(self._find(indexes))
+        if cuts:
+            first, last = min(cuts), max(cuts)
+            self[first : last + 1] = chain.from_iterable(
+                reversed(_without(self[at], cuts[at])) if at in cuts else (self[at],) for at in range(first, last + 1)
+            )
+        return sum(map(len, cuts.values()))
 
-    def _cut(self, slot: int, offset: int, length: int) -> None:
-        span = self[slot]
-        self[slot : slot + 1] = filter(None, (span[offset + length :], span[:offset]))
+
+def _without(span: range, rising: list[int]) -> list[range]:
+    """The pieces that are left of a range when these of its indexes are cut out."""
+    offsets = [-1, *map(span.index, rising), len(span)]
+    return [span[before + 1 : after] for before, after in pairwise(offsets) if after > before + 1]

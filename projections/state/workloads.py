@@ -144,6 +144,10 @@ class Shape:
             self.slot = "zero_resource_tasks" if self.bundles == [{}] and self.kind != "actor" else "tasks"
 
     @property
+    def distinct_bundles(self) -> list[Amounts]:
+        return [self.bundles[numbers[0]] for numbers in self.bundle_kinds]
+
+    @property
     def on_nodes(self) -> bool:
         return self.kind != "external"
 
@@ -224,8 +228,8 @@ class Workload:
             yield from grant.indexes_by_workload("granted", "started").get(self.id, ())
 
     def unfinished_among(self, indexes: Iterable[int]) -> set[int]:
-        granted = set(self.granted_indexes())
-        return {index for index in indexes if index in granted or self.unstarted.holds(index)}
+        asked = set(indexes)
+        return asked.intersection(self.granted_indexes()).union(self.unstarted.among(asked))
 
     def never_started_among(self, indexes: Iterable[int]) -> set[int]:
         """Those that are sure not to have begun. Of a task that a node was told to start, only that node knows."""

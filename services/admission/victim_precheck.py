@@ -1,10 +1,20 @@
-"""A quick test of whether there can be any victim, which saves trying the parked shapes that have none."""
+"""Quick tests of what preemption could free, which save trying the parked shapes that it can't help."""
 
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection
+from itertools import takewhile
 from math import inf
 
+from ...events.values.amounts import Amounts
 from ...projections.state.cluster import Cluster
-from ...projections.state.workloads import Queue, Tree
+from ...projections.state.nodes import Node
+from ...projections.state.quotas import FlavorResource
+from ...projections.state.workloads import Grant, Queue, Shape, Tree
+from ..placement.constraints import Selector, unmatched_key
 from .fair_share import borrows
+
+_REACH_WORK = 30_000  # After this much, a shape with yet other victims is taken to be within reach.
 
 
 class VictimPrecheck:
@@ -15,18 +25,95 @@ class VictimPrecheck:
         self._borrowers: dict[Tree, list[Queue]] = {}
 
     def any_possible(self, queue: Queue, priority: int) -> bool:
-        if self._seq != self._cluster.seq:
-            self._seq, self._borrowers = self._cluster.seq, {}
+        self._cluster.meter.work += 2
         if (policy := queue.spec["within_queue"]) != "Never":
             lowest = _lowest_priority(queue)
             if lowest < priority or (lowest == priority and policy == "LowerOrNewerEqualPriority"):
                 return True
         if (reclaim := queue.spec["reclaim"]) == "Never":
             return False
-        if queue.tree not in self._borrowers:
-            self._borrowers[queue.tree] = list(filter(borrows, queue.tree.queues))
-        others = (each for each in self._borrowers[queue.tree] if each is not queue)
+        others = (each for each in self._borrowers_in(queue.tree) if each is not queue)
         return any(reclaim == "Any" or _lowest_priority(other) < priority for other in others)
+
+    def _borrowers_in(self, tree: Tree) -> list[Queue]:
+        if self._seq != self._cluster.seq:
+            self._seq, self._borrowers = self._cluster.seq, {}
+        if tree not in self._borrowers:
+            self._cluster.meter.work += len(tree.queues)
+            self._borrowers[tree] = list(filter(borrows, tree.queues))
+        return self._borrowers[tree]
+
+    def within_reach(self, queue: Queue, shapes: Collection[Shape]) -> list[Shape]:
+        """Those of a queue's shapes that ask for no more than would be free with all their possible victims gone."""
+        spec, highest = queue.spec, max([shape.priority for shape in shapes])
+        takes_equals = spec["within_queue"] == "LowerOrNewerEqualPriority"
+        own = _below(queue, highest + takes_equals) if spec["within_queue"] != "Never" else []
+        borrowers = self._borrowers_in(queue.tree) if spec["reclaim"] != "Never" else []
+        takes_any = inf if spec["reclaim"] == "Any" else 0
+        foreign = [grant for other in borrowers if other is not queue for grant in _below(other, highest + takes_any)]
+        own.sort(key=_rank)
+        foreign.sort(key=_rank)
+        own_ranks, foreign_priorities = [*map(_rank, own)], [grant.shape.priority for grant in foreign]
+        self._cluster.meter.work += 2 * (len(own) + len(foreign) + len(shapes))
+
+        reaches: dict[tuple[int, int, str], _Reach] = {}  # By the numbers of own and foreign victims, and the selector.
+        found, give_up_at = [], self._cluster.meter.work + _REACH_WORK
+        for shape in shapes:
+            selector = shape.requirements.get("selector")
+            age = -shape.waiting.first().submitted if takes_equals else -inf
+            owns = bisect_left(own_ranks, (shape.priority, age))
+            others = bisect_left(foreign_priorities, shape.priority + takes_any)
+            key = owns, others, str(selector) if selector else ""
+            if key not in reaches and self._cluster.meter.work < give_up_at:
+                reaches[key] = _Reach(self._cluster, queue, own[:owns] + foreign[:others], selector or {})
+            if key not in reaches or reaches[key].covers(shape):
+                found.append(shape)
+        return found
+
+
+class _Reach:
+    """The most of each resource that a queue's work could have if some victims were gone. It may say too much."""
+
+    def __init__(self, cluster: Cluster, queue: Queue, victims: list[Grant], selector: Selector) -> None:
+        freed_quota: Counter[FlavorResource] = Counter()
+        rooms: dict[Node, Counter[str]] = {}
+        for node in cluster.nodes.by_name.values():
+            if node.ready and unmatched_key(selector, node.labels) is None:
+                rooms[node] = Counter(node.free)
+        for victim in victims:
+            freed_quota.update(victim.charge)
+            for placement in victim.placements:
+                if placement and placement.node in rooms:
+                    rooms[placement.node].update(placement.bundle)
+        cluster.meter.work += 4 * len(cluster.nodes.by_name) + sum(2 + 2 * len(each.placements) for each in victims)
+        self._quota = {
+            resource: max(
+                (queue.free((each, resource)) + freed_quota[each, resource] for each in group["flavors"]), default=0
+            )
+            for resource, group in queue.group_of.items()
+        }
+        self._on_one_node: Amounts = {}
+        self._on_all_nodes: Amounts = {}
+        for room in rooms.values():
+            for resource, amount in room.items():
+                self._on_one_node[resource] = max(amount, self._on_one_node.get(resource, 0))
+                self._on_all_nodes[resource] = max(amount, 0) + self._on_all_nodes.get(resource, 0)
+
+    def covers(self, shape: Shape) -> bool:
+        room = self._on_one_node if len(shape.bundles) == 1 else self._on_all_nodes
+        for resource, amount in shape.request.items():
+            if amount > self._quota.get(resource, amount) or (amount > room.get(resource, 0) and shape.on_nodes):
+                return False
+        return True
+
+
+def _below(queue: Queue, priority: float) -> list[Grant]:
+    return list(takewhile(lambda grant: grant.shape.priority < priority, queue.in_victim_order()))
+
+
+def _rank(grant: Grant) -> tuple[int, float]:
+    """A sort key, by which the grants that a workload may preempt in its own queue come before all others."""
+    return grant.shape.priority, -int(grant.workload)
 
 
 def _lowest_priority(queue: Queue) -> float:

@@ -2,13 +2,14 @@
 
 from typing import assert_never
 
+from ...events import log
 from ...projections.state.parked import Parking
 from ..admission.assess import Blocked, Fits
 from ..admission.backfill import Reservations
 from ..admission.hypothetical import Hypothesis
-from ..lifecycle.endings import stop
+from ..lifecycle.endings import end_the_doomed, postponed_endings, stop
 from ..lifecycle.groups import replace_lost_bundles
-from ..lifecycle.launch import admit, launch_those_that_waited
+from ..lifecycle.launch import admit, commit_postponed_gangs, launch_those_that_waited
 from ..lifecycle.leases import extend_leases
 from ..lifecycle.parking import park
 from ..passes.current import Decider, Pass
@@ -23,26 +24,37 @@ def schedule(pass_: Pass) -> None:
     """Run cycles until every waiting shape is admitted or parked, or the pass is full."""
     agenda, decider = pass_.agenda, pass_.because_of(pass_.last_fact)
     reservations, skipped_turns = Reservations(pass_.cluster, pass_.now), SkippedTurns(pass_)
-    while True:
+    pass_.begin_scheduling()
+    if pass_.has_postponed:
+        end_the_doomed(pass_)
+        commit_postponed_gangs(decider)
+    while not (pass_.doomed or pass_.cluster.doomed):  # Or work that is to end could be admitted.
         if pass_.triggers or agenda.unoffered:
             replace_lost_bundles(pass_)
             wake_parked(pass_)
         if agenda.unsorted:
             sort_the_woken(pass_)
-        if pass_.is_full:  # Only between cycles, or the last queues would lose their turn.
-            return _pause(decider)
+        if pass_.is_full:
+            break
+        if not (pass_.turns or pass_.has_moved_work):  # Waking many shapes must leave a budget for trying them.
+            pass_.renew_budget()
         if heads := next_heads(pass_, skipped_turns):
             _cycle(pass_, reservations, heads)
-        elif not (pass_.triggers or agenda.unsorted or agenda.unoffered or wake_after_admissions(pass_)):
+        elif not (
+            pass_.triggers or agenda.unsorted or agenda.unoffered or agenda.queues or wake_after_admissions(pass_)
+        ):
             launch_those_that_waited(decider)
             extend_leases(decider)
+            if pass_.has_postponed:
+                break
             if not pass_.triggers:
-                return None
+                return
+    _pause(decider)
 
 
 def _cycle(pass_: Pass, reservations: Reservations, heads: list[Head]) -> None:
-    """Give each queue's head one turn."""
-    outrun, progressed = [], False
+    """Give each queue's head one turn. The last heads lose theirs only if the pass is far past its budget."""
+    outrun, progressed, unserved = [], False, dict.fromkeys(heads)
     with Hypothesis(pass_.cluster) as kept_quota:
         for head, verdict in take_turns(heads, kept_quota, reservations, pass_.agenda.awake):
             match verdict:
@@ -57,6 +69,12 @@ def _cycle(pass_: Pass, reservations: Reservations, heads: list[Head]) -> None:
                     progressed = True
                 case _:
                     assert_never(verdict)
+            del unserved[head]
+            pass_.turns += 1
+            if progressed and unserved and pass_.has_spent(budgets=2):
+                break
+    for head in unserved:
+        pass_.agenda.put_back(head.queue)
     # A head that was outrun is tried again in the next cycle, unless that would only repeat this one.
     for head, parking in outrun if not progressed else ():
         _park(pass_.because_of(head.cause), head, parking)
@@ -98,11 +116,22 @@ def _pause(decider: Decider) -> None:
     wake_parked(pass_)
     wake_after_admissions(pass_)
     launch_those_that_waited(decider)
-    decider.decide(
-        {
-            "type": "pass.paused",
-            "workloads": sorted(shape.waiting.first().id for shape in agenda.awake if shape.waiting),
-            "queues": sorted(queue.name for queue in agenda.queues),
-            "nodes": sorted(node.name for node in agenda.room),
-        }
-    )
+    # The next pass starts each queue's cursor anew. That is cheap, but gets no further unless something has moved.
+    all_woken = not pass_.has_moved_work
+    if all_woken:
+        while agenda.unoffered:
+            wake_parked(pass_)
+        agenda.wake_all_at_once()
+    paused: log.PassPaused = {
+        "type": "pass.paused",
+        "workloads": sorted(shape.waiting.first().id for shape in agenda.awake if shape.waiting),
+        "queues": sorted(queue.name for queue in agenda.queues),
+        "nodes": [] if all_woken else sorted(node.name for node in agenda.room),
+    }
+    if all_woken:
+        paused["all_woken"] = True
+    if pass_.uncommitted_gangs:
+        paused["gangs"] = pass_.uncommitted_gangs
+    if endings := postponed_endings(pass_):
+        paused["endings"] = endings
+    decider.decide(paused)

@@ -56,10 +56,11 @@ def in_order(cluster: Cluster, heads: list[Head]) -> Iterator[Head]:
         tree = min(picks, key=lambda tree: picks[tree].precedence())
         yield (head := picks.pop(tree))
         by_tree[tree].remove(head)
-        if isinstance(head.assessment, Fits) and head.assessment.victims:
-            fairness.clear()
-        for member in head.queue.lineage():
-            fairness.pop(member, None)
+        victims = head.assessment.victims if isinstance(head.assessment, Fits) else ()
+        for queue in filter(None, {head.queue, *(victim.queue for victim in victims)}):
+            for member in queue.lineage():
+                fairness.pop(member, None)
+        cluster.meter.work += len(picks) // 2
         if by_tree[tree]:
             picks[tree] = _fairest(cluster, tree.root, by_tree[tree], fairness)
 
@@ -68,6 +69,7 @@ def _fairest(cluster: Cluster, member: Member, heads: list[Head], fairness: _Fai
     """The head below a member that goes first. Each cohort chooses among the choices of its children."""
     if len(heads) == 1:
         return heads[0]
+    cluster.meter.work += len(heads) * (member.height + 2) // 8
     by_child: dict[Member, list[Head]] = {}
     for head in heads:
         child: Member = head.queue
@@ -82,6 +84,7 @@ def _fairest(cluster: Cluster, member: Member, heads: list[Head], fairness: _Fai
 
 def _fairness(cluster: Cluster, child: Member, pick: Head) -> tuple[bool, Share, QueuePosition]:
     """A sort key: with the head admitted, whether the child would borrow, then its share, then the head's age."""
+    cluster.meter.work += 8 + 2 * pick.queue.tree.root.height
     request = pick.assessment.choice.option.charge if pick.assessment.choice else {}
     with Hypothesis(cluster) as suppose:
         suppose.charge(pick.queue, request)

@@ -26,10 +26,13 @@ def sort_the_woken(pass_: Pass) -> None:
         cause = agenda.awake[shape]
         if not shape.waiting:
             continue
-        if "group" in shape.requirements:
+        if pass_.is_full:
+            agenda.wake(shape, cause)
+        elif "group" in shape.requirements:
             in_groups.append(shape)
         elif shape.queue is None or shape.queue.inactive:
             park(pass_.because_of(cause), shape, QUEUE_IS_STOPPED)
+            pass_.turns += 1
         elif reason := affinity_failure(pass_.cluster, shape):
             fail_waiting(pass_.because_of(cause), shape, reason)
         else:
@@ -39,33 +42,52 @@ def sort_the_woken(pass_: Pass) -> None:
 
 
 def next_heads(pass_: Pass, skipped_turns: SkippedTurns) -> list[Head]:
-    """The head of each queue that has something to try. All are assessed against the same state."""
+    """The head of each queue that has something to try. All are assessed against the same state.
+
+    If the pass's budget doesn't cover assessing them all, those of the highest priority and age take part.
+    """
     agenda, shapes = pass_.agenda, {}
     for queue in sorted(agenda.queues, key=attrgetter("name")):
         cause = agenda.queues[queue]
-        if not queue.inactive and (shape := _viable_head(pass_.because_of(cause), queue)):
-            shapes[queue] = shape, agenda.awake.get(shape, cause)
-        else:
+        if queue.inactive or not (shape := agenda.head(queue)):
             _let_rest(pass_, queue)
+        elif shape := _viable(pass_.because_of(cause), queue, shape):
+            shapes[queue] = shape, agenda.awake.get(shape, cause)
+    pass_.cluster.meter.work += 3 * len(shapes)
+    causes = {queue.tree: cause for queue, (_, cause) in shapes.items()}
+    if len(shapes) > 1:
+        shapes = dict(sorted(shapes.items(), key=lambda each: each[1][0].queue_position or ()))
     # A blocked StrictFIFO head takes part in every cycle of its tree, because quota may be kept for it.
-    for tree, cause in {queue.tree: cause for queue, (_, cause) in shapes.items()}.items():
+    for tree, cause in causes.items():
         for queue in tree.strict_queues:
             if queue.line and not queue.inactive:
                 shapes.setdefault(queue, (queue.line.first(), cause))
-    heads = list(skipped_turns.heads({queue: shape for queue, (shape, _) in shapes.items()}))
+    heads = []
+    for head in skipped_turns.heads({queue: shape for queue, (shape, _) in shapes.items()}):
+        if pass_.has_spent():
+            break
+        heads.append(head)
+    asleep = len(heads)
     for head in heads:
         shapes.pop(head.queue, None)
     for queue, (shape, cause) in shapes.items():
-        if shape.queue_position:
+        if len(heads) > asleep and pass_.has_spent():
+            agenda.put_back(queue)
+        elif shape.queue_position:
             passing = queue.spec["strategy"] == "Backfill" and shape is not agenda.first_in_line(queue)
             heads.append(Head(queue, shape, shape.queue_position, cause, assess(pass_.cluster, queue, shape), passing))
     return heads
 
 
-def _viable_head(decider: Decider, queue: Queue) -> Shape | None:
-    """A queue's next head. One whose affinity fails it, as an admission has made its node busy, is failed first."""
-    while (shape := decider.pass_.agenda.head(queue)) and (reason := affinity_failure(decider.cluster, shape)):
+def _viable(decider: Decider, queue: Queue, shape: Shape | None) -> Shape | None:
+    """A queue's head, or the next if its affinity fails it, as an admission has made its node busy."""
+    pass_ = decider.pass_
+    while shape and (reason := affinity_failure(decider.cluster, shape)):
         fail_waiting(decider, shape, reason)
+        if pass_.is_full:
+            return None
+        if not (shape := pass_.agenda.head(queue)):
+            _let_rest(pass_, queue)
     return shape
 
 

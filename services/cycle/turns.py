@@ -10,11 +10,15 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.parked import Parking
 from ...projections.state.quotas import UNLIMITED, Charge
 from ...projections.state.workloads import Queue, Shape, Workload
-from ..admission.assess import Blocked, Fits
+from ..admission.assess import Blocked, Fits, assess
 from ..admission.backfill import Reservation, Reservations, placements_clear_of
 from ..admission.hypothetical import Hypothesis
 from ..placement.place import place
 from .head_order import Head, in_order
+
+# Heads that preempt tend to choose the same victim, so that each cycle admits only one of them. Where there are more
+# than this, one that has lost its victim chooses again in its turn.
+FEW_PREEMPTORS = 8
 
 
 @dataclass(slots=True)
@@ -49,6 +53,9 @@ def take_turns(
     """
     cluster, assessed_version, contested = kept_quota.cluster, kept_quota.cluster.books_version, len(heads) > 1
     kept_for: list[Shape] = []
+    preemptors = (
+        sum(isinstance(head.assessment, Fits) and bool(head.assessment.victims) for head in heads) if contested else 0
+    )
     for head in in_order(cluster, heads) if contested else heads:
         if head.is_outdated:
             yield head, Outdated()
@@ -60,6 +67,11 @@ def take_turns(
         else:
             books_changed = cluster.books_version is not assessed_version
             verdict = _confirm(head, head.assessment, books_changed, reservations, awake)
+            if verdict is None and head.assessment.victims and preemptors > FEW_PREEMPTORS:
+                afresh = assess(cluster, head.queue, head.shape)
+                if isinstance(afresh, Fits) and afresh.choice.level <= head.assessment.choice.level:
+                    head.assessment = afresh
+                    verdict = _confirm(head, afresh, False, reservations, awake)
             yield head, verdict or Outrun(_held_back(head.shape), kept_for)
 
 

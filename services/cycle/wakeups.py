@@ -16,10 +16,11 @@ from itertools import islice
 
 from ...events.log import CohortRequeued
 from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node
 from ...projections.state.workloads import Queue, Shape, Tree
 from ..admission.backfill import FOREIGN_RESERVATIONS
 from ..passes.agenda import Agenda
-from ..passes.current import Pass
+from ..passes.current import WORK_IN_STAGE, Pass
 from ..passes.triggers import Triggers
 from ..placement.flavors import options_by_group
 
@@ -45,11 +46,12 @@ class _WakeRound:
         """Of these shapes, wake those that may have a victim now, and those that were only held back for others."""
         agenda = self.pass_.agenda
         held_back: dict[Queue, list[Shape]] = {}
+        blocked: dict[Queue, list[Shape]] = {}
         for shape in shapes:
-            if shape.queue and _is_held_back(shape):
-                held_back.setdefault(shape.queue, []).append(shape)
-            elif agenda.may_preempt(shape):
-                self.wake((shape,), cause)
+            if shape.queue:
+                (held_back if _is_held_back(shape) else blocked).setdefault(shape.queue, []).append(shape)
+        for queue, its_shapes in blocked.items():
+            self.wake(filter(agenda.may_preempt, agenda.within_reach(queue, its_shapes)), cause)
         for queue, its_shapes in held_back.items():
             self.wake(agenda.backfill_candidates(queue, its_shapes), cause)
 
@@ -94,10 +96,8 @@ def wake_parked(pass_: Pass) -> None:
         round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
     for group, cause in triggers.bundle_freed.items():
         round_.wake(cluster.waiting.parked_in_group.get(group, ()), cause)
-    for node, cause in triggers.node_changed.items():
-        round_.wake(cluster.waiting.preferring.get(node.name, ()), cause)
-        oversized = cluster.waiting.parked["capacity"].shapes if node.ready else ()
-        round_.wake((shape for shape in oversized if any(map(node.could_hold, shape.bundles))), cause)
+    if triggers.node_changed:
+        _wake_for_changed_nodes(round_, triggers.node_changed)
     nodes = triggers.room_freed | triggers.node_changed
     if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
         round_.wake_those_that_can(cluster.waiting.parked["order"].shapes, min(causes))
@@ -108,6 +108,22 @@ def wake_parked(pass_: Pass) -> None:
         agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)
     _offer_room(round_)
     round_.log(unshielded=_trees(triggers.shields_expired))
+
+
+def _wake_for_changed_nodes(round_: _WakeRound, changed: dict[Node, int]) -> None:
+    """Wake the shapes that prefer one of these nodes, and those too large for the old nodes that one could hold."""
+    cluster, sizes_seen = round_.pass_.cluster, set()
+    oversized = cluster.waiting.parked["capacity"].shapes
+    give_up_at = cluster.meter.work + WORK_IN_STAGE
+    for node, cause in changed.items():
+        round_.wake(cluster.waiting.preferring.get(node.name, ()), cause)
+        if node.ready and (size := tuple(node.capacity.items())) not in sizes_seen:
+            sizes_seen.add(size)
+            cluster.meter.work += 2 * len(oversized)
+            if cluster.meter.work > give_up_at:  # Their tries can be spread over passes, and this check can't.
+                round_.wake(oversized, cause)
+                oversized = {}
+            round_.wake((shape for shape in oversized if any(map(node.could_hold, shape.distinct_bundles))), cause)
 
 
 def wake_after_admissions(pass_: Pass) -> bool:

@@ -1,12 +1,16 @@
 """How tasks and workloads get their outcome, and how grants are stopped. Either can lead to the other."""
 
 from collections import deque
+from collections.abc import Iterable
+from itertools import chain, groupby, repeat
+from operator import itemgetter
 from typing import Literal
 
 from ...events import log
-from ...projections.state.cluster import Cluster
+from ...events.ids import WorkloadId
+from ...projections.state.cluster import Cluster, Doom
 from ...projections.state.workloads import Grant, Workload
-from ..passes.current import Decider
+from ..passes.current import Decider, Pass
 from .launch import by_node
 
 # The stops after which work runs again at no cost to it, and what its owner is told.
@@ -21,6 +25,7 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
     """Take a grant out of the books, and have its processes ended. `by` is the workload that preempts it."""
     if grant.stopped:
         return
+    decider.cluster.meter.work += 5 + 3 * len(grant.placements)
     for member in work_in(decider.cluster, grant):
         stop(decider, member, "returned")
     if by or grant.launched:
@@ -50,12 +55,14 @@ def work_in(cluster: Cluster, group: Grant, bundles: list[int] | None = None) ->
     workload = cluster.workloads.get(group.workload)
     if not (workload and workload.members):
         return []
+    cluster.meter.work += len(workload.members) // 4
+    numbers = set(bundles or ())
     grants = {grant: None for member in workload.members for grant in (cluster.workloads[member].grants or {}).values()}
     return [
         grant
         for grant in grants
         if not grant.stopped
-        and (bundles is None or any(each and each.in_bundle in bundles for each in grant.placements))
+        and (bundles is None or any(each and each.in_bundle in numbers for each in grant.placements))
     ]
 
 
@@ -130,6 +137,8 @@ def end_tasks(
             "reason": reason,
         }
     )
+    decider.cluster.meter.work += len(indexes) // 2 + len(workload.unstarted) // 8
+    decider.pass_.has_moved_work = True
     if outcome == "cancelled":
         _stop_void_tasks(decider, workload, indexes)
     end_if_done(decider, workload)
@@ -143,23 +152,77 @@ def end_if_done(decider: Decider, workload: Workload) -> None:
 def end_workload(
     decider: Decider, workload: Workload, outcome: log.Outcome, exit_code: int | None, reason: str
 ) -> None:
-    """End a workload. The work in a group ends with it, and unless it succeeded, its dependants fail."""
-    workloads = decider.cluster.workloads
-    ending = deque([(workload, outcome, exit_code, reason)])
-    while ending:
-        workload, outcome, exit_code, reason = ending.popleft()
-        if workload.id not in workloads:
-            continue
-        for member in list(workload.members or ()):
-            if member in workloads:
-                end_workload(decider, workloads[member], "failed", None, f"Its group {workload.label} was removed.")
-        if workload.id in workloads:
+    """End a workload. The work in a group ends before it, and unless it succeeded, its dependants fail after it.
+
+    What the pass has no budget left for is doomed instead, and the next passes end that before they do anything else.
+    """
+    pass_, workloads = decider.pass_, decider.cluster.workloads
+    failing: deque[tuple[WorkloadId, Doom]] = deque()
+    while True:
+        if workload.members:
+            end_workloads(decider, workload.members, "failed", f"Its group {workload.label} was removed.")
+        if workload.members:
+            pass_.doomed.setdefault(workload.id, Doom(outcome, reason, decider.cause))
+        elif workload.id in workloads:
             _end_one(decider, workload, outcome, exit_code, reason)
-        for dependant in filter(None, map(workloads.get, workload.dependants or ())):
-            if outcome == "succeeded":
-                decider.wake(dependant.shape)
-            else:
-                ending.append((dependant, "failed", None, dependency_failure(workload.label, outcome)))
+            if workload.dependants:
+                failing += _release_dependants(decider, workload, outcome)
+        while failing and failing[0][0] not in workloads:
+            failing.popleft()
+        if not failing:
+            return
+        if pass_.has_spent():
+            _doom(pass_, failing)
+            return
+        workload_id, (outcome, reason, _) = failing.popleft()
+        workload, exit_code = workloads[workload_id], None
+
+
+def _release_dependants(decider: Decider, ended: Workload, outcome: log.Outcome) -> Iterable[tuple[WorkloadId, Doom]]:
+    """Wake the dependants of a workload that succeeded. Those of any other are returned, as they must fail."""
+    cluster, dependants = decider.cluster, ended.dependants or {}
+    cluster.meter.work += len(dependants) // 4
+    if outcome != "succeeded":
+        return zip(dependants, repeat(Doom("failed", dependency_failure(ended.label, outcome), decider.cause)))
+    for dependant in filter(None, map(cluster.workloads.get, dependants)):
+        decider.wake(dependant.shape)
+    return ()
+
+
+def end_workloads(decider: Decider, workload_ids: Iterable[WorkloadId], outcome: log.Outcome, reason: str) -> None:
+    """End any number of workloads for one reason, and doom those that the pass has no budget left for."""
+    pass_, rest = decider.pass_, iter(list(workload_ids))
+    for workload_id in rest:
+        if pass_.has_spent():
+            _doom(pass_, zip(chain([workload_id], rest), repeat(Doom(outcome, reason, decider.cause))))
+            return
+        if workload := decider.cluster.workloads.get(workload_id):
+            end_workload(decider, workload, outcome, None, reason)
+
+
+def _doom(pass_: Pass, dooms: Iterable[tuple[WorkloadId, Doom]]) -> None:
+    known = pass_.cluster.doomed
+    for workload_id, doom in dooms:
+        if workload_id not in known:
+            pass_.doomed.setdefault(workload_id, doom)
+
+
+def end_the_doomed(pass_: Pass) -> None:
+    """End what earlier passes had to leave, as far as the budget goes."""
+    cluster = pass_.cluster
+    while cluster.doomed and not pass_.has_spent():
+        workload_id, doom = next(iter(cluster.doomed.items()))
+        end_workload(pass_.because_of(doom.cause), cluster.workloads[workload_id], doom.outcome, None, doom.reason)
+
+
+def postponed_endings(pass_: Pass) -> list[log.PostponedEndings]:
+    """What this pass has doomed, as its pause logs it."""
+    cluster = pass_.cluster
+    new = (each for each in pass_.doomed.items() if each[0] in cluster.workloads and each[0] not in cluster.doomed)
+    return [
+        {"workloads": [each for each, _ in alike], "outcome": doom.outcome, "reason": doom.reason, "cause": doom.cause}
+        for doom, alike in groupby(new, itemgetter(1))
+    ]
 
 
 def dependency_failure(label: str, outcome: log.Outcome) -> str:
@@ -177,18 +240,21 @@ def _end_one(decider: Decider, workload: Workload, outcome: log.Outcome, exit_co
         event["reason"] = reason
     decider.pass_.triggers.leaving_line(workload, decider.cause)
     decider.decide(event)
+    decider.pass_.has_moved_work = True
     if workload.grants:
         _stop_void_tasks(decider, workload, None)
 
 
 def _stop_void_tasks(decider: Decider, workload: Workload, indexes: list[int] | None) -> None:
     """Have the nodes stop a workload's cancelled tasks. A lease that also holds other tasks goes on with those."""
+    cancelled = None if indexes is None else set(indexes)
     for grant in list((workload.grants or {}).values()):
+        decider.cluster.meter.work += 3 + len(grant.tasks) // 3
         if all(state == "void" for state in grant.tasks.values()):
             stop(decider, grant, "cancelled")
         elif not grant.stopped:
             void = grant.indexes_by_workload("void").get(workload.id, [])
-            if void := void if indexes is None else sorted(set(void).intersection(indexes)):
+            if void := void if cancelled is None else sorted(cancelled.intersection(void)):
                 for node in by_node(grant, [0]):
                     decider.pass_.order(
                         node, {"order": "stop", "grant": grant.id, "workload": workload.id, "indexes": void}

@@ -34,6 +34,9 @@ def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
             heapreplace(line, (shape.queue_position, shape))
         else:
             heappop(line)
+        pass_.turns += 1
+    for _, shape in line:
+        pass_.agenda.wake(shape, pass_.agenda.awake[shape])
 
 
 def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]:

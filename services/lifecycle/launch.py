@@ -10,7 +10,7 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import BundlePlacement, Grant, Queue, Shape, Workload
 from ..admission.hypothetical import Hypothesis
-from ..passes.current import Decider
+from ..passes.current import Decider, Pass
 
 
 def admit(
@@ -35,6 +35,8 @@ def admit(
     decider.decide(event)
     grant = cluster.grants[GrantId(cluster.seq)]
     decider.pass_.admissions += 1
+    decider.pass_.has_moved_work = True
+    cluster.meter.work += 20 + len(spots) * (4 + len(shape.request) // 2)
     if queue:
         decider.pass_.triggers.admitted.setdefault(queue, decider.cause)
     if not grant.awaiting_exit:
@@ -64,6 +66,10 @@ def launch_those_that_waited(decider: Decider) -> None:
                 suppose.restore(grant)
                 cleared.append(grant)
     for grant in cleared:
+        if decider.pass_.order_bytes_left <= 0:
+            decider.pass_.has_unlaunched = True
+            break
+        decider.pass_.has_moved_work = True
         decider.decide({"type": "grant.cleared", "grant": grant.id, "workload": grant.workload})
         launch(decider, grant)
 
@@ -93,7 +99,7 @@ def launch(decider: Decider, grant: Grant) -> None:
             decider.pass_.order(node, prepare)
     elif grant.shape.on_nodes:
         (placement,) = filter(None, grant.placements)
-        decider.pass_.starts[grant] = _start(decider.cluster, grant, placement)
+        decider.pass_.starts[grant] = _start(decider.pass_, grant, placement)
         decider.pass_.order(placement.node, decider.pass_.starts[grant])
     else:
         indexes = grant.indexes_by_workload()[grant.workload]
@@ -112,6 +118,10 @@ def _is_loopback(address: str) -> bool:
 
 def commit(decider: Decider, grant: Grant) -> None:
     """Once every node has prepared its bundles, make a group ready, or start a gang's ranks."""
+    if grant.shape.kind != "group" and decider.pass_.has_spent():
+        decider.pass_.uncommitted_gangs.append(grant.id)
+        return
+    decider.cluster.meter.work += 4 * len(grant.placements)
     bundles = grant.bundles_in("prepared")
     decider.decide({"type": "bundle.committed", "grant": grant.id, "workload": grant.workload, "bundles": bundles})
     if grant.shape.kind == "group":
@@ -121,7 +131,7 @@ def commit(decider: Decider, grant: Grant) -> None:
         return
     placements = list(filter(None, grant.placements))
     for rank, placement in enumerate(placements):
-        start = _start(decider.cluster, grant, placement)
+        start = _start(decider.pass_, grant, placement)
         start["gang"] = {
             "rank": rank,
             "size": len(placements),
@@ -129,6 +139,16 @@ def commit(decider: Decider, grant: Grant) -> None:
             "port": grant.port,
         }
         decider.pass_.order(placement.node, start)
+
+
+def commit_postponed_gangs(decider: Decider) -> None:
+    """Commit the gangs that a pass had no budget left for, unless they have lost a bundle or ended since."""
+    pass_ = decider.pass_
+    postponed, pass_.uncommitted_gangs = pass_.uncommitted_gangs, []
+    for grant in filter(None, map(decider.cluster.grants.get, postponed)):
+        if not grant.stopped:
+            commit(decider, grant)
+            pass_.has_moved_work = True
 
 
 def by_node(grant: Grant, bundles: list[int]) -> dict[Node, list[int]]:
@@ -140,8 +160,11 @@ def by_node(grant: Grant, bundles: list[int]) -> dict[Node, list[int]]:
     return grouped
 
 
-def _start(cluster: Cluster, grant: Grant, placement: BundlePlacement) -> StartOrder:
+def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
+    cluster = pass_.cluster
     shape, workload = grant.shape, cluster.workloads[grant.workload]
+    indexes = [index for _, index in grant.tasks]
+    pass_.order_bytes += len(workload.program) + (line_bytes(workload, indexes[0]) if workload.each else 0)
     queue = grant.queue or cluster.quotas.queue_behind(shape.requirements["queue"])
     return {
         "order": "start",
@@ -151,8 +174,13 @@ def _start(cluster: Cluster, grant: Grant, placement: BundlePlacement) -> StartO
         "devices": placement.devices,
         "time_s": shape.requirements.get("time_s"),
         "grace_s": queue.spec["grace_s"] if queue else DEFAULT_GRACE_S,
-        "tasks": [tasks_of(workload, [index for _, index in grant.tasks])],
+        "tasks": [tasks_of(workload, indexes)],
     }
+
+
+def line_bytes(workload: Workload, index: int) -> int:
+    """What a task's line of `each` adds to an order."""
+    return len(orjson.dumps(workload.each[index])) if workload.each else 0
 
 
 def tasks_of(workload: Workload, indexes: list[int]) -> Tasks:

@@ -1,15 +1,16 @@
 """Leases: short tasks that found no free slot are handed to the grants just made, to run back to back."""
 
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 
 from ...events.values.amounts import GPU
 from ...projections.state.workloads import Grant, Shape, Workload
-from ..passes.current import Decider
-from .launch import tasks_of
+from ..passes.current import Decider, Pass
+from .launch import line_bytes, tasks_of
 
 TARGET_S = 0.2  # The work that a lease is meant to hold: far above a round trip, and too short for people to notice.
 EXPIRY_S = 0.3  # When the node returns what it hasn't begun.
 MOST_TASKS = 1000
+MOST_BYTES = 1 << 20  # Of the programs and lines of the tasks that are added.
 
 
 def extend_leases(decider: Decider) -> None:
@@ -17,12 +18,14 @@ def extend_leases(decider: Decider) -> None:
     shares: dict[Shape, int] = {}
     for grant, start in decider.pass_.starts.items():
         shape = grant.shape
+        if decider.pass_.has_spent(budgets=2):
+            break
         if not (shape.waiting and shape.task_s is not None and _leasable(decider, grant)):
             continue
         if shape not in shares:
             shares[shape] = -(-shape.waiting_tasks // shape.running)
         most = min(MOST_TASKS, shares[shape], int(TARGET_S / max(shape.task_s, 1e-6)))
-        if tasks := _next_tasks(shape, decider.cluster.workloads[grant.workload], most):
+        if tasks := _next_tasks(decider.pass_, shape, decider.cluster.workloads[grant.workload], most):
             start["lease_s"] = EXPIRY_S
             for workload, indexes in tasks.items():
                 if workload.id == grant.workload:
@@ -45,7 +48,7 @@ def _leasable(decider: Decider, grant: Grant) -> bool:
     )
 
 
-def _next_tasks(shape: Shape, first: Workload, most: int) -> dict[Workload, list[int]]:
+def _next_tasks(pass_: Pass, shape: Shape, first: Workload, most: int) -> dict[Workload, list[int]]:
     """The next tasks in a shape's line, up to the first that must run alone or that StrictFIFO puts another before."""
     rival = None
     if shape.queue and shape.queue.spec["strategy"] == "StrictFIFO":
@@ -53,15 +56,30 @@ def _next_tasks(shape: Shape, first: Workload, most: int) -> dict[Workload, list
             (queue_position for queue_position, other in shape.queue.line.in_order() if other is not shape), None
         )
     tasks: dict[Workload, list[int]] = {}
+    bytes_left = MOST_BYTES
     for turn, workload in shape.waiting.in_order():
         if not workload.restarts or workload.client != first.client or (rival and rival < (-shape.priority, turn)):
             break
         indexes = list(islice(workload.unstarted.in_order(), min(most, workload.startable)))
         if history := workload.attempt_counts:
             indexes = list(takewhile(lambda index: index not in history, indexes))
+        program_bytes = 0 if workload is first else len(workload.program)
+        indexes, size = _as_many_as_fit(workload, indexes, bytes_left - program_bytes)
         if indexes:
             tasks[workload] = indexes
+            bytes_left -= program_bytes + size
+            pass_.cluster.meter.work += 10 + len(indexes) // 2
             most -= len(indexes)
         if len(indexes) < workload.startable:
             break
+    pass_.order_bytes += MOST_BYTES - bytes_left
     return tasks
+
+
+def _as_many_as_fit(workload: Workload, indexes: list[int], most_bytes: int) -> tuple[list[int], int]:
+    """The first of these tasks whose lines have no more than so many bytes, and the bytes that they have."""
+    if not workload.each:
+        return indexes if most_bytes >= 0 else [], 0
+    sums = accumulate(line_bytes(workload, index) for index in indexes)
+    fitting = list(takewhile(lambda total: total <= most_bytes, sums))
+    return indexes[: len(fitting)], fitting[-1] if fitting else 0

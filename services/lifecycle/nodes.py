@@ -24,6 +24,7 @@ def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeJoined 
 
 def _note_change(decider: Decider, node: Node) -> None:
     decider.pass_.triggers.node_changed.setdefault(node, decider.cause)
+    decider.cluster.meter.work += len(decider.cluster.quotas.trees) // 16
     for tree in decider.cluster.quotas.trees.values():
         if tree.shielded_tasks:
             decider.pass_.triggers.expire_shields(tree.queues[0], decider.cause)
@@ -116,6 +117,7 @@ def _lose_processes(decider: Decider, grant: Grant, node: Node, reason: str) -> 
 
 def _grants_on(cluster: Cluster, node: Node) -> list[Grant]:
     """The grants on a node, oldest first. Groups come last, so that the work in them is dealt with before them."""
+    cluster.meter.work += len(node.grants)
     grants = (cluster.grants[number] for number in node.grants)
     return sorted(grants, key=lambda grant: (grant.shape.kind == "group", grant.id))
 

@@ -1,10 +1,14 @@
 """Putting a shape to rest: parked with its reason, or failed."""
 
+from itertools import islice
+
 from ...events import log
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import Shape
 from ..passes.current import Decider
 from .endings import end_tasks, end_workload
+
+_TASKS_IN_EVENT = 10_000
 
 
 def park(decider: Decider, shape: Shape, parking: Parking) -> None:
@@ -27,10 +31,14 @@ def park(decider: Decider, shape: Shape, parking: Parking) -> None:
 
 
 def fail_waiting(decider: Decider, shape: Shape, reason: str) -> None:
-    """Fail every task that waits in a shape's line. Tasks that already run go on."""
+    """Fail the tasks that wait in a shape's line, until the pass is full. Tasks that already run go on."""
     while shape.waiting:
         workload = shape.waiting.first()
         if workload.granted:
-            end_tasks(decider, workload, list(workload.unstarted.in_order()), "failed", None, reason)
+            indexes = list(islice(workload.unstarted.in_order(), _TASKS_IN_EVENT))
+            end_tasks(decider, workload, indexes, "failed", None, reason)
         else:
             end_workload(decider, workload, "failed", None, reason)
+        if decider.pass_.is_full or workload.id in decider.pass_.doomed:
+            decider.wake(shape)
+            return

@@ -18,6 +18,9 @@ def on_quotas_changed(pass_: Pass, fact: log.QuotasApplied | log.QuotasDeleted) 
     touched = _touched_queues(cluster, fact)
     decider = pass_.log_fact(fact)
     touched += _touched_queues(cluster, fact)
+    cluster.meter.work += 12 * len(before) + sum(
+        20 + 3 * len(each.quota) for each in (*book.queues.values(), *book.cohorts.values())
+    )
     for shape, (queue, priority) in before.items():
         # A deleted queue goes with its last grant, which may end before the cycle looks at its line.
         if (shape.queue, shape.priority) != (queue, priority) or (queue and queue.deleted):
@@ -25,6 +28,7 @@ def on_quotas_changed(pass_: Pass, fact: log.QuotasApplied | log.QuotasDeleted) 
             touched += [peer for each in (queue, shape.queue) if each for peer in each.tree.queues]
     for queue in sorted({*touched, *unshielded}, key=lambda queue: queue.name):
         pass_.triggers.quotas_changed.setdefault(queue, decider.cause)
+        cluster.meter.work += len(queue.grants) // 2
         for grant in list(queue.grants.values()):
             local = book.local_queues.get(grant.shape.requirements["queue"])
             if grant.id in cluster.grants and "HoldAndDrain" in (queue.spec["stop"], local and local["stop"]):

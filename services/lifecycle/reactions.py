@@ -7,7 +7,7 @@ from ...events import log
 from ..passes.current import Pass
 from . import nodes, quotas
 from .attempts import finish, finished_unseen, on_task_finished, wake_after_release
-from .endings import dependency_failure, end_tasks, end_workload
+from .endings import dependency_failure, end_tasks, end_workload, end_workloads
 from .groups import give_up_bundles
 from .launch import commit
 
@@ -52,6 +52,7 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
 def _on_submitted(pass_: Pass, fact: log.WorkloadSubmitted) -> None:
     cluster, decider = pass_.cluster, pass_.log_fact(fact)
     workload = cluster.workloads[fact["workload"]]
+    cluster.meter.work += 10 + len(fact["bundles"])
     pass_.triggers.expire_shields(workload.shape.queue, decider.cause)
     for workload_id in fact.get("after", ()):
         if (ended := cluster.ended.get(workload_id)) and ended.outcome != "succeeded":
@@ -68,6 +69,7 @@ def _on_updated(pass_: Pass, fact: log.WorkloadUpdated) -> None:
     decider = pass_.log_fact(fact)
     decider.wake(workload.shape)
     for grant in (workload.grants or {}).values():
+        pass_.cluster.meter.work += 4 + len(grant.placements) // 8
         if grant.queue:
             pass_.triggers.admitted.setdefault(grant.queue, decider.cause)  # At its new priority, it may be a victim.
 
@@ -83,10 +85,7 @@ def _on_cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:
 
 
 def _on_client_left(pass_: Pass, fact: log.ClientLeft) -> None:
-    decider = pass_.log_fact(fact)
-    for workload_id in list(pass_.cluster.clients.get(fact["client"], ())):
-        if workload := pass_.cluster.workloads.get(workload_id):
-            end_workload(decider, workload, "cancelled", None, "Its client left.")
+    end_workloads(pass_.log_fact(fact), pass_.cluster.clients.get(fact["client"], ()), "cancelled", "Its client left.")
 
 
 def _on_lease_returned(pass_: Pass, fact: log.LeaseReturned) -> None:

@@ -4,7 +4,7 @@ Freed quota or room doesn't wake every shape that waits for it. Their queue gets
 one at a time, in order, for as long as something is left. So a completion costs little however many shapes wait.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush, heapreplace, nsmallest
@@ -19,6 +19,7 @@ from ..placement.flavors import options_by_group
 
 BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
 PASSERS_TRIED = 64
+FEW_SHAPES = 64
 
 _Key = tuple[float, ...]
 
@@ -49,6 +50,10 @@ class Agenda:
         self._victims = VictimPrecheck(cluster)
         self._strict_heads: dict[Queue, Shape] = {}  # The last that was tried.
 
+    @property
+    def size(self) -> int:
+        return len(self.awake) + len(self.queues)
+
     def wake(self, shape: Shape, cause: int) -> None:
         if shape.waiting.members:
             self.awake.setdefault(shape, cause)
@@ -57,6 +62,21 @@ class Agenda:
     def wake_in_turn(self, queue: Queue, cause: int) -> None:
         self.queues.setdefault(queue, cause)
         self.wake_cursors[queue] = _WakeCursor(cause)
+
+    def wake_all_at_once(self) -> None:
+        """Wake all that the cursors still could, so that a pause can list it. A cursor would start over after one."""
+        for queue, cursor in self.wake_cursors.items():
+            first = self.first_in_line(queue)
+            if first and first is not cursor.first:
+                self.wake(first, cursor.cause)
+            for shape in self._sleepers(queue, first) if cursor.rest is None else cursor.rest:
+                if self.may_start(queue, shape):
+                    self.wake(shape, cursor.cause)
+        self.wake_cursors.clear()
+
+    def put_back(self, queue: Queue) -> None:
+        """Note that the shape which `head` gave wasn't tried after all."""
+        self._strict_heads.pop(queue, None)
 
     def file(self, shape: Shape, queue: Queue, cause: int) -> None:
         """Have a shape tried in its turn."""
@@ -70,6 +90,7 @@ class Agenda:
         """Which held-back shapes to try. Backfill takes only the most urgent, and more whenever one of them passes."""
         if queue.spec["strategy"] != "Backfill":
             return shapes
+        self.cluster.meter.work += len(shapes)
         return nsmallest(PASSERS_TRIED, shapes, key=partial(self._key, queue))
 
     def head(self, queue: Queue) -> Shape | None:
@@ -127,10 +148,10 @@ class Agenda:
             cursor.first = first
             self.awake.setdefault(first, cursor.cause)
             return
-        sleepers = self._wakeable(queue) if queue.spec["strategy"] != "StrictFIFO" else []
         if cursor.rest is None:
-            cursor.rest = sorted({shape for each in sleepers for shape in each.shapes} - {first}, key=key, reverse=True)
-        while sleepers and cursor.rest:
+            cursor.rest = sorted(self._sleepers(queue, first), key=key, reverse=True)
+        is_anything_free = cursor.rest and self._wakeable(queue)
+        while is_anything_free and cursor.rest:
             shape = cursor.rest[-1]
             if shape not in self.awake and self.may_start(queue, shape):
                 if not ((ahead := self.next_awake(queue)) and key(ahead) < key(shape)):
@@ -138,6 +159,21 @@ class Agenda:
                 return
             cursor.rest.pop()
         del self.wake_cursors[queue]
+
+    def _sleepers(self, queue: Queue, first: Shape | None) -> list[Shape]:
+        """The parked shapes behind a queue's first that a cursor has to look at."""
+        shapes: dict[Shape, None] = {}
+        for parked in self._wakeable(queue) if queue.spec["strategy"] != "StrictFIFO" else ():
+            shapes |= parked.shapes
+        self.cluster.meter.work += 2 * len(shapes)
+        return [shape for shape in self.within_reach(queue, shapes) if shape is not first]
+
+    def within_reach(self, queue: Queue, shapes: Collection[Shape]) -> Collection[Shape]:
+        """Leave out those of a queue's shapes that even all their victims wouldn't make enough room for.
+
+        A try finds that out too, and brings their logged reason up to date, so a few shapes are all kept.
+        """
+        return self._victims.within_reach(queue, shapes) if queue.preempts and len(shapes) > FEW_SHAPES else shapes
 
     def _wakeable(self, queue: Queue) -> list[ParkedShapes[Shape]]:
         """Those of a queue's sets of parked shapes for which some quota or room is still free."""
@@ -156,7 +192,7 @@ class Agenda:
         """Whether a node with freed room could take a shape. If it may preempt, victims could make up the rest."""
         if self.room and self.may_preempt(shape):
             return True
-        bundles = [shape.bundles[numbers[0]] for numbers in shape.bundle_kinds]
+        bundles = shape.distinct_bundles
         self.cluster.meter.work += 1 + len(self.room) * len(bundles)
         return any(any(map(node.fits, bundles)) and node.free_slots(shape.slot) > 0 for node in self.room)
 
@@ -165,6 +201,7 @@ class Agenda:
 
     def may_start(self, queue: Queue, shape: Shape) -> bool:
         """Whether what a parked shape lacked may be there now. This is far cheaper than a try."""
+        self.cluster.meter.work += 3
         wakes = shape.parking.wakes if shape.parking else ()
         if shape.parking and shape.parking.reason == "order":
             return False  # Whatever frees quota wakes these through `backfill_candidates`.

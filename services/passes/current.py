@@ -1,18 +1,25 @@
 """The pass that is under way: what it has logged and will send, and the only two ways to log an event."""
 
+from math import inf
 from typing import Self, cast
 
+from ...events.ids import GrantId, WorkloadId
 from ...events.log import Decision, Event, Fact, workload_of
 from ...events.orders import Order, StartOrder
 from ...projections.fold import apply
-from ...projections.state.cluster import Cluster, Pause
+from ...projections.state.cluster import Cluster, Doom, Pause
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant, Shape
 from .agenda import Agenda
 from .triggers import Triggers
 
 RULES = 2  # Raise it with any change that could decide the same facts differently.
-ADMISSIONS_IN_PASS = 500  # A pass pauses after this many, so that nothing else waits for it.
+
+# A pass pauses once it has reached one of these, so that nothing else waits for it and its commit stays small.
+ADMISSIONS_IN_PASS = 500
+ORDER_BYTES_IN_PASS = 4 << 20  # Of the programs and lines that its orders carry.
+WORK_IN_STAGE = 100_000  # As `Meter` counts it. Taking in facts is one stage of a pass, and scheduling another.
+_WORK_OF_EVENT = 12
 
 # The events about its workloads that a client is sent.
 _MAILED = frozenset(
@@ -45,8 +52,20 @@ class Pass:
         self.agenda = Agenda(cluster, now)
         self.starts: dict[Grant, StartOrder] = {}  # The orders to which a lease's tasks can still be added.
         self.admissions = 0
+        self.order_bytes = 0
+        self.turns = 0  # How many shapes it has tried.
+        self.has_moved_work = False  # Whether scheduling has admitted, launched or ended any.
+        self.intake_work = 0  # Of checking events. Replay doesn't do that, so no decision may depend on it.
+
+        # What it has had to leave to the next pass, apart from its agenda.
+        self.doomed: dict[WorkloadId, Doom] = {}
+        self.uncommitted_gangs: list[GrantId] = []
+        self.has_unlaunched = False  # Whether held grants that fit are still held.
+
         self.warnings: dict[Shape, str | None] = {}  # Why each submitted shape could never run, worked out once.
         self._first_seq = cluster.seq + 1
+        self._stage_began = cluster.meter.work
+        self._backlog: float = inf  # How much the last pass left to try, while that is all there is to do.
         if cluster.paused:
             self._resume(cluster.paused)
 
@@ -55,14 +74,55 @@ class Pass:
         for workload_id in pause.workloads:
             self.agenda.wake(cluster.workloads[workload_id].shape, pause.seq)
         for queue in filter(None, map(cluster.quotas.queues.get, pause.queues)):
-            self.agenda.wake_in_turn(queue, pause.seq)
+            if pause.all_woken:
+                self.agenda.queues[queue] = pause.seq
+            else:
+                self.agenda.wake_in_turn(queue, pause.seq)
         for node in filter(None, map(cluster.nodes.by_name.get, pause.nodes)):
             self.triggers.room_freed[node] = pause.seq
+        self.uncommitted_gangs += pause.gangs
+        if pause.all_woken:
+            self._backlog = self.agenda.size
+
+    def begin_scheduling(self) -> None:
+        """Start the second stage, with a budget of its own, so that a busy inbox can't starve it."""
+        has_news = len(self.events) > 1 or self.triggers or self.triggers.admitted or self.agenda.size > self._backlog
+        if has_news:
+            self._backlog = inf
+        self.has_moved_work = False
+        self.renew_budget()
+
+    def renew_budget(self) -> None:
+        self._stage_began = self.cluster.meter.work
+
+    @property
+    def work(self) -> int:
+        """How much this stage has done."""
+        return self.cluster.meter.work - self._stage_began
+
+    def has_spent(self, budgets: int = 1) -> bool:
+        """Whether its orders have all their bytes, or this stage has done so many times its share of work."""
+        work = self.cluster.meter.work - self._stage_began
+        return work >= budgets * WORK_IN_STAGE or self.order_bytes >= ORDER_BYTES_IN_PASS
+
+    @property
+    def order_bytes_left(self) -> int:
+        return ORDER_BYTES_IN_PASS - self.order_bytes
+
+    @property
+    def has_postponed(self) -> bool:
+        return bool(self.doomed or self.cluster.doomed or self.uncommitted_gangs or self.has_unlaunched)
 
     @property
     def is_full(self) -> bool:
-        """Whether it has done its share of work, and should leave the rest to the next pass."""
-        return self.admissions >= ADMISSIONS_IN_PASS
+        """Whether it has done its share of work, and should leave the rest to the next pass.
+
+        It isn't full before it has got somewhere: moved some work, or left less to try than it was left. Otherwise
+        passes could pause at the same point for ever.
+        """
+        if self.admissions >= ADMISSIONS_IN_PASS:
+            return True
+        return self.has_spent() and (self.has_moved_work or (self.turns > 0 and self.agenda.size < self._backlog))
 
     @property
     def next_seq(self) -> int:
@@ -93,6 +153,7 @@ class Pass:
                 self.mail.setdefault(workload.client, []).append(logged)
         if logged["type"] not in _LEAVE_THE_BOOKS_ALONE:
             cluster.books_version = object()
+        cluster.meter.work += _WORK_OF_EVENT
         apply(cluster, logged)
         self.events.append(logged)
 

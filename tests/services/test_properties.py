@@ -25,6 +25,12 @@ def _small_batches(request, monkeypatch):
     if request.node.callspec.params["seed"] % 2:
         monkeypatch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
         monkeypatch.setattr("cohortq.services.passes.current.ADMISSIONS_IN_PASS", 2)
+    if request.node.callspec.params["seed"] % 4 > 1:
+        monkeypatch.setattr(
+            "cohortq.services.passes.current.WORK_IN_STAGE", 1 + request.node.callspec.params["seed"] % 60
+        )
+        monkeypatch.setattr("cohortq.services.passes.agenda.FEW_SHAPES", 0)
+        monkeypatch.setattr("cohortq.services.cycle.turns.FEW_PREEMPTORS", 0)
 
 
 def played(seed):
