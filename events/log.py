@@ -38,6 +38,10 @@ class TermStarted(Envelope):
     format: int
     rules: int
     scheduler: str
+    node_timeout_s: NotRequired[float]  # How long a node may be silent before it is unreachable.
+
+
+DEFAULT_NODE_TIMEOUT_S = 10.0
 
 
 class DeadlineReached(Envelope):
@@ -81,6 +85,8 @@ class NodeJoined(Envelope):
     labels: dict[str, str]
     taints: list[Taint]
     slots: NotRequired[NodeSlots]  # Without it, any number.
+    protocol: NotRequired[int]  # See `orders.NODE_PROTOCOL`.
+    boot: NotRequired[str]  # If it is that of the node's last worker, the node goes on, with its grants.
 
 
 class NodeCapacityChanged(Envelope):
@@ -149,12 +155,20 @@ class Requirements(TypedDict):
     bundle: NotRequired[int]
 
 
+class WarningSignal(TypedDict):
+    """What a command's main process is sent before its time limit, and when it is preempted or drained."""
+
+    name: str  # Such as "USR1". Numbers differ between systems.
+    before_s: float
+
+
 class Program(TypedDict, total=False):
     """What a node needs in order to run a workload. The scheduler only passes it on."""
 
     command: list[str]
     chdir: str
     env: bool  # Whether it has an environment, which is stored apart from the log.
+    signal: WarningSignal
     payload: str  # Names what a call, an actor or an RQ job runs.
     context: str  # Names the interpreter, directory and environment that runs it.
     function: str  # For listings. A batch of calls has that of its first.
@@ -171,6 +185,7 @@ class WorkloadSubmitted(Envelope, Requirements):
     throttle: NotRequired[int]
     retries: NotRequired[int]
     restarts: NotRequired[int]
+    lost_after_s: NotRequired[float]  # How long its node may be silent, in the place of the usual patience.
     after: NotRequired[list[WorkloadId]]
     held: NotRequired[bool]
     client: NotRequired[str]  # It is told how the workload fares. Its leaving ends the workload, unless detached.

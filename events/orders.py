@@ -6,6 +6,10 @@ from .ids import GrantId, WorkloadId
 from .log import Kind, Program
 from .values.amounts import Amounts
 
+# The version of orders, of reports, and of what nodes read from Redis. Raise it when a node and a scheduler from before
+# and after a change can't work together. The first release, which didn't name its version, is 1.
+NODE_PROTOCOL = 2
+
 
 class Tasks(TypedDict):
     """Tasks of one workload, to run in order."""
@@ -35,6 +39,8 @@ class StartOrder(TypedDict):
     devices: list[int]
     time_s: float | None  # For each task.
     grace_s: float
+    # The least and the most that a task is waited for once its node is silent. Between the two, as long as it has run.
+    patience_s: tuple[float, float]
     tasks: list[Tasks]
     lease_s: NotRequired[float]  # After this long, return the tasks not yet begun, even while one runs.
     gang: NotRequired[Gang]
@@ -47,6 +53,16 @@ class StopOrder(TypedDict):
     grant: GrantId
     workload: NotRequired[WorkloadId]  # Only this workload's tasks,
     indexes: NotRequired[list[int]]  # or only these of them.
+    warn: NotRequired[bool]  # It is preempted or drained, so a job with a `signal` gets that in the place of SIGTERM.
+
+
+class LimitOrder(TypedDict):
+    """Change the time limit of a workload's tasks in a grant. It still counts from the start of each."""
+
+    order: Literal["limit"]
+    grant: GrantId
+    workload: WorkloadId
+    time_s: float
 
 
 class PrepareOrder(TypedDict):
@@ -67,16 +83,23 @@ class ConcludeOrder(TypedDict):
     bundles: list[int]
 
 
+class WelcomeOrder(TypedDict):
+    """Answers a join, or greets a node that was silent. It must kill all else that it has, and report none of that."""
+
+    order: Literal["welcome"]
+    keep: list[GrantId]  # Every grant that the scheduler has on the node.
+
+
 class MembershipOrder(TypedDict):
-    """`welcome` answers a join, and `cordoned` a node's own cordon: no new work is placed on it after that.
+    """`cordoned` answers a node's own cordon: no new work is placed on it after that.
 
     `dismissed` ends an incarnation that was declared dead: it must kill what it runs, and join anew.
     """
 
-    order: Literal["welcome", "cordoned", "dismissed"]
+    order: Literal["cordoned", "dismissed"]
 
 
-Order = StartOrder | StopOrder | PrepareOrder | ConcludeOrder | MembershipOrder
+Order = StartOrder | StopOrder | LimitOrder | PrepareOrder | ConcludeOrder | WelcomeOrder | MembershipOrder
 
 
 class Receipt(TypedDict, total=False):

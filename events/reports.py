@@ -39,6 +39,15 @@ class SlotCounts(TypedDict):
     zero_resource_tasks: _Count  # For tasks that ask for no resources, and are neither actors nor a gang's ranks.
 
 
+class FoundTask(TypedDict):
+    """A command that an earlier worker began, and whose end Redis may not have yet. It runs, or has left its exit."""
+
+    grant: _Grant
+    workload: Annotated[WorkloadId, _ValidatedAs("Name")]
+    index: _Count
+    rank: NotRequired[_Count]
+
+
 class Join(TypedDict):
     type: Literal["node.joined"]
     node: _Name
@@ -47,6 +56,11 @@ class Join(TypedDict):
     taints: NotRequired[Sequence[object]]  # and these too.
     labels: NotRequired[Annotated[dict[str, str], _ValidatedAs("Labels")]]
     slots: NotRequired[SlotCounts]
+    protocol: NotRequired[_Count]  # See `orders.NODE_PROTOCOL`.
+    # Names the machine's boot and the folder in which the worker looked for guards. If the node's last worker had the
+    # same, this one takes its place, and a command that is not in `found` has either been reported or never begun.
+    boot: NotRequired[_Name]
+    found: NotRequired[list[FoundTask]]
 
 
 class Left(TypedDict):
@@ -58,6 +72,7 @@ class SelfCordon(TypedDict):
 
     type: Literal["node.cordoned", "node.uncordoned"]
     reason: NotRequired[_Text]
+    drain: NotRequired[bool]  # Have the scheduler move what runs here, as `cohortq drain` does.
 
 
 class GpusOccupied(TypedDict):

@@ -57,8 +57,8 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
         case "node.left":
             return [{"type": "node.lost", "node": node.name, "reason": "its worker was stopped"}]
         case "node.cordoned":
-            reason = report.get("reason", "")
-            return [{"type": "node.cordoned", "node": node.name, "by": "node", "reason": reason, "drain": False}]
+            reason, drain = report.get("reason", ""), report.get("drain", False)
+            return [{"type": "node.cordoned", "node": node.name, "by": "node", "reason": reason, "drain": drain}]
         case "node.uncordoned":
             return [{"type": "node.uncordoned", "node": node.name, "by": "node"}]
         case "node.gpus_occupied":

@@ -174,6 +174,7 @@ def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
         "devices": placement.devices,
         "time_s": shape.requirements.get("time_s"),
         "grace_s": queue.spec["grace_s"] if queue else DEFAULT_GRACE_S,
+        "patience_s": (log.DEFAULT_NODE_TIMEOUT_S, 600.0),
         "tasks": [tasks_of(workload, indexes)],
     }
 

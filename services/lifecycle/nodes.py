@@ -15,7 +15,7 @@ def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeJoined 
     node = decider.cluster.nodes.by_name[fact["node"]]
     _note_change(decider, node)
     if fact["type"] == "node.joined":
-        pass_.order(node, {"order": "welcome"})
+        pass_.order(node, {"order": "welcome", "keep": sorted(node.grants)})
     elif fact["type"] == "node.uncordoned" or "labels" in fact:
         for grant in _grants_on(decider.cluster, node):
             if grant.shape.kind == "group":

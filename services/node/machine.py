@@ -12,7 +12,7 @@ from typing import Literal
 from ...events import reports
 from ...events.ids import GrantId, TaskId
 from ...events.log import Ending
-from ...events.orders import Order, PrepareOrder, StartOrder, StopOrder
+from ...events.orders import NODE_PROTOCOL, Order, PrepareOrder, StartOrder, StopOrder
 from ...events.values.amounts import format_amount
 from . import instructions as do
 from .instructions import Launch, StopRequest, Task
@@ -48,6 +48,7 @@ class Machine:
 
     def join(self, offer: reports.Join) -> None:
         """Ask to join the cluster, and tell the scheduler how many tasks it may send."""
+        offer = {**offer, "protocol": NODE_PROTOCOL}
         self.outbox.add({**offer, "slots": self._slots} if self._slots else offer)
 
     def launches(self) -> Iterator[Launch]:
