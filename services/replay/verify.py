@@ -39,24 +39,24 @@ class Stretch:
 
 
 @dataclass(slots=True)
-class Verdict:
+class Verification:
     stretches: list[Stretch] = field(default_factory=list)
     difference: Difference | None = None  # The first.
     around: list[Event] = field(default_factory=list)  # What the log has there.
 
 
-def verify(cluster: Cluster, events: Iterable[Event]) -> Verdict:
+def verify(cluster: Cluster, events: Iterable[Event]) -> Verification:
     """Check the events that follow the state `cluster`, and fold them into it."""
-    verdict, rules = Verdict(), cluster.rules or RULES
+    verification, rules = Verification(), cluster.rules or RULES
     before: deque[Event] = deque(maxlen=EVENTS_AROUND)
     checked_seq = cluster.seq
     passes = (list(logged) for _, logged in groupby(events, itemgetter("pass")))
     for logged in passes:
         first, last_seq = logged[0], logged[-1]["seq"]
         rules = first.get("rules", 0) if first["type"] == "term.started" else rules
-        if not verdict.stretches or verdict.stretches[-1].rules != rules:
-            verdict.stretches.append(Stretch(rules, first["seq"], last_seq, rules == RULES))
-        verdict.stretches[-1].last_seq = last_seq
+        if not verification.stretches or verification.stretches[-1].rules != rules:
+            verification.stretches.append(Stretch(rules, first["seq"], last_seq, rules == RULES))
+        verification.stretches[-1].last_seq = last_seq
         try:
             if rules == RULES:
                 difference = _decide_again(cluster, logged)
@@ -69,12 +69,12 @@ def verify(cluster: Cluster, events: Iterable[Event]) -> Verdict:
             difference = Difference(seq, f"Event {seq} can't follow those before it: {error!r}.")
         if difference:
             nearby = [*before, *logged, *islice(chain.from_iterable(passes), EVENTS_AROUND)]
-            verdict.around = [event for event in nearby if abs(event["seq"] - difference.seq) <= EVENTS_AROUND]
-            verdict.difference = difference
-            return verdict
+            verification.around = [event for event in nearby if abs(event["seq"] - difference.seq) <= EVENTS_AROUND]
+            verification.difference = difference
+            return verification
         before.extend(logged[-EVENTS_AROUND:])
-    verdict.difference, verdict.around = _broken_invariant(cluster), list(before)
-    return verdict
+    verification.difference, verification.around = _broken_invariant(cluster), list(before)
+    return verification
 
 
 def unstamped(fact: Event) -> Fact:

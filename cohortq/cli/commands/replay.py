@@ -75,23 +75,25 @@ def _show(history: History, when: When, as_json: bool) -> None:
 
 
 def _verify(file: str | None, when: When, as_json: bool) -> int:
-    from ...services.replay.verify import Verdict, verify
+    from ...services.replay.verify import Verification, verify
 
-    verdict, failure = Verdict(), None
+    verification, failure = Verification(), None
     try:
         with open_history(file) as history:
             check_in_log(history, when)
             cluster, position = history.origin()
-            verdict = verify(cluster, history.events_until(when, position))
-            failure = verdict.difference and str(history.damage(verdict.difference.seq, verdict.difference.what))
+            verification = verify(cluster, history.events_until(when, position))
+            failure = verification.difference and str(
+                history.damage(verification.difference.seq, verification.difference.what)
+            )
     except DamagedLog as error:
         failure = str(error)
-    difference = verdict.difference
+    difference = verification.difference
     if as_json:
-        result: dict[str, Any] = {"verified": not failure, "error": failure, "stretches": verdict.stretches}
-        say_json(result | ({"difference": difference._asdict(), "around": verdict.around} if difference else {}))
+        result: dict[str, Any] = {"verified": not failure, "error": failure, "stretches": verification.stretches}
+        say_json(result | ({"difference": difference._asdict(), "around": verification.around} if difference else {}))
     elif not failure:
-        for each in verdict.stretches:
+        for each in verification.stretches:
             how = "every decision was made again" if each.decided_again else "only the invariants were checked"
             say(f"Events {each.first_seq} to {each.last_seq}, under rules {each.rules}: {how}.")
         say("Verified: there is no difference.")
@@ -102,7 +104,7 @@ def _verify(file: str | None, when: When, as_json: bool) -> int:
                 if event:
                     say(f"  {label} {orjson.dumps(event).decode()}")
             say("\nThe log around it:")
-            for event in verdict.around:
+            for event in verification.around:
                 say(f"{'>' if event['seq'] == difference.seq else ' '} {orjson.dumps(event).decode()}")
     return 1 if failure else 0
 
