@@ -5,7 +5,7 @@ from typing import assert_never
 
 from ...events.log import Event
 from ..state.cluster import Cluster
-from . import grants, nodes, quotas, workloads
+from . import deadlines, grants, nodes, quotas, workloads
 
 
 def apply(cluster: Cluster, event: Event) -> None:
@@ -56,7 +56,7 @@ def apply(cluster: Cluster, event: Event) -> None:
         case "workload.updated":
             workloads.workload_updated(cluster, event)
         case "deadline.reached":
-            grants.deadline_reached(cluster, event)
+            deadlines.deadline_reached(cluster, event)
         case "pass.paused":
             workloads.pass_paused(cluster, event)
         case "node.joined":

@@ -5,7 +5,8 @@ from ...events.ids import GrantId, WorkloadId
 from ...events.values.amounts import Amounts
 from ..state.cluster import Cluster
 from ..state.nodes import Room, room_of
-from ..state.workloads import BundlePlacement, DeadlinePurpose, Grant, Workload
+from ..state.workloads import BundlePlacement, Grant, Workload
+from .deadlines import clear_deadlines, set_deadline
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
 
@@ -84,20 +85,6 @@ def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
         cluster.ending.put((ends_at, grant.id), grant)
     if grant.shape.kind in ("external", "group"):  # No node watches their time.
         set_deadline(cluster, grant, "limit", ends_at)
-
-
-def set_deadline(cluster: Cluster, grant: Grant, purpose: DeadlinePurpose, at: float | None) -> None:
-    if grant.deadlines and purpose in grant.deadlines:
-        cluster.deadlines.drop((grant.deadlines.pop(purpose), grant.id, purpose))
-    if at is not None:
-        grant.deadlines = grant.deadlines or {}
-        grant.deadlines[purpose] = at
-        cluster.deadlines.put((at, grant.id, purpose), grant)
-
-
-def deadline_reached(cluster: Cluster, event: log.DeadlineReached) -> None:
-    while cluster.deadlines and cluster.deadlines.first_key()[0] <= event.get("until", cluster.now):
-        set_deadline(cluster, cluster.deadlines.first(), cluster.deadlines.first_key()[2], None)
 
 
 def grant_cleared(cluster: Cluster, event: log.GrantCleared) -> None:
@@ -195,8 +182,8 @@ def _release(cluster: Cluster, grant: Grant) -> None:
     cluster.incomplete_groups.pop(grant.id, None)
     if grant.ends_at is not None:
         set_end(cluster, grant, None)
-    while grant.deadlines:
-        set_deadline(cluster, grant, next(iter(grant.deadlines)), None)
+    if grant.deadlines:
+        clear_deadlines(cluster, grant)
 
 
 def grant_ended(cluster: Cluster, event: log.GrantEnded) -> None:

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from ...events.log import Wake
 from ...events.values.amounts import GPU, MILLI
-from ..fold.grants import count_as_exiting, set_deadline
+from ..fold.deadlines import set_deadline
+from ..fold.grants import count_as_exiting
 from ..fold.workloads import add_workload
 from ..state.cluster import Cluster, Doom, Ended, Pause
 from ..state.node_index import Nodes

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import NodeSlots, Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import FlavorSpec, LocalQueueSpec, MemberSpec, QueueSpec, Taint
+from ..state.deadlines import DeadlinePurpose
 
 SNAPSHOT_FORMAT = 2
 
@@ -154,7 +155,7 @@ class StoredGrant(NamedTuple):
     awaiting_exit: bool
     stopped: StopReason | None
     ends_at: float | None
-    deadlines: dict[Literal["prepare", "limit", "min_run"], float]
+    deadlines: dict[DeadlinePurpose, float]
     running_ranks: list[int] | None
     failed_rank: TaskFinished | None
     port: int

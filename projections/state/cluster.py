@@ -8,12 +8,13 @@ import orjson
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import Outcome, Requirements
 from ...events.values.amounts import sum_of
+from .deadlines import DeadlineKey, Timed
 from .keyed_heap import KeyedHeap
 from .meter import Meter
 from .node_index import Nodes
 from .quota_book import QuotaBook
 from .waiting import Waiting
-from .workloads import DeadlinePurpose, Grant, Shape, Workload
+from .workloads import Grant, Shape, Workload
 
 ENDED_KEPT = 100_000  # How many ended workloads can still be named in `after`, and how many spent keys are known.
 
@@ -71,7 +72,7 @@ class Cluster:
         self.exiting: dict[GrantId, Grant] = {}  # Stopped, but their processes are still there.
         self.incomplete_groups: dict[GrantId, Grant] = {}  # Groups that have lost bundles.
         self.ending: KeyedHeap[tuple[float, GrantId], Grant] = KeyedHeap()  # Those with a time limit, soonest first.
-        self.deadlines: KeyedHeap[tuple[float, GrantId, DeadlinePurpose], Grant] = KeyedHeap()
+        self.deadlines: KeyedHeap[DeadlineKey, Timed] = KeyedHeap()
 
         # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.
         self.books_version: object = None

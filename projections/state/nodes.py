@@ -9,6 +9,7 @@ from ...events.ids import GrantId
 from ...events.log import NodeSlots
 from ...events.quota_specs import Taint
 from ...events.values.amounts import GPU, MILLI, Amounts
+from .deadlines import DeadlinePurpose
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +76,12 @@ class Node(Room):
     slots: NodeSlots | None = None  # How many tasks it can run at once. None is any number.
     used_slots: dict[SlotKind, int] = field(default_factory=lambda: {"tasks": 0, "zero_resource_tasks": 0})
     exiting: int = 0  # How many stopped grants' processes are still there.
+    deadlines: dict[DeadlinePurpose, float] | None = None
     _changed: dict[int, "Node"] = field(repr=False)
+
+    @property
+    def seq(self) -> int:
+        return self.number
 
     @property
     def ready(self) -> bool:

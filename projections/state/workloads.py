@@ -13,6 +13,7 @@ from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
+from .deadlines import DeadlinePurpose
 from .keyed_heap import KeyedHeap
 from .nodes import Node, Room, SlotKind
 from .parked import ParkedShapes, Parking
@@ -20,7 +21,6 @@ from .quotas import Charge, FlavorOption, Member
 from .task_ranges import TaskRanges
 
 QueuePosition = tuple[int, int]  # Minus the priority, then the turn. Lower goes first.
-DeadlinePurpose = Literal["prepare", "limit", "min_run"]
 
 
 _WAKES_BY_QUEUE: tuple[Wake, ...] = ("quota", "admission", "nodes")
@@ -280,6 +280,10 @@ class Grant:
     failure: TaskFinished | None = None  # and the first that went wrong.
     port: int = 0
     lost_bundle_at: float | None = None  # When a group last lost a bundle.
+
+    @property
+    def seq(self) -> int:
+        return self.id
 
     @property
     def launched(self) -> bool:

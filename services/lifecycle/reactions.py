@@ -1,12 +1,12 @@
 """What follows at once from each fact. Admissions come later, in the cycle."""
 
-from itertools import takewhile
 from typing import assert_never
 
 from ...events import log
 from ..passes.current import Pass
 from . import nodes, quotas
-from .attempts import finish, finished_unseen, on_task_finished, wake_after_release
+from .attempts import on_task_finished, wake_after_release
+from .deadlines import on_deadline_reached
 from .endings import dependency_failure, end_tasks, end_workload, end_workloads
 from .groups import give_up_bundles
 from .launch import commit
@@ -34,7 +34,7 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
         case "bundle.refused":
             _on_refused(pass_, fact)
         case "deadline.reached":
-            _on_deadline_reached(pass_, fact)
+            on_deadline_reached(pass_, fact)
         case "quotas.applied" | "quotas.deleted":
             quotas.on_quotas_changed(pass_, fact)
         case "node.joined" | "node.capacity_changed" | "node.uncordoned":
@@ -106,25 +106,3 @@ def _on_prepared(pass_: Pass, fact: log.BundlesPrepared) -> None:
 def _on_refused(pass_: Pass, fact: log.BundlesRefused) -> None:
     reason = f"Node {fact['node']} refused a bundle: {fact.get('reason', 'it gave no reason').rstrip('.')}."
     give_up_bundles(pass_.log_fact(fact), pass_.cluster.grants[fact["grant"]], [], reason)
-
-
-def _on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
-    cluster, until = pass_.cluster, fact.get("until", pass_.now)
-    due = list(takewhile(lambda deadline: deadline[0][0] <= until, cluster.deadlines.in_order()))
-    decider = pass_.log_fact(fact)
-    for (_, _, purpose), grant in due:
-        if grant.id not in cluster.grants or grant.stopped:
-            continue
-        match purpose:
-            case "prepare":
-                give_up_bundles(decider, grant, [], "A node didn't prepare its bundles in time.")
-            case "min_run":
-                assert grant.queue
-                pass_.triggers.admitted.setdefault(grant.queue, decider.cause)  # It can be a victim from now on.
-            case "limit" if grant.shape.kind == "group":
-                end_workload(decider, cluster.workloads[grant.workload], "failed", None, "It passed its time limit.")
-            case "limit":
-                unseen = finished_unseen(grant, grant.workload, [index for _, index in grant.tasks])
-                finish(decider, {**unseen, "ending": "timeout"})
-            case _:
-                assert_never(purpose)
