@@ -21,6 +21,7 @@ BENCHMARKS = {
     "dashboard": ("dashboard", 20),
     "idle": ("idle", 3),
     "wide": ("wide", 10),
+    "hard": ("hard", 4),
     "scale": ("scale", 30),
     "core": ("scale", 30),
     "soak": ("soak", 60),

@@ -1,6 +1,11 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_COMPARISONS = 2_000_000  # Of one character with another, which is what finding a similar name costs.
+_comparisons_left: ContextVar[int | None] = ContextVar("comparisons_left", default=None)
 
 
 class CohortqError(Exception):
@@ -25,7 +30,24 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> Refused:
 
 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
+    """A sentence that offers the most similar name, if there is one and it isn't too costly to find."""
     from difflib import get_close_matches
 
-    nearest = get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    if (left := _comparisons_left.get()) is not None and left <= 0:
+        return ""
+    known = list(known)
+    cost = (10 + len(name)) * (100 + 10 * len(known) + sum(map(len, known)))
+    if left is not None:
+        _comparisons_left.set(left - cost)
+    nearest = get_close_matches(name, known, n=1, cutoff=cutoff) if cost <= _COMPARISONS else []
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+@contextmanager
+def few_suggestions() -> Iterator[None]:
+    """Have all the suggestions in the block share the budget of one."""
+    token = _comparisons_left.set(_COMPARISONS)
+    try:
+        yield
+    finally:
+        _comparisons_left.reset(token)

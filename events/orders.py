@@ -106,6 +106,7 @@ class Receipt(TypedDict, total=False):
     """What became of one event of a message."""
 
     error: str
+    unread: bool  # It was refused only because of the events before it, so it can be sent again.
     workload: WorkloadId
     repeated: bool  # Its key was known, and `workload` is the earlier one.
     notices: list[str]
@@ -119,3 +120,4 @@ class Reply(TypedDict):
 
 
 NODE_SENDER = "node-"  # Starts the sender id, or incarnation, of every node.
+CLIENT_SENDER = "client-"  # And this, that of every Python client.

@@ -1,8 +1,10 @@
 """`run_pass`: the one way into the core. The leader, the simulator, dry runs and replay all call it."""
 
 from collections.abc import Iterable
+from itertools import islice, takewhile
 from typing import NamedTuple
 
+from ..events.errors import few_suggestions
 from ..events.log import DeadlineReached, Event, Fact
 from ..events.orders import Order, Receipt
 from ..projections.state.cluster import Cluster
@@ -10,6 +12,8 @@ from .cycle.cycle import schedule
 from .intake.receive import Message, receive
 from .lifecycle.reactions import record_fact
 from .passes.current import Pass
+
+DEADLINES_IN_PASS = 1000  # With any others of the same moment. The next pass takes the rest.
 
 
 class Outputs(NamedTuple):
@@ -29,10 +33,12 @@ def run_pass(
     *,
     heard_until: float | None = None,
     facts: Iterable[Fact] = (),
+    may_leave_messages: bool = False,
 ) -> Outputs:
     """Take in what has happened, decide all that follows, and fold it into `cluster`. The inputs go in this order:
 
-    1. `messages`, from the inbox.
+    1. `messages`, from the inbox. With `may_leave_messages`, it takes no more once its budget is spent, and then looks
+       at no deadline. Those that it took are those that have receipts.
     2. The deadlines up to `heard_until`, the time before which nothing is left unread in the inbox. So a report that
        was sent in time counts, however late it is read. With None, no deadline is looked at.
     3. `facts` that need no checking, as they are the scheduler's own or come from a log. Each is taken from the
@@ -40,10 +46,18 @@ def run_pass(
     """
     pass_ = Pass(cluster, max(now, cluster.now))
     resumes = cluster.paused is not None
-    receipts = [receive(pass_, message) for message in messages]
+    receipts: list[list[Receipt]] = []
+    with few_suggestions():
+        for message in messages:
+            if may_leave_messages and receipts and not pass_.takes_more_messages:
+                heard_until = None
+                break
+            receipts.append(receive(pass_, message))
     if heard_until is not None:
         # A decision needs a fact for its cause, so a pass that only goes on from a pause logs this one too.
         has_deadline = cluster.deadlines and cluster.deadlines.first_key()[0] <= heard_until
+        if has_deadline:
+            heard_until = _short_of_too_many_deadlines(cluster, heard_until)
         if has_deadline or (resumes and not pass_.last_fact):
             reached: DeadlineReached = {"type": "deadline.reached"}
             if heard_until < pass_.now:
@@ -54,3 +68,8 @@ def run_pass(
     if pass_.last_fact:
         schedule(pass_)
     return Outputs(pass_.events, receipts, pass_.orders, pass_.mail, pass_.environments)
+
+
+def _short_of_too_many_deadlines(cluster: Cluster, until: float) -> float:
+    due = takewhile(lambda at: at <= until, (key[0] for key, _ in cluster.deadlines.in_order()))
+    return next(islice(due, DEADLINES_IN_PASS, None), until)

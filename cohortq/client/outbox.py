@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import redis
 
 from ..events.errors import CohortqError, Refused
-from ..events.orders import Receipt, Reply
+from ..events.limits import into_messages
+from ..events.orders import CLIENT_SENDER, Receipt, Reply
 from ..events.transport.connection import Command, Link, checked, size_bytes
 from ..events.transport.retry import Retrier, explained, is_full, passes
 from ..events.transport.slices import SLICE_BYTES, SideLane, in_bounded_runs, upload
@@ -114,7 +115,7 @@ class Outbox:
     """Sends requests and actors' calls. Hold `lock` to call `make_room`, `post`, `unsent` or `call_actor`."""
 
     def __init__(self, link: Link) -> None:
-        self.sender = Sender(link, "client-")
+        self.sender = Sender(link, CLIENT_SENDER)
         self.lock = threading.Condition()
         self.appends_key = link.keys.sent(self.sender.id + "-calls")
         self.writes_key = link.keys.sent(self.sender.id + "-writes")
@@ -334,8 +335,8 @@ class Outbox:
             self._asked.pop(number, None)
 
     def _messages(self, sealed: list[_Sealed], even_if_full: bool = False) -> Iterator[Command]:
-        for start in range(0, len(sealed), _EVENTS_IN_MESSAGE):
-            part = sealed[start : start + _EVENTS_IN_MESSAGE]
+        for run in into_messages([each.event for each in sealed], _EVENTS_IN_MESSAGE):
+            part = sealed[run]
             yield self.sender.prepare([each.event for each in part], reply=True, even_if_full=even_if_full)
             self._asked[self.sender.count] = [each.request for each in part]
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from secrets import token_hex
 from typing import Any
 
@@ -11,7 +12,7 @@ import redis
 from .. import limits
 from ..codec import Position, position_of
 from ..errors import Refused, Unreachable
-from ..orders import Reply
+from ..orders import Receipt, Reply
 from .connection import Command, Link, checked, size_bytes, xread
 from .retry import Retrier, first_contact, is_full
 from .slices import SLICE_BYTES
@@ -82,7 +83,16 @@ class Sender:
         return "EVAL", _SEND, 2, *keys, *message, *(word for write in writes for word in (len(write), *write))
 
     def ask(self, events: Sequence[Mapping[str, Any]], patience_s: float = REPLY_TIMEOUT_S) -> Reply:
-        """Send events, and wait until the scheduler has logged or refused each."""
+        """Send events, in as many messages as they need, and wait until the scheduler has logged or refused each."""
+        receipts: list[Receipt] = []
+        while True:
+            rest = events[len(receipts) :]
+            reply = self._ask_once(rest[next(limits.into_messages(rest), slice(0))], patience_s)
+            receipts += takewhile(lambda receipt: not receipt.get("unread"), reply["receipts"])
+            if len(receipts) >= len(events):
+                return reply | {"receipts": receipts}
+
+    def _ask_once(self, events: Sequence[Mapping[str, Any]], patience_s: float) -> Reply:
         command = self.prepare(events, reply=True, even_if_full=all(map(is_always_taken, events)))
         give_up_at = time.monotonic() + patience_s
         first_contact(self.link, lambda: self._send_unless_full(command), patience_s)

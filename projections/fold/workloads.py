@@ -142,7 +142,9 @@ def task_requeued(cluster: Cluster, event: log.TaskRequeued) -> None:
 
 def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
     workload, indexes = cluster.workloads[event["workload"]], event["indexes"]
-    take_waiting(workload, indexes)
+    # Tasks that fail while they wait do so in order. That saves searching for those that failed while they ran.
+    if event["outcome"] == "cancelled" or (workload.unstarted and workload.unstarted.first() == indexes[0]):
+        take_waiting(workload, indexes)
     if event["outcome"] == "cancelled":
         _void(workload, set(indexes))
     if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):

@@ -1,12 +1,21 @@
 """Whether a workload can start: quota, nodes and victims, decided together."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from ...events.log import Wake
 from ...projections.state.cluster import Cluster
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import Queue, Shape
-from ..placement.place import NodeRequest, ProposedPlacement, can_place, could_ever_place, node_request_of, place
+from ..placement.place import (
+    NodeRequest,
+    ProposedPlacement,
+    RoomChecks,
+    can_place,
+    could_ever_place,
+    node_request_of,
+    place,
+)
 from .flavor_choice import Choice, choices
 from .hypothetical import Hypothesis
 from .preemption import Preemptor, Victims, find_victims
@@ -84,7 +93,7 @@ def _by_preempting(
     if for_room:
         preemptor.short, preemptor.contended = charge, shape.charge(choice.option.flavors)
     if node_request:
-        preemptor.has_room = lambda: can_place(cluster, node_request)
+        preemptor.has_room = partial(RoomChecks(cluster).can_place, node_request)
     victims = find_victims(preemptor)
     if not victims:
         return None

@@ -14,7 +14,7 @@ from ..placement.flavors import combinations, options_by_group
 from ..placement.place import (
     NodeRequest,
     ProposedPlacement,
-    can_place,
+    RoomChecks,
     could_ever_place,
     lacking_on_nodes,
     node_request_of,
@@ -26,6 +26,7 @@ from .hypothetical import Hypothesis
 
 UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload for which no start time can be named.
 FOREIGN_RESERVATIONS = 8  # The oldest that bind other queues. The rest bind once they are among these.
+_ALTERNATIVES_WORK = 20_000  # A reservation has only as many choices of flavors as this much work checks.
 
 Alternative = tuple[Charge, NodeRequest | None]  # What it needs, in one choice of flavors.
 
@@ -50,6 +51,9 @@ class Reservation:
     since: float
     alternatives: list[Alternative]
 
+    def __post_init__(self) -> None:
+        self._checks = RoomChecks(self.cluster)
+
     def fits(self, quota_too: bool = True) -> bool:
         return self._first_that_fits(quota_too) is not None
 
@@ -57,7 +61,7 @@ class Reservation:
         for charge, node_request in self.alternatives:
             self.cluster.meter.work += 2
             if (not quota_too or self.queue.fits(charge)) and (
-                not node_request or can_place(self.cluster, node_request)
+                not node_request or self._checks.can_place(node_request)
             ):
                 return charge, node_request
         return None
@@ -190,11 +194,13 @@ class Reservations:
                     (option.charge, node_request_of(cluster, holder, option.flavors) if holder.on_nodes else None)
                     for option in combinations(options_by_group(cluster, queue, holder))
                 ]
-            possible = [
-                (charge, node_request)
-                for charge, node_request in alternatives
-                if node_request is None or could_ever_place(cluster, node_request)
-            ]
+            possible, give_up_at = [], cluster.meter.work + _ALTERNATIVES_WORK
+            cluster.meter.work += 10 * len(alternatives)
+            for charge, node_request in alternatives:
+                if node_request is None or could_ever_place(cluster, node_request):
+                    possible.append((charge, node_request))
+                if possible and cluster.meter.work > give_up_at:
+                    break
             self._known[holder] = Reservation(cluster, self.now, workload, queue, since, possible)
         return self._known[holder]
 

@@ -57,7 +57,7 @@ def _candidates(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
     """A queue's grants that it may preempt, in victim order. Lazily, so that a few cost little however much runs."""
     ours, spec = preemptor.workload.shape.priority, preemptor.queue.spec
     policy = spec["within_queue"] if queue is preemptor.queue else spec["reclaim"]
-    preemptor.cluster.meter.work += 3
+    preemptor.cluster.meter.work += 3 + len(queue.grants) // 64  # For sorting its priorities.
     for grant in queue.in_victim_order() if policy != "Never" else ():
         preemptor.cluster.meter.work += 1
         if policy != "Any" and grant.shape.priority >= ours:

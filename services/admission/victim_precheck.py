@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 from math import inf
 
@@ -18,26 +18,39 @@ _REACH_WORK = 30_000  # After this much, a shape with yet other victims is taken
 
 
 class VictimPrecheck:
-    """Remembers which queues of each tree borrow, until the next event is logged."""
+    """Remembers which queues borrow, and their lowest priorities, until the next event is logged."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._seq = cluster, 0
         self._borrowers: dict[Tree, list[Queue]] = {}
+        self._least_to_preempt: dict[Queue, float] = {}
+
+    def _forget_if_stale(self) -> None:
+        if self._seq != self._cluster.seq:
+            self._seq, self._borrowers, self._least_to_preempt = self._cluster.seq, {}, {}
 
     def any_possible(self, queue: Queue, priority: int) -> bool:
-        self._cluster.meter.work += 2
+        """Whether anything runs that work of this queue and priority might preempt."""
+        self._forget_if_stale()
+        self._cluster.meter.work += 1
+        if queue not in self._least_to_preempt:
+            self._least_to_preempt[queue] = min(self._priorities_that_preempt(queue), default=inf)
+        return priority >= self._least_to_preempt[queue]
+
+    def _priorities_that_preempt(self, queue: Queue) -> Iterator[float]:
+        """For each queue that it can take from, the lowest priority that has a victim there."""
         if (policy := queue.spec["within_queue"]) != "Never":
-            lowest = _lowest_priority(queue)
-            if lowest < priority or (lowest == priority and policy == "LowerOrNewerEqualPriority"):
-                return True
-        if (reclaim := queue.spec["reclaim"]) == "Never":
-            return False
-        others = (each for each in self._borrowers_in(queue.tree) if each is not queue)
-        return any(reclaim == "Any" or _lowest_priority(other) < priority for other in others)
+            yield _lowest_priority(queue) + (policy == "LowerPriority")
+        for other in self._borrowers_in(queue.tree) if queue.spec["reclaim"] != "Never" else ():
+            self._cluster.meter.work += 2
+            if other is not queue and queue.spec["reclaim"] == "Any":
+                yield -inf
+                return
+            if other is not queue:
+                yield _lowest_priority(other) + 1
 
     def _borrowers_in(self, tree: Tree) -> list[Queue]:
-        if self._seq != self._cluster.seq:
-            self._seq, self._borrowers = self._cluster.seq, {}
+        self._forget_if_stale()
         if tree not in self._borrowers:
             self._cluster.meter.work += len(tree.queues)
             self._borrowers[tree] = list(filter(borrows, tree.queues))

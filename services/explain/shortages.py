@@ -10,6 +10,7 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.quotas import FlavorOption, FlavorResource
 from ...projections.state.workloads import Queue, Shape, Workload
+from ..admission.assess import TRY_WORK
 from ..admission.hypothetical import Hypothesis
 from ..placement.affinity import affinity_failure
 from ..placement.constraints import unmatched_key, untolerated
@@ -22,12 +23,16 @@ NO_SLOT = "It needs a slot: the nodes that have room for it already run as many 
 
 
 def impossibility(cluster: Cluster, shape: Shape) -> str | None:
-    """Why it couldn't start even if nothing else ran."""
+    """Why it couldn't start even if nothing else ran. None if it could, or if finding out is too much work."""
     queue = shape.queue
     if queue is None:
         return None
     texts: list[list[str]] = []
+    give_up_at = cluster.meter.work + TRY_WORK
     for option in combinations(matching_by_group(cluster, queue, shape)):
+        if cluster.meter.work > give_up_at:
+            return None
+        cluster.meter.work += 5 + len(option.charge) * (2 + queue.tree.root.height)
         texts.append([*_beyond_quota(queue, option), *_beyond_nodes(cluster, shape, option)])
         if not texts[-1]:
             return None
@@ -145,6 +150,7 @@ def _beyond_nodes(cluster: Cluster, shape: Shape, option: FlavorOption) -> Itera
 
 def _too_much_for_nodes(cluster: Cluster, node_request: NodeRequest) -> str:
     allowed = [node for node in cluster.nodes.by_name.values() if node.ready and node_request.allows(node)]
+    cluster.meter.work += 100 + 2 * len(cluster.nodes.by_name) * len(node_request.kinds)
     if not allowed:
         counts = ", ".join(f"{count} {why}" for why, count in _ruled_out(cluster, node_request).items())
         return f"No node can take it ({counts})." if counts else "No node has joined."

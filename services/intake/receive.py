@@ -9,17 +9,19 @@ from ...events import limits, requests
 from ...events.errors import Refused, suggestion
 from ...events.ids import WorkloadId
 from ...events.log import EVENT_TYPES
-from ...events.orders import NODE_SENDER, Receipt
+from ...events.orders import CLIENT_SENDER, NODE_SENDER, Receipt
 from ...events.values.fields import first_problem
 from ..explain.obstacles import queue_trouble
 from ..explain.shortages import impossibility
 from ..lifecycle.reactions import record_fact
-from ..passes.current import Pass
+from ..passes.current import WORK_IN_STAGE, Pass
 from ..placement.affinity import affinity_failure
 from .node_reports import REPORT_TYPES, facts_of_report, validated_report
 from .requests import REASON_LENGTH, facts_of_request
 
 M = TypeVar("M", bound=BaseModel)
+
+WORK_OF_MESSAGE = 300_000  # As `Meter` counts it.
 
 
 class Message(NamedTuple):
@@ -34,7 +36,25 @@ def receive(pass_: Pass, message: Message) -> list[Receipt]:
     """Log each event of a message as a fact or as a rejection, and say which. A bad event harms no other."""
     if message.fault is not None:
         return [_reject(pass_, message.fault)] * max(1, len(message.events))
-    return [_receive(pass_, event, message.sender) for event in message.events]
+    receipts: list[Receipt] = []
+    give_up_at = pass_.work + pass_.intake_work + WORK_OF_MESSAGE
+    for event in message.events:
+        if pass_.work + pass_.intake_work > give_up_at and _may_be_refused_unread(event, message.sender):
+            unread = len(message.events) - len(receipts)
+            reason = f"Its message has caused all the work that one may, so its last {unread:,} events weren't read."
+            refusal = _reject(pass_, f"{reason} Send them again.")
+            return receipts + [refusal | {"unread": True}] * unread
+        receipts.append(_receive(pass_, event, message.sender))
+    return receipts
+
+
+def _may_be_refused_unread(event: object, sender: str) -> bool:
+    """Whether an event's cost depends on the cluster, which its weight can't show.
+
+    Nodes and Python clients don't send an event twice, and keep their messages short instead.
+    """
+    kind = event.get("type") if isinstance(event, dict) else None
+    return kind not in ("workload.submitted", "client.left") and not sender.startswith((NODE_SENDER, CLIENT_SENDER))
 
 
 def _reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
@@ -61,7 +81,7 @@ def _receive(pass_: Pass, event: object, sender: str) -> Receipt:
         return _reject(pass_, str(refusal), event)
     for fact in facts:
         record_fact(pass_, fact)
-        if fact["type"] == "workload.submitted" and (warning := _warning(pass_, fact["workload"])):
+        if fact["type"] == "workload.submitted" and (warning := _affordable_warning(pass_, fact["workload"])):
             receipt.setdefault("notices", []).append(f"{fact.get('name') or 'Job ' + fact['workload']} {warning}")
     return receipt
 
@@ -85,6 +105,17 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
         return model.model_validate(event)
     except ValidationError as error:
         raise first_problem(error, model.model_fields) from None
+
+
+def _affordable_warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
+    """A warning, unless this pass has spent its budget on others. Replay gives none, so their work is counted apart."""
+    if pass_.intake_work > WORK_IN_STAGE and workload_id in pass_.cluster.workloads:
+        return None
+    meter, work_before = pass_.cluster.meter, pass_.cluster.meter.work
+    warning = _warning(pass_, workload_id)
+    pass_.intake_work += meter.work - work_before
+    meter.work = work_before
+    return warning
 
 
 def _warning(pass_: Pass, workload_id: WorkloadId) -> str | None:

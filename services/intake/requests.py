@@ -3,6 +3,7 @@
 from ...events import log, requests
 from ...events.errors import Refused
 from ...events.files.manifests import object_kind, to_quotas
+from ...events.ids import WorkloadId
 from ...events.orders import Receipt
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
@@ -30,6 +31,7 @@ def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -
 def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact | None:
     """The fact that a request amounts to, or None if it changes nothing. News for its sender goes in `receipt`."""
     cluster = pass_.cluster
+    pass_.intake_work += _work_of_checking(cluster, request)
     match request:
         case requests.Submit():
             fact = submission_fact(cluster, request)
@@ -62,6 +64,20 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
         case requests.Leave():
             return {"type": "client.left", "client": request.client} if request.client in cluster.clients else None
     raise TypeError(f"There is no case for {type(request).__name__}.")
+
+
+def _work_of_checking(cluster: Cluster, request: requests.Request) -> int:
+    """The part of a request's checks that grows with the cluster, and not with the request."""
+    if isinstance(request, requests.Submit):
+        return 0
+    if isinstance(request, requests.ApplyQuotas | requests.DeleteQuotas):
+        return len(cluster.quotas.queues) + 10 * len(cluster.quotas.cohorts)
+    if isinstance(request, requests.Cancel | requests.FinishExternal):
+        workload = cluster.workloads.get(cluster.resolve(request.workload) or WorkloadId(""))
+        if workload and isinstance(request, requests.Cancel) and request.indexes:
+            return workload.granted + len(workload.unstarted) // 8
+        return len(workload.grants or ()) // 8 if workload else 0
+    return 0
 
 
 def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:
@@ -110,19 +126,20 @@ def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Recei
     workload = _unfinished(cluster, request.workload, receipt)
     if workload.shape.kind != "external":
         raise Refused(f"{workload.label} is not external, so only its node can say that it finished.")
-    running = {
-        index: grant.id
+    running = (
+        (index, grant.id)
         for grant in (workload.grants or {}).values()
-        for index in grant.indexes_by_workload("started").get(workload.id, ())
-    }
-    if request.index is None and len(running) > 1:
-        raise Refused(f"index: {workload.label} has {len(running)} tasks running, so say which finished.")
-    index = next(iter(running), 0) if request.index is None else request.index
-    if index not in running:
+        for (_, index), state in grant.tasks.items()
+        if state == "started" and request.index in (None, index)
+    )
+    if (found := next(running, None)) is None:
         raise Refused(f"{workload.label} is not running: it waits to be admitted, or was preempted.")
+    if request.index is None and (others := len(list(running))):
+        raise Refused(f"index: {workload.label} has {others + 1} tasks running, so say which finished.")
+    index, grant_id = found
     return {
         "type": "task.finished",
-        "grant": running[index],
+        "grant": grant_id,
         "workload": workload.id,
         "indexes": [index],
         "exit_code": request.exit_code,

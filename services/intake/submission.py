@@ -1,12 +1,14 @@
 """Checking a submission against the cluster, and writing it as the log holds it."""
 
-from ...events import log
+import orjson
+
+from ...events import limits, log
 from ...events.errors import Refused, unknown
 from ...events.ids import WorkloadId
 from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.requests import Submit
-from ...events.values.amounts import MILLI, Amounts, format_amounts
-from ...events.values.arrays import parse_array
+from ...events.values.amounts import MILLI, Amounts, format_amounts, kinds_of
+from ...events.values.arrays import count_tasks, parse_array
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
@@ -43,6 +45,8 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
         fact["program"] = program
     if request.array is not None or request.each is not None:
         _add_array(fact, request)
+    if kind == "command":
+        _check_size_of_command(fact)
     if request.retries:
         fact["retries"] = request.retries
     if request.restarts != log.DEFAULT_RESTARTS:
@@ -119,6 +123,8 @@ def _bundles(request: Submit, kind: log.Kind) -> list[Amounts]:
         raise Refused("Give `bundles`, or `resources` and `replicas`, but not both.")
     if len(bundles) > 1 and kind in ("call", "actor", "rq"):
         raise Refused(f"A workload of the kind {kind} has one bundle. To hold several, make a group.")
+    if len(bundles) > limits.KINDS_OF_BUNDLE and (kinds := len(kinds_of(bundles))) > limits.KINDS_OF_BUNDLE:
+        raise Refused(f"bundles: they are of {kinds:,} different sizes, and the limit is {limits.KINDS_OF_BUNDLE}.")
     if request.affinity and kind == "external":
         raise Refused("affinity: an external workload is placed on no node.")
     return bundles
@@ -178,6 +184,8 @@ def _group(cluster: Cluster, request: Submit, kind: log.Kind, bundles: list[Amou
         if request.bundle >= len(sizes):
             raise Refused(f"bundle: {group.label} has the bundles 0 to {len(sizes) - 1}, and not {request.bundle}.")
         sizes = [sizes[request.bundle]]
+    else:
+        sizes = group.shape.distinct_bundles
     if not any(all(bundle.get(name, 0) >= amount for name, amount in bundles[0].items()) for bundle in sizes):
         which = "no bundle" if request.bundle is None else f"bundle {request.bundle}"
         has = "has as much" if request.bundle is None else f"has only {format_amounts(sizes[0])}"
@@ -204,6 +212,24 @@ def _program(request: Submit) -> log.Program:
     return program
 
 
+def _check_size_of_command(fact: log.WorkloadSubmitted) -> None:
+    """Refuse a command that no process could be given, or a gang whose orders would be too large for one commit."""
+    command, ranks = fact["program"]["command"], len(fact["bundles"])
+    longest_line = max(fact["each"], key=len) if "each" in fact else ""
+    # The kernel counts a NUL and a pointer with each argument.
+    size = len("".join(command).encode(errors="replace")) + 9 * len(command) + len(longest_line) * command.count("{}")
+    if size > limits.COMMAND_BYTES:
+        raise Refused(
+            f"command: its arguments take {size:,} bytes, and no process can be given more than "
+            f"{limits.COMMAND_BYTES:,}. Put the data in a file."
+        )
+    if ranks > 1 and (size := len(orjson.dumps([fact["program"], longest_line]))) * ranks > limits.GANG_PROGRAM_BYTES:
+        raise Refused(
+            f"command: each of {ranks:,} ranks would be sent its {size:,} bytes, and the limit for all together is "
+            f"{limits.GANG_PROGRAM_BYTES:,}. Put the data in a file."
+        )
+
+
 def _add_array(fact: log.WorkloadSubmitted, request: Submit) -> None:
     """Add the indexes of its tasks. Given both, `array` picks some of the lines of `each`."""
     if (kind := fact["kind"]) in ("group", "actor"):
@@ -217,5 +243,8 @@ def _add_array(fact: log.WorkloadSubmitted, request: Submit) -> None:
             raise Refused(f"array: `each` has {lines} lines, so the last index is {lines - 1}.")
         fact["each"] = request.each
     fact["array"] = spans
-    if throttle := request.throttle or throttle:
+    throttle = request.throttle or throttle
+    if kind == "external" and min(throttle or limits.ARRAY_TASKS, count_tasks(spans)) > limits.EXTERNAL_TASKS_AT_ONCE:
+        throttle = limits.EXTERNAL_TASKS_AT_ONCE
+    if throttle:
         fact["throttle"] = throttle

@@ -17,6 +17,7 @@ from .parking import park
 
 WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
 WAITS_FOR_A_SLOT = Parking("group", ("group", "slot"))  # A bundle has room for it, on a node that can run no more.
+_DEADLOCK_WORK = 100_000  # After this much, younger groups are checked for a deadlock only once older ones are whole.
 
 
 def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
@@ -93,14 +94,17 @@ def replace_lost_bundles(pass_: Pass) -> None:
         return
     decider = pass_.because_of(min(causes))
     incomplete = sorted(cluster.incomplete_groups.values(), key=lambda grant: int(grant.workload))
+    work_left = _DEADLOCK_WORK
     for age, grant in enumerate(incomplete):
-        if not _place_lost_bundles(decider, grant) and (
-            blockers := _deadlocked_with(cluster, grant, incomplete[age + 1 :])
-        ):
+        if _place_lost_bundles(decider, grant) or work_left <= 0:
+            continue
+        work_before = cluster.meter.work
+        if blockers := _deadlocked_with(cluster, grant, incomplete[age + 1 :]):
             for blocker in blockers:
                 reason = f"The older group {cluster.workloads[grant.workload].label} needs its bundles."
                 give_up_bundles(decider, blocker, blocker.bundles_in("committed"), reason)
             _place_lost_bundles(decider, grant)
+        work_left -= cluster.meter.work - work_before
 
 
 def _place_lost_bundles(decider: Decider, grant: Grant) -> bool:
@@ -133,13 +137,7 @@ def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> li
     def placeable(group: Grant) -> bool:
         return can_place(cluster, request_for_lost_bundles(cluster, group))
 
-    def stuck(group: Grant) -> bool:
-        if placeable(group):
-            return False
-        with Hypothesis(cluster) as suppose:
-            suppose.remove(other for other in cluster.incomplete_groups.values() if other is not group)
-            return placeable(group)
-
+    cluster.meter.work += len(younger) // 4
     younger = [group for group in younger if any(group.placements)]
     if not younger or not could_ever_place(cluster, request_for_lost_bundles(cluster, grant)):
         return []
@@ -147,6 +145,14 @@ def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> li
         suppose.remove(younger)
         if not placeable(grant):
             return []
+    unplaceable, stuck = [group for group in reversed(younger) if not placeable(group)], []
     with Hypothesis(cluster) as suppose:
-        suppose.remove(list(filter(stuck, reversed(younger))))
+        suppose.remove(cluster.incomplete_groups.values())
+        for group in unplaceable:
+            suppose.restore(group)
+            if placeable(group):
+                stuck.append(group)
+            suppose.remove([group])
+    with Hypothesis(cluster) as suppose:
+        suppose.remove(stuck)
         return suppose.keep_only_needed(lambda: placeable(grant)) if placeable(grant) else []

@@ -106,6 +106,10 @@ class Pass:
         return work >= budgets * WORK_IN_STAGE or self.order_bytes >= ORDER_BYTES_IN_PASS
 
     @property
+    def takes_more_messages(self) -> bool:
+        return self.work + self.intake_work < WORK_IN_STAGE and self.order_bytes_left > 0
+
+    @property
     def order_bytes_left(self) -> int:
         return ORDER_BYTES_IN_PASS - self.order_bytes
 

@@ -1,6 +1,7 @@
 """Selectors and taints."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 
 from ...events.quota_specs import FlavorSpec, Taint, Toleration
 
@@ -12,18 +13,13 @@ def unmatched_key(selector: Selector, labels: Mapping[str, str]) -> str | None:
 
 
 def untolerated(taints: Iterable[Taint], tolerations: Sequence[Toleration]) -> Taint | None:
+    """The first taint that keeps work with these tolerations away."""
+    tolerated = {(each["key"], each["value"], each["effect"]) for each in tolerations}
     for taint in taints:
-        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in tolerations):
+        matching = product((taint["key"], ""), (taint["value"], None), (taint["effect"], ""))
+        if taint["effect"] != "PreferNoSchedule" and tolerated.isdisjoint(matching):
             return taint
     return None
-
-
-def _tolerates(toleration: Toleration, taint: Taint) -> bool:
-    return (
-        toleration["key"] in ("", taint["key"])
-        and toleration["value"] in (None, taint["value"])
-        and toleration["effect"] in ("", taint["effect"])
-    )
 
 
 def flavor_matches(flavor: FlavorSpec, selector: Selector, tolerations: Sequence[Toleration]) -> bool:

@@ -1,6 +1,7 @@
 """Which GPUs of a room bundles get. A whole number takes unused devices, and a fraction a share of one."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import groupby, islice, repeat
 
 from ...events.values.amounts import GPU, MILLI, Amounts
 from ...projections.state.meter import Meter
@@ -12,12 +13,16 @@ _SPLIT_WORK = 20_000  # The search for a way to split fractions among one room's
 
 def pick_devices(room: Room, bundle: Amounts, occupied: Container[int] = ()) -> list[int]:
     """The fullest devices that fit a bundle which fits the room. Those that others occupy come last."""
-    gpus = bundle.get(GPU)
-    if not gpus:
-        return []
+    return next(deal_devices(room, bundle[GPU], occupied), []) if GPU in bundle else []
+
+
+def deal_devices(room: Room, gpus: int, occupied: Container[int] = ()) -> Iterator[list[int]]:
+    """What `pick_devices` gives each of a run of bundles that ask for so many GPUs, until the room has no more."""
     share = min(gpus, MILLI)
     fitting = sorted((device in occupied, left, device) for device, left in room.devices.items() if left >= share)
-    return sorted(device for _, _, device in fitting[: gpus // share])
+    shares = (device for _, left, device in fitting for _ in range(left // share))
+    while len(devices := sorted(islice(shares, gpus // share))) == gpus // share:
+        yield devices
 
 
 def share_out(
@@ -27,7 +32,7 @@ def share_out(
     left, meter = room.copy(), meter or Meter()
     devices: list[list[int]] = [[] for _ in bundles]
     fractions: list[int] = []
-    meter.work += len(bundles) * (2 + len(room.devices) // 4)
+    meter.work += len(bundles) * (3 + len(room.free) // 8)
     give_up_at = meter.work + _SPLIT_WORK
 
     def split(numbers: list[int]) -> bool:
@@ -51,16 +56,22 @@ def share_out(
         return False
 
     dead_ends: set[tuple[int, ...]] = set()
-    for number in sorted(range(len(bundles)), key=lambda number: -bundles[number].get(GPU, 0)):
-        bundle = bundles[number]
-        if not left.fits(bundle):
-            return None
-        if 0 < bundle.get(GPU, 0) < MILLI and len(fractions) < _FRACTIONS_SEARCHED:
-            fractions.append(number)
-            left.take(bundle, ())
-            if len(fractions) == _FRACTIONS_SEARCHED and not split(fractions):
+    gpus_of = [bundle.get(GPU, 0) for bundle in bundles]
+    for gpus, numbers in groupby(sorted(range(len(bundles)), key=lambda number: -gpus_of[number]), gpus_of.__getitem__):
+        dealt = deal_devices(left, gpus, occupied) if gpus else repeat([])  # It looks at the room when first asked.
+        meter.work += len(room.devices) // 4
+        for number in numbers:
+            bundle = bundles[number]
+            if any(left.free.get(name, 0) < amount for name, amount in bundle.items()):
                 return None
-        else:
-            devices[number] = pick_devices(left, bundle, occupied)
-            left.take(bundle, devices[number])
+            if 0 < gpus < MILLI and len(fractions) < _FRACTIONS_SEARCHED:
+                fractions.append(number)
+                left.take(bundle, ())
+                if len(fractions) == _FRACTIONS_SEARCHED and not split(fractions):
+                    return None
+            elif (own := next(dealt, None)) is None:
+                return None
+            else:
+                devices[number] = own
+                left.take(bundle, own)
     return devices if len(fractions) == _FRACTIONS_SEARCHED or split(fractions) else None

@@ -5,10 +5,11 @@ budget of work that covers 8 bundles on 8 nodes, and much more when bundles are 
 """
 
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import accumulate, chain
+from typing import Literal
 
 from ...events.log import Spread
 from ...events.values.amounts import GPU, MILLI, Amounts, sum_of
@@ -19,6 +20,8 @@ from .gpus import pick_devices, share_out
 FEW_BUNDLES = 8  # The exact search is cheap for so many.
 SEARCH_WORK = 100_000  # After this much, a search settles for the best that it has found.
 
+# How hard to try: only what is quick, a search for any way if that fails, or a search for the best way.
+Aim = Literal["quick", "any", "best"]
 Loads = dict[int, list[int]]  # The numbers of the bundles in each room that has any.
 
 
@@ -43,8 +46,8 @@ class Packing:
         self._fit_work = 1 + len(self.total) // 4  # Of checking one bundle against one room.
         meter.work += 10 + (len(kinds) + len(rooms)) * self._fit_work + len(bundles) // 30
 
-    def solve(self, strategy: Spread, best: bool) -> Loads | None:
-        """Find a room for each bundle. Unless `best` is asked for, the first way that is found will do."""
+    def solve(self, strategy: Spread, aim: Aim) -> Loads | None:
+        """Find a room for each bundle."""
         if (fewest := self._fewest_rooms()) > len(self.rooms):
             return None
         match strategy:
@@ -54,14 +57,17 @@ class Packing:
                 matched = self.one_to_a_room() if len(self.bundles) <= len(self.rooms) else {}
                 return matched if len(matched) == len(self.bundles) else None
             case "SPREAD":
-                loads = None if best or len(self.bundles) <= FEW_BUNDLES else self.pack_greedily()
-                return loads or self.spread_greedily() or self.exactly(room_cost=-1) or self.pack_greedily()
+                if aim == "best":
+                    return self.spread_greedily() or self.exactly(room_cost=-1) or self.pack_greedily()
+                loads = self.pack_greedily() or self.spread_greedily()
+                return loads if loads or aim == "quick" else self.exactly(room_cost=-1)
             case "PACK":
                 if loads := self.in_one_room():
                     return loads
                 loads = self.pack_greedily()
                 plainly_best = max(2, fewest) if len(self.bundles) > FEW_BUNDLES else 2
-                if len(self.kinds) == 1 or (loads and (not best or (len(loads) == plainly_best and not self.kept))):
+                will_do = loads and (aim != "best" or (len(loads) == plainly_best and not self.kept))
+                if will_do or aim == "quick" or len(self.kinds) == 1:
                     return loads
                 return min(filter(None, (self.exactly(room_cost=1), loads)), key=self.new_rooms, default=None)
 
@@ -113,20 +119,26 @@ class Packing:
         for room, (number,) in loads.items():
             self._put(left[room], self.bundles[number])
         for numbers in self.kinds:
-            if not (unplaced := [number for number in numbers if number not in placed]):
+            if not (unplaced := [number for number in reversed(numbers) if number not in placed]):
                 continue
             bundle, emptiest = self.bundles[numbers[0]], [(len(loads.get(room, ())), room) for room in range(len(left))]
             heapify(emptiest)
             self.meter.work += len(left) // 2
-            for number in unplaced:
-                while emptiest and not left[emptiest[0][1]].fits(bundle):
-                    heappop(emptiest)
+            holds: dict[int, int] = {}  # How many of this kind each room holds,
+            added: Counter[int] = Counter()  # and how many it has got.
+            while unplaced:
                 if not emptiest:
                     return None
                 count, room = heappop(emptiest)
-                self._put(left[room], bundle)
-                loads.setdefault(room, []).append(number)
-                heappush(emptiest, (count + 1, room))
+                if room not in holds:
+                    holds[room] = _put_many(left[room].copy(), bundle, len(unplaced)) if left[room].fits(bundle) else 0
+                if added[room] < holds[room]:
+                    added[room] += 1
+                    loads.setdefault(room, []).append(unplaced.pop())
+                    heappush(emptiest, (count + 1, room))
+            for room, count in added.items():
+                _put_many(left[room], bundle, count)
+            self.meter.work += 2 * len(numbers) + 8 * len(holds) * self._fit_work
         return loads if self._devices_agree(loads) else None
 
     def pack_greedily(self) -> Loads | None:

@@ -15,9 +15,10 @@ from ...projections.state.workloads import Grant, Shape
 from .affinity import preference
 from .constraints import Selector, unmatched_key, untolerated
 from .gpus import pick_devices, share_out
-from .multi_bundle import FEW_BUNDLES, Loads, Packing
+from .multi_bundle import FEW_BUNDLES, Aim, Loads, Packing
 
 _CACHED_ANSWERS = 10_000
+_ROOM_CHECKS_WORK = 200_000
 _SLOT = " slot"  # Stands for a slot among the resources of a search. No real one has a space in its name.
 
 
@@ -54,7 +55,11 @@ class NodeRequest(NamedTuple):
     @property
     def work_per_node(self) -> int:
         """What it costs to check whether a node is allowed."""
-        return 1 + (len(self.selector) + len(self.tolerations)) // 8
+        return (
+            1
+            + len(self.tolerations)
+            + (sum(8 + len(each) for each in self.selector.values()) // 32 if self.selector else 0)
+        )
 
     def with_bundles(self, bundles: Sequence[Amounts]) -> "NodeRequest":
         return self._replace(bundles=bundles, kinds=kinds_of(bundles))
@@ -97,7 +102,8 @@ def place(cluster: Cluster, node_request: NodeRequest, best: bool = True) -> lis
     if node_request.is_one_bundle:
         node = _best_node(cluster, node_request)
         return [ProposedPlacement(node, pick_devices(node, node_request.bundles[0], node.occupied))] if node else None
-    if not (found := _search(cluster, node_request, best or len(node_request.bundles) <= FEW_BUNDLES)):
+    aim: Aim = "best" if best or len(node_request.bundles) <= FEW_BUNDLES else "any"
+    if not (found := _search(cluster, node_request, aim)):
         return None
     nodes, loads = found
     proposals: dict[int, ProposedPlacement] = {}
@@ -112,11 +118,24 @@ def place(cluster: Cluster, node_request: NodeRequest, best: bool = True) -> lis
     return [proposals[number] for number in range(len(proposals))]
 
 
-def can_place(cluster: Cluster, node_request: NodeRequest) -> bool:
+def can_place(cluster: Cluster, node_request: NodeRequest, aim: Aim = "any") -> bool:
     """Whether `place` would find a placement. That is far cheaper to say than which is the best."""
     if node_request.is_one_bundle:
         return _best_node(cluster, node_request) is not None
-    return _search(cluster, node_request, best=False) is not None
+    return _search(cluster, node_request, aim) is not None
+
+
+class RoomChecks:
+    """`can_place` for the many states that one decision tries. Once they have cost a few searches, they make no more."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._work_left = cluster, _ROOM_CHECKS_WORK
+
+    def can_place(self, node_request: NodeRequest) -> bool:
+        meter, work_before = self._cluster.meter, self._cluster.meter.work
+        found = can_place(self._cluster, node_request, "any" if self._work_left > 0 else "quick")
+        self._work_left -= meter.work - work_before
+        return found
 
 
 def could_ever_place(cluster: Cluster, node_request: NodeRequest) -> bool:
@@ -153,20 +172,20 @@ def _fits_empty(cluster: Cluster, node_request: NodeRequest, nodes: Iterable[Nod
             if node_request.is_one_bundle:
                 return True
             usable.append(node)
-    return _pack(cluster, node_request, usable, best=False, if_empty=True) is not None
+    return _pack(cluster, node_request, usable, "any", if_empty=True) is not None
 
 
-def _search(cluster: Cluster, node_request: NodeRequest, best: bool) -> tuple[list[Node], Loads] | None:
+def _search(cluster: Cluster, node_request: NodeRequest, aim: Aim) -> tuple[list[Node], Loads] | None:
     """Nodes for several bundles, and the bundles on each. The preferred node is tried alone first."""
     node = node_request.preferred
-    if node and node.ready and node_request.allows(node) and (loads := _pack(cluster, node_request, [node], best)):
+    if node and node.ready and node_request.allows(node) and (loads := _pack(cluster, node_request, [node], aim)):
         return [node], loads
     nodes = [] if node_request.pinned else _candidates(cluster, node_request)
-    return (nodes, loads) if (loads := _pack(cluster, node_request, nodes, best)) else None
+    return (nodes, loads) if (loads := _pack(cluster, node_request, nodes, aim)) else None
 
 
 def _pack(
-    cluster: Cluster, node_request: NodeRequest, nodes: Sequence[Node], best: bool, if_empty: bool = False
+    cluster: Cluster, node_request: NodeRequest, nodes: Sequence[Node], aim: Aim, if_empty: bool = False
 ) -> Loads | None:
     kept_nodes, bundles = set(node_request.kept), node_request.bundles
     kept = {number for number, node in enumerate(nodes) if node in kept_nodes}
@@ -179,7 +198,7 @@ def _pack(
         bundles = [bundle | {_SLOT: 1} for bundle in bundles]
         cluster.meter.work += len(bundles) // 4
     cluster.meter.work += 2 * len(nodes)
-    return Packing(bundles, node_request.kinds, rooms, kept, cluster.meter).solve(node_request.strategy, best)
+    return Packing(bundles, node_request.kinds, rooms, kept, cluster.meter).solve(node_request.strategy, aim)
 
 
 def _candidates(cluster: Cluster, node_request: NodeRequest) -> list[Node]:

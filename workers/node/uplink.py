@@ -14,6 +14,7 @@ from ...events.codec import Position, position_of
 from ...events.errors import CohortqError
 from ...events.orders import NODE_SENDER, Order
 from ...events.reports import Report
+from ...events.limits import into_messages
 from ...events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Command, Link, checked, size_bytes
 from ...events.transport.retry import Retrier, is_full, raise_passing
 from ...events.transport.slices import SideLane, in_bounded_runs
@@ -26,6 +27,7 @@ T = TypeVar("T")
 TRIM_EVERY = 256  # Entries of the orders stream.
 COUNT_TTL_S = 7 * 86_400  # An expired count of our messages would look like a lost one, so it is renewed daily.
 _RENEW_S = 86_400
+_REPORTS_IN_MESSAGE = 2000
 _SMALL_WRITE_BYTES = 64 << 10  # Results beyond this don't get into a full Redis.
 
 logger = logging.getLogger("cohortq.node")
@@ -122,11 +124,14 @@ class Uplink:
         self._listener.all_written()
 
     def _write(self, commands: list[Command], reports: list[Report]) -> None:
-        """Write the commands in order, and the reports with the last of them."""
+        """Write the commands in order, and the first of the reports with the last of them."""
         *earlier, last = in_bounded_runs(commands, map(size_bytes, commands))
         for run in earlier:
             self._send(*run, reports=[])
-        self._send(*last, reports)
+        first, *later = list(into_messages(reports, _REPORTS_IN_MESSAGE)) or [slice(0)]
+        self._send(*last, reports[first])
+        for part in later:
+            self._send([], 0, reports[part])
         if not self._closed.is_set():
             self._outcomes_written += _count_outcomes(reports)
 

@@ -12,7 +12,7 @@ from ...services.intake.receive import Message
 
 _ENTRIES_IN_READ = 1000
 BYTES_IN_READ = 4 << 20  # And so in a burst, which is a part of one read. An entry that is larger is read alone.
-_EVENTS_IN_BURST = 2000  # A burst ends with the message that passes this.
+_WEIGHT_OF_BURST = 250_000  # Some 2,000 ordinary events. A message that is heavier is a burst of its own.
 TERMS_TO_FAIL = 4  # An entry that this many terms in a row began with, and didn't commit, is rejected.
 
 # XREAD can bound only the number of entries, and not their size. This also says whether it has read them all.
@@ -41,6 +41,7 @@ class InboxEntry(NamedTuple):
     id: bytes
     reply_number: int | None  # Its number, if its sender waits for a reply.
     message: Message
+    weight: int = 0
 
 
 class Inbox:
@@ -78,10 +79,14 @@ class Inbox:
             if failed_terms >= TERMS_TO_FAIL:
                 return [_given_up(parse(*self._entries.popleft()), failed_terms)]
         burst: list[InboxEntry] = []
-        events = 0
-        while self._entries and events < _EVENTS_IN_BURST and not (burst and self._one_at_a_time):
-            burst.append(entry := parse(*self._entries.popleft()))
-            events += len(entry.message.events)
+        weight = 0
+        while self._entries and weight < _WEIGHT_OF_BURST and not (burst and self._one_at_a_time):
+            entry = parse(*self._entries[0])
+            if burst and entry.weight > _WEIGHT_OF_BURST:
+                break
+            self._entries.popleft()
+            burst.append(entry)
+            weight += entry.weight
         return burst
 
     def _read(self, block_s: float) -> tuple[list[Entry], bool]:
@@ -109,9 +114,16 @@ def parse(entry_id: bytes, fields: dict[bytes, bytes]) -> InboxEntry:
     awaited = sender and fields.get(b"reply") == b"1" and number.isdigit() and len(number) < 19
     reply_number = int(number) if awaited else None
     try:
-        return InboxEntry(entry_id, reply_number, Message(sender, _events_in(fields.get(b"event"))))
+        events = _events_in(fields.get(b"event"))
     except ValueError as error:
         return InboxEntry(entry_id, reply_number, Message(sender, [], f"Inbox entry {entry_id.decode()} {error}."))
+    if (weight := limits.weight_of(events)) > limits.MESSAGE_WEIGHT:
+        fault = (
+            f"Inbox entry {entry_id.decode()} weighs {weight:,} or more, and the limit is {limits.MESSAGE_WEIGHT:,}. "
+            "Split its events, or its lists of lines, bundles, indexes or quota objects, among several entries."
+        )
+        return InboxEntry(entry_id, reply_number, Message(sender, events, fault))
+    return InboxEntry(entry_id, reply_number, Message(sender, events), weight)
 
 
 def _events_in(body: bytes | None) -> list[Any]:

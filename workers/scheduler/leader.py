@@ -80,9 +80,13 @@ class Leader:
                 sweep_at = now + _SWEEP_S
 
     def serve(self, now: float, burst: Sequence[InboxEntry], heard_until: float | None = None) -> None:
-        """Run and commit a pass on a burst. If the core fails, find the entry to blame by halves, and reject it."""
-        if self._try_pass(now, burst, heard_until):
-            return
+        """Run and commit passes until a burst is taken.
+
+        If the core fails, find the entry to blame by halves, and reject it.
+        """
+        while (taken := self._try_pass(now, burst, heard_until)) is not None:
+            if not (burst := burst[taken:]):
+                return
         if heard_until is not None:  # The deadlines may be to blame, and no entry.
             self.serve(now, burst)
             self._observe(now, heard_until=heard_until)
@@ -94,13 +98,13 @@ class Leader:
             fault = (
                 f"The scheduler failed on inbox entry {entry.id.decode()}. That is a bug, and its log has the details."
             )
-            self._commit(self._decide(now, [entry._replace(message=entry.message._replace(fault=fault))]))
+            self._commit(self._decide(now, [entry._replace(message=entry.message._replace(fault=fault))])[0])
 
     def _observe(
         self, now: float, heard_until: float | None = None, facts: Sequence[Fact] = (), dismissed: Sequence[str] = ()
     ) -> None:
         """Log the scheduler's own facts. If the core fails on them, no more are tried for a while."""
-        if not self._try_pass(now, (), heard_until, facts, dismissed):
+        if self._try_pass(now, (), heard_until, facts, dismissed) is None:
             self._observes_from = now + _PAUSE_AFTER_BUG_S
 
     def _try_pass(
@@ -110,15 +114,16 @@ class Leader:
         heard_until: float | None,
         facts: Sequence[Fact] = (),
         dismissed: Sequence[str] = (),
-    ) -> bool:
+    ) -> int | None:
+        """How many entries of the burst the pass took, or None if it failed."""
         try:
-            commit = self._decide(now, burst, heard_until, facts, dismissed)
+            commit, taken = self._decide(now, burst, heard_until, facts, dismissed)
         except Exception:
             logger.exception("A pass failed. Its changes are dropped, and the state is rebuilt from the log.")
             self.cluster, self.position = latest_state(self.term.link)
-            return False
+            return None
         self._commit(commit)
-        return True
+        return taken
 
     def _decide(
         self,
@@ -127,9 +132,11 @@ class Leader:
         heard_until: float | None = None,
         facts: Sequence[Fact] = (),
         dismissed: Sequence[str] = (),
-    ) -> Commit:
+    ) -> tuple[Commit, int]:
         cluster = self.cluster
-        outputs = run_pass(cluster, now, [entry.message for entry in burst], heard_until=heard_until, facts=facts)
+        messages = [entry.message for entry in burst]
+        outputs = run_pass(cluster, now, messages, heard_until=heard_until, facts=facts, may_leave_messages=True)
+        burst = burst[: len(outputs.receipts)]
 
         commit = Commit(self.term, self.position, outputs.events, burst[-1].id if burst else b"0-0")
         for incarnation, orders in ({each: [{"order": "dismissed"}] for each in dismissed} | outputs.orders).items():
@@ -145,7 +152,7 @@ class Leader:
         if outputs.environments:
             commit.store_environments(outputs.environments)
         commit.store_load(Load(len(cluster.workloads), len(cluster.grants)))
-        return commit
+        return commit, len(burst)
 
     def _commit(self, commit: Commit) -> None:
         commit.send()

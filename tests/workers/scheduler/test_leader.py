@@ -42,7 +42,7 @@ def served(link, *entries):
         ({"event": "{"}, "JSON"),
         ({"event": b"\xff"}, "JSON"),
         ({"event": "[" * 1025 + "]" * 1025}, "depth"),
-        ({"event": "[" + "0," * limits.EVENTS_IN_MESSAGE + "0]"}, "the limit is 100,000"),
+        ({"event": "[" + "0," * limits.EVENTS_IN_MESSAGE + "0]"}, "the limit is 10,000"),
         ({"event": "7"}, "object"),
         ({"event": "{", "sender": b"\xff", "reply": "1", "number": "9" * 5000}, "JSON"),
     ],
