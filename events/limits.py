@@ -74,8 +74,8 @@ def _extra_weight(event: dict[str, Any]) -> int:
         weight += 100 * sum(len(values) for values in selector.values() if isinstance(values, list))
     if isinstance(array := event.get("array"), str):
         weight += 20 * array.count(",")
-    if (replicas := event.get("replicas")) is not None:
-        count = replicas if type(replicas) is int and 0 < replicas <= BUNDLES else BUNDLES
+    if isinstance(replicas := event.get("replicas"), int | float | str):
+        count = max(0, min(replicas, BUNDLES)) if isinstance(replicas, int) else BUNDLES
         weight += count * (4 + size("resources"))
     return weight
 

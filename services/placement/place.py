@@ -126,7 +126,7 @@ def can_place(cluster: Cluster, node_request: NodeRequest, aim: Aim = "any") -> 
 
 
 class RoomChecks:
-    """`can_place` for the many states that one decision tries. Once they have cost a few searches, they make no more."""
+    """`can_place` for the many states that one decision tries. After a few searches, it tries only what is quick."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._work_left = cluster, _ROOM_CHECKS_WORK

@@ -12,9 +12,9 @@ import redis
 
 from ...events.codec import Position, position_of
 from ...events.errors import CohortqError
+from ...events.limits import into_messages
 from ...events.orders import NODE_SENDER, Order
 from ...events.reports import Report
-from ...events.limits import into_messages
 from ...events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Command, Link, checked, size_bytes
 from ...events.transport.retry import Retrier, is_full, raise_passing
 from ...events.transport.slices import SideLane, in_bounded_runs
