@@ -58,7 +58,8 @@ services:
     volumes:
       - archive:/var/lib/cohortq
 
-  # Each takes its container's name. They share one host, so each is told its part of it.
+  # Each node is named after its container. They share one host, so each is told how much of it to use.
+  # Jobs run inside the container, and end when it stops or restarts.
   node:
     <<: *worker
     command: [cohortq, worker, node, --resources, "${COHORTQ_NODE_RESOURCES:-cpu=2}"]

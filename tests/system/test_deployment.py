@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,19 @@ def test_each_systemd_unit_starts_a_worker_that_exists(unit):
     program, group, role = re.search(r"^ExecStart=(\S+) (\S+) (\S+)", unit.read_text(), re.MULTILINE).groups()
     assert Path(program).name == "cohortq"
     assert role in cohortq.get_command(None, group).commands
+
+
+@pytest.mark.parametrize("role", ["scheduler", "projector", "rq"])
+def test_each_worker_has_a_unit_that_starts_after_a_local_redis(role):
+    lines = re.findall(r"^After=(.*)", (ROOT / "deploy" / f"cohortq-{role}.service").read_text(), re.MULTILINE)
+    assert {"redis.service", "redis-server.service", "valkey.service"} <= set(" ".join(lines).split())
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_units(tmp_path):
+    for unit in (ROOT / "deploy").glob("*.service"):
+        (tmp_path / unit.name).write_text(
+            unit.read_text().replace("/opt/cohortq/bin", str(Path(sys.executable).parent))
+        )
+    verified = subprocess.run(["systemd-analyze", "verify", *tmp_path.iterdir()], capture_output=True, text=True)
+    assert verified.returncode == 0 and "cohortq-" not in verified.stderr, verified.stderr
