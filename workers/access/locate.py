@@ -14,8 +14,10 @@ from ...events.transport.connection import Link, connect
 from ...events.transport.retry import first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S
 from ...events.transport.urls import redacted
+from ...events.version import VERSION
 from .local.home import Home, cluster_name
-from .local.launch import Settings, start_detached
+from .local.launch import start_detached
+from .local.start_settings import StartSettings, reuse_notice
 from .presence import START_UP_S
 
 
@@ -28,14 +30,35 @@ def open_cluster(url: str | None = None, *, start: bool = False) -> Link:
         with home.starting_or_stopping() as lock:
             home.mark_used()
             if not home.address():
-                print("Starting the local cluster. It stops after a minute with no work or client.", file=sys.stderr)
-                start_detached(home, Settings(), lock, transient=True)
+                _start_local_cluster(home, lock)
     if url := home.address():
+        tell_of_other_version(home)
         return connect(url, home.cluster)
     raise Unreachable(
         "The local cluster is down. Start it with `cohortq up --detach`, or set COHORTQ_URL. "
         "Any jobs, output and history are kept."
     )
+
+
+def _start_local_cluster(home: Home, lock: int) -> None:
+    """Start it with the settings that it remembers. It stops when idle, unless other machines may depend on it."""
+    settings = StartSettings.remembered_in(home)
+    until = "It stays up for other machines." if settings.host else "It stops after a minute with no work or client."
+    print(f"Starting the local cluster. {until}", file=sys.stderr)
+    if reused := settings.as_typed():
+        print(reuse_notice(reused), file=sys.stderr)
+    start_detached(home, settings, lock, transient=not settings.host)
+
+
+def tell_of_other_version(home: Home) -> None:
+    """Print a notice if the local cluster, which is up, runs another version of cohortq than this process."""
+    if (running := home.running_version()) == VERSION:
+        return
+    if running:
+        difference, stop = f"runs cohortq {running}, and this is {VERSION}", "down --keep-jobs"
+    else:
+        difference, stop = "still runs the first release of cohortq", "down"
+    print(f"The local cluster {difference}. Restart it with `cohortq {stop}` and `cohortq up -d`.", file=sys.stderr)
 
 
 def led_clusters(link: Link) -> list[str]:

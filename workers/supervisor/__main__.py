@@ -1,4 +1,7 @@
-"""A detached supervisor. Its arguments are COHORTQ_HOME, the cluster's name, the server program and the start lock."""
+"""A detached supervisor.
+
+Its arguments are COHORTQ_HOME, the cluster's name, its settings as JSON, the server program and the start lock.
+"""
 
 import os
 import sys
@@ -8,16 +11,17 @@ from pathlib import Path
 from ...events.errors import CohortqError
 from ..access.local.home import Home
 from ..access.local.launch import READY
+from ..access.local.start_settings import StartSettings
 from ..access.settings import log_to_stderr
 from .process import Supervisor
 
 
-def _main(root: str, cluster: str, server_program: str, start_lock: str) -> None:
+def _main(root: str, cluster: str, settings: str, server_program: str, start_lock: str) -> None:
     if os.fork():  # So that whoever started it has no child to reap.
         os._exit(0)
     log_to_stderr()
     try:
-        with Supervisor(Home(Path(root), cluster), server_program) as supervisor:
+        with Supervisor(Home(Path(root), cluster), StartSettings.from_json(settings), server_program) as supervisor:
             os.close(int(start_lock))
             _answer(READY)
             supervisor.supervise()

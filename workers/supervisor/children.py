@@ -16,7 +16,8 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
 def start_watchdog() -> subprocess.Popen[bytes]:
     """Start the leader of the children's process group, which kills the group when we end, even by SIGKILL.
 
-    The group also keeps a terminal's Ctrl-C from the children, so that they can be stopped in order.
+    The group also keeps a terminal's Ctrl-C from the children, so that they can be stopped in order. Jobs are not in
+    it, as each runs under a guard that has a session of its own.
     """
     command = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
@@ -25,10 +26,10 @@ def start_watchdog() -> subprocess.Popen[bytes]:
 class SupervisedProcess:
     """A child that is started at once, and again after each crash."""
 
-    def __init__(self, name: str, command: list[str], stop_signal: int = signal.SIGTERM, **options: Any) -> None:
+    def __init__(self, name: str, command: list[str], **options: Any) -> None:
         self.name = name
         self.restart_at: float | None = None
-        self._command, self._stop_signal, self._options = command, stop_signal, options
+        self._command, self._options = command, options
         self._delay_s = _FIRST_DELAY_S
         self._start()
 
@@ -47,9 +48,14 @@ class SupervisedProcess:
         if self.restart_at is not None and now >= self.restart_at:
             self._start()
 
-    def stop(self) -> None:
-        self.process.send_signal(self._stop_signal)
-        self.process.send_signal(signal.SIGCONT)
+    def send(self, *signals: int) -> None:
+        """Send it these signals, and wake it in case it is paused."""
+        for number in (*signals, signal.SIGCONT):
+            self.process.send_signal(number)
+
+    def stop(self, stop_signal: int = signal.SIGTERM) -> None:
+        """Ask it to end, and kill it if it takes too long."""
+        self.send(stop_signal)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_STOP_PATIENCE_S)
         self.process.kill()

@@ -1,4 +1,4 @@
-"""When a cluster that started by itself has gone unused for long enough to stop."""
+"""Tells when a cluster that a command started automatically has been unused for long enough to stop."""
 
 import time
 from typing import Any
@@ -14,7 +14,7 @@ from ..access.settings import setting
 
 IDLE_TIMEOUT_S = 60.0
 OWN_CONNECTION = "cohortq-supervised"  # The name of the connections of the supervisor and its workers.
-_GLANCE_S = 2  # A connection younger than this may be only a look, such as `cohortq status`.
+_BRIEF_CONNECTION_S = 2  # A connection younger than this doesn't count as a client, as it may be `cohortq status`.
 
 
 def idle_timeout_s() -> float:
@@ -43,4 +43,4 @@ class Idleness:
         if load_of(self._link).workloads or self._link.redis.xlen(self._link.keys.inbox):
             return True
         connections: Any = self._link.redis.client_list()
-        return any(each["name"] != OWN_CONNECTION and int(each["age"]) >= _GLANCE_S for each in connections)
+        return any(each["name"] != OWN_CONNECTION and int(each["age"]) >= _BRIEF_CONNECTION_S for each in connections)

@@ -3,14 +3,16 @@
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from secrets import token_hex
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import redis
@@ -19,10 +21,13 @@ from ...events.codec import Position
 from ...events.errors import Refused
 from ...events.transport.connection import connect
 from ...events.transport.streams import log_head
+from ...events.version import VERSION
 from ..access.history.follower import LogFollower
 from ..access.local.home import Home, locked, write_private
-from ..access.local.launch import Settings
+from ..access.local.launch import KEEP_JOBS_SIGNAL
+from ..access.local.listening import bindable_port, reachable_address
 from ..access.local.server import DURABLE, configuration
+from ..access.local.start_settings import StartSettings
 from ..access.presence import is_present
 from ..access.views import PROJECTOR
 from .children import SupervisedProcess, start_watchdog
@@ -35,21 +40,26 @@ logger = logging.getLogger(__name__)
 _LOOK_EVERY_S = 1.0
 _START_PATIENCE_S = 300.0  # A large history takes a while to load.
 _LARGEST_LOG_BYTES = 16 << 20
+_END_JOBS_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Supervisor:
-    """Runs the cluster while entered. Enter it in the main thread, holding `Home.starting_or_stopping`."""
+    """Runs the cluster while entered. Enter it in the main thread, holding `Home.starting_or_stopping`.
 
-    def __init__(self, home: Home, server_program: str) -> None:
-        self._home, self._server_program = home, server_program
-        self._settings = Settings.stored_in(home)
+    Its node's jobs are ended only if SIGTERM, SIGINT or SIGHUP asks for that once the cluster is up. However else it
+    stops, they run on under their guards, and the node of the next start adopts them.
+    """
+
+    def __init__(self, home: Home, settings: StartSettings, server_program: str) -> None:
+        self._home, self._settings, self._server_program = home, settings, server_program
+        self._ends_jobs = False
         self._idle_timeout_s = idle_timeout_s()
         self._children: list[SupervisedProcess] = []
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+        for number in (*_END_JOBS_SIGNALS, KEEP_JOBS_SIGNAL, signal.SIGCHLD):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
                 signal.signal(number, lambda number, _: self._signals.put(number))
         with ExitStack() as self._stack:
@@ -65,7 +75,7 @@ class Supervisor:
     def supervise(self) -> None:
         """Restart children that end, until a signal comes or a cluster that started by itself has gone idle."""
         idleness = Idleness(self._home, self._link, self._idle_timeout_s)
-        while self._sleep(_LOOK_EVERY_S):
+        while not (stop_signal := self._sleep(_LOOK_EVERY_S)):
             self._exit_if_home_removed()
             for child in self._children:
                 child.keep_running()
@@ -77,6 +87,7 @@ class Supervisor:
                         logger.info("The local cluster stops, as it has no work and no client.")
                         self._home.url_file.unlink()
                         return
+        self._ends_jobs = stop_signal in _END_JOBS_SIGNALS
 
     def _exit_if_home_removed(self) -> None:
         """Exit if our folder is gone, as `down` can't find us then. We tidy nothing: a new cluster may be there."""
@@ -86,50 +97,86 @@ class Supervisor:
         logger.error("%s was removed, so the local cluster ends.", self._home.folder)
         os._exit(1)
 
-    def _sleep(self, longest_s: float) -> bool:
-        """Sleep until a child ends or is due to restart. Returns False if we are told to stop."""
+    def _sleep(self, longest_s: float) -> int | None:
+        """Sleep until a child ends or is due to restart. Returns the signal that tells us to stop, if one came."""
         due_in_s = [child.restart_at - time.monotonic() for child in self._children if child.restart_at]
         try:
-            return self._signals.get(timeout=max(0, min([longest_s, *due_in_s]))) == signal.SIGCHLD
+            number = self._signals.get(timeout=max(0, min([longest_s, *due_in_s])))
         except Empty:
-            return True
+            return None
+        return None if number == signal.SIGCHLD else number
 
     def _start(self) -> None:
         """Start the server and the workers. They are stopped in the opposite order."""
         home, stack = self._home, self._stack
         self._lock = stack.enter_context(locked(home.supervisor_lock))
-        write_private(home.pid_file, str(os.getpid()))
-        stack.callback(home.pid_file.unlink, missing_ok=True)
+        for path, text in (home.pid_file, str(os.getpid())), (home.version_file, VERSION):
+            write_private(path, text)
+            stack.callback(path.unlink, missing_ok=True)
         self._group = stack.enter_context(start_watchdog()).pid
 
         url = self._start_server()
         own_url = f"{url}?client_name={OWN_CONNECTION}"
         self._link = connect(own_url, home.cluster)
+        self._await(self._server_answers)
+        if self._settings.node:  # Before the server has loaded its data, as jobs wait only so long to be adopted.
+            node = self._start_worker(own_url, "node", *self._node_flags())
+            stack.callback(self._stop_node, node)
         head = self._await(lambda: log_head(self._link))
-
-        # The scheduler stops first, and the node then stops without leaving. So the node is never declared dead,
-        # and work that waits for that very node still waits when the cluster is up again.
         self._start_worker(own_url, "projector")
         if self._settings.node:
-            self._start_node(own_url)
+            self._await_join_behind_old_reports()
+        # The scheduler stops first, so it starts nothing while the node stops, and never finds the node silent.
         self._start_worker(own_url, "scheduler")
         self._await_events(head, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
         self._await(lambda: is_present(self._link, PROJECTOR))
+        self._settings.remember_in(home)
         write_private(home.url_file, url)
 
-    def _start_node(self, url: str) -> None:
-        """Start the node, and if the inbox holds reports of its last run, wait until its join is there too.
+    def _server_answers(self) -> bool:
+        with suppress(redis.BusyLoadingError):
+            self._link.redis.ping()
+        return True
 
-        The scheduler then reads both in one pass. Otherwise it would give work to the run that has ended.
+    def _node_flags(self) -> list[str]:
+        host = self._settings.host
+        given = {"resources": self._settings.resources, "address": host and reachable_address(host)}
+        return [f"--{flag}={value}" for flag, value in given.items() if value]
+
+    def _await_join_behind_old_reports(self) -> None:
+        """If the inbox holds anything, wait until the node's join is there too.
+
+        The scheduler then reads both in one pass. Otherwise, reports of the node's last worker could make it give work
+        to that worker, which has ended.
         """
-        backlog = self._link.redis.xlen(inbox := self._link.keys.inbox)
-        self._start_worker(url, "node", *self._settings.node_flags(), stop_signal=signal.SIGUSR1)
-        self._await(lambda: not backlog or self._link.redis.xlen(inbox) != backlog)
+        inbox, start = self._link.keys.inbox, b"-"
+        marks = b'"node.joined"', f'"node":"{socket.gethostname()}"'.encode()
+
+        def has_joined() -> bool:
+            nonlocal start
+            entries: Any = self._link.redis.xrange(inbox, start, count=1000)
+            start = b"(" + entries[-1][0] if entries else start
+            return any(all(mark in fields.get(b"event", b"") for mark in marks) for _, fields in entries)
+
+        self._await(lambda: not self._link.redis.xlen(inbox) or has_joined())
+
+    def _stop_node(self, node: SupervisedProcess) -> None:
+        """Stop the node's worker. If its jobs are to end, wait for as long as their grace periods take."""
+        if self._ends_jobs:
+            # The worker ends its jobs when it is told twice. Two signals of one kind could reach it as one.
+            node.send(signal.SIGTERM, signal.SIGINT)
+            server = self._children[0]
+            self._children = [server]  # From now on only it is restarted, as it is to take the jobs' outcomes.
+            while node.process.poll() is None and not self._sleep(_LOOK_EVERY_S):
+                server.keep_running()
+        node.stop(signal.SIGUSR1)
 
     def _start_server(self) -> str:
         """Start the server, and return its URL."""
-        home, settings, socket = self._home, self._settings, self._home.socket_path()
-        options = DURABLE | {"port": settings.port, "unixsocket": socket, "unixsocketperm": 600, "loglevel": "warning"}
+        if host := self._settings.host:
+            self._settings = replace(self._settings, port=bindable_port(host, self._settings.port))
+        home, settings, path = self._home, self._settings, self._home.socket_path()
+        options = DURABLE | {"port": settings.port, "unixsocket": path, "unixsocketperm": 600, "loglevel": "warning"}
         credentials = ""
         if settings.host:
             if not home.password_file.exists():
@@ -142,20 +189,20 @@ class Supervisor:
         home.server_log_file.touch(0o600)
         log = self._stack.enter_context(home.server_log_file.open("ab"))
         command = [self._server_program, "redis.conf"]
-        self._adopt("server", command, pass_fds=[lock], umask=0o077, stdout=log, stderr=subprocess.STDOUT)
-        return f"unix://{credentials}{quote(str(socket))}"
+        self._start_child("server", command, pass_fds=[lock], umask=0o077, stdout=log, stderr=subprocess.STDOUT)
+        return f"unix://{credentials}{quote(str(path))}"
 
-    def _start_worker(self, url: str, role: str, *flags: str, stop_signal: int = signal.SIGTERM) -> None:
+    def _start_worker(self, url: str, role: str, *flags: str) -> SupervisedProcess:
         place = {"COHORTQ_URL": url, "COHORTQ_HOME": str(self._home.root), "COHORTQ_CLUSTER": self._home.cluster}
         command = [sys.executable, "-P", "-m", "cohortq", "worker", role, *flags]
-        self._adopt(role, command, stop_signal, env=os.environ | place, stdout=subprocess.DEVNULL)
+        environment = os.environ | self._settings.variables | place
+        return self._start_child(role, command, env=environment, stdout=subprocess.DEVNULL)
 
-    def _adopt(self, name: str, command: list[str], stop_signal: int = signal.SIGTERM, **options: object) -> None:
-        child = SupervisedProcess(
-            name, command, stop_signal, cwd=self._home.folder, process_group=self._group, **options
-        )
+    def _start_child(self, name: str, command: list[str], **options: object) -> SupervisedProcess:
+        child = SupervisedProcess(name, command, cwd=self._home.folder, process_group=self._group, **options)
         self._children.append(child)
         self._stack.callback(child.stop)
+        return child
 
     def _await_events(self, after: Position, types: set[str]) -> None:
         """Wait until an event of each of these types has been logged."""
@@ -179,7 +226,7 @@ class Supervisor:
                     raise Refused(
                         f"The local {child.name} ended at once, with status {code}.{self._last_log_line(child)}"
                     )
-            if not self._sleep(0.005):
+            if self._sleep(0.005):
                 raise Refused("The local cluster was stopped as it started.")
         raise Refused(f"The local cluster didn't start within {_START_PATIENCE_S:g} s. See {self._home.log_file}.")
 

@@ -1,21 +1,20 @@
 """`cohortq up` and `down`: the local cluster."""
 
 import os
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 
 import click
-import redis
 
 from ...events.errors import Refused
-from ...events.transport.connection import connect
 from ...events.transport.urls import redacted
-from ...workers.access.health import load_of
 from ...workers.access.local.home import Home
-from ...workers.access.local.launch import Settings, prepare, start_detached, stop_supervisor
-from ...workers.access.local.listening import bindable_port, join_line, parse_listen, reachable_address
+from ...workers.access.local.launch import await_supervisors_end, prepare, start_detached, stop_supervisor
+from ...workers.access.local.listening import join_line, parse_listen
 from ...workers.access.local.server import server_program
+from ...workers.access.local.start_settings import StartSettings, reuse_notice
+from ...workers.access.locate import tell_of_other_version
 from ...workers.access.settings import log_to_stderr
+from ...workers.supervisor.activity import why_not_idle
 from ...workers.supervisor.process import Supervisor
 from ..options import given_url, url_option
 from ..render.terminal import notice, say
@@ -24,54 +23,62 @@ from ..worker_options import parse_resources
 
 @click.command("up")
 @click.option("--resources", metavar="K=V,…", multiple=True, help="In place of what is detected, as in cpu=8,gpu=2.")
-@click.option("--no-node", is_flag=True, help="Run no jobs on this machine.")
+@click.option("--node/--no-node", default=None, help="Whether to run jobs on this machine. At first it does.")
 @click.option("--listen", metavar="HOST:PORT", help="Let other machines join, with a password that is made for you.")
+@click.option("--forget", is_flag=True, help="Drop the settings that it remembers from its last start.")
 @click.option("--detach", "-d", is_flag=True, help="Return once it is up, and leave it running.")
 @url_option
-def up(resources: tuple[str, ...], no_node: bool, listen: str | None, detach: bool) -> None:
-    """Start the local cluster: a server, a scheduler, a projector and a node.
+def up(resources: tuple[str, ...], node: bool | None, listen: str | None, forget: bool, detach: bool) -> None:
+    """Start the local cluster: a server, a scheduler, a projector and a node. It remembers its settings.
 
     Example: cohortq up --detach --resources cpu=8,gpu=2
     """
-    if parse_resources(resources) and no_node:
+    if parse_resources(resources) and node is False:
         raise Refused("--resources describes the node, and --no-node starts none. Give one of them.")
-    host, port = parse_listen(listen) if listen else (None, 0)
-    settings = Settings(not no_node, ",".join(resources) or None, host, port, host and reachable_address(host))
+    flags = node, ",".join(resources) or None, parse_listen(listen) if listen else None
     home = _local_home()
     with ExitStack() as foreground:
         with home.starting_or_stopping() as lock:
-            if home.address() and _keeps_running(home, settings, detach):
+            earlier = StartSettings() if forget else StartSettings.remembered_in(home)
+            settings = earlier.with_flags(*flags).with_environment()
+            if home.address() and _keeps_running(home, settings, detach, forget):
                 _announce(home, "The local cluster is already up.")
+                tell_of_other_version(home)
                 return
-            settings = replace(settings, port=bindable_port(host, port)) if host else settings
+            given = StartSettings().with_flags(*flags).with_environment().as_typed()
+            if reused := [each for each in settings.as_typed() if each in earlier.as_typed() and each not in given]:
+                notice(f"Starting the local cluster. {reuse_notice(reused)}")
             if detach:
                 start_detached(home, settings, lock)
                 _announce(home, "The local cluster is up. `cohortq down` stops it.")
                 return
             log_to_stderr()
-            prepare(home, settings)
-            supervisor = foreground.enter_context(Supervisor(home, server_program()))
+            prepare(home)
+            supervisor = foreground.enter_context(Supervisor(home, settings, server_program()))
         _announce(home, "The local cluster is up. Ctrl-C stops it.")
         supervisor.supervise()
 
 
 @click.command("down")
-@click.option("--force", is_flag=True, help="Stop running jobs too. They restart at the next `up`.")
+@click.option("--keep-jobs", is_flag=True, help="Leave running jobs for the next `up` to adopt, as for an upgrade.")
+@click.option("--force", is_flag=True, help="Stop this machine's running jobs too. They restart at the next `up`.")
 @url_option
-def down(force: bool) -> None:
-    """Stop the local cluster. Waiting jobs and history are kept.
+def down(keep_jobs: bool, force: bool) -> None:
+    """Stop the local cluster, if nothing runs in it. Waiting jobs and history are kept.
 
-    Example: cohortq down
+    Example: cohortq down --keep-jobs
     """
+    if keep_jobs and force:
+        raise Refused("--keep-jobs leaves running jobs alone, and --force stops them. Give one of them.")
     home = _local_home()
     with home.starting_or_stopping():
-        if not home.address():
-            notice("The local cluster is already down.")
-            return
-        if not force and (running := _running(home)):
-            raise Refused(f"{running}. Wait, cancel, or add --force, after which they restart at the next `up`.")
-        stop_supervisor(home)
-    notice("The local cluster is down.")
+        if was_up := bool(home.address()):
+            if not force:
+                _refuse_if_jobs_would_suffer(home, keep_jobs)
+            stop_supervisor(home, end_jobs=force)
+        else:
+            await_supervisors_end(home)
+        notice("The local cluster is down." if was_up else "The local cluster is already down.")
 
 
 def _local_home() -> Home:
@@ -82,31 +89,38 @@ def _local_home() -> Home:
     return Home.of_user()
 
 
-def _keeps_running(home: Home, wanted: Settings, detach: bool) -> bool:
+def _keeps_running(home: Home, wanted: StartSettings, detach: bool, forget: bool) -> bool:
     """Whether the cluster that is up already will do for this `up`.
 
     If not, it is stopped, provided that a command started it automatically and it runs nothing. Else this refuses.
     """
-    stored = Settings.stored_in(home)
-    if detach and wanted in (stored, replace(stored, port=0), Settings()):
+    running = StartSettings.remembered_in(home)
+    differs = wanted != running if forget else wanted.flags() != running.flags()
+    if detach and not differs:
         home.transient_mark.unlink(missing_ok=True)
         return True
-    if not home.transient_mark.exists() or _running(home):
-        how = "" if wanted == stored else ", with other settings"
-        raise Refused(f"The local cluster is already up{how}. Stop it first, with `cohortq down`.")
-    stop_supervisor(home)
+    if not home.transient_mark.exists() or why_not_idle(home):
+        how = f", with other settings ({' '.join(running.as_typed()) or 'no flags'})" if differs else ""
+        raise Refused(
+            f"The local cluster is already up{how}. Stop it with `cohortq down --keep-jobs`, and run this again."
+        )
+    stop_supervisor(home, end_jobs=False)
     return False
 
 
-def _running(home: Home) -> str | None:
-    with suppress(redis.RedisError):  # A cluster whose server won't start can still be stopped.
-        if count := load_of(connect(home.address() or "", home.cluster)).grants:
-            return "1 job is running" if count == 1 else f"{count:,} jobs or tasks are running"
-    return None
+def _refuse_if_jobs_would_suffer(home: Home, keep_jobs: bool) -> None:
+    can_keep_jobs = home.running_version() is not None
+    if (keep_jobs and can_keep_jobs) or not (reason := why_not_idle(home)):
+        return
+    if can_keep_jobs:
+        choices = "Add --keep-jobs to leave jobs running for the next `up`, or --force"
+    else:
+        choices = "It runs the first release, whose jobs end with it. Wait for them, or use --force"
+    raise Refused(f"{reason} {choices} to stop them, after which they restart at the next `up`.")
 
 
 def _announce(home: Home, news: str) -> None:
     notice(news)
-    if host := (settings := Settings.stored_in(home)).host:
+    if host := (settings := StartSettings.remembered_in(home)).host:
         notice("To add a machine, run this on it. Whoever has the line can run code on every node.")
         say(join_line(host, settings.port, home.password_file.read_text().strip(), home.cluster))

@@ -9,8 +9,10 @@ import subprocess
 import psutil
 import pytest
 
+from cohortq.events.transport.connection import connect
 from cohortq.workers.access.local import server
 from cohortq.workers.access.local.home import Home
+from cohortq.workers.access.local.start_settings import StartSettings
 from tests.harness import PATIENCE_S, eventually, is_running
 
 
@@ -24,6 +26,10 @@ def supervisor_of(cli):
 
 def family_of(cli):
     return [supervisor := supervisor_of(cli), *supervisor.children(recursive=True)]
+
+
+def child_of(cli, role):
+    return next(child for child in supervisor_of(cli).children() if role in child.cmdline())
 
 
 def await_end(processes):
@@ -61,6 +67,73 @@ def test_accepted_jobs_survive_down_and_up(cli):
     cli("up", "--detach", "--resources", "cpu=1")
     cli("wait", running, pinned)
     assert [node["state"] for node in cli.json("nodes")] == ["ready"]
+    cli("down")
+
+
+def test_the_cluster_remembers_how_it_was_started_until_it_is_told_to_forget(cli):
+    flags = "--listen", "127.0.0.1:0", "--resources", "cpu=1,licence=3"
+    join_line = cli("up", "--detach", *flags, env={"COHORTQ_NODE_TIMEOUT": "1m"}).stdout
+    assert cli("up", "--detach", *flags).stdout == join_line
+    assert "down --keep-jobs" in cli.refusal("up", "--detach", "--resources", "cpu=2")
+    cli("down")
+
+    said = cli("run", "--resource", "licence=3", "--", "true").stderr
+    assert "--resources cpu=1,licence=3 --listen 127.0.0.1:" in said and "--forget" in said
+    assert child_of(cli, "scheduler").environ()["COHORTQ_NODE_TIMEOUT"] == "1m"
+    assert not home_of(cli).transient_mark.exists()  # Other machines may depend on it, so it never stops by itself.
+    cli("down")
+
+    assert "COHORTQ_NODE_TIMEOUT" in cli.refusal("up", "--detach", "--no-node", env={"COHORTQ_NODE_TIMEOUT": "soon"})
+    resized = cli("up", "--detach", "--resources", "cpu=2")  # The start that failed is not remembered.
+    assert resized.stdout == join_line and "--listen" in resized.stderr and "--resources" not in resized.stderr
+    assert cli.json("nodes")[0]["capacity"]["cpu"] == 2
+    cli("down")
+
+    forgotten = cli("up", "--detach", "--forget", "--no-node")
+    assert not forgotten.stdout and "keeps" not in forgotten.stderr
+    assert StartSettings.remembered_in(home_of(cli)) == StartSettings(node=False)
+
+
+def test_a_flag_replaces_only_its_own_setting():
+    earlier = StartSettings(node=False, resources="cpu=1", host="::1", port=7000)
+    assert earlier.flags() == ["--no-node", "--listen [::1]:7000"]
+    assert earlier.with_flags(None, None, None) == earlier
+    assert earlier.with_flags(True, None, None).flags() == ["--resources cpu=1", "--listen [::1]:7000"]
+    assert earlier.with_flags(None, "gpu=2", None).flags() == ["--resources gpu=2", "--listen [::1]:7000"]
+    assert earlier.with_flags(None, None, ("127.0.0.1", 0)).flags() == ["--no-node", "--listen 127.0.0.1:7000"]
+
+
+def test_the_settings_of_the_first_release_are_read_and_damaged_ones_are_named(cli):
+    home = home_of(cli)
+    home.folder.mkdir(parents=True)
+    home.settings_file.write_text('{"node":true,"resources":null,"host":"127.0.0.1","port":6390,"address":"127.0.0.1"}')
+    assert StartSettings.remembered_in(home) == StartSettings(host="127.0.0.1", port=6390)
+    home.settings_file.write_text("{")
+    assert "--forget" in cli.refusal("up", "--detach")
+
+
+def test_down_refuses_while_it_cannot_tell_that_nothing_runs(cli):
+    cli("up", "--detach", "--no-node")
+    (scheduler := child_of(cli, "scheduler")).suspend()
+    link = connect(home_of(cli).address())
+    link.redis.xadd(link.keys.inbox, {"event": '{"type": "workload.submitted", "command": ["true"]}'})
+    assert "scheduler" in cli.refusal("down")
+    scheduler.resume()
+
+    (socket_path := home_of(cli).socket_path()).rename(socket_path.with_name("elsewhere"))
+    assert "Redis" in cli.refusal("down")
+    cli("down", "--force")
+    assert not home_of(cli).address()
+
+
+def test_a_command_says_when_the_cluster_runs_another_version(cli):
+    cli("up", "--detach", "--no-node")
+    assert not cli("nodes", "--json").stderr
+    home_of(cli).version_file.write_text("0.0.9")
+    assert "runs cohortq 0.0.9" in cli("nodes").stderr
+
+    home_of(cli).version_file.unlink()
+    assert "first release" in cli("up", "--detach").stderr
     cli("down")
 
 

@@ -37,7 +37,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replace a file at once with one that only its owner can read."""
+    """Replace a file atomically with one that only its owner can read."""
     draft = path.with_name(path.name + ".new")
     draft.touch(0o600)
     draft.write_text(text)
@@ -45,6 +45,8 @@ def write_private(path: Path, text: str) -> None:
 
 
 class Home:
+    """The folder of one local cluster, and the files in it."""
+
     def __init__(self, root: Path, cluster: str) -> None:
         self.root = root
         self.cluster = cluster
@@ -55,6 +57,7 @@ class Home:
         self.log_file = folder / "supervisor.log"
         self.server_log_file = folder / "server.log"
         self.settings_file = folder / "settings.json"
+        self.version_file = folder / "version"  # The version of the supervisor that runs.
         self.url_file = folder / "url"
         self.password_file = folder / "password"
         self.transient_mark = folder / "transient"  # While it exists, an idle cluster stops by itself.
@@ -92,6 +95,13 @@ class Home:
         """The server's URL, with its password if it has one, or None unless the cluster is up."""
         try:
             return self.url_file.read_text() if self._is_supervised() else None
+        except FileNotFoundError:
+            return None
+
+    def running_version(self) -> str | None:
+        """The version of cohortq that a cluster which is up runs. None for the first release, which doesn't say."""
+        try:
+            return self.version_file.read_text()
         except FileNotFoundError:
             return None
 

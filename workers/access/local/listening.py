@@ -28,7 +28,8 @@ def bindable_port(host: str, port: int) -> int:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
             return int(listener.getsockname()[1])
     except OSError as error:
-        raise Refused(f"Nothing can listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
+        cause = os.strerror(error.errno or 0)
+        raise Refused(f"Nothing can listen on {host}:{port}: {cause}. Give `cohortq up` another --listen.") from None
 
 
 def reachable_address(host: str) -> str:
