@@ -34,7 +34,7 @@ def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
             set_deadline(cluster, grant, "min_run", cluster.now + queue.spec["min_run_s"])
     _add_tasks(cluster, grant, workload, [event["index"]])
     if shape.parking and shape.parking.reserves:
-        cluster.waiting.park(shape, shape.parking._replace(reserves=False))
+        cluster.waiting.park(shape, shape.parking.reserving(False))
     _set_awaiting_exit(cluster, grant, event.get("held", False))
     _start_clock(cluster, grant)
 

@@ -111,8 +111,8 @@ class Node(Room):
 
     def resize(self, capacity: Amounts) -> None:
         """Set the named resources. What runs goes on, so what is free on a node that shrinks can be negative."""
-        failed = self.failed_gpus
-        self.set_failed_gpus(())
+        if failed := self.failed_gpus:
+            self.set_failed_gpus(())
         for resource, amount in capacity.items():
             before = self.capacity.get(resource, 0)
             self.capacity[resource] = amount
@@ -120,7 +120,8 @@ class Node(Room):
             if resource == GPU:
                 for device in range(min(before, amount) // MILLI, max(before, amount) // MILLI):
                     self.devices[device] = self.devices.get(device, 0) + (MILLI if amount > before else -MILLI)
-        self.set_failed_gpus(failed)
+        if failed:
+            self.set_failed_gpus(failed)
 
     @property
     def installed_gpus(self) -> int:

@@ -17,6 +17,10 @@ class Parking(NamedTuple):
     never: bool = False  # It wouldn't fit even if nothing ran.
     reserves: bool = False  # It holds its Backfill queue's reservation.
 
+    def reserving(self, reserves: bool) -> "Parking":
+        """The same, with or without its queue's reservation."""
+        return Parking(self.reason, self.wakes, self.never, reserves)
+
 
 class ParkedShapes(Generic[S]):
     """Shapes that wait for the same kind of change, with a count of the resources that they can't start without.

@@ -74,6 +74,7 @@ class QuotaBook:
 
     def _prepare(self, queue: Queue) -> None:
         spec, queue.by_priority = queue.spec, None  # A priority class may have changed.
+        queue.preempts = spec["within_queue"] != "Never" or spec["reclaim"] != "Never"
         queue.group_of = {resource: group for group in spec["groups"] for resource in group["resources"]}
         if spec["open"]:
             borrowed: dict[tuple[str, ...], ResourceGroup] = {}

@@ -41,7 +41,7 @@ class Member:
             while member is not None and change:
                 before = member.used.get(flavor_resource, 0)
                 member.used[flavor_resource] = before + change
-                if kept := member.kept.get(flavor_resource):
+                if member.kept and (kept := member.kept.get(flavor_resource)):
                     change = max(0, before + change - kept) - max(0, before - kept)
                 member = member.parent
 
@@ -49,8 +49,12 @@ class Member:
         used = self.used.get(flavor_resource, 0)
         if self.parent is None:
             return self.quota.get(flavor_resource, 0) - used
-        unlent = max(0, self.kept.get(flavor_resource, 0) - used)
-        return min(self.ceiling.get(flavor_resource, UNLIMITED) - used, unlent + self.parent.free(flavor_resource))
+        free = self.parent.free(flavor_resource)
+        if flavor_resource in self.kept:
+            free += max(0, self.kept[flavor_resource] - used)
+        if flavor_resource in self.ceiling:
+            free = min(free, self.ceiling[flavor_resource] - used)
+        return free
 
     def fits(self, charge: Charge) -> bool:
         return all(map(le, charge.values(), map(self.free, charge)))

@@ -84,7 +84,7 @@ class Waiting:
         if queue and parking and parking.reserves:
             if queue.reserver is not shape:
                 if (displaced := queue.reserver) and displaced.parking:
-                    self.park(displaced, displaced.parking._replace(reserves=False))
+                    self.park(displaced, displaced.parking.reserving(False))
                 queue.reserver, shape.reserved_seq = shape, reserved_seq
                 self.review_reservation(queue)
         elif queue and queue.reserver is shape:

@@ -32,6 +32,7 @@ class Queue(Member):
     spec: QueueSpec = field(default_factory=plain_queue)
     deleted: bool = False  # It is removed when its last grant ends.
     inactive: str = ""  # Why it admits nothing, or empty if it does.
+    preempts: bool = False  # Whether any policy lets its work preempt.
     group_of: dict[str, ResourceGroup] = field(default_factory=dict)  # By resource. One not here is unlimited.
     line: KeyedHeap[QueuePosition, Shape] = field(default_factory=KeyedHeap)  # Its waiting shapes.
     # Shapes that could never fit wait here instead, so that they hold nobody back. In StrictFIFO they stay in line.
@@ -97,10 +98,6 @@ class Queue(Member):
             flavor_resource: amount for flavor_resource, amount in charge.items() if flavor_resource[1] in self.group_of
         }
 
-    @property
-    def preempts(self) -> bool:
-        return self.spec["within_queue"] != "Never" or self.spec["reclaim"] != "Never"
-
 
 @dataclass(slots=True, eq=False, repr=False)
 class Tree:
@@ -135,9 +132,13 @@ class Shape:
     options: list[list[FlavorOption]] | None = None  # A cache of the flavors that it could take, until quotas change.
     bundle_kinds: list[list[int]] = field(init=False)  # The numbers of its bundles, with equal ones together.
     slot: SlotKind | None = field(init=False)  # What each bundle takes on its node. None if it starts no process.
+    on_nodes: bool = field(init=False)  # All work but external work is.
+    two_phase: bool = field(init=False)  # Whether nodes first prepare and then commit it, as for groups and gangs.
 
     def __post_init__(self) -> None:
         self.bundle_kinds = kinds_of(self.bundles)
+        self.on_nodes = self.kind != "external"
+        self.two_phase = self.kind == "group" or (len(self.bundles) > 1 and self.on_nodes)
         if self.kind in ("group", "external"):
             self.slot = None
         else:
@@ -146,15 +147,6 @@ class Shape:
     @property
     def distinct_bundles(self) -> list[Amounts]:
         return [self.bundles[numbers[0]] for numbers in self.bundle_kinds]
-
-    @property
-    def on_nodes(self) -> bool:
-        return self.kind != "external"
-
-    @property
-    def two_phase(self) -> bool:
-        """Whether nodes first prepare and then commit it, as for groups and gangs."""
-        return self.kind == "group" or (len(self.bundles) > 1 and self.on_nodes)
 
     def charge(self, flavors: dict[str, str]) -> Charge:
         charge = {}

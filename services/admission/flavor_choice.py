@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from copy import copy
+from dataclasses import dataclass
 from itertools import islice, tee
 from math import inf
 from operator import itemgetter
-from typing import NamedTuple
 
 from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import FlavorOption, FlavorResource
@@ -17,9 +17,11 @@ from .preemption import Preemptor, find_victims
 # The grades of a resource in a flavor, from best to worst: it is free, can be taken back from a borrower, can be taken
 # from the queue's own work, may be preempted for but has no victim now, or may not be preempted for.
 FIT, RECLAIM, PREEMPT, BLOCKED, NO = range(5)
+_BEST: tuple[float, int, int] = 0, FIT, 0  # The lowest `_badness`.
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     """An option of flavors, and how it stands with the quotas now."""
 
     option: FlavorOption
@@ -32,38 +34,43 @@ def choices(cluster: Cluster, queue: Queue, workload: Workload) -> Iterator[Choi
     """The flavors to try, best first. The first is Kueue's choice, and the rest serve if no node has room in it."""
     groups = options_by_group(cluster, queue, workload.shape)
     depth = 2 + queue.tree.root.height  # Each check of a quota walks up the tree.
-    cluster.meter.work += depth * sum([len(options) * len(options[0].charge) for options in groups if options])
-    if len(groups) == 1:
-        return _ranked(cluster, queue, workload, groups[0])
+    for options in groups:
+        if options:
+            cluster.meter.work += depth * len(options) * len(options[0].charge)
     if not groups:
         return iter([Choice(FlavorOption({}, {}))])
-
+    first = _ranked(cluster, queue, workload, groups[0])
+    if len(groups) == 1:
+        return first
     # Each group is ranked once, and only as far as is needed. `tee` lets every combination walk it from its start.
-    ranked = [tee(_ranked(cluster, queue, workload, options), 1)[0] for options in groups]
+    rest = [tee(_ranked(cluster, queue, workload, options), 1)[0] for options in groups[1:]]
+    return islice(_combined(cluster, first, rest), COMBINATIONS_TRIED) if all(groups) else iter(())
 
-    def combined(first: Iterator[Choice], *rest: Iterator[Choice]) -> Iterator[Choice]:
-        for head in copy(first):
-            for tail in combined(*rest) if rest else [Choice(FlavorOption({}, {}))]:
-                cluster.meter.work += 3
-                option = FlavorOption(
-                    head.option.flavors | tail.option.flavors, head.option.charge | tail.option.charge
-                )
-                possible = head.possible and tail.possible
-                yield Choice(option, possible, max(head.level, tail.level), head.short + tail.short)
 
-    return islice(combined(*ranked), COMBINATIONS_TRIED) if all(groups) else iter(())
+def _combined(cluster: Cluster, first: Iterator[Choice], rest: list[Iterator[Choice]]) -> Iterator[Choice]:
+    """Each choice for the first resource group, with each combination of choices for the other groups."""
+    for head in first:
+        tails = copy(rest[0])
+        for tail in _combined(cluster, tails, rest[1:]) if len(rest) > 1 else tails:
+            cluster.meter.work += 6
+            option = FlavorOption(head.option.flavors | tail.option.flavors, head.option.charge | tail.option.charge)
+            yield Choice(option, head.possible and tail.possible, max(head.level, tail.level), head.short + tail.short)
 
 
 def _ranked(cluster: Cluster, queue: Queue, workload: Workload, options: list[FlavorOption]) -> Iterator[Choice]:
     """First the flavors at which the search may stop, in order, and then the others from best to worst."""
     spec, passed = queue.spec, []
     for option in options:
-        worst, highest = _badness(queue, FIT, 0), 0
+        worst, highest = _BEST, 0
         short: tuple[FlavorResource, ...] = ()
         for flavor_resource, amount in option.charge.items():
             grade, level = _grade(cluster, queue, workload, flavor_resource, amount)
-            worst, highest = max(worst, _badness(queue, grade, level)), max(highest, level)
-            short += (flavor_resource,) if grade != FIT else ()
+            if (badness := _badness(queue, grade, level)) > worst:
+                worst = badness
+            if level > highest:
+                highest = level
+            if grade != FIT:
+                short += (flavor_resource,)
         _, grade, level = worst
         choice = Choice(option, grade != NO, highest, short)
         good = grade == FIT or (grade <= PREEMPT and spec["when_can_preempt"] == "MayStopSearch")
@@ -71,7 +78,8 @@ def _ranked(cluster: Cluster, queue: Queue, workload: Workload, options: list[Fl
             yield choice
         else:
             passed.append((worst, choice))
-    for _, choice in sorted(passed, key=itemgetter(0)):
+    passed.sort(key=itemgetter(0))
+    for _, choice in passed:
         yield choice
 
 

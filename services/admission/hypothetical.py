@@ -48,7 +48,7 @@ class Hypothesis:
         """Suppose that these grants had ended."""
         for grant in grants:
             if not self.removed:
-                self._on_exit(self._restore_all)
+                self._undo.append(self._restore_all)
             self.removed[grant] = None
             grant.occupy(-1)
             self.cluster.meter.work += 3 + 2 * len(grant.placements)  # With its return.

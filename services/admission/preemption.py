@@ -76,8 +76,9 @@ def _victim_order(preemptor: Preemptor, grant: Grant) -> tuple[bool, int, int]:
 
 def _sides(ours: Queue, theirs: Queue) -> tuple[list[Member], list[Member]]:
     """The members from each queue up to, but without, the lowest cohort above both."""
-    shared = set(ours.lineage()) & set(theirs.lineage())
-    our_side, their_side = (list(takewhile(lambda each: each not in shared, q.lineage())) for q in (ours, theirs))
+    our_side, their_side = list(ours.lineage()), list(theirs.lineage())
+    while our_side and their_side and our_side[-1] is their_side[-1]:
+        del our_side[-1], their_side[-1]
     return our_side, their_side
 
 
@@ -144,7 +145,10 @@ def _fewest(cluster: Cluster, candidates: Iterator[tuple[Grant, str]], is_enough
             yield grant
 
     with Hypothesis(cluster) as suppose:
-        needed = suppose.keep_only_needed(is_enough) if suppose.remove_until(grants(), is_enough) else []
+        if not suppose.remove_until(grants(), is_enough):
+            return {}
+        # Victims are sought only for what doesn't fit as things are, so a lone one is needed.
+        needed = suppose.keep_only_needed(is_enough) if len(suppose.removed) > 1 else list(suppose.removed)
     return {victim: rules[victim] for victim in needed}
 
 

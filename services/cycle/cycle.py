@@ -38,7 +38,7 @@ def schedule(pass_: Pass) -> None:
             break
         if not (pass_.turns or pass_.has_moved_work):  # Waking many shapes must leave a budget for trying them.
             pass_.renew_budget()
-        if heads := next_heads(pass_, skipped_turns):
+        if agenda.queues and (heads := next_heads(pass_, skipped_turns)):
             _cycle(pass_, reservations, heads)
         elif not (
             pass_.triggers or agenda.unsorted or agenda.unoffered or agenda.queues or wake_after_admissions(pass_)
@@ -101,7 +101,7 @@ def _park(decider: Decider, head: Head, parking: Parking) -> bool:
     if head.asleep:
         return True
     if queue.spec["strategy"] == "Backfill" and not head.passing and not parking.never:
-        parking = parking._replace(reserves=True)
+        parking = parking.reserving(True)
     changed, was_awake = parking != shape.parking, shape in agenda.awake
     if changed and (queue.spec["strategy"] == "StrictFIFO" or parking.reserves or queue.reserver is shape):
         decider.pass_.triggers.order_changed.setdefault(queue, head.cause)

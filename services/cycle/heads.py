@@ -8,7 +8,7 @@ from ..admission.assess import assess
 from ..lifecycle.groups import fill_groups
 from ..lifecycle.parking import fail_waiting, park
 from ..passes.agenda import BEHIND_THE_HEAD
-from ..passes.current import Decider, Pass
+from ..passes.current import Pass
 from ..placement.affinity import affinity_failure
 from .head_order import Head
 from .skipped_turns import SkippedTurns
@@ -51,8 +51,10 @@ def next_heads(pass_: Pass, skipped_turns: SkippedTurns) -> list[Head]:
         cause = agenda.queues[queue]
         if queue.inactive or not (shape := agenda.head(queue)):
             _let_rest(pass_, queue)
-        elif shape := _viable(pass_.because_of(cause), queue, shape):
+        elif shape := _viable(pass_, cause, queue, shape):
             shapes[queue] = shape, agenda.awake.get(shape, cause)
+    if not shapes:
+        return []
     pass_.cluster.meter.work += 3 * len(shapes)
     causes = {queue.tree: cause for queue, (_, cause) in shapes.items()}
     if len(shapes) > 1:
@@ -79,11 +81,10 @@ def next_heads(pass_: Pass, skipped_turns: SkippedTurns) -> list[Head]:
     return heads
 
 
-def _viable(decider: Decider, queue: Queue, shape: Shape | None) -> Shape | None:
+def _viable(pass_: Pass, cause: int, queue: Queue, shape: Shape | None) -> Shape | None:
     """A queue's head, or the next if its affinity fails it, as an admission has made its node busy."""
-    pass_ = decider.pass_
-    while shape and (reason := affinity_failure(decider.cluster, shape)):
-        fail_waiting(decider, shape, reason)
+    while shape and (reason := affinity_failure(pass_.cluster, shape)):
+        fail_waiting(pass_.because_of(cause), shape, reason)
         if pass_.is_full:
             return None
         if not (shape := pass_.agenda.head(queue)):

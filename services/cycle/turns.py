@@ -53,9 +53,7 @@ def take_turns(
     """
     cluster, assessed_version, contested = kept_quota.cluster, kept_quota.cluster.books_version, len(heads) > 1
     kept_for: list[Shape] = []
-    preemptors = (
-        sum(isinstance(head.assessment, Fits) and bool(head.assessment.victims) for head in heads) if contested else 0
-    )
+    preemptors = [head for head in heads if isinstance(head.assessment, Fits) and head.assessment.victims]
     for head in in_order(cluster, heads) if contested else heads:
         if head.is_outdated:
             yield head, Outdated()
@@ -67,7 +65,7 @@ def take_turns(
         else:
             books_changed = cluster.books_version is not assessed_version
             verdict = _confirm(head, head.assessment, books_changed, reservations, awake)
-            if verdict is None and head.assessment.victims and preemptors > FEW_PREEMPTORS:
+            if verdict is None and head.assessment.victims and len(preemptors) > FEW_PREEMPTORS:
                 afresh = assess(cluster, head.queue, head.shape)
                 if isinstance(afresh, Fits) and afresh.choice.level <= head.assessment.choice.level:
                     head.assessment = afresh

@@ -55,6 +55,11 @@ class _WakeRound:
         for queue, its_shapes in held_back.items():
             self.wake(agenda.backfill_candidates(queue, its_shapes), cause)
 
+    def wake_held_back(self, queue: Queue, cause: int) -> None:
+        """Wake those of a queue's shapes that fitted, and were only held back for others."""
+        if shapes := queue.parked["admission"].shapes:
+            self.wake_those_that_can(filter(_is_held_back, shapes), cause)
+
     def wake_in_turn(self, queue: Queue, cause: int) -> None:
         if queue not in self.pass_.agenda.wake_cursors:
             self._note(queue, cause)
@@ -76,38 +81,59 @@ class _WakeRound:
 
 def wake_parked(pass_: Pass) -> None:
     """Wake what the changes so far can help. Those of admissions wait for `wake_after_admissions`."""
-    cluster, agenda, round_ = pass_.cluster, pass_.agenda, _WakeRound(pass_)
-    triggers, pass_.triggers = pass_.triggers, Triggers()
+    round_, triggers, pass_.triggers = _WakeRound(pass_), pass_.triggers, Triggers()
     pass_.triggers.admitted = triggers.admitted
+    if triggers.quota_freed or triggers.quotas_changed:
+        _wake_for_quota(round_, triggers)
+    if triggers.shields_expired or triggers.order_changed:
+        _wake_for_order(round_, triggers)
+    for group, cause in triggers.bundle_freed.items():
+        round_.wake(pass_.cluster.waiting.parked_in_group.get(group, ()), cause)
+    if triggers.node_changed:
+        _wake_for_changed_nodes(round_, triggers.node_changed)
+    _wake_for_room(round_, triggers)
+    if pass_.agenda.unoffered:
+        _offer_room(round_, pass_.agenda.unoffered)
+    if round_.causes or triggers.shields_expired:
+        round_.log(unshielded=_trees(triggers.shields_expired))
+
+
+def _wake_for_quota(round_: _WakeRound, triggers: Triggers) -> None:
     for queue, cause in triggers.quotas_changed.items():
         round_.wake([*queue.line.members.values(), *queue.infeasible.members.values()], cause)
     for queue, cause in _peers(triggers.quota_freed):
         if queue.parked["quota"].shapes:
             round_.wake_in_turn(queue, cause)
-            round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
-    for queue, _ in _peers(triggers.quota_freed | triggers.quotas_changed):
-        if queue.spec["strategy"] == "BestEffortFIFO":
-            agenda.tried_up_to[queue] = ()
+            round_.wake_held_back(queue, cause)
+    for tree in _trees(triggers.quota_freed | triggers.quotas_changed):
+        for queue in tree.queues:
+            if queue.spec["strategy"] == "BestEffortFIFO":
+                round_.pass_.agenda.tried_up_to[queue] = ()
+
+
+def _wake_for_order(round_: _WakeRound, triggers: Triggers) -> None:
+    """Wake what may now preempt, or is no longer held back by a head or a reservation."""
     for queue, cause in _peers(triggers.shields_expired):
         round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
     for queue, cause in triggers.order_changed.items():
-        agenda.queues.setdefault(queue, cause)
+        round_.pass_.agenda.queues.setdefault(queue, cause)
     for queue, cause in _peers(triggers.order_changed):
-        round_.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].shapes), cause)
-    for group, cause in triggers.bundle_freed.items():
-        round_.wake(cluster.waiting.parked_in_group.get(group, ()), cause)
-    if triggers.node_changed:
-        _wake_for_changed_nodes(round_, triggers.node_changed)
-    nodes = triggers.room_freed | triggers.node_changed
-    if causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]:
-        round_.wake_those_that_can(cluster.waiting.parked["order"].shapes, min(causes))
-    if nodes and cluster.waiting.parked["slot"].shapes:
-        round_.wake(cluster.waiting.parked["slot"].shapes, min(nodes.values()))
-    if nodes and cluster.waiting.parked["nodes"].shapes:
+        round_.wake_held_back(queue, cause)
+
+
+def _wake_for_room(round_: _WakeRound, triggers: Triggers) -> None:
+    """Wake what waits for a slot or behind a reservation of nodes, and line up the trees to be offered freed room."""
+    cluster, agenda = round_.pass_.cluster, round_.pass_.agenda
+    parked, nodes = cluster.waiting.parked, triggers.room_freed | triggers.node_changed
+    if parked["order"].shapes and (
+        causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]
+    ):
+        round_.wake_those_that_can(parked["order"].shapes, min(causes))
+    if nodes and parked["slot"].shapes:
+        round_.wake(parked["slot"].shapes, min(nodes.values()))
+    if nodes and parked["nodes"].shapes:
         agenda.room |= {node: cause for node, cause in nodes.items() if node.ready}
         agenda.unoffered = _trees_with_a_use_for_room(cluster, agenda)
-    _offer_room(round_)
-    round_.log(unshielded=_trees(triggers.shields_expired))
 
 
 def _wake_for_changed_nodes(round_: _WakeRound, changed: dict[Node, int]) -> None:
@@ -117,7 +143,7 @@ def _wake_for_changed_nodes(round_: _WakeRound, changed: dict[Node, int]) -> Non
     give_up_at = cluster.meter.work + WORK_IN_STAGE
     for node, cause in changed.items():
         round_.wake(cluster.waiting.preferring.get(node.name, ()), cause)
-        if node.ready and (size := tuple(node.capacity.items())) not in sizes_seen:
+        if oversized and node.ready and (size := tuple(node.capacity.items())) not in sizes_seen:
             sizes_seen.add(size)
             cluster.meter.work += 2 * len(oversized)
             if cluster.meter.work > give_up_at:  # Their tries can be spread over passes, and this check can't.
@@ -131,21 +157,24 @@ def wake_after_admissions(pass_: Pass) -> bool:
 
     It is called only when the cycles rest, so that a burst of admissions costs one more try and not one each.
     """
-    admitted, pass_.triggers.admitted, round_ = pass_.triggers.admitted, {}, _WakeRound(pass_)
-    for queue, cause in _peers(admitted):
-        round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
-    if admitted:
-        round_.wake_those_that_can(pass_.cluster.waiting.parked["order"].shapes, min(admitted.values()))
-    round_.log(unshielded={})
+    if admitted := pass_.triggers.admitted:
+        pass_.triggers.admitted, round_ = {}, _WakeRound(pass_)
+        for queue, cause in _peers(admitted):
+            if shapes := queue.parked["admission"].shapes:
+                round_.wake_those_that_can(shapes, cause)
+        if shapes := pass_.cluster.waiting.parked["order"].shapes:
+            round_.wake_those_that_can(shapes, min(admitted.values()))
+        if round_.causes:
+            round_.log(unshielded={})
     return bool(pass_.agenda.unsorted)
 
 
-def _offer_room(round_: _WakeRound) -> None:
+def _offer_room(round_: _WakeRound, trees: Iterator[Tree]) -> None:
     """Wake the next few trees that could use the freed room. A tree's queues compete, so they wake together."""
     agenda, queues = round_.pass_.agenda, 0
-    if agenda.unoffered and agenda.has_room_for_any(round_.pass_.cluster.waiting.parked["nodes"]):
+    if agenda.has_room_for_any(round_.pass_.cluster.waiting.parked["nodes"]):
         cause = min(agenda.room.values())
-        for tree in agenda.unoffered:
+        for tree in trees:
             for queue in tree.queues:
                 if queue.parked["nodes"].shapes:
                     round_.wake_in_turn(queue, cause)

@@ -30,7 +30,7 @@ def assess_without(
         _end_a_task(suppose, workload)
     for shortage in shortages:
         if shortage["reason"] == "nodes":
-            shape.kind = "external"  # Which needs no node.
+            shape.on_nodes = False
         else:
             _give_plenty(suppose, queue, (shortage["flavor"], shortage["resource"]))
     if (option and not queue.could_fit(option.charge)) or (shape.on_nodes and affinity_failure(cluster, shape)):

@@ -1,5 +1,6 @@
 """Turning a node's reports into facts. A stale one is dropped, so that each task has exactly one outcome."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import get_args, get_type_hints
 
@@ -29,14 +30,14 @@ class _ParsedJoin(Model):
 def validated_report(name: str, event: object) -> reports.Report:
     """Check an event against the report type of that name."""
     try:
-        return _validator(name).validate_python(event)
+        return _validator(name)(event)
     except ValidationError as error:
         raise first_problem(error, get_type_hints(REPORT_TYPES[name])) from None
 
 
 @cache
-def _validator(name: str) -> TypeAdapter[reports.Report]:
-    return TypeAdapter(with_config(Model.model_config)(REPORT_TYPES[name]))
+def _validator(name: str) -> Callable[[object], reports.Report]:
+    return TypeAdapter(with_config(Model.model_config)(REPORT_TYPES[name])).validator.validate_python
 
 
 def known_node(cluster: Cluster, name: str) -> Node:

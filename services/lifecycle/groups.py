@@ -89,8 +89,10 @@ def give_up_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: 
 def replace_lost_bundles(pass_: Pass) -> None:
     """Find new nodes for groups' lost bundles, if anything was freed. The older group goes first."""
     cluster, triggers = pass_.cluster, pass_.triggers
+    if not cluster.incomplete_groups:
+        return
     causes = [*triggers.room_freed.values(), *triggers.node_changed.values(), *triggers.quotas_changed.values()]
-    if not (cluster.incomplete_groups and causes):
+    if not causes:
         return
     decider = pass_.because_of(min(causes))
     incomplete = sorted(cluster.incomplete_groups.values(), key=lambda grant: int(grant.workload))

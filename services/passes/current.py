@@ -86,11 +86,14 @@ class Pass:
 
     def begin_scheduling(self) -> None:
         """Start the second stage, with a budget of its own, so that a busy inbox can't starve it."""
-        has_news = len(self.events) > 1 or self.triggers or self.triggers.admitted or self.agenda.size > self._backlog
-        if has_news:
+        if self._backlog < inf and self._has_news():
             self._backlog = inf
         self.has_moved_work = False
         self.renew_budget()
+
+    def _has_news(self) -> bool:
+        """Whether anything has happened, apart from going on from a pause."""
+        return bool(len(self.events) > 1 or self.triggers or self.triggers.admitted or self.agenda.size > self._backlog)
 
     def renew_budget(self) -> None:
         self._stage_began = self.cluster.meter.work

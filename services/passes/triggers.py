@@ -23,7 +23,15 @@ class Triggers:
 
     def __bool__(self) -> bool:
         """Whether there is any change other than admissions, which are acted on only once all else rests."""
-        return sum(map(len, vars(self).values())) > len(self.admitted)
+        return bool(
+            self.quota_freed
+            or self.quotas_changed
+            or self.room_freed
+            or self.node_changed
+            or self.bundle_freed
+            or self.order_changed
+            or self.shields_expired
+        )
 
     def released(self, grant: Grant, cause: int) -> None:
         """Note that a grant's quota and room are freed. Call it while the grant still has its placements."""

@@ -1,7 +1,6 @@
 """Which nodes and devices a workload gets."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import orjson
@@ -205,27 +204,29 @@ def _candidates(cluster: Cluster, node_request: NodeRequest) -> list[Node]:
     """The nodes that fit any bundle, best first. Of nodes that are alike, no more are taken than there are bundles."""
     bundles, most = node_request.distinct_bundles, len(node_request.bundles) + len(node_request.kept)
     nodes = {node for node in node_request.kept if node.ready and node_request.allows(node)}
-    for alike in _alike_that_fit(cluster, node_request, bundles):
-        nodes.update(islice(alike, most))
+    nodes.update(_nodes_that_fit(cluster, node_request, bundles, most))
     wants_gpus = any(GPU in bundle for bundle in bundles)
     return sorted(
         nodes, key=lambda node: (node.exiting > 0, bool(node.occupied if wants_gpus else node.devices), node.number)
     )
 
 
-def _alike_that_fit(cluster: Cluster, node_request: NodeRequest, bundles: list[Amounts]) -> Iterator[Iterator[Node]]:
-    """For each set of nodes with equal room, if that fits any of the bundles, those of them that take the work."""
+def _nodes_that_fit(cluster: Cluster, node_request: NodeRequest, bundles: list[Amounts], most: int) -> list[Node]:
+    """Nodes that take the work and fit any of the bundles: the first `most` of each set of nodes with equal room."""
     by_number, meter, work = cluster.nodes.by_number, cluster.meter, node_request.work_per_node
-
-    def those_that_take_it(numbers: list[int]) -> Iterator[Node]:
-        for number in numbers:
-            meter.work += work
-            if node_request.takes_now(node := by_number[number]):
-                yield node
-
     sets = cluster.nodes.alike_with_some_of(bundles[0] if len(bundles) == 1 else {})
     meter.work += 3 + len(sets) * len(bundles)
-    return (those_that_take_it(numbers) for numbers in sets if any(map(by_number[numbers[0]].fits, bundles)))
+    found: list[Node] = []
+    for numbers in sets:
+        if any(map(by_number[numbers[0]].fits, bundles)):
+            enough = len(found) + most
+            for number in numbers:
+                meter.work += work
+                if node_request.takes_now(node := by_number[number]):
+                    found.append(node)
+                    if len(found) == enough:
+                        break
+    return found
 
 
 def _best_node(cluster: Cluster, node_request: NodeRequest) -> Node | None:
@@ -238,7 +239,7 @@ def _best_node(cluster: Cluster, node_request: NodeRequest) -> Node | None:
         cluster.meter.work += len(cluster.nodes.by_name) * node_request.work_per_node
         allowed = (node for node in cluster.nodes.by_name.values() if node.ready and node_request.takes_now(node))
         return min(allowed, key=lambda node: node.zero_resource_grants, default=None)
-    firsts = [node for alike in _alike_that_fit(cluster, node_request, [bundle]) if (node := next(alike, None))]
+    firsts = _nodes_that_fit(cluster, node_request, [bundle], most=1)
     if len(firsts) < 2:
         return firsts[0] if firsts else None
     cluster.meter.work += sum(2 + len(node.devices) // 4 for node in firsts)
