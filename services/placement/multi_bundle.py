@@ -197,11 +197,12 @@ class Packing:
             before, cost = list(best.items()), 0 if room in self.kept else room_cost
             self.meter.work += 1 + len(before) // 20
             for taken in self._loads_of(room, width, give_up_at):
-                self.meter.work += len(before) // 8
+                known = len(best)
                 for unplaced, (spent, way) in before:
                     rest = unplaced - taken
                     if rest & guards == guards and (rest not in best or spent + cost < best[rest][0]):
                         best[rest] = spent + cost, (room, taken, way)
+                self.meter.work += len(before) * (1 + guards.bit_length() // 32) // 8 + len(best) - known
             if self.meter.work > give_up_at:
                 break
         return self._numbered(best[guards][1], width) if guards in best else None
