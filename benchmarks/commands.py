@@ -32,6 +32,7 @@ COMMANDS = {
     "why": "why waits",
     "hold": "hold waits",
     "priority": "priority waits -5",
+    "update": "update waits --time 1h",
     "release": "release waits",
     "cancel": "cancel waits",
     "run": f"run --name runs {REAL} -- echo hi",

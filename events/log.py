@@ -126,6 +126,37 @@ class NodeUncordoned(Envelope):
     by: Literal["user", "node"]
 
 
+class MaintenancePlanned(Envelope):
+    """A node is to be out of service for a window. It is merged with any window that it overlaps."""
+
+    type: Literal["node.maintenance_planned"]
+    node: str
+    starts_at: float
+    ends_at: float | None  # None if it lasts until the node is uncordoned.
+    reason: str
+
+
+class MaintenanceCancelled(Envelope):
+    """All of a node's windows are cancelled, of which none has begun."""
+
+    type: Literal["node.maintenance_cancelled"]
+    node: str
+
+
+class MaintenanceBegan(Envelope):
+    """A node's first window begins, which cordons it. A user's `node.uncordoned` ends the window early."""
+
+    type: Literal["node.maintenance_began"]
+    node: str
+
+
+class MaintenanceEnded(Envelope):
+    """A node's first window is over. It may never have begun, if no scheduler ran during it."""
+
+    type: Literal["node.maintenance_ended"]
+    node: str
+
+
 class NodeLost(Envelope):
     type: Literal["node.lost"]
     node: str
@@ -153,6 +184,7 @@ class Requirements(TypedDict):
     time_s: NotRequired[float]
     group: NotRequired[WorkloadId]
     bundle: NotRequired[int]
+    uninterruptible: NotRequired[bool]  # It has no time limit and no restart, so it starts on no node with a window.
 
 
 class WarningSignal(TypedDict):
@@ -200,6 +232,7 @@ class WorkloadUpdated(Envelope):
     workload: WorkloadId
     priority: NotRequired[int | str]
     held: NotRequired[bool]
+    time_s: NotRequired[float]  # The whole new limit, which counts from each task's start.
 
 
 class WorkloadCancelled(Envelope):
@@ -426,6 +459,8 @@ Fact = (
     | NodeGpusFailed
     | NodeCordoned
     | NodeUncordoned
+    | MaintenancePlanned
+    | MaintenanceCancelled
     | NodeLost
     | WorkloadSubmitted
     | WorkloadUpdated
@@ -441,6 +476,8 @@ Decision = (
     WorkloadParked
     | CohortRequeued
     | PassPaused
+    | MaintenanceBegan
+    | MaintenanceEnded
     | WorkloadAdmitted
     | WorkloadPreempted
     | GrantCleared

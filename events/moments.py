@@ -1,10 +1,12 @@
-"""A moment in the log, as people write it."""
+"""A moment in the log, or a time ahead, as people write it."""
 
 import re
+from contextlib import suppress
 from datetime import datetime, time, timedelta
 from math import inf
 from typing import NamedTuple
 
+from . import limits
 from .errors import Refused
 from .log import Event
 from .values.durations import parse_duration_with_unit
@@ -52,13 +54,41 @@ def parse_when(written: str, now: float | None = None) -> When:
         return When(time=present.timestamp() - parse_duration_with_unit(text[:-3]))
     try:
         if re.match(r"[0-9]{1,2}:", text):
-            return When(time=_latest(time.fromisoformat(text.upper() if text[2:3] == ":" else f"0{text}"), present))
+            return When(time=max(each for each in _occurrences(text, present) if each <= present.timestamp()))
         return When(time=datetime.fromisoformat(text.upper()).timestamp())
     except (ValueError, OverflowError):
         raise Refused(
             f"{written[:80]!r} is not a moment. Write a sequence number, 03:10, '2h ago', 2030-01-31T03:10, "
             "or @ and seconds since the epoch."
         ) from None
+
+
+def parse_time_ahead(written: str | float, now: float) -> float:
+    """Read `18:00`, `in 2h`, `now`, `@1900000000` or ISO 8601 as seconds since the epoch, which a number is already.
+
+    A time of day is its next occurrence, in the local zone. A full date may be in the past.
+    """
+    at = _time_ahead(written.strip(), now) if isinstance(written, str) else written
+    if not 0 <= at <= now + limits.DURATION_S:
+        raise Refused(f"{str(written)[:80]} is before 1970, or further ahead than the limit of 100 years.")
+    return at
+
+
+def _time_ahead(text: str, now: float) -> float:
+    if text.lower() == "now":
+        return now
+    if text.lower().startswith("in "):
+        return now + parse_duration_with_unit(text[3:])
+    if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?", text):
+        return float(text[1:])
+    with suppress(ValueError, OverflowError):
+        if re.match(r"[0-9]{1,2}:", text):
+            return min(each for each in _occurrences(text, datetime.fromtimestamp(now)) if each >= now)
+        if not text.isdecimal():
+            return datetime.fromisoformat(text.upper()).timestamp()
+    raise Refused(
+        f"{text[:80]!r} is not a time. Write 18:00, 'in 2h', now, 2030-01-31T18:00, or @ and seconds since the epoch."
+    )
 
 
 def past_the_end(seq: int, last_seq: int) -> Refused:
@@ -77,15 +107,21 @@ def _as_a_time(digits: str) -> str:
     return ""
 
 
-def _latest(clock: time, present: datetime) -> float:
+def _occurrences(time_of_day: str, present: datetime) -> list[float]:
+    """When the clock shows a time of day yesterday, today and tomorrow."""
+    clock = time.fromisoformat(time_of_day.upper() if time_of_day[2:3] == ":" else f"0{time_of_day}")
     day = (present.astimezone(clock.tzinfo) if clock.tzinfo else present).date()
-    moments = (datetime.combine(day - timedelta(days=back), clock).timestamp() for back in (0, 1))
-    return max(moment for moment in moments if moment <= present.timestamp())
+    return [datetime.combine(day + timedelta(days=ahead), clock).timestamp() for ahead in (-1, 0, 1)]
 
 
 def format_time(seconds: float) -> str:
     """Write a time in the local zone, in a form that `parse_when` reads."""
     return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")
+
+
+def format_window(starts_at: float, ends_at: float | None) -> str:
+    """Write when a maintenance window begins and ends, in the local zone."""
+    return f"from {format_time(starts_at)} until {'it is uncordoned' if ends_at is None else format_time(ends_at)}"
 
 
 class Expired(Refused):

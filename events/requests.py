@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from . import limits
 from .errors import Refused
 from .log import DEFAULT_RESTARTS, Spread
+from .values.durations import parse_duration, split_sign
 from .values.fields import (
     BadField,
     Bundle,
@@ -47,6 +48,18 @@ def _priority(written: object) -> object:
         raise Refused("it must be a whole number or the name of a priority class")
     if isinstance(written, int) and abs(written) >= 1 << 31:
         raise Refused("it must fit 32 bits")
+    return written
+
+
+def _limit_or_change(written: object) -> str:
+    """Check a time limit, or a change of one. Only text can have a sign, so that a negative number is an error."""
+    parse_duration(split_sign(written)[1] if isinstance(written, str) else written)
+    return str(written)
+
+
+def _text_or_number(written: object) -> object:
+    if isinstance(written, bool) or not isinstance(written, int | float | str):
+        raise Refused('it must be a time, such as "18:00" or "in 2h", or seconds since the epoch')
     return written
 
 
@@ -147,12 +160,16 @@ class Cancel(Request):
 
 
 class Update(Request):
-    """Hold, release or reprioritise a workload."""
+    """Hold, release or reprioritise a workload, or change its time limit."""
 
     type: Literal["workload.updated"]
     workload: Name
     priority: Priority | None = None
     held: bool | None = None
+    time: Annotated[str, BeforeValidator(_limit_or_change, float | str)] | None = Field(
+        None, description="The new limit, such as 12h, or a change of it, such as +2h or -30m."
+    )
+    force: bool = Field(False, description="Needed for `time` when `user` is not the workload's.")
 
 
 class FinishExternal(Request):
@@ -190,15 +207,23 @@ class ChangeCapacity(Request):
 
 
 class Cordon(Request):
-    """Place no new work on a node. With `drain`, also move what it runs."""
+    """Place no new work on a node. With `drain`, also move what it runs. With `from` or `for`, plan a window."""
 
     type: Literal["node.cordoned"]
     node: Name
     reason: Text = ""
     drain: bool = False
+    starts: Annotated[float | str, BeforeValidator(_text_or_number)] | None = Field(
+        None, alias="from", description="When maintenance begins: 18:00, in 2h, ISO 8601, or seconds since the epoch."
+    )
+    lasts: Annotated[Duration, Field(gt=0)] | None = Field(
+        None, alias="for", description="How long maintenance lasts. If absent, until the node is uncordoned."
+    )
 
 
 class Uncordon(Request):
+    """Lift a cordon and end maintenance that is under way. If there is neither, cancel planned maintenance."""
+
     type: Literal["node.uncordoned"]
     node: Name
 

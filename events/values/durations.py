@@ -46,6 +46,12 @@ def parse_duration_with_unit(written: object) -> float:
     return parse_duration(written)
 
 
+def split_sign(written: str) -> tuple[int, str]:
+    """Split a change such as `+2h` or `-30m` into 1 or -1, and its duration. With no sign, the first is 0."""
+    text = written.strip()
+    return (1 if text[0] == "+" else -1, text[1:]) if text.startswith(("+", "-")) else (0, text)
+
+
 def _seconds(text: str) -> float | None:
     if _NO_UNIT.fullmatch(text):
         return float(text)

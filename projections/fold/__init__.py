@@ -5,7 +5,7 @@ from typing import assert_never
 
 from ...events.log import Event
 from ..state.cluster import Cluster
-from . import deadlines, grants, nodes, quotas, workloads
+from . import deadlines, grants, maintenance, nodes, quotas, updates, workloads
 
 
 def apply(cluster: Cluster, event: Event) -> None:
@@ -54,9 +54,11 @@ def apply(cluster: Cluster, event: Event) -> None:
         case "task.ended":
             workloads.task_ended(cluster, event)
         case "workload.updated":
-            workloads.workload_updated(cluster, event)
+            updates.workload_updated(cluster, event)
         case "deadline.reached":
             deadlines.deadline_reached(cluster, event)
+            if cluster.nodes.calendar.starts and not cluster.nodes.calendar.deadlines:
+                maintenance.review_last_start(cluster)
         case "pass.paused":
             workloads.pass_paused(cluster, event)
         case "node.joined":
@@ -71,6 +73,14 @@ def apply(cluster: Cluster, event: Event) -> None:
             nodes.node_cordoned(cluster, event)
         case "node.uncordoned":
             nodes.node_uncordoned(cluster, event)
+        case "node.maintenance_planned":
+            maintenance.maintenance_planned(cluster, event)
+        case "node.maintenance_cancelled":
+            maintenance.maintenance_cancelled(cluster, event)
+        case "node.maintenance_began":
+            maintenance.maintenance_began(cluster, event)
+        case "node.maintenance_ended":
+            maintenance.maintenance_ended(cluster, event)
         case "node.lost":
             nodes.node_lost(cluster, event)
         case "quotas.applied":

@@ -21,7 +21,8 @@ def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
         placements.append(placement := _placement(cluster, workload, spot, shape.bundles[number]))
         placement.node.grants[grant_id] = None
     queue = shape.queue
-    grant = Grant(grant_id, workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, cluster.now)
+    now = cluster.now
+    grant = Grant(grant_id, workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, now, now)
     cluster.grants[grant.id] = grant
     shape.references += 1
     shape.running += 1
@@ -73,6 +74,7 @@ def _set_awaiting_exit(cluster: Cluster, grant: Grant, held: bool) -> None:
 
 
 def _start_clock(cluster: Cluster, grant: Grant) -> None:
+    grant.started_at = cluster.now
     if time_s := grant.shape.requirements.get("time_s"):
         set_end(cluster, grant, cluster.now + time_s)
 
@@ -105,8 +107,11 @@ def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
     for index in event["indexes"]:
         if tasks[workload_id, index] == "granted":
             tasks[workload_id, index] = "started"
-    if grant.ends_at is not None:
-        _start_clock(cluster, grant)
+    grant.started_at = cluster.now
+    # The workloads in a lease had one limit when it was made, but one of them may have been given another since.
+    time_s = cluster.workloads.get(workload_id, grant).shape.requirements.get("time_s")
+    if time_s or grant.ends_at is not None:
+        set_end(cluster, grant, cluster.now + time_s if time_s else None)
 
 
 def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:

@@ -2,6 +2,7 @@
 
 from ...events import log
 from ..state.cluster import Cluster
+from .maintenance import end_first_window, move_windows
 
 
 def node_joined(cluster: Cluster, event: log.NodeJoined) -> None:
@@ -13,6 +14,8 @@ def node_joined(cluster: Cluster, event: log.NodeJoined) -> None:
     node.slots = event.get("slots")
     if earlier and "user" in earlier.cordons:
         node.cordons["user"] = earlier.cordons["user"]
+    if earlier:
+        move_windows(cluster, earlier, node)
 
 
 def capacity_changed(cluster: Cluster, event: log.NodeCapacityChanged) -> None:
@@ -45,8 +48,12 @@ def node_cordoned(cluster: Cluster, event: log.NodeCordoned) -> None:
 def node_uncordoned(cluster: Cluster, event: log.NodeUncordoned) -> None:
     node = cluster.nodes.by_name[event["node"]]
     node.cordons.pop(event["by"], None)
+    if event["by"] == "user" and node.in_maintenance:
+        end_first_window(cluster, node)
     cluster.nodes.invalidate(node)
 
 
 def node_lost(cluster: Cluster, event: log.NodeLost) -> None:
-    cluster.nodes.mark_dead(cluster.nodes.by_name[event["node"]])
+    node = cluster.nodes.by_name[event["node"]]
+    node.overdue = False
+    cluster.nodes.mark_dead(node)

@@ -8,6 +8,7 @@ from ..state.cluster import ENDED_KEPT, Cluster, Doom, Ended, Pause
 from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.workloads import AttemptCounts, Workload
+from .maintenance import watch_last_start
 
 
 def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
@@ -67,30 +68,11 @@ def add_workload(cluster: Cluster, workload: Workload) -> None:
         group.members[workload_id] = None
 
 
-def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
-    workload = cluster.workloads[event["workload"]]
-    cluster.waiting.line_up(workload, leave=True)
-    workload.on_hold = event.get("held", workload.on_hold)
-    if "priority" in event:
-        before, requirements = workload.shape, workload.shape.requirements.copy()
-        requirements["priority"] = event["priority"]
-        workload.shape = cluster.use_shape(requirements)
-        before.waiting_tasks -= workload.waiting_tasks
-        workload.shape.waiting_tasks += workload.waiting_tasks
-        for grant in (workload.grants or {}).values():
-            earlier, grant.shape = grant.shape, cluster.use_shape(requirements)
-            earlier.running -= not grant.stopped
-            grant.shape.running += not grant.stopped
-            cluster.release_shape(earlier)
-            if grant.queue:
-                grant.queue.by_priority = None
-        cluster.release_shape(before)
-    cluster.waiting.line_up(workload)
-
-
 def workload_parked(cluster: Cluster, event: log.WorkloadParked) -> None:
     parking = Parking(event["reason"], tuple(event["wakes"]), event.get("never", False), event.get("reserves", False))
     cluster.waiting.park(cluster.workloads[event["workload"]].shape, parking, event["seq"])
+    if parking.reserves:
+        watch_last_start(cluster, [cluster.workloads[event["workload"]].shape])
 
 
 def cohort_requeued(cluster: Cluster, event: log.CohortRequeued) -> None:

@@ -45,6 +45,7 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         latest_by_name=cluster.names,
         spent_keys=dict(cluster.spent_keys),
         gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
+        last_start_at=(cluster.nodes.calendar.deadlines or {}).get("last_start"),
     )
 
 
@@ -98,6 +99,8 @@ def _node(node: Node, is_known: bool) -> schema.StoredNode:
         slots=node.slots,
         failed_gpus=sorted(node.failed_gpus),
         gpu_fault=node.gpu_fault,
+        windows=[(each.starts_at, each.end_if_any, each.reason) for each in node.windows],
+        overdue=node.overdue,
     )
 
 
@@ -166,6 +169,7 @@ def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
         failed_rank=grant.failure,
         port=grant.port,
         lost_bundle_at=grant.lost_bundle_at,
+        started_at=grant.started_at,
     )
 
 

@@ -9,7 +9,9 @@ from ...events.log import Wake
 from ...events.values.amounts import GPU, MILLI
 from ..fold.deadlines import set_deadline
 from ..fold.grants import count_as_exiting
+from ..fold.maintenance import set_windows
 from ..fold.workloads import add_workload
+from ..state.calendar import Window
 from ..state.cluster import Cluster, Doom, Ended, Pause
 from ..state.node_index import Nodes
 from ..state.nodes import Node, Room, room_of
@@ -49,6 +51,7 @@ def restore(tables: schema.Tables) -> Cluster:
 def _cluster(tables: schema.Tables) -> Cluster:
     cluster, [record] = Cluster(), tables.cluster
     cluster.seq, cluster.now, cluster.rules = record.seq, record.time, record.rules
+    set_deadline(cluster, cluster.nodes.calendar, "last_start", record.last_start_at)
     cluster.names = record.latest_by_name
     cluster.spent_keys.update(record.spent_keys)
     cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
@@ -85,6 +88,9 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
         node.set_failed_gpus(record.failed_gpus)
     node.gpu_fault = record.gpu_fault
     node.cordons, node.occupied, node.slots = record.cordons, frozenset(record.occupied_gpus), record.slots
+    node.overdue = record.overdue
+    if record.windows:
+        set_windows(cluster, node, tuple(starmap(Window.of, record.windows)), node.in_maintenance)
     if record.state != "alive":
         nodes.mark_dead(node)
     return node
@@ -108,6 +114,7 @@ def _grant(cluster: Cluster, record: schema.StoredGrant, shape: Shape) -> Grant:
         placements=[None] * len(shape.bundles) if shape.on_nodes else [],
         tasks={(workload_id, index): state for workload_id, index, state in record.tasks},
         admitted_at=record.admitted_at,
+        started_at=record.admitted_at if record.started_at is None else record.started_at,
         awaiting_exit=record.awaiting_exit,
         stopped=record.stopped,
         ends_at=record.ends_at,

@@ -30,6 +30,7 @@ class StoredCluster(NamedTuple):
     latest_by_name: dict[str, WorkloadId]  # The id of the latest workload of each name.
     spent_keys: dict[str, WorkloadId | Literal[""]]  # Oldest first, each with the workload that it submitted, if any.
     gpu_demand: dict[str, str]  # In decimal, as these sums can pass 64 bits.
+    last_start_at: float | None = None  # The deadline `last_start`.
 
 
 class StoredPause(NamedTuple):
@@ -81,12 +82,14 @@ class StoredNode(NamedTuple):
     labels: dict[str, str]
     taints: list[Taint]
     state: Literal["alive", "dead", "forgotten"]  # A forgotten node is known only to the grants that were on it.
-    cordons: dict[Literal["user", "node"], str]
+    cordons: dict[Literal["user", "node", "maintenance"], str]
     gpus_ever: int  # The most GPUs that it has had. Work may still run on one that it no longer offers.
     occupied_gpus: list[int]
     slots: NodeSlots | None = None
     failed_gpus: Sequence[int] = ()  # `capacity` leaves them out.
     gpu_fault: str = ""
+    windows: Sequence[tuple[float, float | None, str]] = ()  # The start, end and reason of each.
+    overdue: bool = False
 
 
 class StoredShape(NamedTuple):
@@ -160,6 +163,7 @@ class StoredGrant(NamedTuple):
     failed_rank: TaskFinished | None
     port: int
     lost_bundle_at: float | None
+    started_at: float | None = None  # If None, its admission stands for it.
 
 
 class StoredPlacement(NamedTuple):

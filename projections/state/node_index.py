@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from ...events.quota_specs import Taint
 from ...events.values.amounts import Amounts
+from .calendar import Calendar
 from .nodes import Node, Vacancy
 
 DEAD_NODES_KEPT = 1000
@@ -20,6 +21,7 @@ class Nodes:
         self.by_name: dict[str, Node] = {}  # In the order of their numbers.
         self.by_incarnation: dict[str, Node] = {}  # Only those that are alive.
         self.by_number: dict[int, Node] = {}
+        self.calendar = Calendar()
         # Whether the empty nodes could hold a request, and the work of finding out. Valid until any node changes.
         self.could_hold: dict[bytes, tuple[bool, int]] = {}
         self._changed: dict[int, Node] = {}
@@ -50,7 +52,9 @@ class Nodes:
         del self.by_incarnation[node.incarnation]
         self.invalidate(node)
         if len(self.by_name) - len(self.by_incarnation) > DEAD_NODES_KEPT:
-            self._forget(next(name for name, known in self.by_name.items() if not (known.alive or known is node)))
+            spare = (each for each in self.by_name.values() if not (each.alive or each.windows or each is node))
+            if oldest := next(spare, None):
+                self._forget(oldest.name)
 
     def _forget(self, name: str) -> None:
         if node := self.by_name.pop(name, None):

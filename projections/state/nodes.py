@@ -9,6 +9,7 @@ from ...events.ids import GrantId
 from ...events.log import NodeSlots
 from ...events.quota_specs import Taint
 from ...events.values.amounts import GPU, MILLI, Amounts
+from .calendar import Window
 from .deadlines import DeadlinePurpose
 
 
@@ -51,6 +52,7 @@ def room_of(amounts: Amounts, devices: Iterable[int] | None = None) -> Room:
     return Room(dict(amounts), dict.fromkeys(numbers, min(gpus, MILLI)))
 
 
+CordonSetter = Literal["user", "node", "maintenance"]
 SlotKind = Literal["tasks", "zero_resource_tasks"]  # See `reports.SlotCounts`.
 
 # What a node has free. Placement treats nodes with equal vacancies alike, apart from their labels and taints.
@@ -67,7 +69,7 @@ class Node(Room):
     labels: dict[str, str]
     taints: list[Taint]
     alive: bool = True
-    cordons: dict[Literal["user", "node"], str] = field(default_factory=dict)  # The reason, by who set it.
+    cordons: dict[CordonSetter, str] = field(default_factory=dict)  # The reason, by who set it.
     occupied: frozenset[int] = frozenset()  # GPUs that processes of others use.
     failed_gpus: frozenset[int] = frozenset()  # Neither they nor what still runs on them count in `capacity` or `free`.
     gpu_fault: str = ""  # Why any GPU is out of service.
@@ -76,6 +78,8 @@ class Node(Room):
     slots: NodeSlots | None = None  # How many tasks it can run at once. None is any number.
     used_slots: dict[SlotKind, int] = field(default_factory=lambda: {"tasks": 0, "zero_resource_tasks": 0})
     exiting: int = 0  # How many stopped grants' processes are still there.
+    windows: tuple[Window, ...] = ()  # Its maintenance, earliest first. Only the first can be under way.
+    overdue: bool = False  # It was dead when its maintenance ended, and hasn't been back since.
     deadlines: dict[DeadlinePurpose, float] | None = None
     _changed: dict[int, "Node"] = field(repr=False)
 
@@ -86,6 +90,19 @@ class Node(Room):
     @property
     def ready(self) -> bool:
         return self.alive and not self.cordons
+
+    @property
+    def in_maintenance(self) -> bool:
+        return "maintenance" in self.cordons
+
+    @property
+    def is_expected_back(self) -> bool:
+        """For a dead node: whether it was taken out of service on purpose. A worker that stops cordons it first."""
+        return bool(self.cordons) or self.overdue
+
+    def is_due_before(self, time: float) -> bool:
+        """Whether it has a maintenance window that starts before this time."""
+        return bool(self.windows) and self.windows[0].starts_at < time
 
     def take(self, bundle: Amounts, devices: Sequence[int], sign: int = 1) -> None:
         Room.take(self, bundle, devices, sign)

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
 
 from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
+from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
 from .keyed_heap import KeyedHeap
 from .nodes import Node, Room, SlotKind
@@ -148,6 +150,11 @@ class Shape:
     def distinct_bundles(self) -> list[Amounts]:
         return [self.bundles[numbers[0]] for numbers in self.bundle_kinds]
 
+    @property
+    def lead_s(self) -> float:
+        """How long before a node's maintenance its work must start there, at the latest."""
+        return self.requirements.get("time_s") or (inf if "uninterruptible" in self.requirements else UNTIMED_LEAD_S)
+
     def charge(self, flavors: dict[str, str]) -> Charge:
         charge = {}
         for name, flavor in flavors.items():
@@ -264,6 +271,7 @@ class Grant:
     placements: list[BundlePlacement | None]  # None is a lost bundle.
     tasks: dict[TaskId, TaskState]
     admitted_at: float
+    started_at: float  # From when its present task's time counts: its start, or until that is known, its admission.
     awaiting_exit: bool = False
     stopped: StopReason | None = None
     ends_at: float | None = None  # When its time limit ends it.
@@ -276,6 +284,11 @@ class Grant:
     @property
     def seq(self) -> int:
         return self.id
+
+    @property
+    def present_workload(self) -> WorkloadId:
+        """The one whose task runs, or is the next to. In a lease, it needn't be the one that was admitted."""
+        return next(iter(self.tasks))[0]
 
     @property
     def launched(self) -> bool:

@@ -27,12 +27,26 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
     }
     if node.gpu_fault and node.alive:
         record["gpu_fault"] = node.gpu_fault
+    if node.windows:
+        record["maintenance"] = [
+            {
+                "starts_at": window.starts_at,
+                "ends_at": window.end_if_any,
+                "reason": window.reason,
+                "begun": node.in_maintenance and window is node.windows[0],
+            }
+            for window in node.windows
+        ]
     return record
 
 
 def _cordon_reason(node: Node) -> str | None:
-    """Why a node is cordoned. Once it is dead only a user's cordon is shown, as its own ends with its worker."""
-    reasons = (reason for by, reason in node.cordons.items() if node.alive or by == "user")
+    """Why a node is cordoned. Once it is dead its own cordon isn't shown, as that ends with its worker."""
+    reasons = (
+        reason or "maintenance" if by == "maintenance" else reason
+        for by, reason in node.cordons.items()
+        if node.alive or by != "node"
+    )
     return clauses(reasons) or None
 
 

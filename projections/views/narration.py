@@ -7,6 +7,7 @@ import orjson
 
 from ...events.ids import WorkloadId
 from ...events.log import Event, LoggedPlacement
+from ...events.moments import format_time
 from ...events.values.amounts import format_amounts
 from ...events.values.arrays import count_tasks
 from ...events.values.durations import format_duration
@@ -95,6 +96,11 @@ class Narrator:
                 return {"by": self._job(event["by"])}
             case "node.joined" | "node.capacity_changed":
                 return {"capacity": format_amounts(event["capacity"])}
+            case "workload.updated" if "time_s" in event:
+                return {"time_s": format_duration(event["time_s"])}
+            case "node.maintenance_planned":
+                ends_at = "" if event["ends_at"] is None else format_time(event["ends_at"])
+                return {"starts_at": format_time(event["starts_at"]), "ends_at": ends_at}
             case "quotas.applied":
                 return {kind: ",".join(objects) for kind, objects in event.items() if isinstance(objects, dict)}
         readable = {"indexes": ""} if event.get("indexes") == [0] else {}

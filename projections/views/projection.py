@@ -146,6 +146,10 @@ class Projection:
                 | "node.gpus_failed"
                 | "node.cordoned"
                 | "node.uncordoned"
+                | "node.maintenance_planned"
+                | "node.maintenance_cancelled"
+                | "node.maintenance_began"
+                | "node.maintenance_ended"
                 | "node.lost"
             ):
                 self._touched_nodes.add(event["node"])

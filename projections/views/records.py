@@ -51,7 +51,7 @@ class WorkloadRecord(TypedDict):
     started_at: float | None
     ended_at: float | None
     ended_seq: int | None
-    submission: WorkloadSubmitted  # As logged, but for `each`, which can be large: see `Views.submission`.
+    submission: WorkloadSubmitted  # As logged, with its present `time_s`. For `each`, see `Views.submission`.
     open_runs: dict[str, RunRecord]
     ended_runs: list[RunRecord]  # Only the latest. An array's earlier tasks ran on some of `ran_on`.
     tasks: NotRequired[dict[str, int]]  # An array's `total`, and how many are in each state.
@@ -67,6 +67,13 @@ class Gpu(TypedDict):
     jobs: list[str]
 
 
+class WindowRecord(TypedDict):
+    starts_at: float
+    ends_at: float | None  # None if it lasts until the node is uncordoned.
+    reason: str
+    begun: bool
+
+
 class NodeRecord(TypedDict):
     name: str
     state: Literal["ready", "cordoned", "dead"]
@@ -80,6 +87,7 @@ class NodeRecord(TypedDict):
     running: int  # The number of grants on it.
     labels: dict[str, str]
     taints: list[Taint]
+    maintenance: NotRequired[list[WindowRecord]]  # Its windows, earliest first.
 
 
 class QuotaUse(TypedDict):

@@ -2,15 +2,23 @@
 
 from collections.abc import Iterable
 
+from ...events.moments import format_window
 from ...events.values.amounts import all_in_units
 from ...events.values.arrays import Span
-from .records import WorkloadRecord, runs_of
+from .records import WindowRecord, WorkloadRecord, runs_of
 
 
 def clauses(parts: Iterable[str | None]) -> str:
     """Join phrases and sentences with semicolons. Those that are empty are left out."""
     *first, last = [part for part in parts if part] or [""]
     return "; ".join([*(part.removesuffix(".") for part in first), last])
+
+
+def window_text(window: WindowRecord) -> str:
+    """Write a maintenance window. Once it has begun, its reason is that of the node's cordon, and is left out."""
+    reason = f" ({window['reason']})" if window["reason"] and not window["begun"] else ""
+    when = format_window(window["starts_at"], window["ends_at"])
+    return f"{'out of service' if window['begun'] else 'maintenance planned'} {when}{reason}"
 
 
 def indexes_text(spans: list[Span]) -> str:

@@ -216,6 +216,8 @@ def note(record: WorkloadRecord, cluster: Cluster, event: log.Event) -> None:
             _grant_ended(record, event)
         case "workload.updated":
             record["priority"] = event.get("priority", record["priority"])
+            if "time_s" in event:
+                record["submission"]["time_s"] = event["time_s"]
 
 
 def _count_tasks(record: WorkloadRecord, unfinished: int) -> None:

@@ -1,7 +1,7 @@
 """Backfill's reservations: others may pass a blocked workload only if they can't delay it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, takewhile
 from math import inf
@@ -194,15 +194,31 @@ class Reservations:
                     (option.charge, node_request_of(cluster, holder, option.flavors) if holder.on_nodes else None)
                     for option in combinations(options_by_group(cluster, queue, holder))
                 ]
-            possible, give_up_at = [], cluster.meter.work + _ALTERNATIVES_WORK
-            cluster.meter.work += 10 * len(alternatives)
-            for charge, node_request in alternatives:
-                if node_request is None or could_ever_place(cluster, node_request):
-                    possible.append((charge, node_request))
-                if possible and cluster.meter.work > give_up_at:
-                    break
-            self._known[holder] = Reservation(cluster, self.now, workload, queue, since, possible)
+            self._known[holder] = self._clear_of_windows(
+                Reservation(cluster, self.now, workload, queue, since, _possible(cluster, alternatives)), holder
+            )
         return self._known[holder]
+
+    def _clear_of_windows(self, reservation: Reservation, holder: Shape | Grant) -> Reservation:
+        """Leave out the nodes on which, by its reserved start, it would be too late to end before their maintenance.
+
+        That can put its start off, which can rule out more nodes. With none left, it holds nobody back.
+        """
+        calendar = self.cluster.nodes.calendar
+        if not calendar.starts or isinstance(holder, Grant) or not holder.on_nodes:
+            return reservation
+        ruled_out = calendar.nodes_due_before(self.now + holder.lead_s)
+        while ruled_out < len(calendar.starts) and reservation.alternatives and reservation.start:
+            needed_until = reservation.start.time + holder.lead_s
+            if calendar.nodes_due_before(needed_until) <= ruled_out:
+                break
+            ruled_out = calendar.nodes_due_before(needed_until)
+            later = [
+                (charge, node_request and node_request._replace(needed_until=needed_until))
+                for charge, node_request in reservation.alternatives
+            ]
+            reservation = replace(reservation, alternatives=_possible(self.cluster, later))
+        return reservation
 
     def binding(self, shape: Shape, passing: bool, preempting: bool) -> Iterator[Reservation]:
         """The reservations that a shape must not delay.
@@ -221,6 +237,18 @@ class Reservations:
                 break
             if holder.queue is not queue:
                 yield self.of(holder)
+
+
+def _possible(cluster: Cluster, alternatives: list[Alternative]) -> list[Alternative]:
+    """Those that the nodes could hold, if they were empty."""
+    possible, give_up_at = [], cluster.meter.work + _ALTERNATIVES_WORK
+    cluster.meter.work += 10 * len(alternatives)
+    for charge, node_request in alternatives:
+        if node_request is None or could_ever_place(cluster, node_request):
+            possible.append((charge, node_request))
+        if possible and cluster.meter.work > give_up_at:
+            break
+    return possible
 
 
 def placements_clear_of(

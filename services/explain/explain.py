@@ -8,8 +8,10 @@ from ...events.values.amounts import format_amounts
 from ...projections.state.cluster import Cluster
 from ...projections.state.waits import wait_reason
 from ...projections.state.workloads import Shape, Workload
+from ..placement.place import node_request_of
 from .findings import Obstacle
 from .obstacles import obstacles, queue_trouble
+from .outages import outage, outage_in_group
 from .shortages import impossibility
 
 
@@ -58,11 +60,13 @@ def summary(cluster: Cluster, shape: Shape) -> str:
         case "quota":
             return f"Needs {asked}, and {shape.requirements['queue']} has too little quota free."
         case "nodes":
-            return f"Needs {asked}, and no node that it may use has room."
+            due = outage(cluster, shape, node_request_of(cluster, shape, {})) if shape.on_nodes else None
+            return f"Needs {asked}, and no node that it may use has room.{f' {due}' if due else ''}"
         case "order":
             return "Held back for work that goes first."
         case "group":
-            return f"Waits for room in {cluster.workloads[shape.requirements['group']].label}."
+            group = cluster.workloads[shape.requirements["group"]]
+            return outage_in_group(cluster, shape) or f"Waits for room in {group.label}."
         case "held" | "dependency":
             return queue_trouble(cluster, shape) or ""
         case _:

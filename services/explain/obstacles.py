@@ -18,6 +18,7 @@ from ..lifecycle.groups import bundles_with_room, placement_in_group, usable_bun
 from ..placement.place import request_for_lost_bundles
 from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
+from .outages import outage_in_group
 from .shortages import NO_SLOT, no_room, room_lacking, shortages
 
 
@@ -71,7 +72,7 @@ def _own(cluster: Cluster, workload: Workload, wait: OwnWait) -> Obstacle:
         case "lost_bundles":
             grant = workload.own_grant()
             assert grant
-            lost = no_room(cluster, request_for_lost_bundles(cluster, grant))
+            lost = no_room(cluster, grant.shape, request_for_lost_bundles(cluster, grant))
             return {**lost, "text": f"It lost {len(grant.lost_bundles())} of its bundles. {lost['text']}"}
         case _:
             assert_never(wait)
@@ -97,6 +98,8 @@ def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
             "workloads": [group.id],
             "selector": selector,
         }
+    elif text := outage_in_group(cluster, shape):
+        yield {"reason": "group", "text": text, "wakes": "that node's return to service"}
     elif bundles_with_room(cluster, shape):
         if placement_in_group(cluster, shape) is None:
             yield {"reason": "group", "text": NO_SLOT, "wakes": "the end of a task on one of the group's nodes"}

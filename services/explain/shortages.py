@@ -18,6 +18,7 @@ from ..placement.flavors import combinations, matching_by_group, uncovered
 from ..placement.place import NodeRequest, can_place, could_ever_place, lacking_on_nodes, node_request_of
 from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
+from .outages import outage
 
 NO_SLOT = "It needs a slot: the nodes that have room for it already run as many tasks at once as they can."
 
@@ -90,7 +91,7 @@ def room_lacking(cluster: Cluster, shape: Shape, flavors: dict[str, str]) -> lis
                 "selector": _labels(node_request),
             }
         ]
-    return [] if can_place(cluster, node_request) else [no_room(cluster, node_request)]
+    return [] if can_place(cluster, node_request) else [no_room(cluster, shape, node_request)]
 
 
 def _labels(node_request: NodeRequest) -> dict[str, list[str]]:
@@ -145,7 +146,7 @@ def _beyond_nodes(cluster: Cluster, shape: Shape, option: FlavorOption) -> Itera
     if shape.on_nodes and not could_ever_place(
         cluster, node_request := node_request_of(cluster, shape, option.flavors)
     ):
-        yield _too_much_for_nodes(cluster, node_request)
+        yield outage(cluster, shape, node_request) or _too_much_for_nodes(cluster, node_request)
 
 
 def _too_much_for_nodes(cluster: Cluster, node_request: NodeRequest) -> str:
@@ -180,7 +181,17 @@ def _asked(node_request: NodeRequest) -> str:
     return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {node_request.strategy}{beside}"
 
 
-def no_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
+def no_room(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> Obstacle:
+    """What keeps it off the nodes: too little room, or a node that is out of service, or both."""
+    obstacle = _too_little_room(cluster, node_request)
+    if text := outage(cluster, shape, node_request):
+        if obstacle.pop("never", False):
+            return {**obstacle, "text": text, "wakes": "that node's return to service"}
+        obstacle["text"] += f" {text}"
+    return obstacle
+
+
+def _too_little_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
     obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "ruled_out": _ruled_out(cluster, node_request)}
     obstacle["selector"] = _labels(node_request)
     reshaping, freeing = "a node that joins, grows or is uncordoned", "room that frees on such a node, or a new node"
@@ -210,6 +221,8 @@ def _ruled_out(cluster: Cluster, node_request: NodeRequest) -> dict[str, int]:
             return "cordoned" if node.alive else "dead"
         if node_request.pinned and node is not node_request.preferred:
             return "not its node"
+        if node.is_due_before(node_request.needed_until):
+            return "due for maintenance"
         if key := unmatched_key(node_request.selector, node.labels):
             return f"without {key}={'|'.join(node_request.selector[key])}"
         if taint := untolerated(node.taints, node_request.tolerations):

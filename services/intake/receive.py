@@ -17,7 +17,7 @@ from ..lifecycle.reactions import record_fact
 from ..passes.current import WORK_IN_STAGE, Pass
 from ..placement.affinity import affinity_failure
 from .node_reports import REPORT_TYPES, facts_of_report, validated_report
-from .requests import REASON_LENGTH, facts_of_request
+from .requests import facts_of_request
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -59,7 +59,7 @@ def _may_be_refused_unread(event: object, sender: str) -> bool:
 
 def _reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
     """Log a rejection. It has the event's name and key, by which a producer that gets no receipt can find it."""
-    reason = reason[:REASON_LENGTH].encode(errors="replace").decode()
+    reason = reason[: limits.REASON_LENGTH].encode(errors="replace").decode()
     fields = event if isinstance(event, dict) else {}
     marks = [f"{field} {fields[field][:200]!r}" for field in ("name", "key") if isinstance(fields.get(field), str)]
     record_fact(pass_, {"type": "event.rejected", "reason": f"{reason} ({', '.join(marks)})" if marks else reason})
@@ -104,7 +104,7 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
     try:
         return model.model_validate(event)
     except ValidationError as error:
-        raise first_problem(error, model.model_fields) from None
+        raise first_problem(error, [field.alias or name for name, field in model.model_fields.items()]) from None
 
 
 def _affordable_warning(pass_: Pass, workload_id: WorkloadId) -> str | None:

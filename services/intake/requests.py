@@ -9,10 +9,10 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
 from ..passes.current import Pass
 from . import quota_changes
+from .cordons import cordon_fact, uncordon_fact
 from .node_reports import known_node
-from .submission import EACH_HINT, known_job, known_priority, submission_fact
-
-REASON_LENGTH = 1000
+from .submission import EACH_HINT, known_job, submission_fact
+from .updates import check_owner, update_fact
 
 
 def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Fact]:
@@ -44,7 +44,7 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
         case requests.Cancel():
             return _cancelled(cluster, request, receipt)
         case requests.Update():
-            return _updated(cluster, request, receipt)
+            return update_fact(cluster, pass_.now, _unfinished(cluster, request.workload, receipt), request, receipt)
         case requests.FinishExternal():
             return _finished(cluster, request, receipt)
         case requests.ApplyQuotas():
@@ -57,10 +57,9 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
         case requests.ChangeCapacity():
             return _capacity_changed(cluster, request)
         case requests.Cordon():
-            node, reason = known_node(cluster, request.node).name, request.reason[:REASON_LENGTH]
-            return {"type": "node.cordoned", "node": node, "by": "user", "reason": reason, "drain": request.drain}
+            return cordon_fact(cluster, pass_.now, request, receipt)
         case requests.Uncordon():
-            return {"type": "node.uncordoned", "node": known_node(cluster, request.node).name, "by": "user"}
+            return uncordon_fact(cluster, request, receipt)
         case requests.Leave():
             return {"type": "client.left", "client": request.client} if request.client in cluster.clients else None
     raise TypeError(f"There is no case for {type(request).__name__}.")
@@ -93,8 +92,7 @@ def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> 
     if (workload := cluster.workloads.get(workload_id)) is None:
         receipt["notices"] = [f"Job {request.workload} had already ended: {cluster.ended[workload_id].outcome}."]
         return None
-    if request.user and workload.user and request.user != workload.user and not request.force:
-        raise Refused(f"{workload.label} belongs to {workload.user}. Use --force to cancel it.")
+    check_owner(workload, request.user, request.force, "cancel it")
     fact: log.WorkloadCancelled = {"type": "workload.cancelled", "workload": workload_id}
     if request.user:
         fact["user"] = request.user
@@ -105,20 +103,6 @@ def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> 
         fact["indexes"] = sorted(among({*request.indexes}))
         if not fact["indexes"]:
             return None
-    return fact
-
-
-def _updated(cluster: Cluster, request: requests.Update, receipt: Receipt) -> log.Fact:
-    workload = _unfinished(cluster, request.workload, receipt)
-    fact: log.WorkloadUpdated = {"type": "workload.updated", "workload": workload.id}
-    if request.priority is None and request.held is None:
-        raise Refused("An update needs `priority` or `held`.")
-    if request.priority is not None:
-        fact["priority"] = known_priority(cluster, request.priority)
-    if request.held is not None:
-        fact["held"] = request.held
-    if request.held and workload.granted:
-        receipt["notices"] = [f"{workload.label} is running, and goes on. The hold keeps only new starts back."]
     return fact
 
 

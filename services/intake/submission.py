@@ -39,8 +39,10 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
     if priority := _priority(cluster, request.priority):
         fact["priority"] = priority
     _add_placement(fact, request, group)
-    if time_s := request.time if group else _time_s(cluster, queue, request.time):
+    if time_s := request.time if group else allowed_time_s(cluster, queue, request.time):
         fact["time_s"] = time_s
+    elif not request.restarts and kind != "external":
+        fact["uninterruptible"] = True
     if program := _program(request):
         fact["program"] = program
     if request.array is not None or request.each is not None:
@@ -157,7 +159,8 @@ def _queue(cluster: Cluster, written: str | None) -> str:
     raise unknown("queue", name, known or [DEFAULT_QUEUE])
 
 
-def _time_s(cluster: Cluster, name: str, time_s: float | None) -> float | None:
+def allowed_time_s(cluster: Cluster, name: str, time_s: float | None) -> float | None:
+    """The time limit that work gets in a queue, given the one that it asks for. One above `max_time` is refused."""
     if (queue := cluster.quotas.queue_behind(name)) is None:
         return time_s
     most_s = queue.spec["max_time_s"]

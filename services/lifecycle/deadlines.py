@@ -5,11 +5,13 @@ from typing import assert_never
 
 from ...events import log
 from ...projections.state.deadlines import DeadlinePurpose
+from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant
 from ..passes.current import Decider, Pass
 from .attempts import finish, finished_unseen
 from .endings import end_workload
 from .groups import give_up_bundles
+from .maintenance import follow_windows, review_reservations
 
 
 def on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
@@ -18,12 +20,16 @@ def on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
     due = list(takewhile(lambda deadline: deadline[0][0] <= until, cluster.deadlines.in_order()))
     decider = pass_.log_fact(fact)
     for (_, _, purpose), subject in due:
-        if isinstance(subject, Grant) and subject.id in cluster.grants:
+        if purpose == "last_start":
+            review_reservations(decider)
+        elif isinstance(subject, Node):
+            follow_windows(decider, subject)
+        elif isinstance(subject, Grant) and subject.id in cluster.grants:
             _on_grant_deadline(decider, subject, purpose)
 
 
 def _on_grant_deadline(decider: Decider, grant: Grant, purpose: DeadlinePurpose) -> None:
-    assert purpose != "maintenance"
+    assert purpose != "maintenance" and purpose != "last_start"
     if grant.stopped:
         return
     match purpose:

@@ -1,6 +1,7 @@
 """Placement groups: the work inside them, and bundles that were lost."""
 
 from heapq import heapify, heappop, heapreplace
+from math import inf
 
 from ...events import log
 from ...projections.state.cluster import Cluster
@@ -58,8 +59,18 @@ def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]
     }
 
 
+def needed_until_in_group(cluster: Cluster, shape: Shape) -> float:
+    """Until when work in a group needs its node, if it starts now. It ends with its group at the latest."""
+    group = cluster.workloads[shape.requirements["group"]].own_grant()
+    return min(cluster.now + shape.lead_s, inf if group is None or group.ends_at is None else group.ends_at)
+
+
 def bundles_with_room(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]:
-    usable = usable_bundles(cluster, shape).items()
+    """The usable bundles that have room for a shape, and whose nodes' maintenance leaves it the time."""
+    usable = list(usable_bundles(cluster, shape).items())
+    if cluster.nodes.calendar.starts:
+        needed_until = needed_until_in_group(cluster, shape)
+        usable = [(number, each) for number, each in usable if not each.node.is_due_before(needed_until)]
     return {number: each for number, each in usable if each.inside and each.inside.fits(shape.request)}
 
 

@@ -1,5 +1,7 @@
 """What follows when a node joins, changes, is cordoned or is lost."""
 
+from collections.abc import Container
+
 from ...events import log
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
@@ -8,6 +10,7 @@ from ..passes.current import Decider, Pass
 from .attempts import finish, finished_unseen, wake_after_release
 from .endings import abandon, requeue_tasks, stop, work_in
 from .groups import give_up_bundles
+from .time_limits import resend_limits
 
 
 def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeJoined | log.NodeUncordoned) -> None:
@@ -16,10 +19,17 @@ def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeJoined 
     _note_change(decider, node)
     if fact["type"] == "node.joined":
         pass_.order(node, {"order": "welcome", "keep": sorted(node.grants)})
+        resend_limits(decider, node)
     elif fact["type"] == "node.uncordoned" or "labels" in fact:
-        for grant in _grants_on(decider.cluster, node):
-            if grant.shape.kind == "group":
-                pass_.triggers.bundle_freed.setdefault(grant.workload, decider.cause)
+        wake_work_for(decider, node)
+
+
+def wake_work_for(decider: Decider, node: Node) -> None:
+    """Wake the work that a node may take now and didn't before, also in the groups that have bundles on it."""
+    _note_change(decider, node)
+    for grant in _grants_on(decider.cluster, node):
+        if grant.shape.kind == "group":
+            decider.pass_.triggers.bundle_freed.setdefault(grant.workload, decider.cause)
 
 
 def _note_change(decider: Decider, node: Node) -> None:
@@ -31,24 +41,30 @@ def _note_change(decider: Decider, node: Node) -> None:
 
 
 def on_node_cordoned(pass_: Pass, fact: log.NodeCordoned) -> None:
-    """Send back what hadn't started on the node. A drain also stops what runs there, unless it may never restart."""
-    cluster = pass_.cluster
     decider = pass_.log_fact(fact)
-    node = cluster.nodes.by_name[fact["node"]]
+    node = pass_.cluster.nodes.by_name[fact["node"]]
     _note_change(decider, node)
+    vacate(decider, node, fact["drain"])
+    if fact["by"] == "node":
+        pass_.order(node, {"order": "cordoned"})
+
+
+def vacate(decider: Decider, node: Node, drain: bool, spared: Container[Grant] = ()) -> None:
+    """Send back what hadn't started on a node. A drain also stops what runs there, unless it may never restart."""
+    cluster = decider.cluster
     for grant in _grants_on(cluster, node):
         if grant.id not in cluster.grants or grant.stopped:
             continue
         if grant.awaiting_exit and not grant.shape.two_phase and "group" not in grant.shape.requirements:
             abandon(decider, grant, f"Node {node.name} was cordoned.")
-        elif fact["drain"] and grant.shape.kind == "group":
+        elif not drain or grant in spared:
+            continue
+        elif grant.shape.kind == "group":
             bundles = _bundles_on(grant, node)
             if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
                 give_up_bundles(decider, grant, bundles, f"Node {node.name} was drained.")
-        elif fact["drain"] and "group" not in grant.shape.requirements and _may_restart(cluster, grant):
+        elif "group" not in grant.shape.requirements and _may_restart(cluster, grant):
             stop(decider, grant, "drained")
-    if fact["by"] == "node":
-        pass_.order(node, {"order": "cordoned"})
 
 
 def on_gpus_failed(pass_: Pass, fact: log.NodeGpusFailed) -> None:

@@ -10,6 +10,8 @@ from .deadlines import on_deadline_reached
 from .endings import dependency_failure, end_tasks, end_workload, end_workloads
 from .groups import give_up_bundles
 from .launch import commit
+from .maintenance import on_windows_changed
+from .time_limits import on_limit_changed
 
 
 def record_fact(pass_: Pass, fact: log.Fact) -> None:
@@ -41,6 +43,8 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             nodes.on_node_changed(pass_, fact)
         case "node.cordoned":
             nodes.on_node_cordoned(pass_, fact)
+        case "node.maintenance_planned" | "node.maintenance_cancelled":
+            on_windows_changed(pass_, fact)
         case "node.gpus_failed":
             nodes.on_gpus_failed(pass_, fact)
         case "node.lost":
@@ -72,6 +76,8 @@ def _on_updated(pass_: Pass, fact: log.WorkloadUpdated) -> None:
         pass_.cluster.meter.work += 4 + len(grant.placements) // 8
         if grant.queue:
             pass_.triggers.admitted.setdefault(grant.queue, decider.cause)  # At its new priority, it may be a victim.
+    if "time_s" in fact:
+        on_limit_changed(decider, workload)
 
 
 def _on_cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:

@@ -3,8 +3,10 @@
 | the node is | with no flag | with the flag |
 |---|---|---|
 | free enough | runs there | runs there |
-| busy, or cordoned | waits for it | `spill_on_busy`: runs anywhere. `fail_on_busy`: fails |
+| busy, cordoned, or due for maintenance | waits for it | `spill_on_busy`: runs anywhere. `fail_on_busy`: fails |
 | dead, unknown, too small or barred | fails | `spill_on_failure`: runs anywhere |
+
+A dead node that was cordoned or stopped cleanly is expected back. It counts as busy, except with `spill_on_failure`.
 """
 
 from ...events.errors import suggestion
@@ -40,8 +42,9 @@ def affinity_failure(cluster: Cluster, shape: Shape) -> str | None:
         return f"Its node {affinity['node']} {fault}.{hint}"
     node = cluster.nodes.by_name[affinity["node"]]
     has_slots = node.free_slots(shape.slot) >= len(shape.bundles)
+    in_service = node.ready and not node.is_due_before(cluster.now + shape.lead_s)
     if affinity["fail_on_busy"] and not (
-        node.ready and has_slots and share_out(node, shape.bundles, (), cluster.meter)
+        in_service and has_slots and share_out(node, shape.bundles, (), cluster.meter)
     ):
         return f"Its node {node.name} is busy, and it was told to fail then."
     return None
@@ -51,7 +54,7 @@ def _unusable(cluster: Cluster, shape: Shape) -> str | None:
     node = cluster.nodes.by_name.get(shape.requirements["affinity"]["node"])
     if node is None:
         return "is unknown"
-    if not node.alive:
+    if not node.alive and (shape.requirements["affinity"]["spill_on_failure"] or not node.is_expected_back):
         return "is dead"
     if key := unmatched_key(shape.requirements.get("selector", {}), node.labels):
         return f"doesn't match its selector on {key}"

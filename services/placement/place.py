@@ -42,6 +42,7 @@ class NodeRequest(NamedTuple):
     pinned: bool = False  # No node but the preferred one will do.
     kept: Sequence[Node] = ()  # Where the group's other bundles are.
     only_if: Callable[[Node], bool] | None = None
+    needed_until: float = 0.0  # A node whose maintenance starts before this time won't do.
 
     @property
     def distinct_bundles(self) -> list[Amounts]:
@@ -70,6 +71,8 @@ class NodeRequest(NamedTuple):
     def allows(self, node: Node) -> bool:
         if (self.pinned and node is not self.preferred) or (self.only_if and not self.only_if(node)):
             return False
+        if node.windows and node.is_due_before(self.needed_until):
+            return False
         if self.selector and unmatched_key(self.selector, node.labels) is not None:
             return False
         return not (node.taints and untolerated(node.taints, self.tolerations))
@@ -91,9 +94,12 @@ def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) 
                 selector = {**selector, key: [value] if value in selector.get(key, [value]) else []}
     preferred, pinned = preference(cluster, shape) if "affinity" in requirements else (None, False)
     strategy = requirements.get("strategy", "PACK")
-    return NodeRequest(
+    node_request = NodeRequest(
         shape.bundles, shape.bundle_kinds, shape.slot, strategy, selector, tolerations, preferred, pinned
     )
+    if cluster.nodes.calendar.starts:
+        return node_request._replace(needed_until=cluster.now + shape.lead_s)
+    return node_request
 
 
 def place(cluster: Cluster, node_request: NodeRequest, best: bool = True) -> list[ProposedPlacement] | None:
@@ -151,6 +157,7 @@ def could_ever_place(cluster: Cluster, node_request: NodeRequest) -> bool:
             node_request.selector,
             node_request.tolerations,
             [node.name for node in node_request.kept],
+            cluster.nodes.calendar.nodes_due_before(node_request.needed_until),
         ]
     )
     work_before = meter.work
@@ -284,4 +291,5 @@ def request_for_lost_bundles(cluster: Cluster, grant: Grant) -> NodeRequest:
     bundles = [grant.shape.bundles[number] for number in grant.lost_bundles()]
     cluster.meter.work += len(grant.placements)
     kept = list({placement.node: None for placement in grant.placements if placement})
-    return node_request_of(cluster, grant.shape, grant.flavors).with_bundles(bundles)._replace(kept=kept)
+    node_request = node_request_of(cluster, grant.shape, grant.flavors).with_bundles(bundles)
+    return node_request._replace(kept=kept, needed_until=grant.ends_at or node_request.needed_until)

@@ -24,6 +24,7 @@ STATES = Path(__file__).parent.parent / "fixtures" / "format-1" / "states"
 
 # What `restore` works out again. `capture` must read any other attribute of the state.
 REBUILT = {
+    "Calendar": "starts",
     "Cluster": "live_keys ending",
     "Waiting": "preferring reservers",
     "Nodes": "by_incarnation",

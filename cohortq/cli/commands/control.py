@@ -2,7 +2,7 @@
 
 import click
 
-from ...events.values.durations import format_duration, parse_duration
+from ...events.values.durations import format_duration, parse_duration, parse_duration_with_unit, split_sign
 from ...projections.views.records import FINISHED
 from ...workers.access.views import Views
 from ..options import blaming, given_cluster, json_option, url_option
@@ -90,6 +90,22 @@ def priority(job: str, value: str, as_json: bool) -> None:
     Example: cohortq priority train 10
     """
     _change((job,), {"type": "workload.updated", "priority": value}, as_json)
+
+
+@click.command()
+@_jobs_argument
+@click.option("--time", "limit", metavar="DURATION", required=True, help="The new limit, or a change: +2h, -30m.")
+@click.option("--force", is_flag=True, help="Change other users' jobs too.")
+@url_option
+@json_option
+def update(jobs: tuple[str, ...], limit: str, force: bool, as_json: bool) -> None:
+    """Change the time limit of waiting or running jobs, up to their queue's max_time. It counts from their start.
+
+    Example: cohortq update train --time +2h
+    """
+    with blaming("time"):
+        parse_duration_with_unit(split_sign(limit)[1])
+    _change(jobs, {"type": "workload.updated", "time": limit, "force": force}, as_json)
 
 
 def _change(jobs: tuple[str, ...], request: RawEvent, as_json: bool) -> None:

@@ -1,60 +1,81 @@
-"""Taking a node out of service, and back."""
+"""Taking nodes out of service, now or for a window, and putting them back."""
+
+import time
 
 import click
 
+from ...events.moments import parse_time_ahead
+from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.views import Views
-from ..options import given_cluster, json_option, url_option
+from ..options import blaming, given_cluster, json_option, url_option
 from ..render.terminal import notice, say_json
 from ..requests import RawEvent, demand
 
+_nodes_argument = click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
 _reason_option = click.option("--reason", default="", help="Why, for whoever looks at `cohortq nodes`.")
 
 
 @click.command()
-@click.argument("node")
+@_nodes_argument
+@click.option("--from", "starts", metavar="WHEN", help="Start a window then: 18:00, 'in 2h', 2030-01-31T18:00, now.")
+@click.option("--for", "lasts", metavar="DURATION", help="End the window after this long. Default: at `uncordon`.")
 @_reason_option
 @url_option
 @json_option
-def cordon(node: str, reason: str, as_json: bool) -> None:
-    """Place no new work on NODE. What runs there goes on.
+def cordon(nodes: tuple[str, ...], starts: str | None, lasts: str | None, reason: str, as_json: bool) -> None:
+    """Place no new work on nodes. What runs there goes on.
 
-    Example: cohortq cordon n1 --reason "new driver tonight"
+    With --from or --for, plan a maintenance window instead. Until it begins, only work that ends in time starts there.
+    At its start the nodes are drained, and at its end they are back.
+
+    Example: cohortq cordon n1 n2 --from 18:00 --for 2h --reason "new driver"
     """
-    _change({"type": "node.cordoned", "node": node, "reason": reason}, as_json)
-    notice(f"{node} takes no new work.")
+    window: RawEvent = {}
+    if starts is not None:
+        with blaming("from"):
+            starts_at = parse_time_ahead(starts, time.time())  # Here, as a time of day is in the user's zone.
+        window["from"] = "now" if starts.strip().lower() == "now" else starts_at
+    if lasts is not None:
+        with blaming("for"):
+            window["for"] = parse_duration_with_unit(lasts)
+    _change(nodes, {"type": "node.cordoned", "reason": reason, **window}, as_json)
+    for node in () if window else nodes:
+        notice(f"{node} takes no new work.")
 
 
 @click.command()
-@click.argument("node")
+@_nodes_argument
 @_reason_option
 @url_option
 @json_option
-def drain(node: str, reason: str, as_json: bool) -> None:
-    """Cordon NODE, and stop what runs there so that it starts again elsewhere. That spends no retry.
+def drain(nodes: tuple[str, ...], reason: str, as_json: bool) -> None:
+    """Cordon nodes, and stop what runs there so that it starts again elsewhere. That spends no retry.
 
     Example: cohortq drain n1
     """
-    _change({"type": "node.cordoned", "node": node, "reason": reason, "drain": True}, as_json)
-    notice(f"{node} takes no new work, and its jobs are being moved.")
+    _change(nodes, {"type": "node.cordoned", "reason": reason, "drain": True}, as_json)
+    for node in nodes:
+        notice(f"{node} takes no new work, and its jobs are being moved.")
 
 
 @click.command()
-@click.argument("node")
+@_nodes_argument
 @url_option
 @json_option
-def uncordon(node: str, as_json: bool) -> None:
-    """Put NODE back in service.
+def uncordon(nodes: tuple[str, ...], as_json: bool) -> None:
+    """Put nodes back in service. On one that is in service already, cancel its planned maintenance windows.
 
     Example: cohortq uncordon n1
     """
-    _change({"type": "node.uncordoned", "node": node}, as_json)
-    notice(f"{node} is uncordoned.")
+    _change(nodes, {"type": "node.uncordoned"}, as_json)
 
 
-def _change(request: RawEvent, as_json: bool) -> None:
-    link = given_cluster()
-    demand(link, [request])
+def _change(nodes: tuple[str, ...], request: RawEvent, as_json: bool) -> None:
+    """Send the request for each node. With `as_json`, print the node's record, or for several nodes a list."""
+    link, names = given_cluster(), list(dict.fromkeys(nodes))
+    demand(link, [request | {"node": name} for name in names])
     if as_json:
         views = Views(link)
         views.catch_up()
-        say_json(views.node(request["node"]))
+        records = list(map(views.node, names))
+        say_json(records if len(nodes) > 1 else records[0])

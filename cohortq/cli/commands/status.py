@@ -15,12 +15,15 @@ from ...events.transport.retry import reporting_errors
 from ...events.transport.streams import log_head
 from ...events.transport.urls import redacted
 from ...events.values.amounts import format_amount
+from ...projections.views.records import WindowRecord
+from ...projections.views.text import window_text
 from ...workers.access import incidents
 from ...workers.access.health import Durability, Stalls, durability_of, leader_of, load_of, stalls_of
 from ...workers.access.locate import led_clusters, never_led, open_cluster
 from ...workers.access.presence import START_UP_S, count_present, present
 from ...workers.access.views import PROJECTOR, Views
 from ..options import given_url, json_option, url_option
+from ..render.records import first_names
 from ..render.tables import fields
 from ..render.terminal import say_json
 
@@ -41,6 +44,7 @@ class Status:
     incidents: list[tuple[float, str]]  # Each with its time.
     stalled_scheduler: str | None
     stalled_nodes: list[str]
+    maintenance: dict[str, list[WindowRecord]]  # By node.
     problems: list[str] = field(default_factory=list)
 
 
@@ -86,6 +90,7 @@ def _look(link: Link) -> Status:
             incidents=incidents.recent(link),
             stalled_scheduler=stalls.scheduler,
             stalled_nodes=stalls.nodes,
+            maintenance={node["name"]: node["maintenance"] for node in nodes if "maintenance" in node},
         )
         found.problems.extend(f"Node {node['name']}: {node['gpu_fault']}" for node in nodes if "gpu_fault" in node)
         if not (head or schedulers):
@@ -112,6 +117,7 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
     yield "Standbys", ", ".join(found.standbys) or "none"
     yield "Projectors", found.projectors
     yield "Nodes", ", ".join(f"{count:,} {state}" for state, count in found.nodes.items()) or "none"
+    yield from (("Maintenance", line) for line in _maintenance(found))
     yield "Jobs", f"{found.unfinished:,} unfinished"
     yield "Log", f"{found.seq:,} events"
     yield "Lag", f"scheduler {found.scheduler_lag:,} messages, projector {found.projector_lag:,} events"
@@ -124,6 +130,14 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
         yield "Incident", f"{datetime.fromtimestamp(when):%F %T} {text}"
     for problem in found.problems:
         yield "Problem", problem
+
+
+def _maintenance(found: Status) -> Iterator[str]:
+    """A line for each of the nodes' next windows, with the nodes that share it."""
+    nodes: dict[str, list[str]] = {}
+    for name, windows in sorted(found.maintenance.items(), key=lambda each: each[1][0]["starts_at"]):
+        nodes.setdefault(window_text(windows[0]), []).append(name)
+    return (f"{first_names(names)}: {text}" for text, names in nodes.items())
 
 
 def _problems(found: Status) -> Iterator[str]:

@@ -8,7 +8,7 @@ from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
 from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
-from ...projections.views.text import clauses, indexes_text
+from ...projections.views.text import clauses, indexes_text, window_text
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -52,7 +52,7 @@ def _detail(record: WorkloadRecord) -> str:
     if record["state"] == "pending":
         parts.append(_wait(record))
     elif record["state"] == "running":
-        parts.append(f"on {_some(record['nodes'])}" if record["nodes"] else None)
+        parts.append(f"on {first_names(record['nodes'])}" if record["nodes"] else None)
     elif record["state"] != "succeeded" and "tasks" not in record:
         parts.append(record["reason"] or (f"exit code {record['exit_code']}" if record["exit_code"] else None))
     return clauses(parts)
@@ -63,7 +63,7 @@ def _wait(record: WorkloadRecord) -> str | None:
     return ": ".join(filter(None, (wait["reason"], wait["text"]))) if wait else None
 
 
-def _some(names: Sequence[str]) -> str:
+def first_names(names: Sequence[str]) -> str:
     others = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + others
 
@@ -155,6 +155,7 @@ def _free(node: NodeRecord, resource: str) -> str | None:
 def _node_notes(node: NodeRecord) -> Iterator[str]:
     if node["reason"]:
         yield node["reason"]
+    yield from map(window_text, node.get("maintenance", ()))
     if "gpu_fault" in node:
         yield node["gpu_fault"]
     if occupied := [str(gpu["device"]) for gpu in node["gpus"] if gpu["occupied"]]:

@@ -89,7 +89,7 @@ class Recording:
         if len(grant.tasks) > len(indexes):  # A lease goes on, and its reports come in batches.
             held_s = min(held_s, event.get("seconds", held_s))
             self._accounted_until[grant.id] = since + held_s
-        outcome, limit_s = grant.failure or event, grant.shape.requirements.get("time_s")
+        outcome, limit_s = grant.failure or event, workload.shape.requirements.get("time_s")
         if outcome.get("ending") in _INTERRUPTIONS:
             return
         seconds = held_s / len(indexes)
@@ -184,4 +184,13 @@ def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:
             "taints": node.taints,
         }
         for by, reason in node.cordons.items():
-            yield {"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False}
+            if by != "maintenance":
+                yield {"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False}
+        for window in node.windows:
+            yield {
+                "type": "node.maintenance_planned",
+                "node": node.name,
+                "starts_at": window.starts_at,
+                "ends_at": window.end_if_any,
+                "reason": window.reason,
+            }

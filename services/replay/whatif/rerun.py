@@ -20,6 +20,7 @@ from .recording import Moment, Recording
 from .tally import Tally
 
 _INSTANT_S = 0.001
+_OUTAGES = ("node.lost", "node.cordoned", "node.maintenance_planned")
 
 
 class Rerun:
@@ -120,6 +121,8 @@ class Rerun:
         cluster, overrides = self._cluster, self._overrides
         if fact.get("node") in overrides.nodes:
             return []
+        if fact["type"] != "node.joined" and "node" in fact and fact.get("node") not in cluster.nodes.by_name:
+            return []  # It was dead at the log's start, and can still be cordoned.
         match fact["type"]:
             case "quotas.applied":
                 fact = _overridden(fact, overrides.quotas)
@@ -144,7 +147,7 @@ class Rerun:
 
     def _is_shutdown(self, fact: Fact, moment: Moment) -> bool:
         """Whether a node leaves after the log's work, which takes longer now."""
-        if fact["type"] not in ("node.lost", "node.cordoned") or moment.first_seq < self._recording.last_work_pass:
+        if fact["type"] not in _OUTAGES or moment.first_seq < self._recording.last_work_pass:
             return False
         return any(map(self._is_owed_any, self._cluster.workloads.values()))
 

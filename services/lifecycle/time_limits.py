@@ -1,0 +1,32 @@
+"""Telling nodes of time limits that changed after their work was launched."""
+
+from ...projections.state.nodes import Node
+from ...projections.state.workloads import Grant, Workload
+from ..passes.current import Decider
+from .launch import by_node
+
+
+def on_limit_changed(decider: Decider, workload: Workload) -> None:
+    """Order a workload's nodes to keep to its new limit, and wake the work that counted on its old end."""
+    triggers = decider.pass_.triggers
+    for grant in (workload.grants or {}).values():
+        for node in by_node(grant, list(range(len(grant.placements)))):
+            _order_limit(decider, node, grant, workload)
+        if grant.queue:
+            triggers.order_changed.setdefault(grant.queue, decider.cause)  # Reserved starts follow from time limits.
+    if workload.members:
+        triggers.bundle_freed.setdefault(workload.id, decider.cause)  # The group may now end before a window.
+
+
+def resend_limits(decider: Decider, node: Node) -> None:
+    """Order a node to keep to the limit of all that runs there, as it may have missed a change."""
+    cluster = decider.cluster
+    for grant in map(cluster.grants.__getitem__, node.grants):
+        cluster.meter.work += 1 + len(grant.tasks) // 4
+        for workload in filter(None, map(cluster.workloads.get, grant.indexes_by_workload())):
+            _order_limit(decider, node, grant, workload)
+
+
+def _order_limit(decider: Decider, node: Node, grant: Grant, workload: Workload) -> None:
+    if grant.launched and not grant.stopped and (time_s := workload.shape.requirements.get("time_s")):
+        decider.pass_.order(node, {"order": "limit", "grant": grant.id, "workload": workload.id, "time_s": time_s})
