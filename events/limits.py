@@ -102,7 +102,6 @@ def is_too_deep(event: object) -> bool:
     except orjson.JSONEncodeError:
         pass
     level: list[Any] = [[event]]
-    level: list[dict[object, object] | list[object]] = [[event]]
     for _ in range(NESTING + 1):
         level = _containers_in(level)
     return bool(level)

@@ -34,7 +34,8 @@ REBUILT = {
     "Tree": "root strict_queues",
     "Cohort": "weight parent height flavors_of quota kept ceiling children",
     "Queue": "preempts weight parent height flavors_of quota kept ceiling inactive group_of line infeasible reserver",
-    "Shape": "on_nodes two_phase kind bundles request references waiting waiting_tasks running queue_position bundle_kinds slot",
+    "Shape": "kind bundles request references waiting waiting_tasks running queue_position "
+    "bundle_kinds slot on_nodes two_phase",
     "Workload": "submitted waiting_tasks unfinished granted members",
     "Grant": "charge",
     "BundlePlacement": "bundle",
