@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 example: .venv/has-cohortq
 	$(BIN)/python examples/two_teams.py
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-lint
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8
 
 chaos: .venv/has-test

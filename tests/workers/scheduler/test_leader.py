@@ -9,7 +9,7 @@ from cohortq.events.limits import NESTING
 from cohortq.events.requests import REQUESTS
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services import scheduler
-from cohortq.workers.access.history import LiveHistory
+from cohortq.workers.access.history import LiveHistory, latest_state
 from cohortq.workers.scheduler import leader as leading
 from cohortq.workers.scheduler.election import Term
 from cohortq.workers.scheduler.inbox import Inbox
@@ -95,6 +95,33 @@ def test_an_entry_that_the_core_fails_on_is_rejected_and_leaves_no_trace(fake_li
     assert names == ["a", "b", "c", "d"]
     [(_, mail)] = fake_link.redis.xrange(fake_link.keys.mailbox("poison"))
     assert orjson.loads(mail[b"mail"])[0]["receipts"] == [{"error": rejection}]
+
+
+class Done(Exception):
+    pass
+
+
+class WatchThatEndsTheTerm:
+    def sweep(self, *_):
+        raise Done
+
+
+def test_an_external_job_that_ended_in_time_while_no_scheduler_ran_does_not_time_out(fake_link):
+    def send(at_s, *events):
+        fake_link.redis.xadd(fake_link.keys.inbox, {"event": orjson.dumps(events)}, f"{at_s * 1000}-0")
+
+    external = {"type": "workload.submitted", "external": True, "time": 10}
+    send(1, external | {"name": "reported"}, external | {"name": "silent"})
+    (term := Term(fake_link, "first")).claim()
+    leading.Leader(term, Cluster(), Position()).serve(1.0, Inbox(fake_link).take(block_s=0))
+    term.resign()
+    send(5, {"type": "task.finished", "workload": "reported"})
+
+    (term := Term(fake_link, "long after both time limits")).claim()
+    leader = leading.Leader(term, *latest_state(fake_link))
+    with pytest.raises(Done):
+        leader.lead(WatchThatEndsTheTerm())
+    assert dict(latest_state(fake_link)[0].ended.values()) == {"reported": "succeeded", "silent": "failed"}
 
 
 def test_the_clock_never_runs_behind_the_log():
