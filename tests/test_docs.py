@@ -44,3 +44,10 @@ def test_a_pages_examples_run(page, cli):
 def test_a_pages_links_name_files_that_exist(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_paths_that_a_page_names_in_the_repository_exist(page):
+    folders = "benchmarks|cohortq|deploy|docs|events|examples|projections|services|tests|workers"
+    paths = re.findall(rf"`((?:{folders})/[\w./-]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
