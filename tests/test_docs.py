@@ -49,5 +49,6 @@ def test_a_pages_links_name_files_that_exist(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_paths_that_a_page_names_in_the_repository_exist(page):
     folders = "benchmarks|cohortq|deploy|docs|events|examples|projections|services|tests|workers"
-    paths = re.findall(rf"`((?:{folders})/[\w./-]*)`", page.read_text())
+    # Each names a folder or a file, unlike an annotation such as `cohortq/grace`.
+    paths = re.findall(rf"`((?=(?:{folders})/)[\w./-]*(?:/|\.\w+))`", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
