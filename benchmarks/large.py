@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import orjson
 import psutil
 
-from cohortq.events.orders import NODE_SENDER, Order
+from cohortq.events.orders import NODE_PROTOCOL, NODE_SENDER, Order
 from cohortq.events.transport.streams import Sender
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services.intake.receive import Message
@@ -162,7 +162,9 @@ class LargeCluster:
         self._send({PRODUCER: [{"type": "quotas.applied", "queues": queues}]})
         for name in (f"sim{at}" for at in range(size.nodes)):
             resources = {"cpu": NODE_CPUS, "memory": "512Gi"}
-            self._nodes.report(name, {"type": "node.joined", "node": name, "resources": resources})
+            self._nodes.report(
+                name, {"type": "node.joined", "node": name, "resources": resources, "protocol": NODE_PROTOCOL}
+            )
         self._rest()
         group = {"type": "workload.submitted", "reserve": True, "bundles": [{"cpu": JOB_CPUS[0]}] * 2}
         self._publish((group | {"queue": f"q{at % size.queues}"} for at in count()), size.groups)

@@ -157,6 +157,21 @@ class MaintenanceEnded(Envelope):
     node: str
 
 
+class NodeUnreachable(Envelope):
+    """The node gets no new work. Each of its grants is lost only when its own patience ends."""
+
+    type: Literal["node.unreachable"]
+    node: str
+    silent_s: float  # For how long it hasn't been heard.
+
+
+class NodeReachable(Envelope):
+    """A node that was unreachable is heard again, even if it was declared dead meanwhile."""
+
+    type: Literal["node.reachable"]
+    node: str
+
+
 class NodeLost(Envelope):
     type: Literal["node.lost"]
     node: str
@@ -311,6 +326,28 @@ class GrantCleared(Envelope):
     workload: WorkloadId
 
 
+class GrantAwaited(Envelope):
+    """A grant's node is silent. Unless that is heard by `until`, what the grant has there is lost."""
+
+    type: Literal["grant.awaited"]
+    grant: GrantId
+    workload: WorkloadId
+    node: str
+    until: float
+
+
+class GrantReinstated(Envelope):
+    """A lost task hadn't started again when its node came back. So that attempt goes on, and no restart is spent."""
+
+    type: Literal["grant.reinstated"]
+    grant: GrantId
+    workload: WorkloadId
+    index: int
+    flavors: dict[str, str]
+    spots: list[LoggedPlacement]
+    admitted_at: float
+
+
 class _Stop(Envelope):
     """A grant is told to end. Its quota and room can be promised to others now, and used once its processes exit."""
 
@@ -461,6 +498,8 @@ Fact = (
     | NodeUncordoned
     | MaintenancePlanned
     | MaintenanceCancelled
+    | NodeUnreachable
+    | NodeReachable
     | NodeLost
     | WorkloadSubmitted
     | WorkloadUpdated
@@ -481,6 +520,8 @@ Decision = (
     | WorkloadAdmitted
     | WorkloadPreempted
     | GrantCleared
+    | GrantAwaited
+    | GrantReinstated
     | GrantStopped
     | GrantEnded
     | LeaseExtended

@@ -107,6 +107,8 @@ class Submit(Request):
     time: Annotated[Duration, Field(gt=0)] | None = None
     retries: Count = 0
     restarts: Count = DEFAULT_RESTARTS
+    lost_after: Duration | None = Field(None, description="How long its node may be silent before it is lost.")
+    signal: Text | None = Field(None, description="A warning before its time limit, such as USR1@5m.")
 
     resources: Bundle | None = Field(None, description="One CPU if absent. An actor then asks for nothing.")
     replicas: Annotated[int, Field(ge=1, le=limits.BUNDLES)] | None = None

@@ -19,7 +19,7 @@ STRATEGIES = ("StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill")
 # The attributes that only serve to cache what the rest of the state implies, and the dicts whose order means nothing.
 CACHES = {"options", "by_priority", "could_hold", "_changed", "_filed", "_alike", "_with_free", "books_version"}
 CACHES |= {"meter"}
-_ONLY_LOOKED_UP = {"used", "preferring"}
+_ONLY_LOOKED_UP = {"by_incarnation", "silent", "used", "preferring"}
 
 
 def new_cluster(**options):

@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     time: float | str | timedelta | None
     retries: int
     restarts: int
+    lost_after: float | str | timedelta | None
     after: str | Sequence[str] | None
     selector: Mapping[str, str | Sequence[str]] | None
     tolerations: Sequence[str | Mapping[str, str]] | None

@@ -81,6 +81,14 @@ def apply(cluster: Cluster, event: Event) -> None:
             maintenance.maintenance_began(cluster, event)
         case "node.maintenance_ended":
             maintenance.maintenance_ended(cluster, event)
+        case "node.unreachable":
+            nodes.node_unreachable(cluster, event)
+        case "node.reachable":
+            nodes.node_reachable(cluster, event)
+        case "grant.awaited":
+            grants.grant_awaited(cluster, event)
+        case "grant.reinstated":
+            grants.grant_reinstated(cluster, event)
         case "node.lost":
             nodes.node_lost(cluster, event)
         case "quotas.applied":
@@ -89,6 +97,7 @@ def apply(cluster: Cluster, event: Event) -> None:
             quotas.quotas_deleted(cluster, event)
         case "term.started":
             cluster.rules = event["rules"]
+            cluster.node_timeout_s = event.get("node_timeout_s", cluster.node_timeout_s)
         case _:
             assert_never(event)
     if "key" in event:

@@ -4,7 +4,7 @@ from ...events import log
 from ...events.ids import GrantId, WorkloadId
 from ...events.values.amounts import Amounts
 from ..state.cluster import Cluster
-from ..state.nodes import Room, room_of
+from ..state.nodes import LostTask, Room, room_of
 from ..state.workloads import BundlePlacement, Grant, Workload
 from .deadlines import clear_deadlines, set_deadline
 from .quotas import finish_deletion
@@ -14,15 +14,37 @@ PREPARE_TIMEOUT_S = 30.0
 
 
 def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
-    workload, grant_id = cluster.workloads[event["workload"]], GrantId(event["seq"])
+    grant = _add_grant(cluster, event, GrantId(event["seq"]), cluster.now)
+    _set_awaiting_exit(cluster, grant, event.get("held", False))
+    _start_clock(cluster, grant)
+
+
+def grant_reinstated(cluster: Cluster, event: log.GrantReinstated) -> None:
+    workload, index = cluster.workloads[event["workload"]], event["index"]
+    grant = _add_grant(cluster, event, event["grant"], event["admitted_at"])
+    grant.tasks[workload.id, index] = "started"
+    if time_s := grant.shape.requirements.get("time_s"):
+        set_end(cluster, grant, grant.admitted_at + time_s)
+    past = workload.attempts_of(index)
+    past.attempts -= 1
+    past.restarts -= 1
+    if workload.attempt_counts and not past.attempts:
+        del workload.attempt_counts[index]
+
+
+def _add_grant(
+    cluster: Cluster, event: log.WorkloadAdmitted | log.GrantReinstated, grant_id: GrantId, admitted_at: float
+) -> Grant:
+    workload = cluster.workloads[event["workload"]]
     shape, flavors = workload.shape, event["flavors"]
     placements: list[BundlePlacement | None] = []
     for number, spot in enumerate(event["spots"]):
         placements.append(placement := _placement(cluster, workload, spot, shape.bundles[number]))
         placement.node.grants[grant_id] = None
     queue = shape.queue
-    now = cluster.now
-    grant = Grant(grant_id, workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, now, now)
+    grant = Grant(
+        grant_id, workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, admitted_at, admitted_at
+    )
     cluster.grants[grant.id] = grant
     shape.references += 1
     shape.running += 1
@@ -32,12 +54,11 @@ def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
         if queue.reserver and queue.reserver is not shape:
             cluster.waiting.review_reservation(queue)
         if queue.spec["min_run_s"]:
-            set_deadline(cluster, grant, "min_run", cluster.now + queue.spec["min_run_s"])
+            set_deadline(cluster, grant, "min_run", max(cluster.now, admitted_at + queue.spec["min_run_s"]))
     _add_tasks(cluster, grant, workload, [event["index"]])
     if shape.parking and shape.parking.reserves:
         cluster.waiting.park(shape, shape.parking.reserving(False))
-    _set_awaiting_exit(cluster, grant, event.get("held", False))
-    _start_clock(cluster, grant)
+    return grant
 
 
 def _placement(cluster: Cluster, workload: Workload, spot: log.LoggedPlacement, bundle: Amounts) -> BundlePlacement:
@@ -117,6 +138,8 @@ def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
 def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
     grant = cluster.grants[event["grant"]]
     succeeded = event["exit_code"] == 0 and "ending" not in event
+    if not succeeded and event.get("ending") == "lost":
+        _remember_if_it_may_run_on(cluster, grant)
     if grant.ranks is not None:
         grant.ranks.discard(event["rank"])
         # Ranks crash when a peer's node dies, before that death is known. The loss is the cause.
@@ -131,6 +154,23 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
     workload, counted = _remove_tasks(cluster, grant, event["workload"], event["indexes"])
     if workload and succeeded:
         count_as_ended(workload, counted)
+
+
+def _remember_if_it_may_run_on(cluster: Cluster, grant: Grant) -> None:
+    """Keep what it takes to reinstate a task that is lost to silence. Only one that runs by itself can be."""
+    stands_alone = grant.queue and len(grant.tasks) == 1 and not grant.shape.two_phase and grant.shape.kind != "actor"
+    if grant.stopped or not stands_alone:
+        return
+    [((workload_id, index), state)], [placement] = grant.tasks.items(), grant.placements
+    if state == "started" and placement and placement.node.silent_since is not None:
+        attempt = cluster.workloads[workload_id].attempts_of(index).attempts + 1
+        placement.node.lost_tasks[grant.id] = LostTask(
+            workload_id, index, attempt, grant.shape.kind, grant.flavors, placement.devices, grant.admitted_at
+        )
+
+
+def grant_awaited(cluster: Cluster, event: log.GrantAwaited) -> None:
+    set_deadline(cluster, cluster.grants[event["grant"]], "patience", event["until"])
 
 
 def lease_returned(cluster: Cluster, event: log.LeaseReturned) -> None:
@@ -160,7 +200,10 @@ def _remove_tasks(
 
 def grant_stopped(cluster: Cluster, event: log.GrantStopped | log.WorkloadPreempted) -> None:
     grant = cluster.grants[event["grant"]]
+    was_awaited = grant.awaited_until is not None
     _release(cluster, grant)
+    if was_awaited:  # It is to end anyway, and its silent node may never say that it has.
+        set_deadline(cluster, grant, "patience", cluster.now)
     grant.stopped = event["reason"]
     cluster.exiting[grant.id] = grant
     count_as_exiting(grant, 1)
@@ -201,6 +244,7 @@ def _end(cluster: Cluster, grant: Grant) -> None:
     if grant.stopped:
         del cluster.exiting[grant.id]
         count_as_exiting(grant, -1)
+        set_deadline(cluster, grant, "patience", None)
     else:
         _release(cluster, grant)
     for placement in filter(None, grant.placements):

@@ -2,20 +2,50 @@
 
 from ...events import log
 from ..state.cluster import Cluster
+from ..state.nodes import Node
+from .deadlines import set_deadline
 from .maintenance import end_first_window, move_windows
 
 
 def node_joined(cluster: Cluster, event: log.NodeJoined) -> None:
+    if node := cluster.nodes.taken_over_by(event):
+        _hear(cluster, node, event["incarnation"])
+        node.address, node.labels, node.taints = event["address"], event["labels"], event["taints"]
+        node.cordons.pop("node", None)  # The new worker reports its own troubles.
+        node.occupied, node.gpu_fault = frozenset(), ""
+        node.set_failed_gpus(())
+        node.resize(dict.fromkeys(node.capacity, 0) | event["capacity"])
+    else:
+        node = _add_node(cluster, event)
+    node.slots, node.protocol, node.boot = event.get("slots"), event.get("protocol", 1), event.get("boot")
+
+
+def _add_node(cluster: Cluster, event: log.NodeJoined) -> Node:
     earlier = cluster.nodes.by_name.get(event["node"])
     node = cluster.nodes.add(
         event["node"], event["seq"], event["incarnation"], event["address"], event["labels"], event["taints"]
     )
     node.resize(event["capacity"])
-    node.slots = event.get("slots")
     if earlier and "user" in earlier.cordons:
         node.cordons["user"] = earlier.cordons["user"]
     if earlier:
         move_windows(cluster, earlier, node)
+    return node
+
+
+def node_unreachable(cluster: Cluster, event: log.NodeUnreachable) -> None:
+    cluster.nodes.mark_silent(cluster.nodes.by_name[event["node"]], round(cluster.now - event["silent_s"], 3))
+
+
+def node_reachable(cluster: Cluster, event: log.NodeReachable) -> None:
+    node = cluster.nodes.by_name[event["node"]]
+    _hear(cluster, node, node.incarnation)
+
+
+def _hear(cluster: Cluster, node: Node, incarnation: str) -> None:
+    cluster.nodes.mark_heard(node, incarnation)
+    for grant_id in node.grants:
+        set_deadline(cluster, cluster.grants[grant_id], "patience", None)
 
 
 def capacity_changed(cluster: Cluster, event: log.NodeCapacityChanged) -> None:
@@ -42,6 +72,8 @@ def gpus_failed(cluster: Cluster, event: log.NodeGpusFailed) -> None:
 def node_cordoned(cluster: Cluster, event: log.NodeCordoned) -> None:
     node = cluster.nodes.by_name[event["node"]]
     node.cordons[event["by"]] = event["reason"]
+    if event["drain"]:
+        node.lost_tasks.clear()
     cluster.nodes.invalidate(node)
 
 

@@ -40,6 +40,8 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         tasks,
         tasks,
     )
+    if "lost_after_s" in event:
+        workload.lost_after_s = event["lost_after_s"]
     if GPU in shape.request:
         for resource, amount in shape.request.items():
             cluster.gpu_demand[resource] += amount

@@ -30,6 +30,11 @@ def capture(cluster: Cluster) -> schema.Tables:
         endings=(schema.StoredEnding(each, ended.name, ended.outcome) for each, ended in cluster.ended.items()),
         grants=(_grant(grant, shape_rows) for grant in cluster.grants.values()),
         placements=_placements(cluster),
+        lost_tasks=(
+            schema.StoredLostTask(node.number, grant_id, *task)
+            for node in cluster.nodes.by_name.values()
+            for grant_id, task in node.lost_tasks.items()
+        ),
         order=[_order(cluster, shape_rows)],
         doomed=(
             schema.StoredDoom(each, doom.outcome, doom.reason, doom.cause) for each, doom in cluster.doomed.items()
@@ -42,6 +47,7 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         seq=cluster.seq,
         time=cluster.now,
         rules=cluster.rules,
+        node_timeout_s=cluster.node_timeout_s,
         latest_by_name=cluster.names,
         spent_keys=dict(cluster.spent_keys),
         gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
@@ -101,6 +107,9 @@ def _node(node: Node, is_known: bool) -> schema.StoredNode:
         gpu_fault=node.gpu_fault,
         windows=[(each.starts_at, each.end_if_any, each.reason) for each in node.windows],
         overdue=node.overdue,
+        protocol=node.protocol,
+        boot=node.boot,
+        silent_since=node.silent_since,
     )
 
 
@@ -142,6 +151,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         failure=workload.failure,
         grants=list(workload.grants) if workload.grants else None,
         dependants=list(workload.dependants) if workload.dependants else None,
+        lost_after_s=workload.lost_after_s,
     )
 
 

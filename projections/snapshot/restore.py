@@ -14,7 +14,7 @@ from ..fold.workloads import add_workload
 from ..state.calendar import Window
 from ..state.cluster import Cluster, Doom, Ended, Pause
 from ..state.node_index import Nodes
-from ..state.nodes import Node, Room, room_of
+from ..state.nodes import LostTask, Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
 from ..state.quota_book import QuotaBook
 from ..state.task_ranges import ONE_TASK, TaskRanges
@@ -29,6 +29,10 @@ def restore(tables: schema.Tables) -> Cluster:
     cluster = _cluster(tables)
     _restore_quotas(cluster.quotas, tables)
     nodes = {record.number: _node(cluster, record) for record in tables.nodes}
+    for lost in tables.lost_tasks:
+        nodes[lost.node].lost_tasks[lost.grant] = LostTask(
+            lost.workload, lost.task_index, lost.attempt, lost.kind, lost.flavors, lost.gpus, lost.admitted_at
+        )
     stored_shapes = list(tables.shapes)
     shapes = [_shape(cluster, record) for record in stored_shapes]
     for grant in tables.grants:
@@ -52,7 +56,7 @@ def _cluster(tables: schema.Tables) -> Cluster:
     cluster, [record] = Cluster(), tables.cluster
     cluster.seq, cluster.now, cluster.rules = record.seq, record.time, record.rules
     set_deadline(cluster, cluster.nodes.calendar, "last_start", record.last_start_at)
-    cluster.names = record.latest_by_name
+    cluster.names, cluster.node_timeout_s = record.latest_by_name, record.node_timeout_s
     cluster.spent_keys.update(record.spent_keys)
     cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
     cluster.ended.update((ending.id, Ended(ending.name, ending.outcome)) for ending in tables.endings)
@@ -91,6 +95,9 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
     node.overdue = record.overdue
     if record.windows:
         set_windows(cluster, node, tuple(starmap(Window.of, record.windows)), node.in_maintenance)
+    node.protocol, node.boot = record.protocol, record.boot
+    if record.silent_since is not None:
+        nodes.mark_silent(node, record.silent_since)
     if record.state != "alive":
         nodes.mark_dead(node)
     return node
@@ -175,7 +182,7 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
             waiting_tasks,
             waiting_tasks,
         )
-        workload.blockers = record.unmet_dependencies
+        workload.blockers, workload.lost_after_s = record.unmet_dependencies, record.lost_after_s
         if record.failure:
             outcome, exit_code, reason = record.failure
             workload.failure = outcome, exit_code, reason

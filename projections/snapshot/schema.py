@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import NodeSlots, Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
+from ...events.log import Kind, NodeSlots, Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import FlavorSpec, LocalQueueSpec, MemberSpec, QueueSpec, Taint
 from ..state.deadlines import DeadlinePurpose
 
@@ -31,6 +31,7 @@ class StoredCluster(NamedTuple):
     spent_keys: dict[str, WorkloadId | Literal[""]]  # Oldest first, each with the workload that it submitted, if any.
     gpu_demand: dict[str, str]  # In decimal, as these sums can pass 64 bits.
     last_start_at: float | None = None  # The deadline `last_start`.
+    node_timeout_s: float = 10.0
 
 
 class StoredPause(NamedTuple):
@@ -90,6 +91,23 @@ class StoredNode(NamedTuple):
     gpu_fault: str = ""
     windows: Sequence[tuple[float, float | None, str]] = ()  # The start, end and reason of each.
     overdue: bool = False
+    protocol: int = 1
+    boot: str | None = None
+    silent_since: float | None = None
+
+
+class StoredLostTask(NamedTuple):
+    """An attempt that may still run on a silent node."""
+
+    node: int
+    grant: GrantId
+    workload: WorkloadId
+    task_index: int
+    attempt: int
+    kind: Kind
+    flavors: dict[str, str]
+    gpus: list[int]
+    admitted_at: float
 
 
 class StoredShape(NamedTuple):
@@ -127,6 +145,7 @@ class StoredWorkload(NamedTuple):
     failure: tuple[Outcome, int | None, str] | None
     grants: list[GrantId] | None  # In the order in which they got its tasks.
     dependants: list[WorkloadId] | None
+    lost_after_s: float | None = None
 
 
 class StoredAttempts(NamedTuple):
@@ -207,3 +226,4 @@ class Tables(NamedTuple):
     placements: Iterable[StoredPlacement]
     order: Iterable[StoredOrder]  # One row.
     doomed: Iterable[StoredDoom] = ()
+    lost_tasks: Iterable[StoredLostTask] = ()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, cast
 import orjson
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import Outcome, Requirements
+from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome, Requirements
 from ...events.values.amounts import sum_of
 from .deadlines import DeadlineKey, Timed
 from .keyed_heap import KeyedHeap
@@ -52,6 +52,7 @@ class Cluster:
         self.seq = 0  # Of the last event,
         self.now = 0.0  # and that event's time.
         self.rules = 0  # The version of the rules that the current term decides by.
+        self.node_timeout_s = DEFAULT_NODE_TIMEOUT_S  # The current term's.
         self.paused: Pause | None = None
         self.doomed: OrderedDict[WorkloadId, Doom] = OrderedDict()  # No cycle runs until these have ended.
         self.nodes = Nodes()

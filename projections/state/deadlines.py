@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 DeadlinePurpose = Literal[
     "prepare",  # A grant's nodes must have prepared its bundles.
     "limit",  # The time is up of a grant that no node watches.
+    "patience",  # A grant on a silent node is lost.
     "min_run",  # A grant may be preempted from now on.
     "maintenance",  # A node's first maintenance window begins or ends.
     "last_start",  # Work that holds a reservation can no longer start in time for some node's window.

@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Collection
 
+from ...events.log import NodeJoined
 from ...events.quota_specs import Taint
 from ...events.values.amounts import Amounts
 from .calendar import Calendar
@@ -20,6 +21,7 @@ class Nodes:
     def __init__(self) -> None:
         self.by_name: dict[str, Node] = {}  # In the order of their numbers.
         self.by_incarnation: dict[str, Node] = {}  # Only those that are alive.
+        self.silent: dict[str, Node] = {}  # By incarnation: those that are unreachable, or died so, and may return.
         self.by_number: dict[int, Node] = {}
         self.calendar = Calendar()
         # Whether the empty nodes could hold a request, and the work of finding out. Valid until any node changes.
@@ -47,6 +49,23 @@ class Nodes:
         self.invalidate(node)
         return node
 
+    def taken_over_by(self, join: NodeJoined) -> Node | None:
+        """The node that a joining worker carries on, if it has looked where that node's last worker left its jobs."""
+        node = self.by_name.get(join["node"])
+        return node if node and node.boot and node.boot == join.get("boot") else None
+
+    def mark_silent(self, node: Node, since: float) -> None:
+        node.silent_since, self.silent[node.incarnation] = since, node
+        self.invalidate(node)
+
+    def mark_heard(self, node: Node, incarnation: str) -> None:
+        """Have a node alive and reachable, under this incarnation."""
+        self.silent.pop(node.incarnation, None)
+        self.by_incarnation.pop(node.incarnation, None)
+        node.incarnation, node.alive, node.silent_since, node.lost_tasks = incarnation, True, None, {}
+        self.by_incarnation[incarnation] = node
+        self.invalidate(node)
+
     def mark_dead(self, node: Node) -> None:
         node.alive = False
         del self.by_incarnation[node.incarnation]
@@ -59,6 +78,7 @@ class Nodes:
     def _forget(self, name: str) -> None:
         if node := self.by_name.pop(name, None):
             del self.by_number[node.number]
+            self.silent.pop(node.incarnation, None)
             if node.number not in self._filed:
                 self._changed.pop(node.number, None)
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from ...events.ids import GrantId
-from ...events.log import NodeSlots
+from ...events.ids import GrantId, WorkloadId
+from ...events.log import Kind, NodeSlots
 from ...events.quota_specs import Taint
 from ...events.values.amounts import GPU, MILLI, Amounts
 from .calendar import Window
@@ -53,10 +53,23 @@ def room_of(amounts: Amounts, devices: Iterable[int] | None = None) -> Room:
 
 
 CordonSetter = Literal["user", "node", "maintenance"]
+NodeState = Literal["ready", "cordoned", "unreachable", "dead"]
 SlotKind = Literal["tasks", "zero_resource_tasks"]  # See `reports.SlotCounts`.
 
 # What a node has free. Placement treats nodes with equal vacancies alike, apart from their labels and taints.
 Vacancy = tuple[tuple[tuple[str, int], ...], tuple[tuple[int, bool], ...], bool]
+
+
+class LostTask(NamedTuple):
+    """An attempt whose patience ended while its node was silent. It may still run there."""
+
+    workload: WorkloadId
+    number: int  # Its index in the workload.
+    attempt: int
+    kind: Kind
+    flavors: dict[str, str]
+    devices: list[int]
+    admitted_at: float
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -68,7 +81,11 @@ class Node(Room):
     capacity: Amounts = field(default_factory=dict)
     labels: dict[str, str]
     taints: list[Taint]
+    protocol: int = 1  # That of its worker.
+    boot: str | None = None  # See `reports.Join`.
     alive: bool = True
+    silent_since: float | None = None  # Set from when it is unreachable until it returns, even while it is dead.
+    lost_tasks: dict[GrantId, LostTask] = field(default_factory=dict)  # Those to reinstate if it returns.
     cordons: dict[CordonSetter, str] = field(default_factory=dict)  # The reason, by who set it.
     occupied: frozenset[int] = frozenset()  # GPUs that processes of others use.
     failed_gpus: frozenset[int] = frozenset()  # Neither they nor what still runs on them count in `capacity` or `free`.
@@ -89,7 +106,13 @@ class Node(Room):
 
     @property
     def ready(self) -> bool:
-        return self.alive and not self.cordons
+        return self.alive and not self.cordons and self.silent_since is None
+
+    @property
+    def state(self) -> NodeState:
+        if not self.alive:
+            return "dead"
+        return "unreachable" if self.silent_since is not None else "cordoned" if self.cordons else "ready"
 
     @property
     def in_maintenance(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ...events.log import Reason
+from ...events.moments import format_time
 from .workloads import Workload
 
 # What can keep a workload waiting apart from its shape's last try, which `Shape.parking` holds.
@@ -39,3 +40,14 @@ def own_waits(workload: Workload) -> Iterator[OwnWait]:
             yield "lost_bundles"
         elif any(grant.awaiting_exit for grant in grants):
             yield "exit_of_others"
+
+
+def silence_of(workload: Workload) -> str | None:
+    """If a node of a workload is unreachable, a sentence on which, and until when it is waited for."""
+    awaited = ((grant.awaited_until, grant) for grant in (workload.grants or {}).values())
+    for until, _, grant in sorted((until, grant.id, grant) for until, grant in awaited if until is not None):
+        for node in grant.silent_nodes():
+            return (
+                f"Its node {node.name} is unreachable. It counts as lost unless that is back by {format_time(until)}."
+            )
+    return None

@@ -11,7 +11,7 @@ from math import inf
 from typing import Literal
 
 from ...events.ids import GrantId, TaskId, WorkloadId
-from ...events.log import Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
+from ...events.log import Ending, Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
 from .calendar import UNTIMED_LEAD_S
@@ -200,6 +200,7 @@ class Workload:
     grants: dict[GrantId, Grant] | None = None
     dependants: dict[WorkloadId, None] | None = None
     members: dict[WorkloadId, None] | None = None  # The work in a group.
+    lost_after_s: float | None = None
 
     @property
     def label(self) -> str:
@@ -297,6 +298,16 @@ class Grant:
             return self.ranks is not None
         return self.shape.on_nodes and not self.awaiting_exit
 
+    @property
+    def awaited_until(self) -> float | None:
+        """When it will be lost, if a node of it is silent."""
+        return self.deadlines.get("patience") if self.deadlines else None
+
+    @property
+    def ending_if_lost(self) -> Ending:
+        """Work that was told to stop anyway spends no restart when its process vanishes."""
+        return "lost" if self.stopped in (None, "failed") else "stopped"
+
     def occupy(self, sign: int = 1) -> None:
         """Count it in the books of its queue and rooms, or with -1, take it out."""
         if self.queue:
@@ -318,6 +329,16 @@ class Grant:
 
     def bundles_in(self, *phases: str) -> list[int]:
         return [number for number, placement in enumerate(self.placements) if placement and placement.phase in phases]
+
+    def bundles_on(self, node: Node) -> list[int]:
+        """Its bundles on a node, except a gang's ranks that have exited."""
+        numbers = (number for number, each in enumerate(self.placements) if each and each.node is node)
+        return [number for number in numbers if self.ranks is None or number in self.ranks]
+
+    def silent_nodes(self) -> list[Node]:
+        """The unreachable nodes on which it still has something."""
+        nodes = {each.node: None for each in self.placements if each and each.node.silent_since is not None}
+        return [node for node in nodes if self.bundles_on(node)]
 
     def lost_bundles(self) -> list[int]:
         return [number for number, placement in enumerate(self.placements) if placement is None]

@@ -14,7 +14,7 @@ from .text import clauses
 def node_record(cluster: Cluster, node: Node) -> NodeRecord:
     record: NodeRecord = {
         "name": node.name,
-        "state": "ready" if node.ready else "cordoned" if node.alive else "dead",
+        "state": node.state,
         "reason": _cordon_reason(node),
         "incarnation": node.incarnation,
         "address": node.address,
@@ -25,6 +25,10 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
         "labels": node.labels,
         "taints": node.taints,
     }
+    if node.alive and node.silent_since is not None:
+        grants = map(cluster.grants.__getitem__, sorted(node.grants))
+        record["silent_since"] = node.silent_since
+        record["awaited"] = {each.workload: each.awaited_until for each in grants if each.awaited_until is not None}
     if node.gpu_fault and node.alive:
         record["gpu_fault"] = node.gpu_fault
     if node.windows:

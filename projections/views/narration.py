@@ -92,6 +92,10 @@ class Narrator:
                 }
             case "bundle.placed":
                 return {"spots": " ".join(map(_placement, event["spots"]))}
+            case "grant.reinstated":
+                return {"spots": _placement(event["spots"][0]), "flavors": "", "admitted_at": ""}
+            case "grant.awaited":
+                return {"until": format_time(event["until"])}
             case "workload.preempted":
                 return {"by": self._job(event["by"])}
             case "node.joined" | "node.capacity_changed":

@@ -111,7 +111,7 @@ class Projection:
                 self._add(new_record(event), event.get("each"))
             case "workload.ended":
                 self._end(event)
-            case "workload.admitted" | "bundle.placed":
+            case "workload.admitted" | "bundle.placed" | "grant.reinstated":
                 if event["type"] == "bundle.placed":
                     self._touch_grant(event["grant"])
                 self._touched_nodes.update(spot["node"] for spot in event["spots"])
@@ -130,6 +130,7 @@ class Projection:
                     self._note(workload_id, event)
             case (
                 "lease.returned"
+                | "grant.awaited"
                 | "grant.stopped"
                 | "workload.preempted"
                 | "bundle.prepared"
@@ -150,9 +151,11 @@ class Projection:
                 | "node.maintenance_cancelled"
                 | "node.maintenance_began"
                 | "node.maintenance_ended"
+                | "node.unreachable"
+                | "node.reachable"
                 | "node.lost"
             ):
-                self._touched_nodes.add(event["node"])
+                self._touch_node(event["node"])
                 self._quotas_or_nodes_changed = True
             case "quotas.applied" | "quotas.deleted":
                 self._quotas_or_nodes_changed = True
@@ -177,6 +180,15 @@ class Projection:
         for dependant in (workload.dependants or {}).keys() & self.cluster.workloads.keys():
             self._touch(dependant)
         self._finish(record)
+
+    def _touch_node(self, name: str) -> None:
+        """Mark a node, and if it is silent, the workloads whose records say so."""
+        self._touched_nodes.add(name)
+        if (node := self.cluster.nodes.by_name.get(name)) and node.silent_since is not None:
+            for workload_id in {
+                self.cluster.grants[each].workload for each in node.grants
+            } & self.cluster.workloads.keys():
+                self._touch(workload_id)
 
     def _touch_grant(self, grant_id: GrantId) -> Grant | None:
         """Mark the nodes and the queue of a grant, and return it, unless it has ended."""

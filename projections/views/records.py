@@ -6,6 +6,7 @@ from ...events.ids import WorkloadId
 from ...events.log import Ending, Kind, Reason, WorkloadSubmitted
 from ...events.quota_specs import QueueStrategy, Taint
 from ...events.values.arrays import Span
+from ..state.nodes import NodeState
 
 WorkloadState = Literal["pending", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[WorkloadState, ...] = ("running", "pending")
@@ -76,8 +77,10 @@ class WindowRecord(TypedDict):
 
 class NodeRecord(TypedDict):
     name: str
-    state: Literal["ready", "cordoned", "dead"]
+    state: NodeState
     reason: str | None  # Why it is cordoned.
+    silent_since: NotRequired[float]  # While it is unreachable,
+    awaited: NotRequired[dict[str, float]]  # until when each job on it is waited for.
     incarnation: str
     address: str
     capacity: Units

@@ -30,7 +30,11 @@ class Selection:
     def _is_about_node(self, event: Event) -> bool:
         if (node := event.get("node")) is not None:
             return node == self._node
-        if event["type"] == "workload.admitted" or event["type"] == "bundle.placed":
+        if (
+            event["type"] == "workload.admitted"
+            or event["type"] == "bundle.placed"
+            or event["type"] == "grant.reinstated"
+        ):
             grant = GrantId(event["seq"]) if event["type"] == "workload.admitted" else event["grant"]
             if any(spot["node"] == self._node for spot in event["spots"]):
                 self._grants_on_node.add(grant)

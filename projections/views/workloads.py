@@ -9,7 +9,7 @@ import orjson
 from ...events import log
 from ...events.values.arrays import Span, count_tasks
 from ..state.cluster import Cluster
-from ..state.waits import REASON_OF, own_waits
+from ..state.waits import REASON_OF, own_waits, silence_of
 from ..state.workloads import Grant, Workload
 from .records import RunRecord, Wait, WorkloadRecord
 
@@ -172,6 +172,25 @@ def _grant_ended(record: WorkloadRecord, event: log.GrantEnded) -> None:
     _close_runs(record, keys, event["time"])
 
 
+def _grant_reinstated(record: WorkloadRecord, event: log.GrantReinstated) -> None:
+    """Open again the run that was taken for lost."""
+    index, node = event["index"], event["spots"][0]["node"]
+    attempt = max(record["attempts"], 1)
+    run: RunRecord = {
+        "index": index,
+        "attempt": attempt,
+        "grant": event["grant"],
+        "node": node,
+        "started_at": event["admitted_at"],
+    }
+    for lost in [each for each in record["ended_runs"] if (each["grant"], each["index"]) == (event["grant"], index)]:
+        record["ended_runs"].remove(lost)
+        run["attempt"], run["started_at"] = lost["attempt"], lost["started_at"]
+    if devices := event["spots"][0].get("devices"):
+        run["devices"] = devices
+    record["open_runs"][_run_key(index, None)], record["reason"] = run, None
+
+
 def _task_ended(record: WorkloadRecord, event: log.TaskEnded) -> None:
     if "tasks" in record and event["outcome"] != "succeeded":
         record["tasks"][event["outcome"]] += len(event["indexes"])
@@ -212,6 +231,8 @@ def note(record: WorkloadRecord, cluster: Cluster, event: log.Event) -> None:
             _bundles_committed(record, cluster, event)
         case "bundle.returned":
             _bundles_returned(record, event)
+        case "grant.reinstated":
+            _grant_reinstated(record, event)
         case "grant.ended":
             _grant_ended(record, event)
         case "workload.updated":
@@ -238,6 +259,8 @@ def refresh(record: WorkloadRecord, cluster: Cluster) -> None:
     record.pop("waits", None)
     if workload.turn:
         record["shape"] = shape_id(workload.shape.key)
+    elif cluster.nodes.silent and (silence := silence_of(workload)):
+        record["waits"] = {"reason": None, "text": silence}
     elif record["state"] == "pending" or (workload.on_hold and workload.waiting_tasks):
         record["waits"] = _own_wait(record, workload, cluster)
 

@@ -6,7 +6,7 @@ from ...events import log
 from ...events.ids import WorkloadId
 from ...events.values.amounts import format_amounts
 from ...projections.state.cluster import Cluster
-from ...projections.state.waits import wait_reason
+from ...projections.state.waits import silence_of, wait_reason
 from ...projections.state.workloads import Shape, Workload
 from ..placement.place import node_request_of
 from .findings import Obstacle
@@ -34,7 +34,11 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
         # What stopped its last try has gone since, or it could preempt its way past that once the rest is gone.
         text = f"At its last try: {summary(cluster, workload.shape)}"
         found.insert(0, {"reason": reason, "text": text, "wakes": "its next try", "from_last_try": True})
-    return {"reason": reason, "text": " ".join(each["text"] for each in found), "obstacles": found}
+    return {
+        "reason": reason,
+        "text": " ".join(filter(None, [silence_of(workload), *(each["text"] for each in found)])),
+        "obstacles": found,
+    }
 
 
 def _progress(workload: Workload) -> str:
@@ -42,6 +46,8 @@ def _progress(workload: Workload) -> str:
     grants = (workload.grants or {}).values()
     if not grants:
         return "It is yet to be tried."
+    if silence := silence_of(workload):
+        return silence
     if all(stops := [grant.stopped for grant in grants]):
         return f"It was stopped ({stops[0]}), and is exiting."
     if workload.shape.two_phase and any(grant.bundles_in("placed") for grant in grants):

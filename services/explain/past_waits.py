@@ -12,6 +12,8 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.waits import wait_reason
 from ...projections.state.workloads import Workload
 
+_STARTS = "workload.admitted", "lease.extended", "grant.reinstated"
+
 
 class PastStart(TypedDict):
     """An admission that ended a wait. For an array, one made while none of its tasks ran."""
@@ -75,7 +77,7 @@ def waits_of(workload_id: WorkloadId, cluster: Cluster, events: Iterable[Event])
 
 def _note(waits: Waits, cluster: Cluster, workload_id: WorkloadId, event: Event, logged: list[Event]) -> None:
     seq, time = event["seq"], event["time"]
-    if event["type"] in ("workload.admitted", "lease.extended") and not cluster.workloads[workload_id].granted:
+    if event["type"] in _STARTS and not cluster.workloads[workload_id].granted:
         start: PastStart = {"seq": seq, "time": time, "waited_s": waits["waiting_s"]}
         if 0 <= (offset := event["cause"] - logged[0]["seq"]) < len(logged):
             start["let_in_by"] = logged[offset]

@@ -218,7 +218,7 @@ def _too_little_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
 def _ruled_out(cluster: Cluster, node_request: NodeRequest) -> dict[str, int]:
     def first_fault(node: Node) -> str | None:
         if not node.ready:
-            return "cordoned" if node.alive else "dead"
+            return node.state
         if node_request.pinned and node is not node_request.preferred:
             return "not its node"
         if node.is_due_before(node_request.needed_until):

@@ -1,6 +1,6 @@
 """Turning a node's reports into facts. A stale one is dropped, so that each task has exactly one outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import get_args, get_type_hints
 
@@ -8,9 +8,10 @@ from pydantic import TypeAdapter, ValidationError, with_config
 
 from ...events import log, reports
 from ...events.errors import unknown
-from ...events.values.fields import Capacity, Model, Taints, first_problem
+from ...events.values.fields import Model, first_problem
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
+from .joins import check_protocol, facts_of_join
 
 REPORT_TYPES: dict[str, type[reports.Report]] = {
     name: report_type
@@ -20,15 +21,10 @@ REPORT_TYPES: dict[str, type[reports.Report]] = {
 _UNSTAMPED: log.Envelope = {}  # mypy lets `**report` make an event only beside the optional keys that it lacks.
 
 
-class _ParsedJoin(Model):
-    """The fields of a join that arrive as an operator wrote them."""
-
-    resources: Capacity
-    taints: Taints
-
-
 def validated_report(name: str, event: object) -> reports.Report:
     """Check an event against the report type of that name."""
+    if name == "node.joined" and isinstance(event, dict):
+        check_protocol(event)
     try:
         return _validator(name)(event)
     except ValidationError as error:
@@ -46,10 +42,13 @@ def known_node(cluster: Cluster, name: str) -> Node:
     return cluster.nodes.by_name[name]
 
 
-def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) -> list[log.Fact]:
+def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) -> Iterable[log.Fact]:
+    """Take each fact only once the one before it is folded."""
+    if incarnation in cluster.nodes.silent:
+        return _after_silence(cluster, report, incarnation)
     node = cluster.nodes.by_incarnation.get(incarnation)
     if node is None:
-        return _joined(cluster, report, incarnation) if report["type"] == "node.joined" else []
+        return facts_of_join(cluster, report, incarnation) if report["type"] == "node.joined" else []
     match report["type"]:
         case "task.started" | "task.finished" | "lease.returned":
             return _about_tasks(cluster, report, node)
@@ -71,25 +70,10 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
             return []
 
 
-def _joined(cluster: Cluster, report: reports.Join, incarnation: str) -> list[log.Fact]:
-    try:
-        parsed = _ParsedJoin.model_validate({"resources": report["resources"], "taints": report.get("taints", [])})
-    except ValidationError as error:
-        raise first_problem(error, ()) from None
-    joined: log.NodeJoined = {
-        "type": "node.joined",
-        "node": report["node"],
-        "incarnation": incarnation,
-        "address": report.get("address", "127.0.0.1"),
-        "capacity": parsed.resources,
-        "labels": report.get("labels", {}),
-        "taints": [taint.logged() for taint in parsed.taints],
-    }
-    if "slots" in report:
-        joined["slots"] = report["slots"]
-    if (earlier := cluster.nodes.by_name.get(report["node"])) and earlier.alive:
-        return [{"type": "node.lost", "node": report["node"], "reason": "its worker started again"}, joined]
-    return [joined]
+def _after_silence(cluster: Cluster, report: reports.Report, incarnation: str) -> Iterator[log.Fact]:
+    """A report shows that its node is back, and may be about a task that is reinstated then."""
+    yield {"type": "node.reachable", "node": cluster.nodes.silent[incarnation].name}
+    yield from facts_of_report(cluster, report, incarnation)
 
 
 def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Fact]:

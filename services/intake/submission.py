@@ -7,6 +7,7 @@ from ...events.errors import Refused, unknown
 from ...events.ids import WorkloadId
 from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.requests import Submit
+from ...events.signals import parse_signal
 from ...events.values.amounts import MILLI, Amounts, format_amounts, kinds_of
 from ...events.values.arrays import count_tasks, parse_array
 from ...events.values.durations import format_duration
@@ -43,7 +44,10 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
         fact["time_s"] = time_s
     elif not request.restarts and kind != "external":
         fact["uninterruptible"] = True
-    if program := _program(request):
+    program = _program(request)
+    if request.signal is not None:
+        program["signal"] = _warning_signal(request.signal, kind, time_s)
+    if program:
         fact["program"] = program
     if request.array is not None or request.each is not None:
         _add_array(fact, request)
@@ -53,6 +57,10 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
         fact["retries"] = request.retries
     if request.restarts != log.DEFAULT_RESTARTS:
         fact["restarts"] = request.restarts
+    if request.lost_after is not None:
+        if group or kind == "external":
+            raise Refused(f"lost_after: {'its group decides that' if group else 'external work has no node'}.")
+        fact["lost_after_s"] = request.lost_after
     if request.after:
         fact["after"] = list(dict.fromkeys(known_job(cluster, job) for job in request.after))
     if request.held:
@@ -231,6 +239,19 @@ def _check_size_of_command(fact: log.WorkloadSubmitted) -> None:
             f"command: each of {ranks:,} ranks would be sent its {size:,} bytes, and the limit for all together is "
             f"{limits.GANG_PROGRAM_BYTES:,}. Put the data in a file."
         )
+
+
+def _warning_signal(written: str, kind: log.Kind, time_s: float | None) -> log.WarningSignal:
+    if kind != "command":
+        raise Refused(f"signal: only a command can be warned, and not a workload of the kind {kind}.")
+    try:
+        warning = parse_signal(written)
+    except Refused as error:
+        raise Refused(f"signal: {error}") from None
+    if time_s and warning["before_s"] >= time_s:
+        before, limit = format_duration(warning["before_s"]), format_duration(time_s)
+        raise Refused(f"signal: it can't be sent {before} before a time limit of {limit}. Write less after the @.")
+    return warning
 
 
 def _add_array(fact: log.WorkloadSubmitted, request: Submit) -> None:

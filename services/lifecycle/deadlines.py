@@ -12,6 +12,7 @@ from .attempts import finish, finished_unseen
 from .endings import end_workload
 from .groups import give_up_bundles
 from .maintenance import follow_windows, review_reservations
+from .silence import on_patience_ended
 
 
 def on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
@@ -30,9 +31,11 @@ def on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
 
 def _on_grant_deadline(decider: Decider, grant: Grant, purpose: DeadlinePurpose) -> None:
     assert purpose != "maintenance" and purpose != "last_start"
-    if grant.stopped:
+    if grant.stopped and purpose != "patience":
         return
     match purpose:
+        case "patience":
+            on_patience_ended(decider, grant)
         case "prepare":
             give_up_bundles(decider, grant, [], "A node didn't prepare its bundles in time.")
         case "min_run":

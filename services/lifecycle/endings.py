@@ -9,6 +9,7 @@ from typing import Literal
 from ...events import log
 from ...events.ids import WorkloadId
 from ...projections.state.cluster import Cluster, Doom
+from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider, Pass
 from .launch import by_node
@@ -45,9 +46,20 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
         decider.decide({"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason})
     if grant.launched:
         for node in by_node(grant, list(range(len(grant.placements)))):
-            decider.pass_.order(node, {"order": "stop", "grant": grant.id})
+            order_stops(decider.pass_, grant, node)
     else:
         abandon(decider, grant, EVICTIONS.get(reason, "It was stopped."))
+
+
+def order_stops(pass_: Pass, grant: Grant, node: Node) -> None:
+    """Order a node to stop a grant if that was stopped, or else those of its tasks that were cancelled."""
+    if grant.stopped in EVICTIONS:
+        pass_.order(node, {"order": "stop", "grant": grant.id, "warn": True})
+    elif grant.stopped:
+        pass_.order(node, {"order": "stop", "grant": grant.id})
+    else:
+        for workload_id, indexes in grant.indexes_by_workload("void").items():
+            pass_.order(node, {"order": "stop", "grant": grant.id, "workload": workload_id, "indexes": indexes})
 
 
 def work_in(cluster: Cluster, group: Grant, bundles: list[int] | None = None) -> list[Grant]:

@@ -54,6 +54,7 @@ def usable_bundles(cluster: Cluster, shape: Shape) -> dict[int, BundlePlacement]
         for number in numbers
         if (placement := group.placements[number])
         and placement.phase == "committed"
+        and placement.node.silent_since is None
         and "node" not in placement.node.cordons  # It is stopping, or can't start anything.
         and unmatched_key(selector, placement.node.labels) is None
     }

@@ -11,6 +11,7 @@ from ...projections.state.nodes import Node
 from ...projections.state.workloads import BundlePlacement, Grant, Queue, Shape, Workload
 from ..admission.hypothetical import Hypothesis
 from ..passes.current import Decider, Pass
+from .patience import patience_bounds
 
 
 def admit(
@@ -174,7 +175,7 @@ def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
         "devices": placement.devices,
         "time_s": shape.requirements.get("time_s"),
         "grace_s": queue.spec["grace_s"] if queue else DEFAULT_GRACE_S,
-        "patience_s": (log.DEFAULT_NODE_TIMEOUT_S, 600.0),
+        "patience_s": patience_bounds(cluster, workload),
         "tasks": [tasks_of(workload, indexes)],
     }
 

@@ -58,7 +58,8 @@ def _next_tasks(pass_: Pass, shape: Shape, first: Workload, most: int) -> dict[W
     tasks: dict[Workload, list[int]] = {}
     bytes_left = MOST_BYTES
     for turn, workload in shape.waiting.in_order():
-        if not workload.restarts or workload.client != first.client or (rival and rival < (-shape.priority, turn)):
+        is_like_first = workload.client == first.client and workload.lost_after_s == first.lost_after_s
+        if not (workload.restarts and is_like_first) or (rival and rival < (-shape.priority, turn)):
             break
         indexes = list(islice(workload.unstarted.in_order(), min(most, workload.startable)))
         if history := workload.attempt_counts:

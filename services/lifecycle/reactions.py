@@ -4,7 +4,7 @@ from typing import assert_never
 
 from ...events import log
 from ..passes.current import Pass
-from . import nodes, quotas
+from . import nodes, quotas, returns, silence
 from .attempts import on_task_finished, wake_after_release
 from .deadlines import on_deadline_reached
 from .endings import dependency_failure, end_tasks, end_workload, end_workloads
@@ -17,7 +17,7 @@ from .time_limits import on_limit_changed
 def record_fact(pass_: Pass, fact: log.Fact) -> None:
     """Log a fact that is known to be valid, and react to it."""
     match fact["type"]:
-        case "task.started" | "term.started" | "event.rejected" | "node.gpus_occupied":
+        case "task.started" | "event.rejected" | "node.gpus_occupied":
             pass_.log_fact(fact)
         case "task.finished":
             on_task_finished(pass_, fact)
@@ -39,7 +39,15 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             on_deadline_reached(pass_, fact)
         case "quotas.applied" | "quotas.deleted":
             quotas.on_quotas_changed(pass_, fact)
-        case "node.joined" | "node.capacity_changed" | "node.uncordoned":
+        case "term.started":
+            silence.on_term_started(pass_, fact)
+        case "node.unreachable":
+            silence.on_node_unreachable(pass_, fact)
+        case "node.reachable":
+            returns.on_node_reachable(pass_, fact)
+        case "node.joined":
+            returns.on_node_joined(pass_, fact)
+        case "node.capacity_changed" | "node.uncordoned":
             nodes.on_node_changed(pass_, fact)
         case "node.cordoned":
             nodes.on_node_cordoned(pass_, fact)

@@ -7,7 +7,7 @@ from math import inf
 from ...events.errors import Refused
 from ...events.ids import TaskId, WorkloadId
 from ...events.log import Event, Fact
-from ...events.orders import NODE_SENDER, Receipt
+from ...events.orders import NODE_PROTOCOL, NODE_SENDER, Receipt
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
 from ..intake.receive import Message
@@ -51,7 +51,7 @@ class VirtualCluster:
 
     def join(self, node: str, resources: Mapping[str, object], **more: object) -> None:
         """Add a node. `more` may have its `labels` and `taints`."""
-        joined = {"type": "node.joined", "node": node, "resources": resources, **more}
+        joined = {"type": "node.joined", "node": node, "resources": resources, "protocol": NODE_PROTOCOL, **more}
         [receipt] = self.send([joined], self.new_incarnation())
         if "error" in receipt:
             raise Refused(receipt["error"])

@@ -27,7 +27,7 @@ REBUILT = {
     "Calendar": "starts",
     "Cluster": "live_keys ending",
     "Waiting": "preferring reservers",
-    "Nodes": "by_incarnation",
+    "Nodes": "by_incarnation silent",
     "Node": "free zero_resource_grants used_slots",
     "Room": "free",
     "QuotaBook": "trees cohorts",

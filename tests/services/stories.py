@@ -1,6 +1,6 @@
 """A cluster with no nodes behind it: a test plays each node's part, so it can be slow, refuse or die."""
 
-from cohortq.events.orders import NODE_SENDER
+from cohortq.events.orders import NODE_PROTOCOL, NODE_SENDER
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services.intake.receive import Message
 from cohortq.services.replay.invariants import violations
@@ -41,6 +41,8 @@ class Story:
         self.send([event])
 
     def report(self, name, /, **event):
+        if event["type"] == "node.joined":
+            event = {"protocol": NODE_PROTOCOL} | event
         self.send([event], NODE_SENDER + name)
 
     def fact(self, **fact):

@@ -89,7 +89,7 @@ def _of_queues(queues: list[QueueRecord]) -> Iterator[Metric]:
 
 def _of_nodes(nodes: list[NodeRecord]) -> Metric:
     gauge = GaugeMetricFamily("cohortq_nodes", "Nodes.", labels=["state"])
-    for state in ("ready", "cordoned", "dead"):
+    for state in ("ready", "cordoned", "unreachable", "dead"):
         gauge.add_metric([state], sum(node["state"] == state for node in nodes))
     return gauge
 

@@ -7,6 +7,7 @@ import orjson
 
 from ...events.codec import Position, encode
 from ...events.log import Event
+from ...events.orders import Order
 from ...events.transport.streams import MAILBOX_TTL_S
 from ..access.environments import Environments
 from ..access.health import Load
@@ -51,12 +52,14 @@ class Commit:
         lines, self.position = encode(events, after)
         self._arguments: list[Any] = [term.token, after.seq, b'%08x"}' % after.crc, consumed, len(lines), *lines]
 
-    def order(self, incarnation: str, orders: Sequence[object], *, alive: bool) -> None:
+    def order(self, incarnation: str, orders: Sequence[Order], *, alive: bool) -> None:
         stream, (seq, crc) = self._keys.orders(incarnation), self.position
         # A pass that logs nothing can still dismiss a node, so a `seq` can repeat.
         self._write("XADD", stream, f"{seq}-*", "orders", orjson.dumps(orders), "crc", b"%08x" % crc)
         if not alive:
             self._write("EXPIRE", stream, DEAD_ORDERS_TTL_S)
+        elif any(order["order"] == "welcome" for order in orders):  # It may be back from the dead.
+            self._write("PERSIST", stream)
 
     def mail(self, sender: str, mail: Sequence[object]) -> None:
         mailbox = self._keys.mailbox(sender)

@@ -9,8 +9,9 @@ from typing import NoReturn
 
 from ...events.codec import Position
 from ...events.log import LOG_FORMAT, Fact, TermStarted
-from ...events.orders import Reply
+from ...events.orders import Order, Reply
 from ...projections.state.cluster import Cluster
+from ...services.lifecycle.returns import cordons_of_other_versions
 from ...services.passes.current import RULES
 from ...services.scheduler import run_pass
 from ..access.health import Load
@@ -61,8 +62,9 @@ class Leader:
             "format": LOG_FORMAT,
             "rules": RULES,
             "scheduler": self.term.scheduler,
+            "node_timeout_s": watch.node_timeout_s,
         }
-        self._observe(clock.now(), facts=[started])
+        self._observe(clock.now(), facts=[started, *cordons_of_other_versions(self.cluster)])
         sweep_at = 0.0
         while True:
             deadline = max(self.cluster.next_deadline() or sweep_at, self._observes_from)
@@ -72,7 +74,7 @@ class Leader:
             if burst or (may_observe and now >= (self.cluster.next_deadline() or inf)):
                 self.serve(now, burst, heard_until if may_observe else None)
             if now >= sweep_at:
-                facts, dismissed = watch.sweep(self.cluster)
+                facts, dismissed = watch.sweep(self.cluster, now)
                 # While the inbox lags, what a silent node or client said last may still be unread.
                 if (facts or dismissed) and may_observe and heard_until > now - _LAG_IGNORED_S:
                     self._observe(now, facts=facts, dismissed=dismissed)
@@ -139,7 +141,8 @@ class Leader:
         burst = burst[: len(outputs.receipts)]
 
         commit = Commit(self.term, self.position, outputs.events, burst[-1].id if burst else b"0-0")
-        for incarnation, orders in ({each: [{"order": "dismissed"}] for each in dismissed} | outputs.orders).items():
+        dismissals: dict[str, list[Order]] = {each: [{"order": "dismissed"}] for each in dismissed}
+        for incarnation, orders in (dismissals | outputs.orders).items():
             commit.order(incarnation, orders, alive=incarnation in cluster.nodes.by_incarnation)
         # Replies go first: they tell a client the ids that its other mail speaks of.
         mail: dict[str, list[object]] = {}

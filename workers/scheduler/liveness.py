@@ -7,24 +7,24 @@ from contextlib import closing
 from typing import Self
 
 from ...events.errors import Refused
-from ...events.log import Fact
+from ...events.log import DEFAULT_NODE_TIMEOUT_S, Fact
 from ...events.orders import NODE_SENDER
 from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
 from ...events.transport.subscription import Subscription
-from ...events.values.durations import format_duration, parse_duration
+from ...events.values.durations import parse_duration
 from ...projections.state.cluster import Cluster
+from ...services.lifecycle.silence import facts_of_silence
 from ..access.health import Progress
 from ..access.presence import HEARTBEAT_S, is_present
 from ..access.settings import setting
 from .election import LEADER_TTL_S, Term
 
-NODE_TIMEOUT_S = 10.0
 CLIENT_TIMEOUT_S = 4.0
 _ROUND_S = LEADER_TTL_S / 4
 
 
 def node_timeout_s() -> float:
-    timeout_s = setting("COHORTQ_NODE_TIMEOUT", parse_duration, NODE_TIMEOUT_S)
+    timeout_s = setting("COHORTQ_NODE_TIMEOUT", parse_duration, DEFAULT_NODE_TIMEOUT_S)
     if timeout_s < 2 * HEARTBEAT_S:
         raise Refused(f"COHORTQ_NODE_TIMEOUT must be at least {2 * HEARTBEAT_S:g} s, which is two heartbeats.")
     return timeout_s
@@ -50,12 +50,18 @@ class Silences:
     def longer_than(self, timeout_s: float, senders: Iterable[str]) -> list[str]:
         return [each for each in senders if self._now - self._heard_at.setdefault(each, self._now) > timeout_s]
 
-    def forget_all_but(self, *known: Iterable[str]) -> set[str]:
-        """Forget the senders that are in none of these collections, and return them."""
-        strangers = set(self._heard_at).difference(*known)
-        for sender in strangers:
-            del self._heard_at[sender]
-        return strangers
+    def forget_all_but(self, *known: Iterable[str]) -> dict[str, float]:
+        """Forget the senders that are in none of these collections, and return for how long each has been silent."""
+        return {sender: self._now - self._heard_at.pop(sender) for sender in set(self._heard_at).difference(*known)}
+
+    def sweep(self, cluster: Cluster, now: float) -> tuple[list[Fact], list[str]]:
+        """The facts about nodes that fell silent or came back, and the incarnations that beat but can't come back."""
+        nodes, timeout_s = cluster.nodes, cluster.node_timeout_s
+        reachable = [each for each in nodes.by_incarnation if each not in nodes.silent]
+        others = self.forget_all_but(reachable, cluster.clients)
+        heard = [each for each, silent_s in others.items() if silent_s <= timeout_s and each.startswith(NODE_SENDER)]
+        facts = facts_of_silence(cluster, now, self.longer_than(timeout_s, reachable), heard)
+        return facts, sorted(each for each in heard if each not in nodes.silent)
 
 
 class Watch:
@@ -64,7 +70,7 @@ class Watch:
     def __init__(self, term: Term, node_timeout_s: float, progress: Progress) -> None:
         self._term, self._progress = term, progress
         self._link: Link = term.link
-        self._node_timeout_s = node_timeout_s
+        self.node_timeout_s = node_timeout_s
         self._silences = Silences()
         self._lock = threading.Lock()
         self._failure: Exception | None = None
@@ -77,8 +83,8 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
 
-    def sweep(self, cluster: Cluster) -> tuple[list[Fact], list[str]]:
-        """The facts about who has gone, and the incarnations that still beat though the state has them dead.
+    def sweep(self, cluster: Cluster, now: float) -> tuple[list[Fact], list[str]]:
+        """The facts about who has gone or come back, and the incarnations to dismiss.
 
         The leader sweeps between passes, so each sweep also shows that it isn't stalled.
         """
@@ -86,18 +92,14 @@ class Watch:
             raise self._failure
         self._progress.made()
         self._progress.expect()
-        nodes = cluster.nodes.by_incarnation
         with self._lock:
-            strangers = self._silences.forget_all_but(nodes, cluster.clients)
-            silent_nodes = self._silences.longer_than(self._node_timeout_s, nodes)
+            facts, dismissed = self._silences.sweep(cluster, now)
             silent_clients = self._silences.longer_than(CLIENT_TIMEOUT_S, cluster.clients)
-        reason = f"it was silent for {format_duration(self._node_timeout_s)}"
-        facts: list[Fact] = [{"type": "node.lost", "node": nodes[each].name, "reason": reason} for each in silent_nodes]
         # A client whose own code hogs the interpreter sends no heartbeat, but stays present.
         facts += [
             {"type": "client.left", "client": each} for each in silent_clients if not is_present(self._link, each)
         ]
-        return facts, [each for each in strangers if each.startswith(NODE_SENDER)]
+        return facts, dismissed
 
     def _listen(self) -> None:
         try:

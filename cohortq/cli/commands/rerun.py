@@ -5,6 +5,7 @@ import click
 from ...events.errors import Refused
 from ...events.log import WorkloadSubmitted
 from ...events.quota_specs import Toleration
+from ...events.signals import format_signal
 from ...events.values.amounts import all_in_units
 from ...projections.views.records import FINISHED, WorkloadRecord
 from ...projections.views.text import indexes_text
@@ -65,6 +66,8 @@ def _as_requested(submitted: WorkloadSubmitted) -> RawEvent:
         "bundles": list(map(all_in_units, submitted["bundles"])),
         "tolerations": list(map(_toleration, submitted.get("tolerations", ()))),
         "time": submitted.get("time_s"),
+        "lost_after": submitted.get("lost_after_s"),
+        "signal": format_signal(submitted["program"]["signal"]) if "signal" in submitted["program"] else None,
         "array": indexes_text(submitted["array"]) if "array" in submitted else None,
     }
 

@@ -93,6 +93,11 @@ def _look(link: Link) -> Status:
             maintenance={node["name"]: node["maintenance"] for node in nodes if "maintenance" in node},
         )
         found.problems.extend(f"Node {node['name']}: {node['gpu_fault']}" for node in nodes if "gpu_fault" in node)
+        found.problems.extend(
+            f"Node {node['name']} is unreachable. `cohortq nodes` says until when its jobs are waited for."
+            for node in nodes
+            if node["state"] == "unreachable"
+        )
         if not (head or schedulers):
             found.problems.append(never_led(link, led_clusters(link)))
     found.problems.extend(_problems(found))

@@ -11,12 +11,10 @@ from ...events.files.documents import Document, read_documents, source_name
 from ...events.files.manifests import quotas_in
 from ...events.files.sections import validated
 from ...events.requests import Submit
-from ...events.values.arrays import parse_array
-from ...events.values.durations import parse_duration_with_unit
 from ...events.values.fields import BadField
 from ..render.terminal import notice
 from ..requests import RawEvent
-from .flags import JobFlags
+from .flags import TYPED_FIELDS, JobFlags
 from .variables import check_settable, is_gang
 
 
@@ -68,10 +66,10 @@ def _read_job(written: RawEvent, flags: JobFlags) -> tuple[RawEvent, Submit]:
     checked = validated(Submit, written)
     given = {field: value for field, value in written.items() if value is not None}
     given |= checked.model_dump(include={"chdir", "replicas"}, exclude_none=True)  # As text and as a number.
-    with _in_field("time"):
-        parse_duration_with_unit(given.get("time", 0))
-    with _in_field("array"):
-        parse_array(checked.array or "0")
+    for field, parse in TYPED_FIELDS.items():
+        if field in given:
+            with _in_field(field):
+                parse(str(given[field]))
     with _in_field("env"):
         check_settable(checked.env or {}, gang=is_gang(given | flags.fields))
     return flags.request(given), checked

@@ -10,6 +10,7 @@ import click
 
 from ...events import limits
 from ...events.errors import Refused
+from ...events.signals import parse_signal
 from ...events.values.amounts import parse_amount_with_unit, resource_name
 from ...events.values.arrays import parse_array
 from ...events.values.durations import parse_duration_with_unit
@@ -39,6 +40,8 @@ _OPTIONS = [
     click.option("--time", metavar="DURATION", help="Its time limit, with a unit: 90m, 1:30:00 or 1-12:00."),
     click.option("--retries", metavar="N", type=_COUNT, help="How often to rerun it if it fails. Default: 0."),
     click.option("--restarts", metavar="N", type=_COUNT, help="How often to rerun it if it is lost. Default: 3."),
+    click.option("--lost-after", metavar="DURATION", help="How long its node may be silent before it counts as lost."),
+    click.option("--signal", metavar="SIG@TIME", help="Warn it before its limit or a preemption, such as USR1@5m."),
     click.option("--after", metavar="JOB", multiple=True, help="Start once this job has succeeded."),
     click.option("--hold", is_flag=True, help="Don't start until `cohortq release`."),
     click.option("--array", metavar="RANGE", help="One task an index: 0-499, 1,3,5, or 0-499%8 for 8 at once."),
@@ -50,8 +53,34 @@ _OPTIONS = [
 ]
 
 # The flag that sets each field, where their names differ.
-_FLAG_OF_FIELD = {"replicas": "nodes", "tolerations": "tolerate", "affinity": "node", "resources": "resource"}
-_SAME_NAME = ("name", "queue", "priority", "strategy", "time", "retries", "restarts", "array", "throttle", "chdir")
+_FLAG_OF_FIELD = {
+    "replicas": "nodes",
+    "tolerations": "tolerate",
+    "affinity": "node",
+    "resources": "resource",
+    "lost_after": "lost-after",
+}
+_SAME_NAME = (
+    "name",
+    "queue",
+    "priority",
+    "strategy",
+    "time",
+    "retries",
+    "restarts",
+    "lost_after",
+    "signal",
+    "array",
+    "throttle",
+    "chdir",
+)
+# Fields that are checked before they are sent. A person must give a unit that a program may leave out.
+TYPED_FIELDS: dict[str, Callable[[str], object]] = {
+    "time": parse_duration_with_unit,
+    "lost_after": parse_duration_with_unit,
+    "signal": parse_signal,
+    "array": parse_array,
+}
 _RESOURCE_OF_FLAG = {"cpus": "cpu", "mem": "memory", "gpus": "gpu"}
 
 
@@ -95,10 +124,10 @@ class JobFlags:
 
 def read_flags(flags: dict[str, Any]) -> JobFlags:
     fields = {name: flags[name] for name in _SAME_NAME if flags[name] is not None}
-    for flag, parse in (("time", parse_duration_with_unit), ("array", parse_array)):
-        if flag in fields:
-            with blaming(flag):
-                parse(fields[flag])
+    for field, parse in TYPED_FIELDS.items():
+        if field in fields:
+            with blaming(_FLAG_OF_FIELD.get(field, field)):
+                parse(fields[field])
     if flags["soft"] and flags["node"] is None:
         raise Refused("--soft needs --node NAME, the node to prefer.")
     if flags["nodes"]:

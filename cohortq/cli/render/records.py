@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from operator import itemgetter
 
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
@@ -53,6 +54,8 @@ def _detail(record: WorkloadRecord) -> str:
         parts.append(_wait(record))
     elif record["state"] == "running":
         parts.append(f"on {first_names(record['nodes'])}" if record["nodes"] else None)
+        if (wait := record.get("waits")) and not wait["reason"]:
+            parts.append(wait["text"])
     elif record["state"] != "succeeded" and "tasks" not in record:
         parts.append(record["reason"] or (f"exit code {record['exit_code']}" if record["exit_code"] else None))
     return clauses(parts)
@@ -153,6 +156,11 @@ def _free(node: NodeRecord, resource: str) -> str | None:
 
 
 def _node_notes(node: NodeRecord) -> Iterator[str]:
+    if "silent_since" in node:
+        yield f"Silent since {_moment(node['silent_since'])}"
+        awaited = sorted(node["awaited"].items(), key=itemgetter(1))
+        if awaited:
+            yield f"awaited: {first_names([f'job {job} until {_moment(until)}' for job, until in awaited])}"
     if node["reason"]:
         yield node["reason"]
     yield from map(window_text, node.get("maintenance", ()))

@@ -23,6 +23,7 @@ _COLOURS = {
     "cancelled": "bright_black",
     "ready": "green",
     "cordoned": "yellow",
+    "unreachable": "yellow",
     "dead": "red",
 }
 

@@ -9,6 +9,7 @@ from ....events import log
 from ....events.ids import TaskId
 from ....events.log import Fact, workload_of
 from ....projections.state.cluster import Cluster
+from ....projections.state.nodes import Node
 from ....projections.state.workloads import Grant, Workload
 from ...simulation import Run
 from ..verify import unstamped
@@ -174,15 +175,7 @@ def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:
         "fair_sharing": book.fair_sharing,
     }
     for node in cluster.nodes.by_incarnation.values():
-        yield {
-            "type": "node.joined",
-            "node": node.name,
-            "incarnation": node.incarnation,
-            "address": node.address,
-            "capacity": dict(node.capacity),
-            "labels": node.labels,
-            "taints": node.taints,
-        }
+        yield join_of(node)
         for by, reason in node.cordons.items():
             if by != "maintenance":
                 yield {"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False}
@@ -194,3 +187,15 @@ def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:
                 "ends_at": window.end_if_any,
                 "reason": window.reason,
             }
+
+
+def join_of(node: Node) -> log.NodeJoined:
+    return {
+        "type": "node.joined",
+        "node": node.name,
+        "incarnation": node.incarnation,
+        "address": node.address,
+        "capacity": dict(node.capacity),
+        "labels": node.labels,
+        "taints": node.taints,
+    }

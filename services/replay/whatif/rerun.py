@@ -16,11 +16,11 @@ from ....projections.state.workloads import Workload
 from ...intake.quota_changes import check_cohorts
 from ...simulation import Run, VirtualCluster
 from .overrides import Overrides
-from .recording import Moment, Recording
+from .recording import Moment, Recording, join_of
 from .tally import Tally
 
 _INSTANT_S = 0.001
-_OUTAGES = ("node.lost", "node.cordoned", "node.maintenance_planned")
+_OUTAGES = ("node.unreachable", "node.lost", "node.cordoned", "node.maintenance_planned")
 
 
 class Rerun:
@@ -129,8 +129,14 @@ class Rerun:
                 check_cohorts(cluster.quotas, fact)
             case "quotas.deleted" if fact["name"] in (overrides.quotas.get(fact["kind"]) or ()):
                 return []
-            case "node.joined" if (node := cluster.nodes.by_name.get(fact["node"])) and node.alive:
-                return []  # Its shutdown wasn't played.
+            case "node.unreachable":  # Here its work goes on, as only the log knows whether that outlasted the silence.
+                return [{"type": "node.cordoned", "node": fact["node"], "by": "node", "reason": "", "drain": False}]
+            case "node.joined" | "node.reachable" if (node := cluster.nodes.by_name.get(fact["node"])) and node.alive:
+                # Its death wasn't played, or a new worker took it over.
+                return [{"type": "node.uncordoned", "node": node.name, "by": "node"}] if "node" in node.cordons else []
+            case "node.reachable":
+                node = cluster.nodes.by_name.get(fact["node"])
+                return [join_of(node) | {"incarnation": self._virtual.new_incarnation()}] if node else []
             case "workload.submitted":
                 return self._submission(fact)
             case "workload.updated" | "workload.cancelled":

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from cohortq.events.orders import NODE_PROTOCOL
 from cohortq.services.intake.node_reports import validated_report
 from cohortq.services.node import instructions as do
 from cohortq.services.node.machine import Machine
@@ -53,7 +54,7 @@ def node():
 def test_a_join_says_how_many_tasks_the_node_can_run_at_once():
     machine = Machine(slots := {"tasks": 8, "zero_resource_tasks": 2})
     machine.join(JOIN)
-    assert machine.outbox.take() == [JOIN | {"slots": slots}]
+    assert machine.outbox.take() == [JOIN | {"slots": slots, "protocol": NODE_PROTOCOL}]
 
 
 def test_the_successes_of_a_lease_share_one_report_which_follows_their_starts(node):

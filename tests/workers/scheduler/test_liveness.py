@@ -5,6 +5,7 @@ import signal
 import orjson
 import pytest
 
+from cohortq.events.orders import NODE_PROTOCOL
 from cohortq.events.transport.streams import Sender
 from cohortq.workers.access.presence import Presence
 from tests.harness import eventually
@@ -17,7 +18,7 @@ def scheduled(make_cluster):
 
 def join(link, name):
     sender = Sender(link, "node-")
-    sender.ask([{"type": "node.joined", "node": name, "resources": {"cpu": 1}}])
+    sender.ask([{"type": "node.joined", "node": name, "resources": {"cpu": 1}, "protocol": NODE_PROTOCOL}])
     return sender.id
 
 
@@ -26,7 +27,7 @@ def orders(link, incarnation):
     return [order["order"] for _, fields in entries for order in orjson.loads(fields[b"orders"])]
 
 
-def test_a_silent_node_is_lost_and_dismissed_while_one_that_beats_outlives_a_paused_leader(scheduled):
+def test_a_silent_node_is_lost_and_can_return_while_one_that_beats_outlives_a_paused_leader(scheduled):
     link = scheduled.link
     with Presence(link, "beating", join(link, "beating")):
         silent = join(link, "silent")
@@ -35,8 +36,11 @@ def test_a_silent_node_is_lost_and_dismissed_while_one_that_beats_outlives_a_pau
         scheduled.schedulers[0].send_signal(signal.SIGCONT)
         scheduled.await_event("node.lost", node="silent")
         assert not scheduled.events("node.lost", node="beating")
-    assert "dismissed" in orders(link, silent)
     assert link.redis.ttl(link.keys.orders(silent)) > 0
+    with Presence(link, "silent", silent):
+        scheduled.await_event("node.reachable", node="silent")
+    assert orders(link, silent) == ["welcome", "welcome"]
+    assert link.redis.ttl(link.keys.orders(silent)) == -1
 
 
 def test_a_heartbeat_from_an_incarnation_that_the_log_does_not_know_is_dismissed(scheduled):

@@ -1,7 +1,7 @@
 // Each node: what is in use on it, and who has each GPU.
 
 import { fill, h, meter, note, pill } from "../dom.js";
-import { amount, count } from "../format.js";
+import { amount, count, moment } from "../format.js";
 import { ask, link } from "../place.js";
 import { heading, rest } from "../search.js";
 
@@ -27,6 +27,7 @@ function card(node) {
     `section.card.node.${node.state}`,
     {},
     h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
+    Object.entries(node.awaited ?? {}).map(([job, until]) => note(`Job ${job} is waited for until ${moment(until)}.`)),
     node.reason && note(node.reason),
     node.gpu_fault && note(node.gpu_fault),
     Object.entries(alive ? node.capacity : {}).map(

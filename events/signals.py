@@ -1,0 +1,25 @@
+"""The signal that warns a job of its end, as people write it."""
+
+import re
+import signal
+
+from .errors import Refused
+from .log import WarningSignal
+from .values.durations import parse_duration
+
+DEFAULT_BEFORE_S = 60.0  # As in Slurm.
+_NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "URG", "XCPU", "WINCH")
+
+
+def parse_signal(written: object) -> WarningSignal:
+    """Read `USR1@5m`, or as Slurm has it, `B:SIGUSR1@300` or `10@300`, in which the number alone is seconds."""
+    name, at, before = str(written).strip().partition("@")
+    name = re.sub("^(B:)?(SIG)?", "", name.strip().upper())
+    name = next((known for known in _NAMES if name == str(signal.Signals[f"SIG{known}"].value)), name)
+    if name not in _NAMES:
+        raise Refused(f"{str(written)[:80]!r} is no warning. Write such as USR1@5m, with one of {', '.join(_NAMES)}.")
+    return {"name": name, "before_s": parse_duration(before) if at else DEFAULT_BEFORE_S}
+
+
+def format_signal(warning: WarningSignal) -> str:
+    return f"{warning['name']}@{warning['before_s']:.15g}s"

@@ -1,0 +1,45 @@
+"""Giving up what a grant has on a node that is dead, was silent for too long, or has a new worker."""
+
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node
+from ...projections.state.workloads import Grant
+from ..passes.current import Decider
+from .attempts import finish, finished_unseen, wake_after_release
+from .endings import abandon, requeue_tasks
+from .groups import give_up_bundles
+
+
+def grants_on(cluster: Cluster, node: Node) -> list[Grant]:
+    """The grants on a node, oldest first. Groups come last, so that the work in them is dealt with before them."""
+    grants = (cluster.grants[number] for number in node.grants)
+    return sorted(grants, key=lambda grant: (grant.shape.kind == "group", grant.id))
+
+
+def lose(decider: Decider, grant: Grant, node: Node, reason: str) -> None:
+    """Give up a grant's bundles or processes on a node, unless the grant has ended meanwhile."""
+    if grant.id not in decider.cluster.grants:
+        return
+    if grant.shape.kind == "group":
+        give_up_bundles(decider, grant, grant.bundles_on(node), reason)
+    elif grant.launched:
+        _lose_processes(decider, grant, node, reason)
+    else:
+        abandon(decider, grant, reason)
+
+
+def _lose_processes(decider: Decider, grant: Grant, node: Node, reason: str) -> None:
+    """Only a lease's first task spends a restart. The others may have begun too, so they count an attempt."""
+    (workload_id, index), *leased = grant.tasks
+    first = finished_unseen(grant, workload_id, [index])
+    first |= {"node": node.name, "ending": grant.ending_if_lost, "reason": reason}
+    if grant.ranks is not None:
+        for rank in grant.bundles_on(node):
+            finish(decider, {**first, "rank": rank})
+        return
+    finish(decider, first)
+    if leased and grant.id in decider.cluster.grants:
+        unfinished = grant.indexes_by_workload("granted", "started")
+        decider.decide({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
+        wake_after_release(decider, grant, None)
+        for workload_id, indexes in unfinished.items():
+            requeue_tasks(decider, decider.cluster.workloads[workload_id], indexes, reason, attempted=True)

@@ -1,0 +1,104 @@
+"""Nodes that fall silent, and come back.
+
+A silent node is first unreachable: it gets no new work, and each of its grants is awaited until its patience ends. Once
+it has none left, the node is dead. Dead or not, it can return, and then keeps all that wasn't yet started elsewhere.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from ...events import log
+from ...events.orders import NODE_PROTOCOL
+from ...events.values.durations import format_duration
+from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Node
+from ...projections.state.workloads import Grant
+from ..passes.current import Decider, Pass
+from .losses import grants_on, lose
+from .patience import patience_bounds
+
+
+def facts_of_silence(cluster: Cluster, now: float, unheard: Iterable[str], heard: Iterable[str]) -> list[log.Fact]:
+    """The facts that follow from which incarnations were silent for the node timeout, and which were heard lately."""
+    nodes, returned = cluster.nodes, sorted(cluster.nodes.silent.keys() & heard)
+    facts: list[log.Fact] = [{"type": "node.reachable", "node": nodes.silent[each].name} for each in returned]
+    for node in map(nodes.by_incarnation.__getitem__, unheard):
+        can_return = node.protocol == NODE_PROTOCOL
+        if can_return:
+            facts.append({"type": "node.unreachable", "node": node.name, "silent_s": cluster.node_timeout_s})
+        if not (can_return and node.grants):
+            facts.append(_death(node, cluster.node_timeout_s))
+    for node in nodes.silent.values():
+        if node.alive and node.incarnation not in returned and not any(_awaited_on(cluster, node)):
+            assert node.silent_since is not None
+            facts.append(_death(node, now - node.silent_since))
+    return facts
+
+
+def _death(node: Node, silent_s: float) -> log.NodeLost:
+    return {"type": "node.lost", "node": node.name, "reason": f"it was silent for {format_duration(silent_s)}"}
+
+
+def _awaited_on(cluster: Cluster, node: Node) -> Iterator[Grant]:
+    return (grant for grant in map(cluster.grants.__getitem__, node.grants) if node in grant.silent_nodes())
+
+
+def on_node_unreachable(pass_: Pass, fact: log.NodeUnreachable) -> None:
+    """Await what runs on the node, or lose it if its patience has ended already. Send back what hadn't started."""
+    cluster, decider = pass_.cluster, pass_.log_fact(fact)
+    node = cluster.nodes.by_name[fact["node"]]
+    pass_.triggers.node_changed.setdefault(node, decider.cause)
+    for grant in grants_on(cluster, node):
+        await_or_lose(decider, grant)
+
+
+def await_or_lose(decider: Decider, grant: Grant) -> None:
+    """Start a grant's patience, if a node of it is silent. With several, the one that fell silent first counts."""
+    cluster = decider.cluster
+    if grant.id not in cluster.grants or grant.awaited_until is not None or not (nodes := grant.silent_nodes()):
+        return
+    silent_since, _, node = min((node.silent_since or 0, node.number, node) for node in nodes)
+    until = round(silent_since + _patience_s(cluster, grant, silent_since), 3)
+    if until <= round(cluster.now, 3):
+        on_patience_ended(decider, grant)
+    else:
+        _await(decider, grant, node, until)
+
+
+def _patience_s(cluster: Cluster, grant: Grant, silent_since: float) -> float:
+    if grant.stopped or not (grant.launched or grant.bundles_in("committed")):
+        return 0
+    workload_id = next(workload_id for (workload_id, _), state in grant.tasks.items() if state != "void")
+    least_s, most_s = patience_bounds(cluster, cluster.workloads[workload_id])
+    return min(max(silent_since - grant.admitted_at, least_s), most_s)
+
+
+def _await(decider: Decider, grant: Grant, node: Node, until: float) -> None:
+    decider.decide(
+        {
+            "type": "grant.awaited",
+            "grant": grant.id,
+            "workload": grant.workload,
+            "node": node.name,
+            "until": until,
+        }
+    )
+
+
+def _silence_of(cluster: Cluster, node: Node) -> str:
+    assert node.silent_since is not None
+    return f"Node {node.name} was lost: it was silent for {format_duration(cluster.now - node.silent_since)}."
+
+
+def on_patience_ended(decider: Decider, grant: Grant) -> None:
+    for node in grant.silent_nodes():
+        lose(decider, grant, node, _silence_of(decider.cluster, node))
+
+
+def on_term_started(pass_: Pass, fact: log.TermStarted) -> None:
+    """Give each silent node a whole timeout more, as it may have come back while no scheduler listened."""
+    cluster, decider = pass_.cluster, pass_.log_fact(fact)
+    earliest = round(cluster.now + cluster.node_timeout_s, 3)
+    for node in sorted(cluster.nodes.silent.values(), key=lambda node: node.number):
+        for grant in _awaited_on(cluster, node):
+            if not grant.stopped and (grant.awaited_until or 0) < earliest:
+                _await(decider, grant, node, earliest)
