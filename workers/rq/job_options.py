@@ -9,7 +9,7 @@ import orjson
 from ...events.errors import Refused, suggestion
 from ...events.values.amounts import resource_name
 
-FIELDS = ("queue", "priority", "resources", "selector", "tolerations", "affinity", "time", "restarts")
+FIELDS = ("queue", "priority", "resources", "selector", "tolerations", "affinity", "time", "restarts", "lost_after")
 
 _PICKLE_PREFIX = pickle.PROTO
 
