@@ -111,6 +111,7 @@ class _AboutTasks(TypedDict):
 
 class Started(_AboutTasks):
     type: Literal["task.started"]
+    adopted: NotRequired[bool]  # An earlier worker began it, and may have said so already.
 
 
 class Returned(_AboutTasks):

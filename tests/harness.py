@@ -52,6 +52,17 @@ def is_running(pid):
         return False
 
 
+def guards_of_commands(folder):
+    """The ids of the living guards that have a command in their journals under `folder`. These outlast a worker."""
+    pids = []
+    for journal in Path(folder).rglob("guards/*/*/v*.jsonl"):
+        with suppress(OSError, ValueError, psutil.Error):
+            pid = json.loads(journal.read_text().partition("\n")[0])["guard"]
+            if str(journal.with_suffix("")) in psutil.Process(pid).cmdline():
+                pids.append(pid)
+    return pids
+
+
 class Server:
     """A real server on a Unix socket in `folder`. Options are those of redis.conf, with `_` for `-`."""
 
@@ -121,13 +132,14 @@ class Cli:
         return self.started[-1]
 
     def close(self):
-        """Kill what was started here, with its descendants, and any local cluster that a command started."""
+        """Kill what was started here, with its descendants, and any local cluster or job that is left."""
         pids = [process.pid for process in self.started if process.poll() is None]
         for path in self.home.rglob("supervisor.pid"):
             with suppress(psutil.NoSuchProcess, FileNotFoundError):  # A killed supervisor's number can be reused.
                 if psutil.Process(pid := int(path.read_text())).create_time() < path.stat().st_mtime + 2:
                     pids.append(pid)
         doomed = []
+        pids += guards_of_commands(self.folder)
         for pid in pids:
             with suppress(psutil.NoSuchProcess):
                 doomed += [process := psutil.Process(pid), *process.children(recursive=True)]

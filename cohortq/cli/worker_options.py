@@ -37,12 +37,14 @@ def parse_pairs(flag: str, lists: Iterable[str]) -> dict[str, str]:
 
 
 def cluster_to_join() -> Link:
-    """Connect to the cluster that a worker is to join.
-
-    If no scheduler ever led a cluster of that name, it prints a notice and goes on, as one may start later.
-    """
+    """Connect to the cluster that a worker is to join."""
     link = open_cluster(given_url())
+    notice_if_never_led(link)
+    return link
+
+
+def notice_if_never_led(link: Link) -> None:
+    """Print a notice if no scheduler ever led a cluster of that name. That is no error, as one may start later."""
     with suppress(redis.RedisError):  # The worker has its own words for that.
         if not link.redis.exists(link.keys.log) and (led := led_clusters(link)) and link.keys.cluster not in led:
             notice(never_led(link, led))
-    return link

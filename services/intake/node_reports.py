@@ -116,6 +116,8 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
     elif report.get("rank") not in grant.ranks:
         return []
     indexes = [index for index in dict.fromkeys(report["indexes"]) if (report["workload"], index) in grant.tasks]
+    if report["type"] == "task.started" and report.pop("adopted", False):
+        indexes = [index for index in indexes if grant.tasks[report["workload"], index] == "granted"]
     if not indexes:
         return []
     if report["type"] == "task.started":

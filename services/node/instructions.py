@@ -1,13 +1,14 @@
-"""What the node's state machine asks its driver to do. Where an instruction has an answer, that is a method of it."""
+"""What the node's state machine asks its driver to do. The driver answers by calling the machine's methods."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
-from ...events.ids import TaskId, WorkloadId
+from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Ending, Program
 from ...events.orders import PrepareOrder, StartOrder
+from ...events.values.amounts import Amounts
 
-AlarmPurpose = Literal["lease", "time_limit", "probe", "cordon_timeout"]
+AlarmPurpose = Literal["lease", "probe", "cordon_timeout", "drain_timeout"]
 
 
 class Task(NamedTuple):
@@ -27,6 +28,23 @@ class StopRequest(NamedTuple):
     ending: Ending
     grace_s: float
     reason: str | None = None
+    warn: bool = False  # Whether a command's warning signal takes the place of SIGTERM.
+
+
+class CommandRecord(TypedDict):
+    """What is stored of a command before it begins, so that a later worker can adopt it.
+
+    Workers of other versions read it: see `guard.messages.GUARD_PROTOCOL` before you change it.
+    """
+
+    grant: GrantId
+    workload: WorkloadId
+    index: int
+    attempt: int
+    rank: int | None
+    amounts: Amounts
+    devices: list[int]
+    grace_s: float
 
 
 @dataclass(slots=True, eq=False)
@@ -40,9 +58,27 @@ class Launch:
     has_slot: bool = False
     begun: bool = False
     recalled: bool = False
+    adopted: bool = False  # An earlier worker began its one task.
+    discarded: bool = False  # The scheduler has given it up, so it is killed, and nothing of it is reported.
     running: Task | None = None
     stop_requests: dict[TaskId, StopRequest] = field(default_factory=dict)
     signalled_grace_s: float | None = None  # That of the last `StopProcess`.
+    changed_time_s: dict[WorkloadId, float] = field(default_factory=dict)  # From `limit` orders.
+
+    def time_limit_s(self, task: Task) -> float | None:
+        return self.changed_time_s.get(task.workload, self.order["time_s"])
+
+    def record(self, task: Task) -> CommandRecord:
+        return {
+            "grant": self.order["grant"],
+            "workload": task.workload,
+            "index": task.number,
+            "attempt": task.attempt,
+            "rank": self.rank,
+            "amounts": self.order["amounts"],
+            "devices": self.order["devices"],
+            "grace_s": self.order["grace_s"],
+        }
 
 
 class RunTasks(NamedTuple):
@@ -63,6 +99,18 @@ class StopProcess(NamedTuple):
 
     launch: Launch
     grace_s: float
+    warn: bool = False
+
+
+class LimitTime(NamedTuple):
+    """End the running task once it has run this long since its start. This replaces any earlier limit.
+
+    Answer with `time_ran_out` then, or end it with no further instruction, and have it finish as `timeout`.
+    """
+
+    launch: Launch
+    task: Task
+    time_s: float
 
 
 class Release(NamedTuple):
@@ -77,7 +125,6 @@ class Alarm(NamedTuple):
     purpose: AlarmPurpose
     after_s: float
     launch: Launch | None = None
-    task: Task | None = None
 
 
 class Probe(NamedTuple):
@@ -92,6 +139,10 @@ class FindPort(NamedTuple):
 
 class StartHeartbeats(NamedTuple):
     """The scheduler has accepted the node, and expects its heartbeats from now on."""
+
+
+class ForgetBoot(NamedTuple):
+    """Give the next join a new `boot`. Commands are about to end unreported, and must not pass for never begun."""
 
 
 class TellOperator(NamedTuple):
@@ -111,11 +162,13 @@ Instruction = (
     RunTasks
     | Recall
     | StopProcess
+    | LimitTime
     | Release
     | Alarm
     | Probe
     | FindPort
     | StartHeartbeats
+    | ForgetBoot
     | TellOperator
     | EndIncarnation
 )

@@ -12,23 +12,22 @@ from typing import Literal
 from ...events import reports
 from ...events.ids import GrantId, TaskId
 from ...events.log import Ending
-from ...events.orders import NODE_PROTOCOL, Order, PrepareOrder, StartOrder, StopOrder
-from ...events.values.amounts import format_amount
+from ...events.orders import NODE_PROTOCOL, LimitOrder, Order, PrepareOrder, StartOrder, StopOrder
 from . import instructions as do
-from .instructions import Launch, StopRequest, Task
+from .instructions import CommandRecord, Launch, StopRequest, Task
 from .report_queue import ReportQueue
 
 PROBE_EVERY_S = 2.0
 CORDON_TIMEOUT_S = 3.0  # How long an idle node that drains waits for the scheduler to confirm its cordon.
-SHUTDOWN_GRACE_S = 3.0
+DRAIN_TIMEOUT_S = 30.0  # How long a node waits for the scheduler to move its jobs, before it stops them itself.
 
-# In the order that they come. `stopping` and `dismissed` both end what runs, and `dismissed` reports none of it.
+# In the order that they come. `stopping` and `dismissed` both end all that runs.
 Phase = Literal["serving", "draining", "stopping", "dismissed", "over"]
 
 
 class Machine:
     def __init__(self, slots: reports.SlotCounts | None = None, outbox: ReportQueue | None = None) -> None:
-        """With no `slots`, it runs any number of tasks at once."""
+        """`slots` limits how many tasks run at once. Without it, there is no limit."""
         self.outbox = ReportQueue() if outbox is None else outbox
         self.instructions: deque[do.Instruction] = deque()
         self.phase: Phase = "serving"
@@ -44,56 +43,136 @@ class Machine:
         self._unanswered_cordons = 0
         self._cordon_timed_out = False
         self._rejoin = True
-        self._suspended = False
+        self._was_welcomed = False
+        self._asked_to_be_emptied = False
+        self._found: list[reports.FoundTask] = []
+        self._dying: set[Launch] = set()  # Discarded launches whose processes may still use their GPUs.
+
+    def adopt(self, record: CommandRecord) -> tuple[Launch, Task]:
+        """Take over a command that an earlier worker began. Call it before `join`, and `task_finished` when it ends.
+
+        It has a slot and runs already, with limits that its guard keeps, so no instruction follows.
+        """
+        grant, workload, index, rank = record["grant"], record["workload"], record["index"], record["rank"]
+        order: StartOrder = {
+            "order": "start",
+            "grant": grant,
+            "kind": "command",
+            "amounts": record["amounts"],
+            "devices": record["devices"],
+            "time_s": None,
+            "grace_s": record["grace_s"],
+            "patience_s": (0, 0),
+            "tasks": [{"workload": workload, "indexes": [index], "attempt": record["attempt"], "program": {}}],
+        }
+        launch = self._add_launch(order, rank)
+        [task] = launch.tasks.values()
+        launch.running = task
+        launch.adopted = launch.has_slot = launch.begun = launch.recalled = True
+        self._free_slots[launch.zero_resource] -= 1
+        found: reports.FoundTask = {"grant": grant, "workload": workload, "index": index}
+        self._found.append(found if rank is None else {**found, "rank": rank})
+        self._report(
+            launch, {"type": "task.started", "grant": grant, "workload": workload, "indexes": [index], "adopted": True}
+        )
+        return launch, task
 
     def join(self, offer: reports.Join) -> None:
-        """Ask to join the cluster, and tell the scheduler how many tasks it may send."""
+        """Ask to join the cluster, and tell the scheduler how many tasks it may send, and which commands were found."""
         offer = {**offer, "protocol": NODE_PROTOCOL}
-        self.outbox.add({**offer, "slots": self._slots} if self._slots else offer)
+        if "boot" in offer:
+            offer["found"] = self._found
+        self.outbox.add_join({**offer, "slots": self._slots} if self._slots else offer)
 
     def launches(self) -> Iterator[Launch]:
-        """Walks over copies, so launches may end meanwhile, and other threads may call it."""
+        """All launches. It walks over copies, so launches may end meanwhile, and other threads may call it."""
         return (launch for launches in list(self._grants.values()) for launch in list(launches))
 
-    def ordered(self, order: Order) -> None:
-        if self.phase in ("dismissed", "over"):
-            return
+    def ordered(self, *orders: Order) -> None:
+        """Obey orders that came together. Nothing begins before the last is read, as that may take an earlier back."""
+        for order in orders:
+            if self.phase in ("dismissed", "over"):
+                return
+            self._obey(order)
+        self._fill_slots(False)
+        self._fill_slots(True)
+        self._end_if_done()
+
+    def _obey(self, order: Order) -> None:
         match order["order"]:
             case "start":
                 self._start(order)
             case "stop":
                 self._stop(order)
+            case "limit":
+                self._change_time_limit(order)
             case "prepare":
                 self._prepare(order)
             case "commit" | "return":
                 self._prepared -= {(order["grant"], bundle) for bundle in order["bundles"]}
             case "welcome":
-                self.instructions += do.StartHeartbeats(), do.Probe()
+                self._welcome(set(order["keep"]))
             case "cordoned":
                 self._unanswered_cordons -= 1
             case "dismissed":
                 self.dismissed("The scheduler declared this node dead.")
-        self._end_if_done()
+
+    def _welcome(self, keep: set[GrantId]) -> None:
+        if not self._was_welcomed:
+            self._was_welcomed = True
+            self.instructions += do.StartHeartbeats(), do.Probe()
+        self._prepared = {(grant, bundle) for grant, bundle in self._prepared if grant in keep}
+        if unwanted := [each for each in self.launches() if each.order["grant"] not in keep and not each.discarded]:
+            self._discard(unwanted, "The scheduler gave up on some of this node's jobs while it was out of touch.")
+
+    def _discard(self, launches: list[Launch], why: str) -> None:
+        """Kill these launches at once, and report nothing of them, as they may be running elsewhere by now."""
+        running = [launch.running for launch in launches if launch.running]
+        named = ", ".join(f"job {task.workload} index {task.number} attempt {task.attempt}" for task in running)
+        self.instructions.append(
+            do.TellOperator(f"{why} Stopped: {named or 'nothing, as nothing ran'}.", bool(running))
+        )
+        for launch in launches:
+            launch.discarded = True
+            self._dying.add(launch)
+            self._request_stop(launch, list(launch.tasks), StopRequest("lost", 0))
 
     def _start(self, order: StartOrder) -> None:
         rank = order["gang"]["rank"] if "gang" in order else None
-        zero_resource = not order["amounts"] and order["kind"] != "actor" and rank is None
-        launch = Launch(order, _tasks_of(order), rank, zero_resource)
+        launch = self._add_launch(order, rank)
         if rank is not None:  # A gang's `start` order is also its commit.
             self._prepared.discard((order["grant"], rank))
-        self._grants.setdefault(order["grant"], []).append(launch)
-        self._waiting[zero_resource][launch] = None
+        self._waiting[launch.zero_resource][launch] = None
         if self.phase == "stopping":
             self._recall(launch)
-        self._fill_slots(zero_resource)
+
+    def _add_launch(self, order: StartOrder, rank: int | None) -> Launch:
+        zero_resource = not order["amounts"] and order["kind"] != "actor" and rank is None
+        launch = Launch(order, _tasks_of(order), rank, zero_resource)
+        self._grants.setdefault(order["grant"], []).append(launch)
+        return launch
 
     def _fill_slots(self, zero_resource: bool) -> None:
         waiting = self._waiting[zero_resource]
-        while waiting and self._free_slots[zero_resource] and self.phase in ("serving", "draining"):
-            del waiting[launch := next(iter(waiting))]
+        while waiting and self._free_slots[zero_resource] > 0 and self.phase in ("serving", "draining"):
+            if not (launch := next(filter(self._has_its_gpus, waiting), None)):
+                return
+            del waiting[launch]
             self._free_slots[zero_resource] -= 1
             launch.has_slot = True
             self.instructions.append(do.RunTasks(launch, list(launch.tasks.values())))
+
+    def _has_its_gpus(self, launch: Launch) -> bool:
+        """Whether no discarded launch is still on them. The scheduler counts those GPUs as free."""
+        return not self._dying or all(
+            set(dying.order["devices"]).isdisjoint(launch.order["devices"]) for dying in self._dying
+        )
+
+    def _change_time_limit(self, order: LimitOrder) -> None:
+        for launch in self._grants.get(order["grant"], ()):
+            launch.changed_time_s[order["workload"]] = order["time_s"]
+            if launch.running and launch.running.workload == order["workload"]:
+                self.instructions.append(do.LimitTime(launch, launch.running, order["time_s"]))
 
     def _stop(self, order: StopOrder) -> None:
         indexes = set(order.get("indexes", ()))
@@ -103,7 +182,9 @@ class Machine:
                 for workload, index in launch.tasks
                 if workload == order.get("workload", workload) and ("indexes" not in order or index in indexes)
             ]
-            self._request_stop(launch, named, StopRequest("stopped", launch.order["grace_s"]))
+            self._request_stop(
+                launch, named, StopRequest("stopped", launch.order["grace_s"], warn=order.get("warn", False))
+            )
 
     def _prepare(self, order: PrepareOrder) -> None:
         if refusal := self._fault or (None if self.phase == "serving" else "The node is draining."):
@@ -136,8 +217,8 @@ class Machine:
         )
         if not launch.begun and "lease_s" in launch.order:  # Timed from now, or a slow first start would use it up.
             self.instructions.append(do.Alarm("lease", launch.order["lease_s"], launch))
-        if time_s := launch.order["time_s"]:
-            self.instructions.append(do.Alarm("time_limit", time_s, launch, task))
+        if time_s := launch.time_limit_s(task):
+            self.instructions.append(do.LimitTime(launch, task, time_s))
         launch.begun = True
         if launch.stop_requests:
             self._signal_if_due(launch)
@@ -154,8 +235,10 @@ class Machine:
         if not launch.tasks.pop(task[:2], None):
             return
         launch.running = None
-        if ending == "stopped":
-            ending, _, reason = launch.stop_requests.get(task[:2]) or StopRequest("lost", 0, "Its process was stopped.")
+        if ending == "stopped" and (request := launch.stop_requests.get(task[:2])):
+            ending, reason = request.ending, request.reason
+        elif ending == "stopped" and not launch.adopted:  # If it is adopted, an earlier worker had it stopped.
+            ending, reason = "lost", "Its process was stopped."
         elif ending == "node_fault":
             self.probed(reason or "The node can't start a job.")
             self._recall(launch)
@@ -181,8 +264,6 @@ class Machine:
     def _report_finish(
         self, launch: Launch, task: Task, code: int | None, seconds: float, ending: Ending | None, reason: str | None
     ) -> None:
-        if self._suspended and ending == "lost":  # The node's next join has it restarted.
-            return
         report: reports.Finished = {
             "type": "task.finished",
             "grant": launch.order["grant"],
@@ -200,13 +281,14 @@ class Machine:
     def _report(self, launch: Launch, report: reports.TaskReport) -> None:
         if launch.rank is not None:
             report["rank"] = launch.rank
-        if self.phase != "dismissed":
+        if not launch.discarded:
             self.outbox.merge(report)
 
     def _release_if_empty(self, launch: Launch) -> None:
         if launch.tasks:
             return
         self.outbox.urgent = True
+        self._dying.discard(launch)
         grant = launch.order["grant"]
         self._grants[grant].remove(launch)
         if not self._grants[grant]:
@@ -219,23 +301,22 @@ class Machine:
             del self._waiting[launch.zero_resource][launch]
         self._end_if_done()
 
-    def memory_measured(self, launch: Launch, task: Task, used_bytes: int) -> None:
-        if launch.running is task and used_bytes > (limit := launch.order["amounts"]["memory"]):
-            used, asked = format_amount("memory", used_bytes), format_amount("memory", limit)
-            reason = f"It used {used} of memory, and asked for {asked}. Raise --mem."
-            self._request_stop(launch, [task[:2]], StopRequest("memory", 0, reason))
+    def time_ran_out(self, launch: Launch, task: Task) -> None:
+        if launch.running is task:
+            self._request_stop(launch, [task[:2]], StopRequest("timeout", launch.order["grace_s"]))
 
     def alarm_rang(self, alarm: do.Alarm) -> None:
-        purpose, _, launch, task = alarm
-        if purpose == "probe":
-            self.instructions.append(do.Probe())
-        elif purpose == "cordon_timeout":
-            self._cordon_timed_out = True
-            self._end_if_done()
-        elif purpose == "lease" and launch:
-            self._recall(launch)
-        elif launch and task and launch.running is task:
-            self._request_stop(launch, [task[:2]], StopRequest("timeout", launch.order["grace_s"]))
+        match alarm.purpose:
+            case "probe":
+                self.instructions.append(do.Probe())
+            case "cordon_timeout":
+                self._cordon_timed_out = True
+                self._end_if_done()
+            case "drain_timeout" if self.phase == "draining" and self._unanswered_cordons > 0:
+                self.instructions.append(do.TellOperator("No scheduler answers, so the node stops its jobs itself."))
+                self._stop_all()
+            case "lease" if alarm.launch:
+                self._recall(alarm.launch)
 
     def _request_stop(self, launch: Launch, tasks: list[TaskId], stop_request: StopRequest) -> None:
         """Stop these tasks, and return all of the launch's that haven't begun.
@@ -267,7 +348,7 @@ class Machine:
         stop_request = launch.stop_requests.get(launch.running[:2])
         if stop_request and stop_request.grace_s != launch.signalled_grace_s:
             launch.signalled_grace_s = stop_request.grace_s
-            self.instructions.append(do.StopProcess(launch, stop_request.grace_s))
+            self.instructions.append(do.StopProcess(launch, stop_request.grace_s, stop_request.warn))
 
     def probed(self, fault: str | None) -> None:
         """Cordon the node while it can't start anything, and lift the cordon once it can. A failed start counts too."""
@@ -283,9 +364,10 @@ class Machine:
                 self.outbox.add({"type": "node.uncordoned"})
         self._fault = fault
 
-    def _cordon(self, reason: str) -> None:
+    def _cordon(self, reason: str, *, drain: bool = False) -> None:
         self._unanswered_cordons += 1
-        self.outbox.add({"type": "node.cordoned", "reason": reason})
+        cordon: reports.SelfCordon = {"type": "node.cordoned", "reason": reason}
+        self.outbox.add({**cordon, "drain": True} if drain else cordon)
 
     def gpus_measured(self, filled: set[int], ours: set[int]) -> None:
         """Report the GPUs that other programs use: those with memory in use, which none of our jobs has.
@@ -304,50 +386,55 @@ class Machine:
             self.instructions.append(do.TellOperator(fault or "All GPUs are back in service."))
 
     def interrupted(self) -> None:
-        """The first time, take no more work, and leave when the rest is done. The second time, end the rest."""
+        """The first time, take no more work, and leave when the rest is done. The second time, stop the rest."""
         self._rejoin = False
         if self.phase == "serving":
-            self.phase = "draining"
-            self._cordon("Its worker is draining.")
-            self.instructions.append(do.Alarm("cordon_timeout", CORDON_TIMEOUT_S))
-            if self._grants:
-                self.instructions.append(
-                    do.TellOperator("Draining: what runs will finish. Interrupt again to stop it.")
-                )
+            self._begin_draining("Draining: what runs will finish. Interrupt again to stop it.", move_jobs=False)
         elif self.phase == "draining":
-            self.phase = "stopping"
-            self._end_all(SHUTDOWN_GRACE_S, "Its node's worker was stopped.")
+            self._stop_all()
+
+    def drained(self) -> None:
+        """Have the scheduler move what runs here, which costs no restart, and leave once nothing is left."""
+        self._rejoin = False
+        if self.phase in ("serving", "draining") and not self._asked_to_be_emptied:
+            self._asked_to_be_emptied = True
+            self._begin_draining("Draining: jobs that may restart are moved, and the rest finish.", move_jobs=True)
+            self.instructions.append(do.Alarm("drain_timeout", DRAIN_TIMEOUT_S))
+
+    def _begin_draining(self, notice: str, *, move_jobs: bool) -> None:
+        self.phase = "draining"
+        self._cordon("Its worker is draining.", drain=move_jobs)
+        self.instructions.append(do.Alarm("cordon_timeout", CORDON_TIMEOUT_S))
+        if self._grants:
+            self.instructions.append(do.TellOperator(notice))
+
+    def _stop_all(self) -> None:
+        self.phase = "stopping"
+        for launch in self.launches():
+            request = StopRequest("lost", launch.order["grace_s"], "Its node's worker was stopped.", warn=True)
+            self._request_stop(launch, list(launch.tasks), request)
+        self._end_if_done()
 
     def suspended(self) -> None:
-        """End what runs, for a restart of the worker, without leaving the cluster.
+        """End at once, for a restart of the worker. It stops no task, and the node doesn't leave the cluster.
 
-        So work that is pinned to this node goes on waiting for it. What was ended restarts at the node's next join.
+        The cordon keeps new work away until the next join, and has work that is pinned to this node wait for it.
         """
-        self._rejoin, self._suspended = False, True
-        if self.phase == "serving" and self._grants:  # Or the tasks that it returns would be sent straight back.
-            self._cordon("Its worker is stopping.")
-        if self.phase in ("serving", "draining"):
-            self.phase = "stopping"
-            self._end_all(SHUTDOWN_GRACE_S, "Its node's worker was stopped.")
+        if self.phase == "serving":
+            self._cordon("Its worker is restarting.")
+        self.phase = "over"
+        for launch in self.launches():
+            self._recall(launch)
+        self.instructions.append(do.EndIncarnation(rejoin=False))
 
     def dismissed(self, why: str) -> None:
         """Kill all that runs, and join again: the scheduler has lost track of it, and may have started it elsewhere."""
         if self.phase in ("dismissed", "over"):
             return
         self.phase = "dismissed"
-        running = [launch.running for launch in self.launches() if launch.running]
-        named = ", ".join(f"job {task.workload} index {task.number} attempt {task.attempt}" for task in running)
-        self.instructions.append(
-            do.TellOperator(f"{why} Stopped: {named or 'nothing, as nothing ran'}.", bool(running))
-        )
         self.outbox.take()
-        self._end_all(0, why)
-
-    def _end_all(self, grace_s: float, reason: str) -> None:
-        for launch in self.launches():
-            self._request_stop(
-                launch, list(launch.tasks), StopRequest("lost", min(grace_s, launch.order["grace_s"]), reason)
-            )
+        self.instructions.append(do.ForgetBoot())
+        self._discard(list(self.launches()), why)
         self._end_if_done()
 
     def _end_if_done(self) -> None:
@@ -357,8 +444,7 @@ class Machine:
         if self.phase == "draining" and more_may_come and not self._cordon_timed_out:
             return
         self.phase = "over"
-        if not self._suspended:
-            self.outbox.add({"type": "node.left"})
+        self.outbox.add({"type": "node.left"})
         self.instructions.append(do.EndIncarnation(self._rejoin))
 
 

@@ -1,6 +1,6 @@
 """Reports that wait to be sent, merged where one can speak for many tasks."""
 
-from ...events.reports import Report, TaskReport
+from ...events.reports import Join, Report, TaskReport
 
 
 class ReportQueue:
@@ -15,6 +15,11 @@ class ReportQueue:
 
     def add(self, report: Report) -> None:
         self._others.append(report)
+        self.urgent = True
+
+    def add_join(self, join: Join) -> None:
+        """Add a join ahead of all else, as the scheduler drops the reports of a node that it doesn't know."""
+        self._starts.insert(0, join)
         self.urgent = True
 
     def merge(self, report: TaskReport) -> None:

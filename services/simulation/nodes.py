@@ -52,13 +52,13 @@ class _Slot:
     unbegun: deque[do.Task]
     run: Run = Run()  # noqa: RUF009 (It is immutable.)
     began_at: float = 0.0
-    time_limit: do.Alarm | None = None  # Only if the running task will reach it.
+    time_limit: do.LimitTime | None = None  # Only if the running task will reach it.
     lease: do.Alarm | None = None
     lease_ends_at: float = inf
     due: tuple[float, int] | None = None  # Its key in the agenda.
 
     def ends_at(self) -> float:
-        return self.began_at + (self.time_limit.after_s if self.time_limit else self.run.seconds)
+        return self.began_at + (self.time_limit.time_s if self.time_limit else self.run.seconds)
 
 
 class VirtualNodes:
@@ -121,7 +121,11 @@ class VirtualNodes:
             elif isinstance(instruction, do.Release):
                 self._close(instruction.launch)
             elif isinstance(instruction, do.Alarm) and instruction.launch:
-                self._set_alarm(self._slot_of(instruction.launch), instruction, now)
+                slot = self._slot_of(instruction.launch)
+                slot.lease, slot.lease_ends_at = instruction, now + instruction.after_s
+                self._plan(slot)
+            elif isinstance(instruction, do.LimitTime):
+                self._limit_time(self._slot_of(instruction.launch), instruction, now)
             elif isinstance(instruction, do.Recall):
                 slot = self._slot_of(instruction.launch)
                 unbegun, slot.unbegun = slot.unbegun, deque()
@@ -147,11 +151,11 @@ class VirtualNodes:
         slot.machine.task_started(slot.launch, task)
         self._plan(slot)
 
-    def _set_alarm(self, slot: _Slot, alarm: do.Alarm, now: float) -> None:
-        if alarm.purpose == "lease":
-            slot.lease, slot.lease_ends_at = alarm, now + alarm.after_s
-        elif alarm.after_s < slot.run.seconds:  # A task that takes exactly its time limit succeeds.
-            slot.time_limit = alarm
+    def _limit_time(self, slot: _Slot, limit: do.LimitTime, now: float) -> None:
+        if limit.time_s < slot.run.seconds:  # A task that takes exactly its time limit succeeds.
+            slot.time_limit = limit._replace(time_s=max(limit.time_s, now - slot.began_at))
+        elif slot.time_limit:
+            slot.time_limit = None
         else:
             return
         self._plan(slot)
@@ -161,7 +165,7 @@ class VirtualNodes:
         if slot.lease and slot.unbegun and now >= slot.lease_ends_at:
             slot.machine.alarm_rang(slot.lease)
         elif slot.time_limit:
-            slot.machine.alarm_rang(slot.time_limit)
+            slot.machine.time_ran_out(slot.launch, slot.time_limit.task)
         else:
             self._exit(slot, now, slot.run.exit_code)
         self._carry_out(slot.machine, now)

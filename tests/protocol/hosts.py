@@ -7,7 +7,7 @@ from cohortq.events.transport.streams import Sender
 from cohortq.services.node.machine import Machine
 from cohortq.workers.access.presence import Presence
 from cohortq.workers.node.incarnation import Incarnation
-from cohortq.workers.node.runners.protocol import Exit
+from cohortq.workers.node.processes.exits import Exit
 from cohortq.workers.scheduler.process import run_scheduler
 from tests.protocol.network import Connection, SimulatedLink
 from tests.protocol.virtual import Event, Process, Queue, sleep
@@ -86,6 +86,7 @@ class Node(Host):
         self.labels = {"zone": zone}
         self.children = []
         self.disk_full = False
+        self.folder = SimpleNamespace(forget_boot=lambda: None)
         super().__init__(world, name)
 
     def boot(self):
@@ -138,14 +139,14 @@ class Node(Host):
         self.disk_full = True
         self.world.outside.call_later(self.world.outage_s(), setattr, self, "disk_full", False)
 
-    def spawn(self, argv, environment, directory, on_exit, *, output):
+    def spawn(self, argv, environment, directory, on_exit, *, output, memory_bytes=None, command=None):
         if self.disk_full:
             self.process.call_later(0.01, on_exit, Exit(None, 0, "node_fault", "The disk is full."))
         elif output == "/probe":
             self.process.call_later(0.01, on_exit, Exit(0, 0))
         else:
             return Child(self, output, float(argv[1]), on_exit)
-        return SimpleNamespace(stop=lambda grace_s: None)
+        return SimpleNamespace(stop=lambda grace_s, warn: None, limit_time=lambda time_s: None, forget=lambda: None)
 
 
 class Child:
@@ -160,7 +161,7 @@ class Child:
             if self.task in launch.tasks and (launch.rank or 0) == attempt.rank and not launch.running
         )
         self.exit = None
-        self._on_exit, self._stopping = on_exit, False
+        self._on_exit, self._ending, self._time_s = on_exit, None, None
         self._world, self._born = node.world, node.world.timeline.now
         random = self._world.random
         self._stubborn = random.random() < 0.5  # It ignores SIGTERM, and so takes its whole grace.
@@ -170,13 +171,24 @@ class Child:
         node.children.append(self)
         self._world.audit.started(self)
 
-    def stop(self, grace_s):
-        self._stopping = True
+    def limit_time(self, time_s):
+        self._time_s = time_s
+        self._world.outside.call_later(max(0, self._born + time_s - self._world.timeline.now), self._time_out, time_s)
+
+    def _time_out(self, time_s):
+        if time_s == self._time_s:
+            self.stop(self.order["grace_s"], ending="timeout")
+
+    def forget(self):
+        pass
+
+    def stop(self, grace_s, warn=False, ending="stopped"):
+        self._ending = self._ending or ending
         after_s, code = (grace_s, 137) if self._stubborn else (0.01, 143)
         self._world.outside.call_later(after_s, self._end, code)
 
     def _end(self, code):
         if self in self.node.children:
             self.node.children.remove(self)
-            self.exit = Exit(code, self._world.timeline.now - self._born, "stopped" if self._stopping else None)
+            self.exit = Exit(code, self._world.timeline.now - self._born, self._ending)
             self.node.process.call_soon(self._on_exit, self.exit)

@@ -1,31 +1,35 @@
 """The guard's process.
 
 It is a subreaper, so a descendant that detaches itself still falls to it. Its stdin is a socket from the node worker,
-and when that closes, however the worker ended, it kills the child's whole tree.
+which closes however the worker ends. The guard then kills its child's whole tree, unless the child is a command: that
+runs on for its patience, and meanwhile a new worker can adopt the guard through its named socket.
 """
 
+import json
 import os
 import select
 import signal
 import socket
-import sys
 import time
 from contextlib import suppress
+from math import inf
 
+from .child import Child
 from .diagnosis import crlf_problem
-from .messages import ChildSpec, ExitFields, receive_message, send_message
+from .journal import append_line, open_journal
+from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, receive_message, send_json
 from .output import Output
-from .process_tree import LEFTOVER_GRACE_S, adopt_orphans, signal_tree
+from .process_tree import adopt_orphans
 from .shared_output import SharedOutput
 from .spawn import Unstartable, spawn
 
 _DISK_TRUSTED_S = 0.25  # After a successful check of the disk, children start with no new one for this long.
-_KILL_AGAIN_S = 0.05
-_SURVIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
+_LONGEST_WAIT_S = 86_400.0  # Some systems refuse a much longer timeout.
+_SURVIVED = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "PIPE", "XFSZ")}
 
 
 def _set_up_signals() -> int:
-    """Returns a descriptor that becomes readable when a child exits.
+    """Set how signals are handled, and return a descriptor that becomes readable when a child exits.
 
     A child would inherit a signal that is blocked or ignored, as by `nohup` or by Python itself, so none is left so.
     Those that mustn't end the guard get a handler that does nothing, which `exec` resets.
@@ -43,57 +47,69 @@ def _set_up_signals() -> int:
 
 
 class Guard:
-    def __init__(self, node: str, scratch: str, output_cap_bytes: int) -> None:
-        self.node, self.scratch, self.output_cap_bytes = node, scratch, output_cap_bytes
-        self.worker = socket.socket(fileno=0)
-        self.orphaned = False  # The worker is gone.
+    def __init__(self, node: str, stem: str, listener: int, scratch: str, output_cap_bytes: int) -> None:
+        self.node, self.stem, self.scratch, self.output_cap_bytes = node, stem, scratch, output_cap_bytes
+        self.first_worker = socket.socket(fileno=0)
+        self.worker: socket.socket | None = self.first_worker
+        self.listener = socket.socket(fileno=listener)
+        self.listener.set_inheritable(False)
+        self.journal: int | None = None
         self.disk_trusted_until = 0.0
         self.null = os.open(os.devnull, os.O_RDWR)
         self.child_exits = _set_up_signals()
         adopt_orphans()
 
     def serve(self) -> None:
-        """Run each child that the worker asks for. A stop that comes after its child has ended is ignored."""
-        while not self.orphaned:
-            message, fds = receive_message(self.worker)
+        """Run each child that the first worker asks for. A message about a child that has ended is ignored."""
+        while self.worker is self.first_worker:
+            message, fds = receive_message(self.first_worker)
             if message is None:
                 return
-            if not isinstance(message, float):
-                outcome = self.run(message, dict(zip(message["fd_numbers"], fds, strict=True)))
-                with suppress(ConnectionError):
-                    send_message(self.worker, outcome)
+            if message["say"] == "run":
+                self.run(message, dict(zip(message["fd_numbers"], fds, strict=True)))
 
-    def run(self, spec: ChildSpec, fds: dict[int, int]) -> ExitFields:
-        output, directory, started_at = None, spec["directory"], time.monotonic()
-        ending: str | None
-        reason: str | None
+    def run(self, spec: ChildSpec, fds: dict[int, int]) -> None:
+        output, directory = None, spec["directory"]
+        exit: ExitMessage
         try:
             try:
                 for fd in fds.values():
                     os.set_inheritable(fd, False)
+                if spec["terms"] and self.journal is None:
+                    self.journal = open_journal(self.stem)
                 self.check_disk()
                 output = self.open_output(spec)
                 self.enter(directory)
                 all_fds = dict.fromkeys(range(3), self.null) | (output.child_fds if output else {}) | fds
                 environment = spec["environment"] | {"PWD": directory or self.scratch}
-                child = spawn(spec["argv"], environment, all_fds, spec["limits"])
+                pid = spawn(spec["argv"], environment, all_fds, spec["limits"])
             finally:
                 for fd in fds.values():
                     os.close(fd)
         except Unstartable as error:
-            code, ending, reason = error.args[0], "unstartable", f"Node {self.node} can't {error.args[1]}"
+            reason = f"Node {self.node} can't {error.args[1]}"
+            exit = {"code": error.args[0], "seconds": 0, "ending": "unstartable", "reason": reason}
         except OSError as error:
-            code, ending, reason = None, "node_fault", f"Node {self.node} can't start a job: {error}."
+            reason = f"Node {self.node} can't start a job: {error}."
+            exit = {"code": None, "seconds": 0, "ending": "node_fault", "reason": reason}
         else:
-            (code, ending), reason = self.watch(child, output), None
+            exit = self.watch(Child(pid, spec), output)
             # With `#!/usr/bin/env python` and CRLF, the child does start: it is `env` that finds no "python\r".
-            if code == 127 and not ending and (problem := crlf_problem(spec["argv"][0])):
-                ending, reason = "unstartable", f"Node {self.node} can't run {spec['argv'][0][:999]!r}: {problem}"
+            if exit["code"] == 127 and not exit["ending"] and (problem := crlf_problem(spec["argv"][0])):
+                exit["ending"] = "unstartable"
+                exit["reason"] = f"Node {self.node} can't run {spec['argv'][0][:999]!r}: {problem}"
         output_problem = output.close() if output else None
-        self.leave(directory)
-        if code != 0:
+        exit["reason"] = exit["reason"] or output_problem
+        if exit["code"] != 0:
             self.disk_trusted_until = 0.0
-        return code, time.monotonic() - started_at, ending, reason or output_problem
+        encoded = json.dumps(exit).encode()
+        if spec["terms"] and self.journal is not None:
+            with suppress(OSError):  # On a full disk, only a worker that is here now learns of the exit.
+                append_line(self.journal, b'{"exit":%b}' % encoded)
+        self.leave(directory)
+        if self.worker:
+            with suppress(ConnectionError):
+                send_json(self.worker, encoded)
 
     def open_output(self, spec: ChildSpec) -> Output | None:
         if spec["output"] and spec["runs_calls"]:
@@ -132,42 +148,38 @@ class Guard:
 
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def watch(self, child: int, output: Output | None) -> tuple[int | None, str | None]:
-        """Copy output and obey stops, until no process of the tree is left. Returns the exit code and the ending."""
-        code: int | None = None
-        ending: str | None = None
-        kill_at: float | None = None
+    def watch(self, child: Child, output: Output | None) -> ExitMessage:
+        """Copy output, enforce limits and obey the worker, until no process of the child's tree is left."""
         while True:
-            wait_s = None if kill_at is None else max(kill_at - time.monotonic(), 0)
-            watched = [self.child_exits, *(output.watched_fds if output else ())]
-            watched += [] if self.orphaned else [self.worker.fileno()]
+            due_at, contact = child.next_duty_at(), (self.worker or self.listener).fileno()
+            wait_s = None if due_at == inf else min(max(due_at - time.monotonic(), 0), _LONGEST_WAIT_S)
+            watched = [self.child_exits, contact, *(output.watched_fds if output else ())]
             ready, _, _ = select.select(watched, (), (), wait_s)
-            now, grace_s = time.monotonic(), None
             for fd in ready:
                 if output and fd in output.watched_fds:
                     output.on_readable(fd)
             if self.child_exits in ready:
                 os.read(self.child_exits, 4096)
-            try:
-                while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                    if reaped[0] == child:
-                        code = os.waitstatus_to_exitcode(reaped[1])
-                        code = code if code >= 0 else 128 - code
-                        grace_s = None if ending else LEFTOVER_GRACE_S
-            except ChildProcessError:
-                if sys.platform != "linux":
-                    signal_tree(child, signal.SIGKILL)
-                return code, ending
-            if self.worker.fileno() in ready:
-                ordered_s, _ = receive_message(self.worker)
-                self.orphaned = ordered_s is None
-                if code is None:
-                    ending = "stopped"
-                grace_s = min(ordered_s or 0.0, grace_s or float("inf"))
-            if grace_s is not None:
-                if kill_at is None and grace_s:
-                    signal_tree(child, signal.SIGTERM, signal.SIGCONT)
-                kill_at = min(now + grace_s, kill_at or float("inf"))
-            if kill_at is not None and now >= kill_at:
-                signal_tree(child, signal.SIGKILL)
-                kill_at = now + _KILL_AGAIN_S  # One may have forked meanwhile.
+            if exit := child.reap():
+                return exit
+            if contact in ready:
+                if self.worker:
+                    self.obey(self.worker, child)
+                else:
+                    self.worker, _ = self.listener.accept()
+            child.do_duties()
+
+    def obey(self, worker: socket.socket, child: Child) -> None:
+        """Act on the worker's next message. A hang-up, or an unknown message, leaves us with no worker."""
+        match receive_message(worker)[0]:
+            case {"say": "stop", "grace_s": grace_s, "warn": warn}:
+                child.stop("stopped", grace_s, warn=warn)
+            case {"say": "limit", "time_s": time_s}:
+                child.limit_time(time_s)
+            case {"say": "adopt", "protocol": protocol} if protocol == GUARD_PROTOCOL:
+                child.gain_worker()
+            case _:
+                worker.close()
+                self.worker = None
+                os.dup2(self.null, 2)  # Whoever reads the worker's stderr must not wait for us to close it.
+                child.lose_worker()

@@ -1,11 +1,21 @@
-"""What a node worker and its guards say to each other, over a socket."""
+"""What a node worker and its guards say to each other, over a socket.
 
+Only the worker that started a guard asks it for children. That message is large and frequent, and goes as `marshal`.
+All others are JSON, as they may pass between different versions of cohortq and of Python.
+"""
+
+import json
 import marshal
 import socket
-from typing import Any, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
+
+# The version of the JSON messages and of the journal. Raise it when a worker from after a change can't adopt the guards
+# from before it. It is in the names of a guard's files, so a worker knows it before it reads or says anything.
+GUARD_PROTOCOL = 1
 
 MOST_FDS = 10  # A child is given descriptors under the numbers below this.
-_HEADER_BYTES = 4
+_SIZE_BYTES = 4
+_MARSHAL, _JSON = b"m", b"j"
 
 
 class ProcessLimits(TypedDict, total=False):
@@ -16,24 +26,72 @@ class ProcessLimits(TypedDict, total=False):
     rlimits: dict[int, tuple[int, int]]  # The soft and the hard limit, by `resource.RLIMIT_*`.
 
 
-class ChildSpec(TypedDict):
-    """Asks for a child. The only other message from the worker is a number: stop the child, with that much grace."""
+class CommandTerms(TypedDict):
+    """What a guard needs in order to look after a command with no worker."""
 
+    time_s: float | None
+    grace_s: float  # Between SIGTERM and SIGKILL, at the time limit.
+    patience_s: tuple[float, float]  # With no worker, it runs on for as long as it has run, within these bounds.
+    warning: tuple[str, float] | None  # A signal's name, such as "USR1", and how long before the time limit it is sent.
+
+
+class ChildSpec(TypedDict):
+    """Asks for a child."""
+
+    say: Literal["run"]
     argv: list[str]
     environment: dict[str, str]
     directory: str | None  # None for a scratch folder.
     limits: ProcessLimits
+    memory_bytes: int | None
     output: str | None  # Its output's path, less `.out` and `.err`. None discards it.
     runs_calls: bool  # Whether it goes on to name another path for each call: see `shared_output`.
     fd_numbers: list[int]  # The child's numbers for the descriptors that come with the message.
+    terms: CommandTerms | None  # Only a child that has these outlasts its worker, and has its exit in the journal.
 
 
-ExitFields = tuple[int | None, float, str | None, str | None]  # The guard's answer: the fields of `runners.Exit`.
+class StopMessage(TypedDict):
+    """End the child. Another such message can only shorten the grace."""
+
+    say: Literal["stop"]
+    grace_s: float
+    warn: bool  # Send the child's warning signal, if it has one, in the place of SIGTERM.
 
 
-def send_message(peer: socket.socket, message: ChildSpec | ExitFields | float, fds: list[int] | None = None) -> None:
-    body = marshal.dumps(message)  # type: ignore[arg-type]  # It takes a TypedDict as it does any dict.
-    framed = len(body).to_bytes(_HEADER_BYTES) + body
+class LimitMessage(TypedDict):
+    """Change the child's time limit, which still counts from its start."""
+
+    say: Literal["limit"]
+    time_s: float
+
+
+class AdoptMessage(TypedDict):
+    """A new worker's first words. Without them, a connection doesn't count as a worker."""
+
+    say: Literal["adopt"]
+    protocol: int
+
+
+class ExitMessage(TypedDict):
+    """The guard's only message: the child and all its descendants have ended."""
+
+    code: int | None
+    seconds: float
+    ending: str | None
+    reason: str | None
+    memory_bytes: NotRequired[tuple[int, int]]  # If it was killed for memory, how much it held, and its limit.
+
+
+def send_spec(guard: socket.socket, spec: ChildSpec, fds: list[int]) -> None:
+    _send(guard, _MARSHAL, marshal.dumps(spec), fds)  # type: ignore[arg-type]  # It takes a TypedDict as any dict.
+
+
+def send_json(peer: socket.socket, message: bytes) -> None:
+    _send(peer, _JSON, message, [])
+
+
+def _send(peer: socket.socket, codec: bytes, body: bytes, fds: list[int]) -> None:
+    framed = codec + len(body).to_bytes(_SIZE_BYTES) + body
     if fds:
         framed = framed[socket.send_fds(peer, [framed], fds) :]
     if framed:
@@ -41,12 +99,14 @@ def send_message(peer: socket.socket, message: ChildSpec | ExitFields | float, f
 
 
 def receive_message(peer: socket.socket) -> tuple[Any, list[int]]:
-    """The next message and its descriptors. The message is None once the peer is gone."""
+    """The next message and its descriptors. The message is None once the peer is gone, or if it sent no message."""
     try:
-        header, fds, _, _ = socket.recv_fds(peer, _HEADER_BYTES, MOST_FDS)
-        body, size = b"", int.from_bytes(header)
+        header, fds, _, _ = socket.recv_fds(peer, len(_JSON) + _SIZE_BYTES, MOST_FDS)
+        codec, size, body = header[:1], int.from_bytes(header[1:]), b""
+        if codec not in (_MARSHAL, _JSON):
+            return None, []
         while len(body) < size and (more := peer.recv(size - len(body))):
             body += more
-        return marshal.loads(body), fds
-    except (ConnectionError, EOFError):
+        return marshal.loads(body) if codec == _MARSHAL else json.loads(body.decode()), fds
+    except (ConnectionError, EOFError, ValueError):
         return None, []

@@ -1,4 +1,4 @@
-"""A node from one join until it leaves or is declared dead. This feeds its state machine, and does what that says."""
+"""A node from one join until its worker ends or joins again. This feeds its state machine, and does what that says."""
 
 import asyncio
 import logging
@@ -13,26 +13,29 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ...events.errors import CohortqError, Refused
 from ...events.log import Ending, Kind
-from ...events.orders import Order, PrepareOrder
+from ...events.orders import NODE_PROTOCOL, Order, PrepareOrder
 from ...events.transport.connection import Command, Link
 from ...services.node import instructions as do
-from ...services.node.instructions import Task
+from ...services.node.instructions import CommandRecord, Task
 from ...services.node.machine import Machine
 from ..access import incidents
 from ..access.health import Progress
 from ..access.output import Attempt
 from ..access.presence import Presence
+from ..guard.messages import CommandTerms
 from .gpus import Gpus
 from .network import address_toward, free_port
 from .output.files import OutputFiles
 from .processes.environment import slot_environment, task_environment
-from .processes.guard_pool import GuardPool
-from .runners.protocol import Exit, Process, Runner
+from .processes.exits import Exit
+from .processes.guard_pool import FoundCommand, GuardPool
+from .runners.protocol import Process, Runner
 from .runners.registry import make_runner
 from .uplink import Uplink
 
 GATHER_S = 0.02  # How long a report waits for others, unless a slot waits for the answer.
 LAST_REPORTS_S = 2.0  # How long a worker that leaves waits for Redis.
+FORGET_EVERY_S = 0.5  # How often the records of commands whose reports Redis has taken are dropped.
 _PORTS_REMEMBERED = 1000
 
 logger = logging.getLogger("cohortq.node")
@@ -47,18 +50,22 @@ class NodeSlot:
     def __init__(self, incarnation: "Incarnation", launch: do.Launch, tasks: list[Task]) -> None:
         self.order, self.tasks = launch.order, tasks
         self.process: Process | None = None
+        self.started_at = 0.0  # When its running task did, on the event loop's clock.
         self._incarnation, self._launch = incarnation, launch
         self._defaults, self._fixed = slot_environment(
             launch.order, incarnation.name, incarnation.gpus.ids(launch.order["devices"])
         )
 
     def started(self, task: Task) -> None:
+        self.started_at = self._incarnation.loop.time()
         self._incarnation.tell(Machine.task_started, self._launch, task)
 
     def finished(
         self, task: Task, code: int | None, seconds: float, ending: Ending | None = None, reason: str | None = None
     ) -> None:
         self._incarnation.writes_wait = True
+        if self.process and self.order["kind"] == "command":
+            self._incarnation.ended_commands.append(self.process)
         self._incarnation.tell(Machine.task_finished, self._launch, task, code, seconds, ending, reason)
 
     def returned(self, tasks: Sequence[Task]) -> None:
@@ -66,6 +73,15 @@ class NodeSlot:
 
     def environment(self, task: Task, submitted: Mapping[str, str] | None) -> dict[str, str]:
         return {**self._defaults, **(submitted or {}), **self._fixed, **task_environment(task)}
+
+    def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
+        warning = task.program.get("signal")
+        return self._launch.record(task), {
+            "time_s": self._launch.time_limit_s(task),
+            "grace_s": self.order["grace_s"],
+            "patience_s": self.order["patience_s"],
+            "warning": (warning["name"], warning["before_s"]) if warning else None,
+        }
 
     def output(self, task: Task) -> str:
         return self._incarnation.files.stem(attempt_of_task(self._launch, task))
@@ -78,6 +94,7 @@ def attempt_of_task(launch: do.Launch, task: Task) -> Attempt:
 class Incarnation:
     """Implements `runners.protocol.Host` for its runners, and `Listener` for its uplink.
 
+    Until it is opened it uses no Redis, but looks after the commands that it has adopted, and keeps their reports.
     The future `ended` is resolved when it is over, with whether the worker should join again.
     """
 
@@ -93,7 +110,9 @@ class Incarnation:
     ) -> None:
         self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, files
         self.loop = asyncio.get_running_loop()
-        self.spawn = guards.spawn
+        self.spawn, self._guards = guards.spawn, guards
+        self.is_open = False
+        self.ended_commands: list[Process] = []  # Those whose reports are in the machine's outbox.
         self.slots: dict[do.Launch, NodeSlot] = {}
         self.ended: asyncio.Future[bool] = self.loop.create_future()
         self.writes_wait = False  # Whether the writes are a finished task's, which can wait for its report.
@@ -101,14 +120,28 @@ class Incarnation:
         self._uplink = Uplink(link, self)
         self._loop_progress = Progress()
         self._runners: dict[Kind, Runner] = {}
-        self._alarms: dict[tuple[do.AlarmPurpose, do.Launch | None], asyncio.TimerHandle] = {}
+        self._alarms: dict[tuple[str, do.Launch | None], asyncio.TimerHandle] = {}
         self._ports: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
         self._writes: list[Command] = []
         self._flush_timer: asyncio.TimerHandle | None = None
+        self._sent_commands: deque[tuple[int, list[Process]]] = deque()  # Ended ones, by the batch of their reports.
         self._acting_soon = False
+        self._has_joined = False
+        self._waits_for_redis = True
         self._rejoin = False
 
+    def adopt(self, found: FoundCommand) -> None:
+        launch, task = self.machine.adopt(found.record)
+        slot = self.slots[launch] = NodeSlot(self, launch, [task])
+        slot.process = found.process
+        found.process.on_exit = lambda exit: slot.finished(task, *exit)
+        if found.exit:
+            found.process.on_exit(found.exit)
+        else:
+            logger.info("Adopted job %s index %d attempt %d.", task.workload, task.number, task.attempt)
+
     def open(self) -> None:
+        self.is_open = True
         self._uplink.open()
         self._presence.is_stalled = self.is_stalled
         self._act_soon()
@@ -116,6 +149,7 @@ class Incarnation:
     def close(self) -> None:
         self._presence.sender, self._presence.is_stalled = None, lambda: False
         self._uplink.close()
+        self._forget_reported()
         for alarm in self._alarms.values():
             alarm.cancel()
         for runner in self._runners.values():
@@ -156,6 +190,11 @@ class Incarnation:
         self._from_thread(self._take_orders, orders)
 
     def join_refused(self, reason: str) -> None:
+        if "no such field" in reason:  # The first release's scheduler knows no versions, nor some fields of a join.
+            reason = (
+                f"it is older than this worker, which speaks version {NODE_PROTOCOL} of the nodes' protocol. "
+                f"Upgrade the schedulers first. It said: {reason}"
+            )
         self._from_thread(self._end, Refused(f"The scheduler refused node {self.name}: {reason}"))
 
     def history_lost(self) -> None:
@@ -170,10 +209,16 @@ class Incarnation:
         self._end()
 
     def _abandon_unless_owing(self) -> None:
-        if self._uplink.owes_outcomes:
-            logger.warning("Waiting for Redis to take the outcomes of jobs. Interrupt again to have them run anew.")
+        if self._uplink.owes_outcomes and self._waits_for_redis:
+            logger.warning("Waiting for Redis to take the outcomes of jobs. Interrupt again to exit without that.")
         else:
             self.abandon()
+
+    def hurry(self) -> None:
+        """Once all tasks have ended, wait only a moment for Redis. The next worker reports commands that it missed."""
+        self._waits_for_redis = False
+        if self.machine.phase == "over":
+            self.loop.call_later(LAST_REPORTS_S, self.abandon)
 
     def _end(self, error: Exception | None = None) -> None:
         if self.ended.done():
@@ -188,8 +233,8 @@ class Incarnation:
             self.loop.call_soon_threadsafe(partial(callback, *args, **kwargs))
 
     def _take_orders(self, orders: list[Order]) -> None:
-        for order in orders:
-            self.machine.ordered(order)
+        self._forget_reported()
+        self.machine.ordered(*orders)
         self._act()
 
     def _act_soon(self) -> None:
@@ -211,10 +256,29 @@ class Incarnation:
             self._flush_timer = self.loop.call_later(GATHER_S, self._flush)
 
     def _flush(self) -> None:
+        if not self.is_open:
+            return
         if self._flush_timer:
             self._flush_timer.cancel()
         writes, self._writes, self._flush_timer = self._writes, [], None
         self._uplink.send(writes, self.machine.outbox.take())
+        if self.ended_commands:
+            self._sent_commands.append((self._uplink.batches_sent, self.ended_commands))
+            self.ended_commands = []
+            if ("forget", None) not in self._alarms:
+                self._forget_regularly()
+
+    def _forget_regularly(self) -> None:
+        self._cancel_alarm("forget", None)
+        self._forget_reported()
+        if self._sent_commands:
+            self._alarms["forget", None] = self.loop.call_later(FORGET_EVERY_S, self._forget_regularly)
+
+    def _forget_reported(self) -> None:
+        """Drop the records of commands whose reports are in Redis. If our join is refused, those count for nothing."""
+        while self._has_joined and self._sent_commands and self._sent_commands[0][0] <= self._uplink.batches_written:
+            for process in self._sent_commands.popleft()[1]:
+                process.forget()
 
     def _carry_out(self, instruction: do.Instruction) -> None:
         match instruction:
@@ -222,13 +286,15 @@ class Incarnation:
                 self._run(launch, tasks)
             case do.Recall(launch) if launch.tasks:
                 self._runners[launch.order["kind"]].recall(self.slots[launch])
-            case do.StopProcess(launch, grace_s) if launch.tasks and (process := self.slots[launch].process):
-                process.stop(grace_s)
+            case do.StopProcess(launch, grace_s, warn) if launch.tasks and (process := self.slots[launch].process):
+                process.stop(grace_s, warn=warn)
+            case do.LimitTime(launch, task, time_s) if launch.running is task:
+                self._limit_time(launch, task, time_s)
             case do.Release(launch):
                 del self.slots[launch]
                 self._cancel_alarm("lease", launch)
                 self._cancel_alarm("time_limit", launch)
-            case do.Alarm(purpose, after_s, about, _):
+            case do.Alarm(purpose, after_s, about):
                 self._cancel_alarm(purpose, about)
                 self._alarms[purpose, about] = self.loop.call_later(after_s, self._ring, instruction)
             case do.Probe():
@@ -236,8 +302,10 @@ class Incarnation:
             case do.FindPort(order):
                 self._find_port(order)
             case do.StartHeartbeats():
-                self._presence.sender = self._uplink.incarnation
+                self._presence.sender, self._has_joined = self._uplink.incarnation, True
                 logger.info("Node %s has joined.", self.name)
+            case do.ForgetBoot():
+                self._guards.folder.forget_boot()
             case do.TellOperator(text, is_incident):
                 logger.warning("%s", text)
                 if is_incident:
@@ -246,7 +314,9 @@ class Incarnation:
                 self._rejoin = rejoin
                 self._flush()
                 self._uplink.finish()
-                if not rejoin:
+                if not self.is_open:
+                    self._end()
+                elif not rejoin:
                     self.loop.call_later(LAST_REPORTS_S, self._abandon_unless_owing)
 
     def _run(self, launch: do.Launch, tasks: list[Task]) -> None:
@@ -259,6 +329,17 @@ class Incarnation:
             for task in tasks:
                 slot.finished(task, None, 0, "lost", f"Node {self.name} failed to run it: {error!r:.500}")
             raise
+
+    def _limit_time(self, launch: do.Launch, task: Task, time_s: float) -> None:
+        """A command's guard keeps its time. A guard can't do so for calls, as it doesn't see one follow another."""
+        slot = self.slots[launch]
+        if slot.process and launch.order["kind"] == "command":
+            slot.process.limit_time(time_s)
+            return
+        self._cancel_alarm("time_limit", launch)
+        self._alarms["time_limit", launch] = self.loop.call_at(
+            slot.started_at + time_s, lambda: self.tell(Machine.time_ran_out, launch, task)
+        )
 
     def _find_port(self, order: PrepareOrder) -> None:
         if port := free_port(avoid=self._ports):  # An earlier gang may not have bound its port yet.
@@ -275,7 +356,7 @@ class Incarnation:
     def _ring(self, alarm: do.Alarm) -> None:
         self.tell(Machine.alarm_rang, alarm)
 
-    def _cancel_alarm(self, purpose: do.AlarmPurpose, launch: do.Launch | None) -> None:
+    def _cancel_alarm(self, purpose: str, launch: do.Launch | None) -> None:
         if alarm := self._alarms.pop((purpose, launch), None):
             alarm.cancel()
 

@@ -62,6 +62,7 @@ class Uplink:
         self._has_asked_to_join = False
         self._acknowledged = 0  # The number of the last message that Redis took.
         self._outcomes_sent = self._outcomes_written = 0
+        self.batches_sent = self.batches_written = 0  # How many calls of `send` there were, and how many Redis has.
         self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
         self._fetches: SimpleQueue[tuple[Sequence[Command], Callable[[list[Any]], None]] | None] = SimpleQueue()
         self._closed = threading.Event()
@@ -73,6 +74,7 @@ class Uplink:
 
     def send(self, commands: list[Command], reports: list[Report]) -> None:
         self._outcomes_sent += _count_outcomes(reports)
+        self.batches_sent += 1
         self._batches.put((commands, reports))
 
     @property
@@ -119,6 +121,8 @@ class Uplink:
                 [command for batch in batches if batch for command in batch[0]],
                 [report for batch in batches if batch for report in batch[1]],
             )
+            if not self._closed.is_set():
+                self.batches_written += len(batches) - batches.count(None)
         with suppress(redis.RedisError):
             self._link.redis.delete(self._orders, self._mailbox, self._count)
         self._listener.all_written()

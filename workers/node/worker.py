@@ -1,4 +1,4 @@
-"""The node worker's process: it outlives each incarnation, and watches memory, GPUs and old output."""
+"""The node worker's process: it outlives each incarnation, obeys signals, and watches GPUs and old output."""
 
 import asyncio
 import logging
@@ -7,38 +7,58 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
 from secrets import token_hex
+from typing import Any, NamedTuple
 
 from ...events import limits
 from ...events.errors import Refused
+from ...events.reports import Join
 from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier, first_contact
+from ...events.transport.urls import redacted
 from ...events.values.amounts import GPU, MILLI, all_in_units, format_amounts
-from ...services.node.machine import SHUTDOWN_GRACE_S, Machine
+from ...services.node.machine import Machine
 from ..access.output import Attempt
 from ..access.presence import Presence
 from ..access.rpc import RpcClient, RpcRequest, RpcResponse, RpcServer
 from .gpus import Gpus
 from .hardware import detect_cpu_and_memory
-from .incarnation import LAST_REPORTS_S, Incarnation, attempt_of_task
+from .incarnation import Incarnation, attempt_of_task
 from .network import own_address
 from .output.files import OutputFiles, history_id
 from .output.server import answer_about_output
-from .processes.guard_pool import GuardedProcess, GuardPool
-from .processes.memory import tree_bytes
+from .processes.guard_folder import GuardFolders, name_is_taken
+from .processes.guard_pool import FoundCommand, GuardPool
 from .settings import NodeSettings
 
-MEASURE_MEMORY_EVERY_S = 0.2
 LOOK_AT_GPUS_EVERY_S = 5.0
 SWEEP_OUTPUT_EVERY_S = 300.0
 
 logger = logging.getLogger("cohortq.node")
 
 
+# What each signal tells the node's state machine.
+SIGNALS: dict[signal.Signals, Callable[[Machine], None]] = {
+    signal.SIGTERM: Machine.interrupted,
+    signal.SIGINT: Machine.interrupted,
+    signal.SIGUSR1: Machine.suspended,
+    signal.SIGUSR2: Machine.drained,
+}
+_NO_HISTORY = "none"  # Stands for the cluster's history until a worker has reached it once.
+
+
+class _Contact(NamedTuple):
+    """What a node must learn from Redis before it joins."""
+
+    history: str
+    address: str
+
+
 class Worker:
-    def __init__(self, link: Link, settings: NodeSettings) -> None:
-        self._link, self._settings = link, settings
+    def __init__(self, link: Link, settings: NodeSettings, on_contact: Callable[[], None]) -> None:
+        self._link, self._settings, self._on_contact = link, settings, on_contact
         self._name = socket.gethostname() if settings.name is None else settings.name
         if not (0 < len(self._name) <= limits.NAME_LENGTH and self._name.isprintable()):
             raise Refused(f"{self._name[:80]!r} is no node name. Use 1 to {limits.NAME_LENGTH} printable characters.")
@@ -46,90 +66,130 @@ class Worker:
         found = detect_cpu_and_memory() | ({GPU: self._gpus.count * MILLI} if self._gpus.count else {})
         self._capacity = found | settings.resources
         self._token = token_hex(8)
+        self._folder = settings.folder.absolute()
+        self._guard_folders = GuardFolders(self._folder, self._name, f"{redacted(link.url)} {link.keys.cluster}")
+        self._presence = Presence(link, f"node:{self._name}")
+        self._subscribers = ExitStack()
         self._incarnation: Incarnation | None = None
-        self._leaving = False
+        self._has_contact = self._is_subscribed = self._leaving = False
 
     def serve(self) -> None:
         try:
-            self._settings.folder.mkdir(0o700, parents=True, exist_ok=True)
-            (self._settings.folder / "output").mkdir(0o700, exist_ok=True)
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self._folder / "output").mkdir(0o700, exist_ok=True)
         except OSError as error:
             logger.warning("Can't make the folder for jobs' output: %s", error)  # The probe will cordon the node.
-        files, address = first_contact(self._link, self._prepare_to_join)
-        with (
-            RpcServer(self._link, f"node {self._name}", self._answer),
-            Presence(self._link, f"node:{self._name}") as presence,
-        ):
-            asyncio.run(self._serve_incarnations(files, address, presence))
+        with self._subscribers:
+            asyncio.run(self._serve_histories())
 
-    def _prepare_to_join(self) -> tuple[OutputFiles, str]:
-        """Check that no live worker has our name, and return where output goes and our address.
+    async def _serve_histories(self) -> None:
+        """Adopt the guards of the history that the cluster had last, and change over whenever it has another."""
+        loop = asyncio.get_running_loop()
+        for number, event in SIGNALS.items():
+            loop.add_signal_handler(number, self._signalled, event)
+        logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
+        history = self._guard_folders.last_history() or _NO_HISTORY
+        while not self._leaving:
+            folder, scratch = self._guard_folders.of_history(history), self._folder / "scratch"
+            with closing(GuardPool(loop, self._name, folder, scratch, self._settings.output_cap_bytes)) as guards:
+                found, ours = [] if history == _NO_HISTORY else guards.adopt(), history
+                while history == ours and not self._leaving:
+                    history, found = await self._serve_incarnation(history, guards, found), []
+
+    async def _serve_incarnation(self, history: str, guards: GuardPool, found: list[FoundCommand]) -> str:
+        """Adopt, connect, join and serve, in that order. Returns the history that the cluster turned out to have."""
+        cpus = self._capacity["cpu"] // MILLI
+        machine = Machine({"tasks": max(256, 2 * cpus), "zero_resource_tasks": min(max(32, 4 * cpus), 128)})
+        files = OutputFiles(self._folder, history, self._name)
+        incarnation = Incarnation(self._name, self._link, machine, guards, self._gpus, files, self._presence)
+        with closing(incarnation):
+            self._incarnation = incarnation
+            for command in found:
+                incarnation.adopt(command)
+            contact = await self._contact_unless_ended(incarnation, waits=bool(found) or self._has_contact)
+            if not contact:
+                return history
+            if contact.history == history:
+                self._join(incarnation, guards, contact)
+            elif any(machine.launches()):
+                incarnation.tell(Machine.dismissed, "Redis no longer has the log that started this node's jobs.")
+            else:
+                return contact.history
+            await incarnation.ended
+            return contact.history
+
+    async def _contact_unless_ended(self, incarnation: Incarnation, *, waits: bool) -> _Contact | None:
+        """Reach Redis in a thread. With `waits`, even a server that doesn't answer is waited for, without end."""
+        reached: Future[_Contact] = Future()
+
+        def reach() -> None:
+            try:
+                if waits:
+                    retrier = Retrier(self._link, "Jobs go on, and the node joins when it is back.")
+                    reached.set_result(retrier.until_done(self._contact))
+                else:
+                    reached.set_result(first_contact(self._link, self._contact))
+            except Exception as error:
+                reached.set_exception(error)
+
+        threading.Thread(target=reach, name="cohortq_contact", daemon=True).start()
+        contact = asyncio.wrap_future(reached)
+        either: list[asyncio.Future[Any]] = [contact, incarnation.ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return None if incarnation.ended.done() else contact.result()
+
+    def _contact(self) -> _Contact:
+        """Check that no live worker has our name, and learn the cluster's history and our address.
 
         If two workers pass the check at once, the scheduler dismisses one, which fails it when it tries to rejoin.
         """
         with closing(RpcClient(self._link)) as client:
-            rivals = client.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=bool(self._incarnation))
+            rivals = client.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=self._is_subscribed)
         if rivals:
-            raise Refused(f"A node named {self._name} is running already. Give this one another, with --name.")
-        files = OutputFiles(self._settings.folder.absolute(), history_id(self._link), self._name)
-        return files, self._settings.address or own_address(self._link)
+            raise name_is_taken(self._name)
+        if not self._has_contact:
+            self._has_contact = True
+            self._on_contact()
+        return _Contact(history_id(self._link), self._settings.address or own_address(self._link))
 
-    def _prepare_to_rejoin(self) -> tuple[OutputFiles, str] | None:
-        """Waits out any outage. Returns None if the worker is told to leave meanwhile."""
-        while not self._leaving:
-            with Retrier(self._link, "The node joins again when it is back."):
-                return self._prepare_to_join()
-        return None
-
-    async def _serve_incarnations(self, files: OutputFiles, address: str, presence: Presence) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._signalled, Machine.interrupted)
-        loop.add_signal_handler(signal.SIGINT, self._signalled, Machine.interrupted)
-        loop.add_signal_handler(signal.SIGUSR1, self._signalled, Machine.suspended)
-        logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
-        scratch = self._settings.folder.absolute() / "scratch"
-        with closing(GuardPool(loop, self._name, scratch, self._settings.output_cap_bytes)) as guards:
-            while not self._leaving:
-                incarnation = Incarnation(
-                    self._name, self._link, self._machine(address), guards, self._gpus, files, presence
-                )
-                with closing(incarnation):
-                    self._incarnation = incarnation
-                    incarnation.open()
-                    self._start_monitors(incarnation)
-                    if not await incarnation.ended:
-                        return
-                if prepared := await asyncio.to_thread(self._prepare_to_rejoin):
-                    files, address = prepared
-
-    def _machine(self, address: str) -> Machine:
-        cpus = self._capacity["cpu"] // MILLI
-        machine = Machine({"tasks": max(256, 2 * cpus), "zero_resource_tasks": min(max(32, 4 * cpus), 128)})
-        machine.join(
-            {
-                "type": "node.joined",
-                "node": self._name,
-                "address": address,
-                "resources": all_in_units(self._capacity),
-                "labels": self._gpus.labels() | self._settings.labels,
-                "taints": self._settings.taints,
-            }
-        )
+    def _join(self, incarnation: Incarnation, guards: GuardPool, contact: _Contact) -> None:
+        if not self._is_subscribed:
+            self._is_subscribed = True
+            self._subscribers.enter_context(RpcServer(self._link, f"node {self._name}", self._answer))
+            self._subscribers.enter_context(self._presence)
+        offer: Join = {
+            "type": "node.joined",
+            "node": self._name,
+            "address": contact.address,
+            "resources": all_in_units(self._capacity),
+            "labels": self._gpus.labels() | self._settings.labels,
+            "taints": self._settings.taints,
+        }
+        if boot := guards.folder.boot():
+            offer["boot"] = boot
+        self._guard_folders.settle_on(contact.history)
+        incarnation.machine.join(offer)
         _, failed, fault = self._gpus.readings()
-        machine.gpus_checked(failed, fault)  # With the join, so that nothing is placed on them meanwhile.
-        return machine
+        incarnation.machine.gpus_checked(failed, fault)  # With the join, so that nothing is placed on them meanwhile.
+        incarnation.open()
+        self._start_monitors(incarnation)
 
     def _signalled(self, event: Callable[[Machine], None]) -> None:
-        must_end_soon = self._leaving or event is Machine.suspended
+        is_urgent = event is Machine.suspended or (self._leaving and event is Machine.interrupted)
         self._leaving = True
-        if incarnation := self._incarnation:
-            incarnation.tell(event)
-            if must_end_soon:
-                incarnation.loop.call_later(SHUTDOWN_GRACE_S + LAST_REPORTS_S, incarnation.abandon)
+        if not (incarnation := self._incarnation):
+            return
+        if not (incarnation.is_open or any(incarnation.machine.launches())):
+            incarnation.abandon()
+            return
+        incarnation.tell(event)
+        if is_urgent:
+            incarnation.hurry()
 
     def _answer(self, question: RpcRequest) -> RpcResponse | None:
         if "rival_of" in question:
-            return None if question["rival_of"] == self._token else RpcResponse({})
+            is_exiting = self._leaving and self._incarnation and self._incarnation.ended.done()
+            return None if question["rival_of"] == self._token or is_exiting else RpcResponse({})
         return answer_about_output(question, self._incarnation.files, self._running) if self._incarnation else None
 
     def _running(self) -> set[Attempt]:
@@ -144,17 +204,9 @@ class Worker:
                     monitor(incarnation)
                 time.sleep(every_s)
 
-        monitors = [(self._measure_memory, MEASURE_MEMORY_EVERY_S), (self._sweep_output, SWEEP_OUTPUT_EVERY_S)]
+        monitors = [(self._sweep_output, SWEEP_OUTPUT_EVERY_S)]
         for monitor in monitors + ([(self._look_at_gpus, LOOK_AT_GPUS_EVERY_S)] if self._gpus.real else []):
             threading.Thread(target=repeat, args=monitor, name=f"cohortq{monitor[0].__name__}", daemon=True).start()
-
-    def _measure_memory(self, incarnation: Incarnation) -> None:
-        for launch, slot in list(incarnation.slots.items()):
-            task, process, limit = launch.running, slot.process, launch.order["amounts"].get("memory")
-            if task and limit and isinstance(process, GuardedProcess) and (guard := process.guard):
-                incarnation.tell_from_thread(
-                    Machine.memory_measured, launch, task, tree_bytes(guard.process.pid, limit)
-                )
 
     def _look_at_gpus(self, incarnation: Incarnation) -> None:
         ours = {device for launch in incarnation.machine.launches() for device in launch.order["devices"]}

@@ -14,7 +14,7 @@ from ...workers.access.locate import open_cluster
 from ...workers.access.settings import log_to_stderr
 from ..options import blaming, given_url, url_option
 from ..render.terminal import on_stop_signals
-from ..worker_options import cluster_to_join, parse_pairs, parse_resources
+from ..worker_options import notice_if_never_led, parse_pairs, parse_resources
 from .rq import rq_worker
 
 
@@ -74,7 +74,10 @@ def node(
     keep_output_size: str | None,
     max_output: str | None,
 ) -> None:
-    """Run jobs on this machine. The first Ctrl-C or SIGTERM drains it, and the second stops it.
+    """Run jobs on this machine.
+
+    The first Ctrl-C or SIGTERM lets its jobs finish, and the second stops them. SIGUSR2 moves them to other nodes.
+    SIGUSR1 exits at once, and leaves commands running for the next worker of the same name.
 
     Example: cohortq worker node --name n1 --resources cpu=8,gpu=2
     """
@@ -98,7 +101,8 @@ def node(
         keep_output_bytes=keep_bytes,
         max_output_bytes=max_bytes,
     )
-    run_node(cluster_to_join(), settings)
+    link = open_cluster(given_url())
+    run_node(link, settings, on_contact=lambda: notice_if_never_led(link))
 
 
 worker.add_command(rq_worker)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -23,7 +24,7 @@ class Node(Machine):
     def __init__(self, slots=8):
         super().__init__({"tasks": slots, "zero_resource_tasks": 2})
         self.join(JOIN)
-        self.ordered({"order": "welcome"})
+        self.ordered({"order": "welcome", "keep": []})
         self.reports(), self.told()
 
     def told(self, kind=object):
@@ -116,19 +117,68 @@ def test_a_time_limit_ends_its_own_task_and_never_the_next(node):
     node.task_started(launch, tasks[1])
     [second_limit] = node.told()
     node.reports()
-    node.alarm_rang(first_limit)
+    node.time_ran_out(launch, first_limit.task)
     assert node.told() == []
-    node.alarm_rang(second_limit)
+    node.time_ran_out(launch, second_limit.task)
     node.task_finished(launch, tasks[1], 143, 90, "stopped")
     assert node.reports("ending") == [("task.finished", "timeout")]
 
 
-def test_too_much_memory_cuts_a_grace_short(node):
-    launch, [task] = node.begin(start(1, amounts={"memory": 1000}))
-    node.memory_measured(launch, task, 1000)
+def test_a_limit_order_changes_the_limit_of_the_running_task_and_of_those_that_wait(node):
+    launch, tasks = node.begin(start(1, range(2), time_s=90))
+    node.told()
+    for grant, workload in (2, "7"), (1, "8"), (1, "7"):
+        node.ordered({"order": "limit", "grant": grant, "workload": workload, "time_s": 200})
+    node.task_finished(launch, tasks[0], 0, 150)
+    node.task_started(launch, tasks[1])
+    assert node.told() == [do.LimitTime(launch, task, 200) for task in tasks]
+
+
+def test_a_repeated_stop_signals_once_and_with_a_warning_if_it_says_so(node):
+    launch, _ = node.begin(start(1))
+    for _ in range(2):
+        node.ordered({"order": "stop", "grant": 1, "warn": True})
+    assert node.told(do.StopProcess) == [do.StopProcess(launch, 30, warn=True)]
+
+
+def record(grant, **fields):
+    usual = {"workload": "7", "index": 0, "attempt": 1, "rank": None, "amounts": {"cpu": 1000}, "devices": []}
+    return {"grant": grant, "grace_s": 30} | usual | fields
+
+
+def test_adopted_commands_are_named_in_the_join_and_keep_their_slots():
+    node = Machine({"tasks": 1, "zero_resource_tasks": 1})
+    first, second, ended = (node.adopt(each) for each in (record(1), record(2, rank=3), record(4)))
+    node.task_finished(*ended, 143, 1, "stopped")
+    node.join(JOIN | {"boot": "b"})
+    join, *_, finish = node.outbox.take()
+    assert [(found["grant"], found.get("rank")) for found in join["found"]] == [(1, None), (2, 3), (4, None)]
+    assert finish["ending"] == "stopped"
+    node.ordered({"order": "welcome", "keep": [1, 2]}, start(5))
+    for adopted in first, second:
+        assert not any(isinstance(each, do.RunTasks) for each in node.instructions)
+        node.task_finished(*adopted, 0, 1)
+    assert isinstance(node.instructions[-1], do.RunTasks)
+
+
+def test_a_welcome_kills_what_it_does_not_keep_unreported_and_its_gpus_wait_for_that(node):
+    (stale, [task]), _ = node.begin(start(1, devices=[0])), node.begin(start(2, devices=[1]))
     node.ordered({"order": "stop", "grant": 1})
-    node.memory_measured(launch, task, 1001)
-    assert node.told(do.StopProcess) == [do.StopProcess(launch, 30), do.StopProcess(launch, 0)]
+    node.told()
+    node.ordered(start(3), {"order": "welcome", "keep": [2]}, start(4, devices=[0]), start(5, devices=[2]))
+    said, kill, run = node.told()
+    assert "job 7 index 0 attempt 1" in said.text
+    assert (kill, run.launch.order["grant"]) == (do.StopProcess(stale, 0), 5)
+    node.task_finished(stale, task, 137, 1, "stopped")
+    assert [run.launch.order["grant"] for run in node.told(do.RunTasks)] == [4]
+    assert node.reports() == []
+
+
+def test_a_welcome_forgets_the_prepared_bundles_that_it_does_not_keep(node):
+    node.ordered({"order": "prepare", "grant": 2, "bundles": [0]})
+    node.interrupted()
+    node.ordered({"order": "cordoned"}, {"order": "welcome", "keep": []})
+    assert node.told(do.EndIncarnation)
 
 
 def test_work_that_asks_for_nothing_waits_for_a_slot_and_holds_back_no_other(node):
@@ -198,23 +248,38 @@ def test_what_a_second_interrupt_kills_is_lost_and_not_failed(node):
     launch, [task] = node.begin(start(1))
     node.interrupted()
     node.interrupted()
+    assert node.told(do.StopProcess) == [do.StopProcess(launch, 30, warn=True)]
     node.task_finished(launch, task, 143, 1, "stopped")
     assert node.reports("ending") == [("node.cordoned", None), ("task.finished", "lost"), ("node.left", None)]
 
 
-def test_a_suspended_node_reports_real_outcomes_only_and_does_not_leave(node):
-    (first, [killed]), (second, [done]) = node.begin(start(1)), node.begin(start(2))
+def test_a_suspended_node_ends_at_once_stops_nothing_and_does_not_leave(node):
+    launch, tasks = node.begin(start(1, range(2)))
     node.suspended()
-    node.task_finished(first, killed, 143, 1, "stopped")
-    node.task_finished(second, done, 0, 1)
-    assert node.reports("grant") == [("node.cordoned", None), ("task.finished", 2)]
-    assert node.told(do.EndIncarnation) == [do.EndIncarnation(rejoin=False)]
+    assert node.told() == [do.Recall(launch), do.EndIncarnation(rejoin=False)]
+    node.tasks_returned(launch, tasks[1:])
+    node.task_finished(launch, tasks[0], 0, 1)
+    assert node.reports() == [("node.cordoned",), ("lease.returned",), ("task.finished",)]
+
+
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_drained_node_stops_its_jobs_itself_only_if_no_scheduler_answers(node, answered):
+    launch, _ = node.begin(start(1))
+    node.drained()
+    node.drained()
+    assert node.reports("drain") == [("node.cordoned", True)]
+    if answered:
+        node.ordered({"order": "cordoned"})
+    for alarm in node.told(do.Alarm):
+        node.alarm_rang(alarm)
+    assert node.told(do.StopProcess) == ([] if answered else [do.StopProcess(launch, 30, warn=True)])
 
 
 def test_a_dismissed_node_names_and_kills_its_attempts_before_it_joins_again(node):
     launch, [task] = node.begin(start(1))
     node.ordered({"order": "dismissed"})
-    said, _, signal = node.told()
+    forget, said, _, signal = node.told()
+    assert isinstance(forget, do.ForgetBoot)
     assert "job 7 index 0 attempt 1" in said.text
     assert signal == do.StopProcess(launch, 0)
     node.task_finished(launch, task, 137, 1, "stopped")
@@ -236,7 +301,9 @@ def test_every_task_is_reported_exactly_once_whatever_comes_between(seed):
                     node.tasks_returned(launch, unbegun[launch])
                     unbegun[launch] = []
                 case do.Alarm():
-                    alarms.append(instruction)
+                    alarms.append(partial(node.alarm_rang, instruction))
+                case do.LimitTime(launch, task):
+                    alarms.append(partial(node.time_ran_out, launch, task))
         if busy := [launch for launch in unbegun if launch.tasks]:
             if (launch := chance.choice(busy)).running:
                 ending = (
@@ -254,7 +321,7 @@ def test_every_task_is_reported_exactly_once_whatever_comes_between(seed):
             advance()
         node.ordered({"order": "stop", "grant": chance.randrange(grant + 9), "indexes": [chance.randrange(4)]})
         if alarms:
-            node.alarm_rang(alarms.pop(chance.randrange(len(alarms))))
+            alarms.pop(chance.randrange(len(alarms)))()
     while any(node.launches()):
         advance()
     for kind, grant, indexes in node.reports("grant", "indexes"):

@@ -1,6 +1,5 @@
 """Real processes under guards."""
 
-import asyncio
 import os
 import resource
 import signal
@@ -12,47 +11,11 @@ from unittest.mock import ANY
 import psutil
 import pytest
 
-from cohortq.workers.node.processes.guard_pool import GuardPool
-from cohortq.workers.node.processes.memory import tree_bytes
+from cohortq.workers.guard.memory import tree_bytes
 from tests.harness import eventually, is_running
 
 # Leaves a child in a session of its own, whose parent is gone.
 DETACH = "(setsid sh -c 'echo $$ > new; mv new pid; exec sleep 600' &); until [ -e pid ]; do sleep 0.01; done"
-
-
-class Bench:
-    def __init__(self, folder):
-        self.folder, self.loop = folder, asyncio.new_event_loop()
-        self.guards = GuardPool(self.loop, "n1", folder / "scratch", output_cap_bytes=1 << 20)
-
-    def start(self, *argv, directory="", environment=None, **options):
-        self.exit = self.loop.create_future()
-        directory = str(self.folder) if directory == "" else directory
-        environment = environment or {"PATH": os.environ["PATH"]}
-        options = {"output": f"{self.folder}/logs/0"} | options
-        return self.guards.spawn(argv, environment, directory, self.exit.set_result, **options)
-
-    def wait(self):
-        return self.loop.run_until_complete(asyncio.wait_for(self.exit, 60))
-
-    def run(self, *argv, **options):
-        self.start(*argv, **options)
-        return self.wait()
-
-    def output(self, suffix=".out"):
-        return (self.folder / f"logs/0{suffix}").read_text()
-
-    def await_file(self, name):
-        eventually((self.folder / name).exists)
-        return (self.folder / name).read_text()
-
-
-@pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
-    yield bench
-    bench.guards.close()
-    bench.loop.close()
 
 
 @pytest.mark.parametrize(("script", "code"), [("true", 0), ("exit 7", 7), ("kill -KILL $$", 137), ("kill $$", 143)])
@@ -160,7 +123,7 @@ def test_pages_that_forked_children_share_count_once(bench):
     )
     process = bench.start(sys.executable, "-S", "-c", forks)
     eventually(lambda: len(list(bench.folder.glob("up*"))) == 4)
-    assert 40 << 20 < tree_bytes(process.guard.process.pid, limit_bytes=0) < 80 << 20
+    assert 40 << 20 < tree_bytes(process.guard.pid, limit_bytes=0) < 80 << 20
 
 
 def with_limits(written):

@@ -86,18 +86,6 @@ def test_limits_on_time_and_memory_end_a_job_and_are_named_as_the_cause(cluster)
     assert endings(cluster, slow) + endings(cluster, greedy) == ["timeout", "memory"]
 
 
-def test_a_killed_workers_job_ends_and_restarts_on_its_gpus_under_a_new_worker_of_that_name(cluster):
-    job = sh(cluster, UNTIL_GO, resources={"gpu": 2})
-    pids = await_pids(cluster)
-    assert "n1 is running already" in cluster.cli.refusal("worker", "node", "--name", "n1")
-    cluster.nodes["n1"].kill()
-    assert all_end(pids)
-    cluster.start_node("n1", "cpu=2,gpu=2")
-    await_pids(cluster, attempt=2)
-    let_go(cluster)
-    assert cluster.outcome(job) == "succeeded"
-
-
 def test_a_job_whose_start_a_worker_took_to_its_grave_still_runs(make_cluster):
     cluster = make_cluster(projector=False, env={"COHORTQ_NODE_TIMEOUT": "3"})
     cluster.nodes["n1"].send_signal(signal.SIGSTOP)

@@ -1,74 +1,108 @@
-"""The node worker's end of its guards. A guard whose child has ended waits to run the next one."""
+"""All of a node worker's guards: those that it starts, and those that it adopts from an earlier worker."""
 
+import logging
 import os
 import socket
 import subprocess
-import sys
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
+from typing import NamedTuple
 
 from ....events.errors import Refused
-from ... import guard
+from ....services.node.instructions import CommandRecord
 from ...access.submitter import LIMITS_VARIABLE, parse_limits
-from ...guard.messages import ChildSpec, receive_message, send_message
-from ...guard.process_tree import LEFTOVER_GRACE_S, descendants
-from ..runners.protocol import Exit
+from ...guard.journal import JOURNAL_SUFFIX, read_journal
+from ...guard.messages import GUARD_PROTOCOL, ChildSpec, CommandTerms, ExitMessage, receive_message, send_spec
+from ...guard.process_tree import LEFTOVER_GRACE_S
+from .exits import Exit
+from .guard_folder import GuardFolder
+from .guards import GuardedProcess, GuardHandle
 
 GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these exits.
+JOURNAL_COMMANDS = 1000  # A guard with this many in its journal runs no more until that can be emptied.
 
-# Loads the guard's package by itself, with none of the rest of cohortq.
-_BOOT = """import sys
-_, folder, node, scratch, output_cap_bytes = sys.argv
-sys.path.append(folder)
-from guard.main import Guard
-Guard(node, scratch, int(output_cap_bytes)).serve()"""
+logger = logging.getLogger("cohortq.node")
 
 
-class GuardedProcess:
-    """A guard's child. It implements `runners.protocol.Process`."""
+class FoundCommand(NamedTuple):
+    """A command that an earlier worker began. Set its process's `on_exit` at once, unless it has an `exit` already."""
 
-    def __init__(self, on_exit: Callable[[Exit], None]) -> None:
-        self.on_exit = on_exit
-        self.stopping = False
-        self.guard: _Guard | None = None  # None once it has ended.
-
-    def stop(self, grace_s: float) -> None:
-        self.stopping = True
-        if self.guard:
-            self.guard.send(float(grace_s))
-
-
-class _Guard:
-    def __init__(self, node: str, scratch: Path, output_cap_bytes: int) -> None:
-        self.socket, theirs = socket.socketpair()
-        self.child: GuardedProcess | None = None
-        self.idle_since = 0.0
-        arguments = [os.path.dirname(guard.__path__[0]), node, str(scratch), str(output_cap_bytes)]
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *arguments],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                # A job can read its guard's environment, so that holds only what Python may need in order to start.
-                env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
-                start_new_session=True,  # Ctrl-C is for the worker alone.
-            )
-
-    def send(self, message: ChildSpec | float, fds: list[int] | None = None) -> None:
-        with suppress(ConnectionError):  # Its death shows when its socket is read.
-            send_message(self.socket, message, fds)
+    record: CommandRecord
+    process: GuardedProcess
+    exit: Exit | None
 
 
 class GuardPool:
-    def __init__(self, loop: AbstractEventLoop, node: str, scratch: Path, output_cap_bytes: int) -> None:
+    """A guard whose child has ended waits to run the next one."""
+
+    def __init__(
+        self, loop: AbstractEventLoop, node: str, folder: GuardFolder, scratch: Path, output_cap_bytes: int
+    ) -> None:
+        self.folder = folder
         self._loop, self._node, self._scratch, self._output_cap_bytes = loop, node, scratch, output_cap_bytes
-        self._all: set[_Guard] = set()
-        self._idle: list[_Guard] = []
+        self._all: set[GuardHandle] = set()
+        self._idle: list[GuardHandle] = []
         self._retirement: TimerHandle | None = None
+
+    def adopt(self) -> list[FoundCommand]:
+        """Take the folder over, and return its commands. Raises `Refused` if a worker or another version has it."""
+        try:
+            self.folder.claim()
+        except OSError:  # No guard can start either, so the node's probe will say why.
+            return []
+        stems = self.folder.stems()
+        self._clear_other_versions({stem: version for stem, version in stems.items() if version != str(GUARD_PROTOCOL)})
+        return [found for stem in self.folder.stems() for found in self._adopt_guard(stem)]
+
+    def _clear_other_versions(self, versions: dict[str, str]) -> None:
+        """Refuse to go on beside a guard that we can't speak to, as we can't tell which GPUs its job has."""
+        for stem, version in versions.items():
+            if connection := self.folder.connect(stem):
+                connection.close()
+                raise Refused(
+                    f"Node {self._node} has jobs that this version of cohortq can't adopt: their guards speak version "
+                    f"{version}, and this worker {GUARD_PROTOCOL}. They still run. Start the worker that began them "
+                    "and drain the node, or try again once their patience has run out and they were killed."
+                )
+        for stem in versions:
+            with suppress(FileNotFoundError):
+                if os.path.getsize(stem + JOURNAL_SUFFIX):
+                    self._distrust(stem, "it is another version's")
+            self.folder.remove(stem)
+
+    def _distrust(self, stem: str, why: str) -> None:
+        logger.warning("Can't read %s%s, as %s. The node's earlier jobs count as lost.", stem, JOURNAL_SUFFIX, why)
+        self.folder.forget_boot()
+
+    def _adopt_guard(self, stem: str) -> list[FoundCommand]:
+        """It connects before it reads, so that a guard which is found dead has written all that it ever will."""
+        guard = GuardHandle(stem, self.folder.connect(stem), pid=0)
+        try:
+            entries = read_journal(stem)
+        except ValueError as error:
+            self._distrust(stem, f"it is damaged ({error})")
+            guard.say({"say": "adopt", "protocol": GUARD_PROTOCOL})
+            guard.say({"say": "stop", "grace_s": 0, "warn": False})
+            entries = []
+        found, guard.unreported = [], len(entries)
+        for entry in entries:
+            process = GuardedProcess(lambda _: None)
+            process.on_reported = partial(self._on_reported, guard)
+            if guard.connection and entry is entries[-1] and "exit" not in entry:
+                guard.pid, guard.child, process.guard = entry["guard"], process, guard
+            found.append(
+                FoundCommand(entry["began"], process, None if guard.child else Exit.from_guard(entry.get("exit")))
+            )
+        if guard.child:
+            guard.say({"say": "adopt", "protocol": GUARD_PROTOCOL})
+            self._watch(guard)
+        else:
+            self._let_go(guard)
+        return found
 
     def spawn(
         self,
@@ -78,86 +112,123 @@ class GuardPool:
         on_exit: Callable[[Exit], None],
         *,
         output: str | None = None,
+        memory_bytes: int | None = None,
         runs_calls: bool = False,
         fds: Mapping[int, int] | None = None,
+        command: tuple[CommandRecord, CommandTerms] | None = None,
     ) -> GuardedProcess:
         """See `runners.protocol.Host.spawn`."""
         child, fds, environment = GuardedProcess(on_exit), fds or {}, dict(environment)
         try:
             limits = parse_limits(environment.pop(LIMITS_VARIABLE, ""))
-            chosen = self._idle.pop() if self._idle else self._spawn_guard()
         except Refused as error:
             self._loop.call_soon(on_exit, Exit(126, 0, "unstartable", str(error)))
             return child
-        except OSError as error:
+        try:
+            if not self._idle:
+                self._start_guard()
+            if command:
+                self._idle[-1].record(command[0])
+        except (OSError, Refused) as error:
             self._loop.call_soon(on_exit, Exit(None, 0, "node_fault", f"Node {self._node} can't start a job: {error}."))
             return child
-        chosen.child, child.guard = child, chosen
+        chosen = child.guard = self._idle.pop()
+        chosen.child = child
+        if command:
+            child.time_s, child.on_reported = command[1]["time_s"], partial(self._on_reported, chosen)
         spec: ChildSpec = {
+            "say": "run",
             "argv": list(argv),
             "environment": environment,
             "directory": directory,
             "limits": limits,
+            "memory_bytes": memory_bytes,
             "output": output,
             "runs_calls": runs_calls,
             "fd_numbers": list(fds),
+            "terms": command[1] if command else None,
         }
-        chosen.send(spec, list(fds.values()))
+        assert chosen.connection
+        with suppress(ConnectionError):  # Its death shows when its socket is read.
+            send_spec(chosen.connection, spec, list(fds.values()))
         return child
 
     def close(self) -> None:
-        """Kill what still runs, and wait a moment for that."""
-        for each in self._all:
-            self._loop.remove_reader(each.socket)
-            each.socket.close()
+        """Leave commands running for the next worker. Wait a moment for guards to kill every other child."""
+        ending = [guard.process for guard in self._all if not (guard.child and guard.child.on_reported)]
+        self._idle.clear()
+        for guard in list(self._all):
+            self._let_go(guard)
+        self.folder.close()
         with suppress(subprocess.TimeoutExpired):
-            for each in self._all:
-                each.process.wait(LEFTOVER_GRACE_S)
+            for process in filter(None, ending):
+                process.wait(LEFTOVER_GRACE_S)
 
-    def _spawn_guard(self) -> _Guard:
-        spawned = _Guard(self._node, self._scratch / token_hex(8), self._output_cap_bytes)
-        self._all.add(spawned)
-        self._loop.add_reader(spawned.socket, self._on_readable, spawned)
-        return spawned
+    def _start_guard(self) -> None:
+        guard = GuardHandle.start(self.folder, self._node, self._scratch / token_hex(8), self._output_cap_bytes)
+        self._watch(guard)
+        self._keep_idle(guard)
 
-    def _on_readable(self, sender: _Guard) -> None:
-        outcome, _ = receive_message(sender.socket)
-        child, sender.child = sender.child, None
-        if outcome:
-            sender.idle_since = self._loop.time()
-            self._idle.append(sender)
-            self._retirement = self._retirement or self._loop.call_later(GUARD_IDLE_S, self._retire)
+    def _watch(self, guard: GuardHandle) -> None:
+        assert guard.connection
+        self._all.add(guard)
+        self._loop.add_reader(guard.connection, self._on_readable, guard, guard.connection)
+
+    def _on_readable(self, guard: GuardHandle, connection: socket.socket) -> None:
+        exit, _ = receive_message(connection)
+        child, guard.child = guard.child, None
+        if exit and guard.process:
+            if guard.recorded < JOURNAL_COMMANDS:
+                self._keep_idle(guard)
         else:
-            if child:
-                _kill_session(sender.process.pid)
-            self._forget(sender)
+            if child and child.on_reported:  # A guard can end just as it is adopted, with its exit written but unsent.
+                exit = exit or _last_exit(guard.stem)
+            if child and not exit:
+                guard.kill_leftovers()
+            self._let_go(guard)
+            if guard.process:
+                guard.process.wait()
         if child:
             child.guard = None
-            child.on_exit(Exit(*outcome) if outcome else Exit(None, 0, "lost", "Its guard process was killed."))
+            child.on_exit(Exit.from_guard(exit))
+
+    def _on_reported(self, guard: GuardHandle) -> None:
+        """Redis has the end of one of the guard's commands. Once it has them all, the journal isn't needed."""
+        guard.unreported -= 1
+        if guard.unreported:
+            return
+        if not guard.connection:
+            self.folder.remove(guard.stem)
+            return
+        if guard.recorded >= JOURNAL_COMMANDS:
+            self._keep_idle(guard)
+        guard.empty_journal()
+
+    def _keep_idle(self, guard: GuardHandle) -> None:
+        guard.idle_since = self._loop.time()
+        self._idle.append(guard)
+        self._retirement = self._retirement or self._loop.call_later(GUARD_IDLE_S, self._retire)
 
     def _retire(self) -> None:
         while self._idle and self._loop.time() - self._idle[0].idle_since >= GUARD_IDLE_S:
-            self._idle.pop(0).socket.shutdown(socket.SHUT_WR)
+            if connection := self._idle.pop(0).connection:
+                connection.shutdown(socket.SHUT_WR)
         self._retirement = self._loop.call_later(GUARD_IDLE_S, self._retire) if self._idle else None
 
-    def _forget(self, dead: _Guard) -> None:
-        self._loop.remove_reader(dead.socket)
-        dead.socket.close()
-        dead.process.wait()
-        self._all.remove(dead)
-        if dead in self._idle:
-            self._idle.remove(dead)
+    def _let_go(self, guard: GuardHandle) -> None:
+        """Hang up on a guard. Its files stay for as long as they tell of a command whose end Redis doesn't have."""
+        if guard.connection:
+            self._loop.remove_reader(guard.connection)
+        guard.disconnect()
+        self._all.discard(guard)
+        if guard in self._idle:
+            self._idle.remove(guard)
+        if not guard.unreported:
+            self.folder.remove(guard.stem)
 
 
-def _kill_session(leader: int) -> None:
-    """Kill what a dead guard has left: the processes of its session, and their descendants."""
-    import psutil
-
-    leftovers = []
-    for pid in psutil.pids():
-        with suppress(OSError):
-            if os.getsid(pid) == leader:
-                leftovers += [pid, *descendants(pid)]
-    for pid in leftovers:
-        with suppress(psutil.Error):
-            psutil.Process(pid).kill()
+def _last_exit(stem: str) -> ExitMessage | None:
+    with suppress(OSError, ValueError, LookupError):
+        exit: ExitMessage = read_journal(stem)[-1]["exit"]
+        return exit
+    return None

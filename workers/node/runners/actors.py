@@ -21,9 +21,10 @@ from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
 from ...access.calls.wire import Call, CallOutcome, CallResult, result_of, unpack
+from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
-from .protocol import Exit, Host, Slot
+from .protocol import Host, Slot
 
 CALLS_IN_BATCH = 1000
 
@@ -86,7 +87,14 @@ class ActorAttempt:
         self._ended = threading.Event()
         environment, output = slot.environment(work.task, work.context.environment), slot.output(work.task)
         self._child = CallProcess(
-            host, "serve_actor", work.context, environment, output, self._on_messages, self._exited
+            host,
+            "serve_actor",
+            work.context,
+            environment,
+            output,
+            slot.order["amounts"].get("memory"),
+            self._on_messages,
+            self._exited,
         )
         self._child.send(work.call, replies=2)
         slot.process = self._child.process

@@ -11,8 +11,9 @@ from ....services.node.instructions import Task
 from ... import call_process
 from ...access.calls.wire import CHANNEL_FD, Context, Frames, framed
 from ...guard.process_tree import LEFTOVER_GRACE_S
+from ..processes.exits import Exit
 from .large_results import LargeResults
-from .protocol import Exit, Host, Slot
+from .protocol import Host, Slot
 
 GATHER_ANSWERS_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
 
@@ -48,6 +49,7 @@ class CallProcess:
         context: Context,
         environment: Mapping[str, str],
         output: str,
+        memory_bytes: int | None,
         on_messages: Callable[[list[Any]], None],
         on_exit: Callable[[Exit], None],
         fds: Mapping[int, int] | None = None,
@@ -74,6 +76,7 @@ class CallProcess:
                 context.directory,
                 self._exited,
                 output=output,
+                memory_bytes=memory_bytes,
                 runs_calls=serve == "serve_calls",
                 fds=given,
             )

@@ -8,9 +8,10 @@ from ....services.node.instructions import Task
 from ...access.calls.storage import delivery
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
 from ...guard.process_tree import LEFTOVER_GRACE_S
+from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
-from .protocol import Exit, Host, Slot
+from .protocol import Host, Slot
 from .warm_pool import Pool
 
 
@@ -107,6 +108,7 @@ class WarmProcess:
                 first.context,
                 environment,
                 slot.output(first.task),
+                slot.order["amounts"].get("memory"),
                 self._answered,
                 self._exited,
                 fds,

@@ -5,7 +5,8 @@ from typing import Any
 
 from ....services.node.instructions import Task
 from ...access.environments import Environments, parse_environment
-from .protocol import Exit, Host, Slot
+from ..processes.exits import Exit
+from .protocol import Host, Slot
 
 
 class CommandRunner:
@@ -31,7 +32,7 @@ class CommandRunner:
         slot.returned(self._unbegun.pop(slot, ()))
 
     def close(self) -> None:
-        """Nothing of a command outlives its slot."""
+        """There is nothing to stop, as this runner keeps no idle process."""
 
     def _next(self, slot: Slot, environments: dict[str, dict[str, str]]) -> None:
         if not (unbegun := self._unbegun.get(slot)):
@@ -48,5 +49,13 @@ class CommandRunner:
             return
         argv = [task.each if word == "{}" and task.each is not None else word for word in task.program["command"]]
         environment = slot.environment(task, environments.get(task.workload))
-        slot.process = self._host.spawn(argv, environment, task.program.get("chdir"), exited, output=slot.output(task))
+        slot.process = self._host.spawn(
+            argv,
+            environment,
+            task.program.get("chdir"),
+            exited,
+            output=slot.output(task),
+            memory_bytes=slot.order["amounts"].get("memory"),
+            command=slot.command(task),
+        )
         slot.started(task)

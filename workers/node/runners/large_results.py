@@ -8,7 +8,8 @@ from ....events.errors import CohortqError
 from ....events.transport.slices import SLICE_BYTES
 from ...access.calls.storage import undeliverable, upload_aside
 from ...access.calls.wire import CallOutcome
-from .protocol import Exit, Host
+from ..processes.exits import Exit
+from .protocol import Host
 
 
 class LargeResults:

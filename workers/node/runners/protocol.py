@@ -1,41 +1,41 @@
 """How a kind of work runs on a node.
 
-The node owns the protocol: time limits, leases, stops, memory and reports. A runner only gets a slot's tasks into
+The node and its guards see to time limits, leases, stops, memory and reports. A runner only gets a slot's tasks into
 processes, and says what became of each. Everything here is called on the node's event loop, and must not block it.
 """
 
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
 from threading import Event
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ....events.errors import CohortqError
 from ....events.log import Ending
 from ....events.orders import StartOrder
 from ....events.transport.connection import Command, Link
-from ....services.node.instructions import Task
+from ....services.node.instructions import CommandRecord, Task
+from ...guard.messages import CommandTerms
+from ..processes.exits import Exit
 
 T = TypeVar("T")
 
 
-class Exit(NamedTuple):
-    """The end of a process and of all its descendants. Pass its fields on to `Slot.finished`."""
-
-    code: int | None  # 128 + n after signal n.
-    seconds: float
-    # None if it ended by itself, `stopped` if it was told to, `lost` if its guard was killed, and
-    # `unstartable` or `node_fault` if it never ran.
-    ending: Ending | None = None
-    reason: str | None = None
-
-
 class Process(Protocol):
-    """A child under a guard, which ends its whole tree when it exits, is stopped, or the node worker dies."""
+    """A child under a guard, which ends its whole tree when it exits or is stopped."""
 
     stopping: bool  # Whether `stop` was called.
 
-    def stop(self, grace_s: float) -> None:
-        """SIGTERM, and SIGKILL after the grace. Its `on_exit` follows. It does nothing once the process has ended."""
+    def stop(self, grace_s: float, *, warn: bool = False) -> None:
+        """Send SIGTERM, and SIGKILL after the grace. Its `on_exit` follows. It does nothing to an ended process.
+
+        With `warn`, a command that has a warning signal gets that in the place of SIGTERM.
+        """
+
+    def limit_time(self, time_s: float) -> None:
+        """Change a command's time limit, which counts from its start."""
+
+    def forget(self) -> None:
+        """Drop the record of a command that has ended, once Redis has its report. Calling it again does nothing."""
 
 
 class Slot(Protocol):
@@ -43,23 +43,29 @@ class Slot(Protocol):
 
     order: StartOrder
     tasks: list[Task]
-    # Set this before `started`. The node measures it against the memory limit, and stops it on a timeout or an order,
-    # but only after a `recall`, once the task to be stopped is the slot's last.
+    # Set this before `started`. The node stops it on a timeout or an order, but only after a `recall`, once the task to
+    # be stopped is the slot's last.
     process: Process | None
 
     def started(self, task: Task) -> None:
-        """Its time limit runs from now."""
+        """Report that a task has begun. Its time limit runs from now."""
 
     def finished(
         self, task: Task, code: int | None, seconds: float, ending: Ending | None = None, reason: str | None = None
     ) -> None:
-        """Give `stopped` for any stop: the node knows its cause. After the last task, other work gets the GPUs."""
+        """Report a task's end. After the slot's last, other work gets its GPUs.
+
+        Give `stopped` for any stop, as the node knows its cause.
+        """
 
     def returned(self, tasks: Sequence[Task]) -> None:
-        """These never began, and never will here."""
+        """Report that these tasks never began, and never will here."""
 
     def environment(self, task: Task, submitted: Mapping[str, str] | None) -> dict[str, str]:
         """A task's whole environment, given its submitter's."""
+
+    def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
+        """What `Host.spawn` needs in order to let a command outlast its worker."""
 
     def output(self, task: Task) -> str:
         """The path, less `.out` and `.err`, from which `logs` serves the attempt. Its folder may not exist yet."""
@@ -80,8 +86,10 @@ class Host(Protocol):
         on_exit: Callable[[Exit], None],
         *,
         output: str | None = None,
+        memory_bytes: int | None = None,
         runs_calls: bool = False,
         fds: Mapping[int, int] | None = None,
+        command: tuple[CommandRecord, CommandTerms] | None = None,
     ) -> Process:
         """Start a process, in a scratch folder if there is no directory. `on_exit` is called once, and later.
 
@@ -89,6 +97,9 @@ class Host(Protocol):
         stdout and stderr go to `output` (see `Slot.output`), and its stdin is /dev/null.
         One that `runs_calls` names another output for each call, with `call_process.prints`. The environment's
         `LIMITS_VARIABLE` sets its umask and limits, and isn't passed on.
+
+        The process is killed if it holds more than `memory_bytes`. It is killed when the worker ends too, unless it is
+        a `command`: then a later worker can adopt it, and its guard enforces its time limit.
         """
 
     def fetch(self, commands: Sequence[Command], on_replies: Callable[[list[Any]], None]) -> None:

@@ -2,11 +2,14 @@
 
 from contextlib import suppress
 
-from ...guard.process_tree import descendants
+from .process_tree import descendants
 
 
 def tree_bytes(guard: int, limit_bytes: int) -> int:
-    """Exact only above the limit, as counting shared pages once is slow. Cached files don't count."""
+    """The memory that a guard's descendants hold, less cached files.
+
+    Counting shared pages once is slow, so it is done only if the quick sum is above the limit.
+    """
     pids = descendants(guard)
     resident = sum(_sum_of(f"/proc/{pid}/status", b"RssAnon:", b"RssShmem:") for pid in pids)
     if resident <= limit_bytes:

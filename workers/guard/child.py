@@ -1,0 +1,114 @@
+"""A guard's running child: its limits, and the signals that end it."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from math import inf
+
+from .memory import tree_bytes
+from .messages import ChildSpec, ExitMessage
+from .process_tree import LEFTOVER_GRACE_S, signal_tree
+
+MEASURE_MEMORY_EVERY_S = 0.2
+_KILL_AGAIN_S = 0.05
+
+
+class Child:
+    """The first cause to end it decides its `ending`. A later one can only bring its SIGKILL forward.
+
+    Each `_…_at` is a time on the monotonic clock, or infinity for never.
+    """
+
+    def __init__(self, pid: int, spec: ChildSpec) -> None:
+        self._pid, self._terms, self._memory_limit_bytes = pid, spec["terms"], spec["memory_bytes"]
+        self._started_at = time.monotonic()
+        self._exit: ExitMessage = {"code": None, "seconds": 0, "ending": None, "reason": None}
+        self._measure_at = self._started_at + MEASURE_MEMORY_EVERY_S if self._memory_limit_bytes else inf
+        self._warn_at = self._time_out_at = self._give_up_at = self._kill_at = inf
+        self._was_warned = self._was_terminated = False
+        self._warning = self._terms["warning"] if self._terms else None
+        if self._terms and self._terms["time_s"]:
+            self.limit_time(self._terms["time_s"])
+
+    def limit_time(self, time_s: float) -> None:
+        """Set the time limit. A child that was warned is warned again only if the new time for that is still ahead."""
+        self._time_out_at = self._started_at + time_s
+        if self._warning:
+            warn_at = self._time_out_at - self._warning[1]
+            self._warn_at = inf if self._was_warned and warn_at <= time.monotonic() else warn_at
+
+    def lose_worker(self) -> None:
+        """Begin the wait for a new worker. Only a command has any patience."""
+        now = time.monotonic()
+        least_s, most_s = self._terms["patience_s"] if self._terms else (0, 0)
+        self._give_up_at = min(self._give_up_at, now + min(max(now - self._started_at, least_s), most_s))
+
+    def gain_worker(self) -> None:
+        self._give_up_at = inf
+
+    def stop(self, ending: str, grace_s: float, reason: str | None = None, *, warn: bool = False) -> None:
+        if self._kill_at == inf:
+            self._exit["ending"], self._exit["reason"] = ending, reason
+            if grace_s and not (warn and self._warn()):
+                self._terminate()
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+
+    def next_duty_at(self) -> float:
+        return min(self._measure_at, self._warn_at, self._time_out_at, self._give_up_at, self._kill_at)
+
+    def do_duties(self) -> None:
+        """Do whatever is due."""
+        now = time.monotonic()
+        if now >= self._measure_at and (limit_bytes := self._memory_limit_bytes):
+            if (used_bytes := tree_bytes(os.getpid(), limit_bytes)) > limit_bytes:
+                self._exit.setdefault("memory_bytes", (used_bytes, limit_bytes))
+                self.stop("memory", 0)
+            self._measure_at = time.monotonic() + MEASURE_MEMORY_EVERY_S
+        if now >= self._time_out_at and self._terms:
+            self._time_out_at = inf
+            self.stop("timeout", self._terms["grace_s"])
+        if now >= self._warn_at:
+            self._warn_at = inf
+            if self._kill_at == inf:
+                self._warn()
+        if now >= self._give_up_at:
+            self._give_up_at = inf
+            self.stop("lost", 0, "Its node's worker ended, and no other took its place in time.")
+        if (now := time.monotonic()) >= self._kill_at:
+            signal_tree(self._pid, signal.SIGKILL)
+            self._kill_at = now + _KILL_AGAIN_S  # One may have forked meanwhile.
+
+    def reap(self) -> ExitMessage | None:
+        """Collect the processes that have ended. Returns the child's exit once none of its tree is left."""
+        main_has_just_ended = False
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == self._pid:
+                    code, main_has_just_ended = os.waitstatus_to_exitcode(reaped[1]), True
+                    self._exit["code"] = code if code >= 0 else 128 - code
+        except ChildProcessError:
+            if sys.platform != "linux":
+                signal_tree(self._pid, signal.SIGKILL)
+            self._exit["seconds"] = time.monotonic() - self._started_at
+            return self._exit
+        if main_has_just_ended:
+            self._terminate()
+            if self._kill_at == inf:
+                self._kill_at = time.monotonic() + LEFTOVER_GRACE_S
+        return None
+
+    def _terminate(self) -> None:
+        if not self._was_terminated:
+            self._was_terminated = True
+            signal_tree(self._pid, signal.SIGTERM, signal.SIGCONT)
+
+    def _warn(self) -> bool:
+        """Send the main process its warning signal. Returns False if it has none that this system knows."""
+        if not (self._warning and (number := getattr(signal, f"SIG{self._warning[0]}", None))):
+            return False
+        self._was_warned = True
+        with suppress(PermissionError):
+            os.kill(self._pid, number)
+        return True
