@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import get_args, get_type_hints
+from typing import cast, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError, with_config
 
@@ -116,13 +116,12 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
     elif report.get("rank") not in grant.ranks:
         return []
     indexes = [index for index in dict.fromkeys(report["indexes"]) if (report["workload"], index) in grant.tasks]
-    if report["type"] == "task.started" and report.pop("adopted", False):
+    if report["type"] == "task.started" and report.pop("adopted", False):  # Each start is logged once.
         indexes = [index for index in indexes if grant.tasks[report["workload"], index] == "granted"]
     if not indexes:
         return []
     if report["type"] == "task.started":
-        started: log.TaskStarted = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
-        return [started]
+        return [cast("log.TaskStarted", {**report, "indexes": indexes, "node": node.name})]
     if report["type"] == "task.finished":
         finished: log.TaskFinished = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
         return [finished]

@@ -67,6 +67,9 @@ class Process:
     def call_later(self, delay_s, callback, *details):
         return self.timeline.add(delay_s, Timer(self, callback, details))
 
+    def time(self):
+        return self.timeline.now
+
     def call_soon(self, callback, *details):
         return self.call_later(0, callback, *details)
 

@@ -76,7 +76,7 @@ def test_each_systemd_unit_starts_a_worker_that_exists(unit):
     assert role in cohortq.get_command(None, group).commands
 
 
-@pytest.mark.parametrize("role", ["scheduler", "projector", "rq"])
+@pytest.mark.parametrize("role", ["scheduler", "projector", "node", "rq"])
 def test_each_worker_has_a_unit_that_starts_after_a_local_redis(role):
     lines = re.findall(r"^After=(.*)", (ROOT / "deploy" / f"cohortq-{role}.service").read_text(), re.MULTILINE)
     assert {"redis.service", "redis-server.service", "valkey.service"} <= set(" ".join(lines).split())
