@@ -1,7 +1,6 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from contextvars import ContextVar
 
 _COMPARISONS = 2_000_000  # Of one character with another, which is what finding a similar name costs.
@@ -43,11 +42,11 @@ def suggestion(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-@contextmanager
-def few_suggestions() -> Iterator[None]:
-    """Have all the suggestions in the block share the budget of one."""
-    token = _comparisons_left.set(_COMPARISONS)
-    try:
-        yield
-    finally:
-        _comparisons_left.reset(token)
+class FewSuggestions:
+    """All the suggestions in its `with` block share the budget of one."""
+
+    def __enter__(self) -> None:
+        self._token = _comparisons_left.set(_COMPARISONS)
+
+    def __exit__(self, *_: object) -> None:
+        _comparisons_left.reset(self._token)

@@ -1,6 +1,6 @@
 """The bounds on input. Whatever passes one is refused before it changes any state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -37,49 +37,45 @@ def weight_of(events: Sequence[object]) -> int:
 
     docs/guarantees.md states the weights. Counting stops once the limit of a message is passed.
     """
-    level: list[Any] = [event for event in events if isinstance(event, _CONTAINERS)]
-    weight = 50 * len(events)
-    for event in level:
-        if type(event) is dict and not _WEIGHTY_FIELDS.isdisjoint(event):
-            weight += _extra_weight(event)
-    for _ in range(NESTING + 1):
-        weight += sum([10 + 4 * len(each) if type(each) is dict else 10 + len(each) for each in level])
-        if weight > MESSAGE_WEIGHT or not (level := _containers_in(level)):
+    weight, unweighed = 50 * len(events), list[Any]()
+    for event in events:
+        if isinstance(event, _CONTAINERS):
+            unweighed.append(event)
+        if isinstance(event, dict):
+            for name in _EXTRA_WEIGHTS.keys() & event.keys():
+                weight += _EXTRA_WEIGHTS[name](event[name], event)
+    for outer in unweighed:  # It grows meanwhile.
+        is_object = type(outer) is dict
+        weight += 10 + (4 * len(outer) if is_object else len(outer))
+        if weight > MESSAGE_WEIGHT:
             break
+        for inner in outer.values() if is_object else outer:
+            if type(inner) in _CONTAINERS:
+                unweighed.append(inner)
     return weight
 
 
-def _containers_in(level: list[Any]) -> list[Any]:
-    return [
-        inner
-        for outer in level
-        for inner in (outer.values() if isinstance(outer, dict) else outer)
-        if isinstance(inner, _CONTAINERS)
-    ]
+def _size(value: object) -> int:
+    return len(value) if isinstance(value, _CONTAINERS) else 0
 
 
-_WEIGHTY_FIELDS = frozenset(
-    {"replicas", "array", "indexes", "manifests", "queues", "tolerations", "taints", "selector"}
-)
+def _weight_of_replicas(replicas: object, event: dict[str, object]) -> int:
+    """A number that is written as text or as a float counts as the most that it could be."""
+    count = replicas if isinstance(replicas, int) else BUNDLES * isinstance(replicas, str | float)
+    return max(0, min(count, BUNDLES)) * (4 + _size(event.get("resources")))
 
 
-def _extra_weight(event: dict[str, Any]) -> int:
-    """The weight of the fields that stand for more than their size shows."""
-
-    def size(name: str) -> int:
-        return len(value) if isinstance(value := event.get(name), _CONTAINERS) else 0
-
-    weight = (
-        4 * size("indexes") + 200 * (size("manifests") + size("queues")) + 8 * (size("tolerations") + size("taints"))
-    )
-    if isinstance(selector := event.get("selector"), dict):
-        weight += 100 * sum(len(values) for values in selector.values() if isinstance(values, list))
-    if isinstance(array := event.get("array"), str):
-        weight += 20 * array.count(",")
-    if isinstance(replicas := event.get("replicas"), int | float | str):
-        count = max(0, min(replicas, BUNDLES)) if isinstance(replicas, int) else BUNDLES
-        weight += count * (4 + size("resources"))
-    return weight
+# For each field that stands for more than its size shows, what it adds, given its value and its event.
+_EXTRA_WEIGHTS: dict[str, Callable[[object, dict[str, object]], int]] = {
+    "indexes": lambda indexes, _: 4 * _size(indexes),
+    "tolerations": lambda tolerations, _: 8 * _size(tolerations),
+    "taints": lambda taints, _: 8 * _size(taints),
+    "array": lambda array, _: 20 * array.count(",") if isinstance(array, str) else 0,
+    "selector": lambda selector, _: 100 * sum(map(_size, selector.values())) if isinstance(selector, dict) else 0,
+    "manifests": lambda manifests, _: 200 * _size(manifests),
+    "queues": lambda queues, _: 200 * _size(queues),
+    "replicas": _weight_of_replicas,
+}
 
 
 def into_messages(events: Sequence[object], most_events: int = EVENTS_IN_MESSAGE) -> Iterator[slice]:
@@ -103,5 +99,6 @@ def is_too_deep(event: object) -> bool:
         pass
     level: list[Any] = [[event]]
     for _ in range(NESTING + 1):
-        level = _containers_in(level)
+        values = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [inner for each in values for inner in each if isinstance(inner, _CONTAINERS)]
     return bool(level)

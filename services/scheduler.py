@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from ..events.errors import few_suggestions
+from ..events.errors import FewSuggestions
 from ..events.log import DeadlineReached, Event, Fact
 from ..events.orders import Order, Receipt
 from ..projections.state.cluster import Cluster
@@ -47,7 +47,7 @@ def run_pass(
     pass_ = Pass(cluster, max(now, cluster.now))
     resumes = cluster.paused is not None
     receipts: list[list[Receipt]] = []
-    with few_suggestions():
+    with FewSuggestions():
         for message in messages:
             if may_leave_messages and receipts and not pass_.takes_more_messages:
                 heard_until = None

@@ -189,7 +189,7 @@ def _remove_tasks(
     counted = [index for index in indexes if tasks.pop((workload_id, index)) != "void"]
     if workload := cluster.workloads.get(workload_id):
         workload.granted -= len(indexes)
-        if workload.grants and not (tasks and any(task[0] == workload_id for task in tasks)):
+        if workload.grants and not (tasks and workload.granted and any(task[0] == workload_id for task in tasks)):
             del workload.grants[grant.id]
         if workload.throttle:
             cluster.waiting.line_up(workload)

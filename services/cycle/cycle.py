@@ -25,7 +25,7 @@ def schedule(pass_: Pass) -> None:
     agenda, decider = pass_.agenda, pass_.because_of(pass_.last_fact)
     reservations, skipped_turns = Reservations(pass_.cluster, pass_.now), SkippedTurns(pass_)
     pass_.begin_scheduling()
-    if pass_.has_postponed:
+    if pass_.cluster.doomed or pass_.uncommitted_gangs:
         end_the_doomed(pass_)
         commit_postponed_gangs(decider)
     while not (pass_.doomed or pass_.cluster.doomed):  # Or work that is to end could be admitted.
@@ -36,7 +36,7 @@ def schedule(pass_: Pass) -> None:
             sort_the_woken(pass_)
         if pass_.is_full:
             break
-        if not (pass_.turns or pass_.has_moved_work):  # Waking many shapes must leave a budget for trying them.
+        if agenda.queues and not (pass_.turns or pass_.has_moved_work):  # Waking must leave a budget for trying.
             pass_.renew_budget()
         if agenda.queues and (heads := next_heads(pass_, skipped_turns)):
             _cycle(pass_, reservations, heads)

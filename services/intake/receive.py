@@ -37,9 +37,10 @@ def receive(pass_: Pass, message: Message) -> list[Receipt]:
     if message.fault is not None:
         return [_reject(pass_, message.fault)] * max(1, len(message.events))
     receipts: list[Receipt] = []
-    give_up_at = pass_.work + pass_.intake_work + WORK_OF_MESSAGE
+    meter = pass_.cluster.meter
+    give_up_at = meter.work + pass_.intake_work + WORK_OF_MESSAGE
     for event in message.events:
-        if pass_.work + pass_.intake_work > give_up_at and _may_be_refused_unread(event, message.sender):
+        if meter.work + pass_.intake_work > give_up_at and _may_be_refused_unread(event, message.sender):
             unread = len(message.events) - len(receipts)
             reason = f"Its message has caused all the work that one may, so its last {unread:,} events weren't read."
             refusal = _reject(pass_, f"{reason} Send them again.")

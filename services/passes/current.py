@@ -98,11 +98,6 @@ class Pass:
     def renew_budget(self) -> None:
         self._stage_began = self.cluster.meter.work
 
-    @property
-    def work(self) -> int:
-        """How much this stage has done."""
-        return self.cluster.meter.work - self._stage_began
-
     def has_spent(self, budgets: int = 1) -> bool:
         """Whether its orders have all their bytes, or this stage has done so many times its share of work."""
         work = self.cluster.meter.work - self._stage_began
@@ -110,7 +105,8 @@ class Pass:
 
     @property
     def takes_more_messages(self) -> bool:
-        return self.work + self.intake_work < WORK_IN_STAGE and self.order_bytes_left > 0
+        work = self.cluster.meter.work - self._stage_began
+        return work + self.intake_work < WORK_IN_STAGE and self.order_bytes_left > 0
 
     @property
     def order_bytes_left(self) -> int:

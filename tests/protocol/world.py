@@ -188,6 +188,7 @@ def _virtual_workers(complaints, small_batches):
         if small_batches:  # So that a small cluster meets what large ones do.
             patch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
             patch.setattr("cohortq.services.passes.current.ADMISSIONS_IN_PASS", 2)
+            patch.setattr("cohortq.services.passes.current.WORK_IN_STAGE", 60)
         patch.setenv("COHORTQ_NODE_TIMEOUT", str(NODE_TIMEOUT_S))
         patch.setattr(logger, "handlers", [_Errors(complaints)])
         patch.setattr(logger, "propagate", False)

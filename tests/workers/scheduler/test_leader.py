@@ -146,3 +146,16 @@ def test_time_that_the_leader_spent_paused_or_cut_off_is_nobodys_silence():
     listen(silences, range(100, 109))
     assert listen(silences, range(3700, 3711)) == []
     assert listen(silences, [3711]) == ["quiet", "beating"]
+
+
+def test_an_entry_that_weighs_too_much_is_rejected_whole(fake_link):
+    gangs = [{"type": "workload.submitted", "command": ["true"], "replicas": limits.BUNDLES}] * 30
+    accepted, [rejection] = served(fake_link, {"event": orjson.dumps(gangs)})
+    assert not accepted and "the limit is 1,100,000. Split its events" in rejection
+
+
+def test_a_burst_that_is_too_much_for_one_pass_is_served_in_several(fake_link, monkeypatch):
+    monkeypatch.setattr("cohortq.services.passes.current.WORK_IN_STAGE", 1)
+    assert served(fake_link, *({"event": job(name)} for name in "abc")) == (["a", "b", "c"], [])
+    log = LiveHistory(fake_link).events()
+    assert len({event["pass"] for event in log if event["type"] == "workload.submitted"}) == 3
