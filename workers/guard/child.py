@@ -8,7 +8,7 @@ from contextlib import suppress
 from math import inf
 
 from .memory import tree_bytes
-from .messages import ChildSpec, ExitMessage
+from .messages import ChildSpec, ExitMessage, WaitMessage
 from .process_tree import LEFTOVER_GRACE_S, signal_tree
 
 MEASURE_MEMORY_EVERY_S = 0.2
@@ -47,6 +47,10 @@ class Child:
 
     def gain_worker(self) -> None:
         self._give_up_at = inf
+
+    def patience_left(self) -> WaitMessage:
+        left_s = 0 if self._give_up_at == inf else max(self._give_up_at - time.monotonic(), 0)
+        return {"left_s": left_s, "grace_s": self._terms["grace_s"] if self._terms else 0}
 
     def stop(self, ending: str, grace_s: float, reason: str | None = None, *, warn: bool = False) -> None:
         if self._kill_at == inf:

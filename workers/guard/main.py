@@ -178,6 +178,9 @@ class Guard:
                 child.limit_time(time_s)
             case {"say": "adopt", "protocol": protocol} if protocol == GUARD_PROTOCOL:
                 child.gain_worker()
+            case {"say": "ask"}:
+                with suppress(ConnectionError):
+                    send_json(worker, json.dumps(child.patience_left()).encode())
             case _:
                 worker.close()
                 self.worker = None

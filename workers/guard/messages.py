@@ -72,8 +72,21 @@ class AdoptMessage(TypedDict):
     protocol: int
 
 
+class AskMessage(TypedDict):
+    """Asks a guard that has no worker how long it will wait for one. This doesn't adopt it."""
+
+    say: Literal["ask"]
+
+
+class WaitMessage(TypedDict):
+    """The guard's answer to that."""
+
+    left_s: float  # Of the child's patience. It is 0 for a child that is being killed for want of a worker.
+    grace_s: float
+
+
 class ExitMessage(TypedDict):
-    """The guard's only message: the child and all its descendants have ended."""
+    """The guard's only message to a worker: the child and all its descendants have ended."""
 
     code: int | None
     seconds: float

@@ -17,7 +17,6 @@ from ...events.errors import Refused
 from ...events.reports import Join
 from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier, first_contact
-from ...events.transport.urls import redacted
 from ...events.values.amounts import GPU, MILLI, all_in_units, format_amounts
 from ...services.node.machine import Machine
 from ..access.output import Attempt
@@ -67,7 +66,7 @@ class Worker:
         self._capacity = found | settings.resources
         self._token = token_hex(8)
         self._folder = settings.folder.absolute()
-        self._guard_folders = GuardFolders(self._folder, self._name, f"{redacted(link.url)} {link.keys.cluster}")
+        self._guard_folders = GuardFolders(self._folder, self._name, link)
         self._presence = Presence(link, f"node:{self._name}")
         self._subscribers = ExitStack()
         self._incarnation: Incarnation | None = None

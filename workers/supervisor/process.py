@@ -11,9 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
-from secrets import token_hex
 from typing import Any, Self, TypeVar
-from urllib.parse import quote
 
 import redis
 
@@ -41,6 +39,11 @@ _LOOK_EVERY_S = 1.0
 _START_PATIENCE_S = 300.0  # A large history takes a while to load.
 _LARGEST_LOG_BYTES = 16 << 20
 _END_JOBS_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def workers_url(home: Home, settings: StartSettings) -> str:
+    """The URL by which the supervisor and its workers reach the server."""
+    return f"{home.server_url(listens=bool(settings.host))}?client_name={OWN_CONNECTION}"
 
 
 class Supervisor:
@@ -115,8 +118,8 @@ class Supervisor:
             stack.callback(path.unlink, missing_ok=True)
         self._group = stack.enter_context(start_watchdog()).pid
 
-        url = self._start_server()
-        own_url = f"{url}?client_name={OWN_CONNECTION}"
+        self._start_server()
+        own_url = workers_url(home, self._settings)
         self._link = connect(own_url, home.cluster)
         self._await(self._server_answers)
         if self._settings.node:  # Before the server has loaded its data, as jobs wait only so long to be adopted.
@@ -131,7 +134,7 @@ class Supervisor:
         self._await_events(head, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
         self._await(lambda: is_present(self._link, PROJECTOR))
         self._settings.remember_in(home)
-        write_private(home.url_file, url)
+        write_private(home.url_file, home.server_url(listens=bool(self._settings.host)))
 
     def _server_answers(self) -> bool:
         with suppress(redis.BusyLoadingError):
@@ -171,26 +174,19 @@ class Supervisor:
                 server.keep_running()
         node.stop(signal.SIGUSR1)
 
-    def _start_server(self) -> str:
-        """Start the server, and return its URL."""
+    def _start_server(self) -> None:
         if host := self._settings.host:
             self._settings = replace(self._settings, port=bindable_port(host, self._settings.port))
         home, settings, path = self._home, self._settings, self._home.socket_path()
         options = DURABLE | {"port": settings.port, "unixsocket": path, "unixsocketperm": 600, "loglevel": "warning"}
-        credentials = ""
         if settings.host:
-            if not home.password_file.exists():
-                write_private(home.password_file, token_hex(24))
-            password = home.password_file.read_text().strip()
-            options |= {"bind": settings.host, "requirepass": password}
-            credentials = f":{quote(password, safe='')}@"
+            options |= {"bind": settings.host, "requirepass": home.password()}
         write_private(home.folder / "redis.conf", configuration(options))
         lock = self._stack.enter_context(locked(home.server_lock))
         home.server_log_file.touch(0o600)
         log = self._stack.enter_context(home.server_log_file.open("ab"))
         command = [self._server_program, "redis.conf"]
         self._start_child("server", command, pass_fds=[lock], umask=0o077, stdout=log, stderr=subprocess.STDOUT)
-        return f"unix://{credentials}{quote(str(path))}"
 
     def _start_worker(self, url: str, role: str, *flags: str) -> SupervisedProcess:
         place = {"COHORTQ_URL": url, "COHORTQ_HOME": str(self._home.root), "COHORTQ_CLUSTER": self._home.cluster}

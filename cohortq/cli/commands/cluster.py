@@ -1,12 +1,17 @@
 """`cohortq up` and `down`: the local cluster."""
 
 import os
-from contextlib import ExitStack
+import socket
+import time
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import click
 
 from ...events.errors import Refused
+from ...events.moments import format_time
+from ...events.transport.connection import connect
 from ...events.transport.urls import redacted
+from ...events.values.durations import format_duration
 from ...workers.access.local.home import Home
 from ...workers.access.local.launch import await_supervisors_end, prepare, start_detached, stop_supervisor
 from ...workers.access.local.listening import join_line, parse_listen
@@ -14,8 +19,9 @@ from ...workers.access.local.server import server_program
 from ...workers.access.local.start_settings import StartSettings, reuse_notice
 from ...workers.access.locate import tell_of_other_version
 from ...workers.access.settings import log_to_stderr
+from ...workers.node.kept_commands import KeptCommand, kept_commands
 from ...workers.supervisor.activity import why_not_idle
-from ...workers.supervisor.process import Supervisor
+from ...workers.supervisor.process import Supervisor, workers_url
 from ..options import given_url, url_option
 from ..render.terminal import notice, say
 from ..worker_options import parse_resources
@@ -73,12 +79,22 @@ def down(keep_jobs: bool, force: bool) -> None:
     home = _local_home()
     with home.starting_or_stopping():
         if was_up := bool(home.address()):
-            if not force:
+            if force:
+                notice("Stopping the local cluster. Running jobs get their queue's grace period.")
+            else:
                 _refuse_if_jobs_would_suffer(home, keep_jobs)
             stop_supervisor(home, end_jobs=force)
         else:
             await_supervisors_end(home)
-        notice("The local cluster is down." if was_up else "The local cluster is already down.")
+        news = "The local cluster is down." if was_up else "The local cluster is already down."
+        with _kept_commands(home) as kept:
+            if force:
+                _end(kept)
+            elif kept:
+                news += f" {_running_on(kept)}"
+                if not keep_jobs:
+                    raise Refused(f"{news} `cohortq down --force` stops what runs.")
+    notice(news)
 
 
 def _local_home() -> Home:
@@ -119,8 +135,30 @@ def _refuse_if_jobs_would_suffer(home: Home, keep_jobs: bool) -> None:
     raise Refused(f"{reason} {choices} to stop them, after which they restart at the next `up`.")
 
 
+def _kept_commands(home: Home) -> AbstractContextManager[list[KeptCommand]]:
+    """The commands that the local node has left running. The cluster must be down."""
+    settings = StartSettings.remembered_in(home)
+    if not settings.node:  # A worker of this machine's name is then someone else's to stop.
+        return nullcontext([])
+    return kept_commands(connect(workers_url(home, settings), home.cluster), home.root, socket.gethostname())
+
+
+def _running_on(kept: list[KeptCommand]) -> str:
+    jobs, loss = ("1 job runs", "it is") if len(kept) == 1 else (f"{len(kept):,} jobs run", "the first is")
+    until = min(command.until for command in kept)
+    left = format_duration(max(0, int(until - time.time())))
+    return f"{jobs} on here. Run `cohortq up` by {format_time(until)} (in {left}), or {loss} killed."
+
+
+def _end(kept: list[KeptCommand]) -> None:
+    for command in kept:
+        command.stop()
+    for command in kept:
+        command.await_end()
+
+
 def _announce(home: Home, news: str) -> None:
     notice(news)
     if host := (settings := StartSettings.remembered_in(home)).host:
         notice("To add a machine, run this on it. Whoever has the line can run code on every node.")
-        say(join_line(host, settings.port, home.password_file.read_text().strip(), home.cluster))
+        say(join_line(host, settings.port, home.password(), home.cluster))

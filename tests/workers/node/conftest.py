@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from cohortq.events.transport.connection import connect
 from cohortq.workers.node.processes.guard_folder import GuardFolders
 from cohortq.workers.node.processes.guard_pool import GuardPool
 from tests.harness import eventually
@@ -13,7 +14,7 @@ from tests.harness import eventually
 class Bench:
     def __init__(self, folder):
         self.folder, self.loop = folder, asyncio.new_event_loop()
-        self.folders = GuardFolders(folder / ("too-long-for-a-socket" * 6), "n1", "url")
+        self.folders = GuardFolders(folder / ("too-long-for-a-socket" * 6), "n1", connect("unix:///never-used"))
         self.guards = self.new_pool()
 
     def new_pool(self, history="h"):

@@ -70,6 +70,53 @@ def test_accepted_jobs_survive_down_and_up(cli):
     cli("down")
 
 
+def start_stubborn_job(cli, *flags):
+    """The process of a job that runs until there is a file `finish`. On SIGTERM it writes `asked`, and goes on."""
+    script = (
+        "trap 'touch asked' TERM; echo $$ >> pids; echo began; until test -e finish; do sleep .1; done; echo end"
+    )
+    cli.submit("--name", "stubborn", *flags, "--", "sh", "-c", script)
+    return psutil.Process(int(eventually(lambda: (pids := cli.folder / "pids").exists() and pids.read_text())))
+
+
+def test_a_job_outlasts_a_crash_of_the_node_or_the_supervisor_and_down_with_keep_jobs(cli):
+    cli("up", "--detach")
+    job = start_stubborn_job(cli, "--restarts", "0")
+    incarnation = cli.json("nodes")[0]["incarnation"]
+    child_of(cli, "node").kill()
+    eventually(lambda: cli.json("nodes")[0]["incarnation"] != incarnation)
+
+    workers = supervisor_of(cli).children()
+    supervisor_of(cli).kill()
+    await_end(workers)
+    assert "1 job runs on" in cli.refusal("down")
+    cli("up", "--detach")
+
+    assert "Run `cohortq up` by 20" in cli("down", "--keep-jobs").stderr
+    assert is_running(job.pid) and not home_of(cli).address()
+    (cli.folder / "finish").touch()
+    assert cli("run", "--after", "stubborn", "--", "echo", "hi").stdout == "hi\n"
+    assert cli("logs", "stubborn").stdout == "began\nend\n"
+    assert not (cli.folder / "asked").exists()
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["up", "kept"])
+def test_down_with_force_waits_while_a_job_uses_its_grace(cli, kept):
+    cli("up", "--detach")
+    job = start_stubborn_job(cli, "--lost-after", "5m")
+    if kept:
+        cli("down", "--keep-jobs")
+    down = cli.start("down", "--force")
+    eventually((cli.folder / "asked").exists)
+    assert down.poll() is None and is_running(job.pid)
+    (cli.folder / "finish").touch()
+    assert down.wait(PATIENCE_S) == 0 and not is_running(job.pid)
+
+    cli("up", "--detach")
+    cli("wait", "stubborn")
+    assert cli.json("show", "stubborn")["attempts"] == 2
+
+
 def test_the_cluster_remembers_how_it_was_started_until_it_is_told_to_forget(cli):
     flags = "--listen", "127.0.0.1:0", "--resources", "cpu=1,licence=3"
     join_line = cli("up", "--detach", *flags, env={"COHORTQ_NODE_TIMEOUT": "1m"}).stdout
@@ -143,11 +190,10 @@ def test_crashed_children_restart_and_none_outlives_a_killed_supervisor(cli):
         if child.name() != "sh":
             child.kill()
     eventually(lambda: cli("status", check=False).returncode == 0)
-    job = start_sleeper(cli)
+    assert cli("run", "--", "echo", "hi").stdout == "hi\n"
     family = family_of(cli)
     family[0].kill()
     await_end(family)
-    assert cli("run", "--after", job, "--", "echo", "hi").stdout == "hi\n"
 
 
 def test_up_in_the_foreground_is_private_whatever_its_path_and_ends_on_ctrl_c(cli):

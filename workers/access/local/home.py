@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
+from urllib.parse import quote
 
 from ....events.errors import Refused
 from ....events.transport.keys import Keys
@@ -108,6 +109,17 @@ class Home:
     def mark_used(self) -> None:
         """Put off an idle cluster's stop, as a command is about to use it."""
         self.used_mark.touch(0o600)
+
+    def server_url(self, *, listens: bool) -> str:
+        """The URL of the server's socket. One that also listens for other machines has a password."""
+        credentials = f":{quote(self.password(), safe='')}@" if listens else ""
+        return f"unix://{credentials}{quote(str(self.socket_path()))}"
+
+    def password(self) -> str:
+        """The server's password, which is made when it is first needed."""
+        if not self.password_file.exists():
+            write_private(self.password_file, os.urandom(24).hex())
+        return self.password_file.read_text().strip()
 
     def socket_path(self) -> Path:
         """The server's socket: in the cluster's folder, or in a private one under /tmp if that path is too long."""

@@ -25,6 +25,8 @@ from secrets import token_hex
 import psutil
 
 from ....events.errors import Refused
+from ....events.transport.connection import Link
+from ....events.transport.urls import redacted
 from ...guard.journal import JOURNAL_SUFFIX
 from ...guard.messages import GUARD_PROTOCOL
 
@@ -38,11 +40,11 @@ def name_is_taken(node: str) -> Refused:
 
 
 class GuardFolders:
-    """All of one node's folders of guards. `cluster` tells clusters apart before any is reached, as a URL does."""
+    """All of one node's folders of guards. The link's URL and name tell clusters apart before any is reached."""
 
-    def __init__(self, folder: Path, node: str, cluster: str) -> None:
+    def __init__(self, folder: Path, node: str, link: Link) -> None:
         self._node, self._root = node, folder / "guards" / _digest(node)
-        self._link = self._root / f"cluster-{_digest(cluster)}"
+        self._link = self._root / ("cluster-" + _digest(f"{redacted(link.url)} {link.keys.cluster}"))
 
     def last_history(self) -> str | None:
         with suppress(OSError):
