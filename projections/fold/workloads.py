@@ -4,7 +4,7 @@ import orjson
 
 from ...events import log
 from ...events.values.amounts import GPU
-from ..state.cluster import ENDED_KEPT, Cluster, Doom, Ended, Pause
+from ..state.cluster import ENDED_KEPT, Cluster, Ended, Pause, PendingEnding
 from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.workloads import AttemptCounts, Workload
@@ -88,7 +88,9 @@ def pass_paused(cluster: Cluster, event: log.PassPaused) -> None:
     to_try = tuple(event["workloads"]), tuple(event["queues"]), tuple(event["nodes"])
     cluster.paused = Pause(cluster.seq, *to_try, event.get("all_woken", False), tuple(event.get("gangs", ())))
     for each in event.get("endings", ()):
-        cluster.doomed.update(dict.fromkeys(each["workloads"], Doom(each["outcome"], each["reason"], each["cause"])))
+        cluster.pending_endings.update(
+            dict.fromkeys(each["workloads"], PendingEnding(each["outcome"], each["reason"], each["cause"]))
+        )
 
 
 def take_waiting(workload: Workload, indexes: list[int]) -> None:
@@ -147,8 +149,8 @@ def _void(workload: Workload, indexes: set[int] | None) -> None:
 def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
     workload = cluster.workloads.pop(event["workload"])
     workload_id, shape = workload.id, workload.shape
-    if cluster.doomed:
-        cluster.doomed.pop(workload_id, None)
+    if cluster.pending_endings:
+        cluster.pending_endings.pop(workload_id, None)
     if workload.turn:
         cluster.waiting.line_up(workload, leave=True)
     shape.waiting_tasks -= workload.waiting_tasks

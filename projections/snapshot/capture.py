@@ -36,8 +36,9 @@ def capture(cluster: Cluster) -> schema.Tables:
             for grant_id, task in node.lost_tasks.items()
         ),
         order=[_order(cluster, shape_rows)],
-        doomed=(
-            schema.StoredDoom(each, doom.outcome, doom.reason, doom.cause) for each, doom in cluster.doomed.items()
+        pending_endings=(
+            schema.StoredPendingEnding(each, ending.outcome, ending.reason, ending.cause)
+            for each, ending in cluster.pending_endings.items()
         ),
     )
 

@@ -12,7 +12,7 @@ from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
 from ..fold.workloads import add_workload
 from ..state.calendar import Window
-from ..state.cluster import Cluster, Doom, Ended, Pause
+from ..state.cluster import Cluster, Ended, Pause, PendingEnding
 from ..state.node_index import Nodes
 from ..state.nodes import LostTask, Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
@@ -63,7 +63,9 @@ def _cluster(tables: schema.Tables) -> Cluster:
     for pause in tables.pause:
         to_try = tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes)
         cluster.paused = Pause(pause.seq, *to_try, pause.all_woken, tuple(pause.gangs))
-    cluster.doomed.update((each.workload, Doom(each.outcome, each.reason, each.cause)) for each in tables.doomed)
+    cluster.pending_endings.update(
+        (each.workload, PendingEnding(each.outcome, each.reason, each.cause)) for each in tables.pending_endings
+    )
     return cluster
 
 

@@ -45,7 +45,7 @@ class StoredPause(NamedTuple):
     gangs: Sequence[GrantId] = ()
 
 
-class StoredDoom(NamedTuple):
+class StoredPendingEnding(NamedTuple):
     """A workload that is to end, and that no pass has got to."""
 
     workload: WorkloadId
@@ -225,5 +225,5 @@ class Tables(NamedTuple):
     grants: Iterable[StoredGrant]
     placements: Iterable[StoredPlacement]
     order: Iterable[StoredOrder]  # One row.
-    doomed: Iterable[StoredDoom] = ()
+    pending_endings: Iterable[StoredPendingEnding] = ()
     lost_tasks: Iterable[StoredLostTask] = ()

@@ -39,7 +39,7 @@ class Pause(NamedTuple):
     gangs: tuple[GrantId, ...]
 
 
-class Doom(NamedTuple):
+class PendingEnding(NamedTuple):
     """How a workload is to end, once a pass gets to it."""
 
     outcome: Outcome
@@ -54,7 +54,8 @@ class Cluster:
         self.rules = 0  # The version of the rules that the current term decides by.
         self.node_timeout_s = DEFAULT_NODE_TIMEOUT_S  # The current term's.
         self.paused: Pause | None = None
-        self.doomed: OrderedDict[WorkloadId, Doom] = OrderedDict()  # No cycle runs until these have ended.
+        # What passes had no budget left to end. No cycle runs until these have ended.
+        self.pending_endings: OrderedDict[WorkloadId, PendingEnding] = OrderedDict()
         self.nodes = Nodes()
         self.quotas = QuotaBook()
         self.workloads: dict[WorkloadId, Workload] = {}  # Those that haven't ended.

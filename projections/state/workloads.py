@@ -45,9 +45,8 @@ class Queue(Member):
     reserver: Shape | None = None  # In Backfill, the blocked shape that others may pass but not delay.
     grants: dict[GrantId, Grant] = field(default_factory=dict)  # Not the stopped ones,
     exiting: int = 0  # of which this many are still exiting.
-    by_priority: dict[int, dict[GrantId, Grant]] | None = (
-        None  # An index of `grants`, kept once preemption has read it.
-    )
+    # An index of `grants`, kept once preemption has read it.
+    by_priority: dict[int, dict[GrantId, Grant]] | None = None
 
     def add_grant(self, grant: Grant) -> None:
         self.grants[grant.id] = grant

@@ -7,7 +7,7 @@ from ...projections.state.parked import Parking
 from ..admission.assess import Blocked, Fits
 from ..admission.backfill import Reservations
 from ..admission.hypothetical import Hypothesis
-from ..lifecycle.endings import end_the_doomed, postponed_endings, stop
+from ..lifecycle.endings import carry_out_pending_endings, postponed_endings, stop
 from ..lifecycle.groups import replace_lost_bundles
 from ..lifecycle.launch import admit, commit_postponed_gangs, launch_those_that_waited
 from ..lifecycle.leases import extend_leases
@@ -25,10 +25,10 @@ def schedule(pass_: Pass) -> None:
     agenda, decider = pass_.agenda, pass_.because_of(pass_.last_fact)
     reservations, skipped_turns = Reservations(pass_.cluster, pass_.now), SkippedTurns(pass_)
     pass_.begin_scheduling()
-    if pass_.cluster.doomed or pass_.uncommitted_gangs:
-        end_the_doomed(pass_)
+    if pass_.cluster.pending_endings or pass_.uncommitted_gangs:
+        carry_out_pending_endings(pass_)
         commit_postponed_gangs(decider)
-    while not (pass_.doomed or pass_.cluster.doomed):  # Or work that is to end could be admitted.
+    while not (pass_.pending_endings or pass_.cluster.pending_endings):  # Or work that is to end could be admitted.
         if pass_.triggers or agenda.unoffered:
             replace_lost_bundles(pass_)
             wake_parked(pass_)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...events import log
 from ...events.ids import WorkloadId
-from ...projections.state.cluster import Cluster, Doom
+from ...projections.state.cluster import Cluster, PendingEnding
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider, Pass
@@ -166,15 +166,15 @@ def end_workload(
 ) -> None:
     """End a workload. The work in a group ends before it, and unless it succeeded, its dependants fail after it.
 
-    What the pass has no budget left for is doomed instead, and the next passes end that before they do anything else.
+    What the pass has no budget left for is postponed, and the next passes end that before they do anything else.
     """
     pass_, workloads = decider.pass_, decider.cluster.workloads
-    failing: deque[tuple[WorkloadId, Doom]] = deque()
+    failing: deque[tuple[WorkloadId, PendingEnding]] = deque()
     while True:
         if workload.members:
             end_workloads(decider, workload.members, "failed", f"Its group {workload.label} was removed.")
         if workload.members:
-            pass_.doomed.setdefault(workload.id, Doom(outcome, reason, decider.cause))
+            pass_.pending_endings.setdefault(workload.id, PendingEnding(outcome, reason, decider.cause))
         elif workload.id in workloads:
             _end_one(decider, workload, outcome, exit_code, reason)
             if workload.dependants:
@@ -184,56 +184,69 @@ def end_workload(
         if not failing:
             return
         if pass_.has_spent():
-            _doom(pass_, failing)
+            _postpone(pass_, failing)
             return
         workload_id, (outcome, reason, _) = failing.popleft()
         workload, exit_code = workloads[workload_id], None
 
 
-def _release_dependants(decider: Decider, ended: Workload, outcome: log.Outcome) -> Iterable[tuple[WorkloadId, Doom]]:
+def _release_dependants(
+    decider: Decider, ended: Workload, outcome: log.Outcome
+) -> Iterable[tuple[WorkloadId, PendingEnding]]:
     """Wake the dependants of a workload that succeeded. Those of any other are returned, as they must fail."""
     cluster, dependants = decider.cluster, ended.dependants or {}
     cluster.meter.work += len(dependants) // 4
     if outcome != "succeeded":
-        return zip(dependants, repeat(Doom("failed", dependency_failure(ended.label, outcome), decider.cause)))
+        return zip(dependants, repeat(PendingEnding("failed", dependency_failure(ended.label, outcome), decider.cause)))
     for dependant in filter(None, map(cluster.workloads.get, dependants)):
         decider.wake(dependant.shape)
     return ()
 
 
 def end_workloads(decider: Decider, workload_ids: Iterable[WorkloadId], outcome: log.Outcome, reason: str) -> None:
-    """End any number of workloads for one reason, and doom those that the pass has no budget left for."""
+    """End any number of workloads for one reason, and postpone those that the pass has no budget left for."""
     pass_, rest = decider.pass_, iter(list(workload_ids))
     for workload_id in rest:
         if pass_.has_spent():
-            _doom(pass_, zip(chain([workload_id], rest), repeat(Doom(outcome, reason, decider.cause))))
+            _postpone(pass_, zip(chain([workload_id], rest), repeat(PendingEnding(outcome, reason, decider.cause))))
             return
         if workload := decider.cluster.workloads.get(workload_id):
             end_workload(decider, workload, outcome, None, reason)
 
 
-def _doom(pass_: Pass, dooms: Iterable[tuple[WorkloadId, Doom]]) -> None:
-    known = pass_.cluster.doomed
-    for workload_id, doom in dooms:
+def _postpone(pass_: Pass, endings: Iterable[tuple[WorkloadId, PendingEnding]]) -> None:
+    known = pass_.cluster.pending_endings
+    for workload_id, ending in endings:
         if workload_id not in known:
-            pass_.doomed.setdefault(workload_id, doom)
+            pass_.pending_endings.setdefault(workload_id, ending)
 
 
-def end_the_doomed(pass_: Pass) -> None:
+def carry_out_pending_endings(pass_: Pass) -> None:
     """End what earlier passes had to leave, as far as the budget goes."""
     cluster = pass_.cluster
-    while cluster.doomed and not pass_.has_spent():
-        workload_id, doom = next(iter(cluster.doomed.items()))
-        end_workload(pass_.because_of(doom.cause), cluster.workloads[workload_id], doom.outcome, None, doom.reason)
+    while cluster.pending_endings and not pass_.has_spent():
+        workload_id, ending = next(iter(cluster.pending_endings.items()))
+        end_workload(
+            pass_.because_of(ending.cause), cluster.workloads[workload_id], ending.outcome, None, ending.reason
+        )
 
 
 def postponed_endings(pass_: Pass) -> list[log.PostponedEndings]:
-    """What this pass has doomed, as its pause logs it."""
+    """What this pass has postponed, as its pause logs it."""
     cluster = pass_.cluster
-    new = (each for each in pass_.doomed.items() if each[0] in cluster.workloads and each[0] not in cluster.doomed)
+    new = (
+        each
+        for each in pass_.pending_endings.items()
+        if each[0] in cluster.workloads and each[0] not in cluster.pending_endings
+    )
     return [
-        {"workloads": [each for each, _ in alike], "outcome": doom.outcome, "reason": doom.reason, "cause": doom.cause}
-        for doom, alike in groupby(new, itemgetter(1))
+        {
+            "workloads": [each for each, _ in alike],
+            "outcome": ending.outcome,
+            "reason": ending.reason,
+            "cause": ending.cause,
+        }
+        for ending, alike in groupby(new, itemgetter(1))
     ]
 
 

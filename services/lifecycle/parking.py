@@ -39,6 +39,6 @@ def fail_waiting(decider: Decider, shape: Shape, reason: str) -> None:
             end_tasks(decider, workload, indexes, "failed", None, reason)
         else:
             end_workload(decider, workload, "failed", None, reason)
-        if decider.pass_.is_full or workload.id in decider.pass_.doomed:
+        if decider.pass_.is_full or workload.id in decider.pass_.pending_endings:
             decider.wake(shape)
             return

@@ -56,7 +56,7 @@ def _welcome(decider: Decider, node: Node, lost_tasks: dict[GrantId, LostTask]) 
 def _can_reinstate(cluster: Cluster, node: Node, task: LostTask) -> bool:
     """Whether a task has only waited since it was lost, and its quota and room are still free."""
     workload = cluster.workloads.get(task.workload)
-    if workload is None or workload.id in cluster.doomed or workload.is_throttled:
+    if workload is None or workload.id in cluster.pending_endings or workload.is_throttled:
         return False
     if not workload.unstarted.holds(task.number) or workload.attempts_of(task.number).attempts != task.attempt:
         return False

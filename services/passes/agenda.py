@@ -41,9 +41,8 @@ class Agenda:
         self.room: dict[Node, int] = {}  # The nodes on which this pass has freed some.
         self.unoffered: Iterator[Tree] | None = None  # The trees that haven't been offered that room yet.
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
-        self.tried_up_to: dict[
-            Queue, QueuePosition | tuple[()]
-        ] = {}  # How far its line has had turns since quota was freed.
+        # How far each queue's line has had turns since quota was freed.
+        self.tried_up_to: dict[Queue, QueuePosition | tuple[()]] = {}
         self._infeasible_awake: dict[Queue, list[tuple[QueuePosition, int, Shape]]] = {}
         self._pushes = count()
         self._latest_push: dict[Shape, int] = {}  # Earlier entries of a shape in a heap are dropped.

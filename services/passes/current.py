@@ -7,7 +7,7 @@ from ...events.ids import GrantId, WorkloadId
 from ...events.log import Decision, Event, Fact, workload_of
 from ...events.orders import Order, StartOrder
 from ...projections.fold import apply
-from ...projections.state.cluster import Cluster, Doom, Pause
+from ...projections.state.cluster import Cluster, Pause, PendingEnding
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant, Shape
 from .agenda import Agenda
@@ -58,9 +58,9 @@ class Pass:
         self.intake_work = 0  # Of checking events. Replay doesn't do that, so no decision may depend on it.
 
         # What it has had to leave to the next pass, apart from its agenda.
-        self.doomed: dict[WorkloadId, Doom] = {}
+        self.pending_endings: dict[WorkloadId, PendingEnding] = {}
         self.uncommitted_gangs: list[GrantId] = []
-        self.has_unlaunched = False  # Whether held grants that fit are still held.
+        self.has_unlaunched = False  # Whether grants that waited for exits now fit, and are yet to be launched.
 
         self.warnings: dict[Shape, str | None] = {}  # Why each submitted shape could never run, worked out once.
         self._first_seq = cluster.seq + 1
@@ -114,7 +114,9 @@ class Pass:
 
     @property
     def has_postponed(self) -> bool:
-        return bool(self.doomed or self.cluster.doomed or self.uncommitted_gangs or self.has_unlaunched)
+        return bool(
+            self.pending_endings or self.cluster.pending_endings or self.uncommitted_gangs or self.has_unlaunched
+        )
 
     @property
     def is_full(self) -> bool:

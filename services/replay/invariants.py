@@ -78,7 +78,7 @@ def _tasks(cluster: Cluster) -> Iterator[str]:
             yield f"Task {index} of job {workload_id} is granted, and also waits, has ended or has another grant."
     running = Counter(workload_id for workload_id, _ in granted)
     for workload in cluster.workloads.values():
-        is_over = not workload.unfinished and workload.id not in cluster.doomed
+        is_over = not workload.unfinished and workload.id not in cluster.pending_endings
         if is_over or workload.unfinished != sum(map(len, workload.unstarted)) + running[workload.id]:
             yield f"Job {workload.id} counts {workload.unfinished} unfinished tasks, which isn't what waits and runs."
         if workload.startable and workload.shape.parking is None and not cluster.paused:
