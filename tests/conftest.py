@@ -1,6 +1,7 @@
 """Fixtures for all tests. What they return is in `harness.py`."""
 
 import os
+import signal
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +15,8 @@ from tests.harness import Cli, LiveCluster, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None)
 settings.load_profile("seeded")
+# A shell's background job ignores SIGINT, and so would every process to which a test sends Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
