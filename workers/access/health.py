@@ -79,7 +79,7 @@ def is_redis_full(link: Link) -> bool:
     """Whether it is at its `maxmemory`, or so near that large writes fail. False if this user may not ask."""
     with suppress(NoPermissionError):
         memory: Any = link.redis.info("memory")
-        return bool(0 < _NEARLY_FULL * memory["maxmemory"] <= memory["used_memory"])
+        return bool(0 < _NEARLY_FULL * memory.get("maxmemory", 0) <= memory["used_memory"])
     return False
 
 
