@@ -72,9 +72,7 @@ def test_accepted_jobs_survive_down_and_up(cli):
 
 def start_stubborn_job(cli, *flags):
     """The process of a job that runs until there is a file `finish`. On SIGTERM it writes `asked`, and goes on."""
-    script = (
-        "trap 'touch asked' TERM; echo $$ >> pids; echo began; until test -e finish; do sleep .1; done; echo end"
-    )
+    script = "trap 'touch asked' TERM; echo $$ >> pids; echo began; until test -e finish; do sleep .1; done; echo end"
     cli.submit("--name", "stubborn", *flags, "--", "sh", "-c", script)
     return psutil.Process(int(eventually(lambda: (pids := cli.folder / "pids").exists() and pids.read_text())))
 
