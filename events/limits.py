@@ -62,7 +62,8 @@ def _size(value: object) -> int:
 def _weight_of_replicas(replicas: object, event: dict[str, object]) -> int:
     """A number that is written as text or as a float counts as the most that it could be."""
     count = replicas if isinstance(replicas, int) else BUNDLES * isinstance(replicas, str | float)
-    return max(0, min(count, BUNDLES)) * (4 + _size(event.get("resources")))
+    names = resources if isinstance(resources := event.get("resources"), dict) else ()
+    return max(0, min(count, BUNDLES)) * (4 + sum(1 + len(name) // 8 for name in names))
 
 
 # For each field that stands for more than its size shows, what it adds, given its value and its event.

@@ -33,12 +33,12 @@ def run_pass(
     *,
     heard_until: float | None = None,
     facts: Iterable[Fact] = (),
-    may_leave_messages: bool = False,
+    bounded_intake: bool = False,
 ) -> Outputs:
     """Take in what has happened, decide all that follows, and fold it into `cluster`. The inputs go in this order:
 
-    1. `messages`, from the inbox. With `may_leave_messages`, it takes no more once its budget is spent, and then looks
-       at no deadline. Those that it took are those that have receipts.
+    1. `messages`, from the inbox. With `bounded_intake`, which the leader asks for, it takes no more once its budget is
+       spent, and then looks at no deadline. The messages that it took are those that have receipts.
     2. The deadlines up to `heard_until`, the time before which nothing is left unread in the inbox. So a report that
        was sent in time counts, however late it is read. With None, no deadline is looked at.
     3. `facts` that need no checking, as they are the scheduler's own or come from a log. Each is taken from the
@@ -49,10 +49,10 @@ def run_pass(
     receipts: list[list[Receipt]] = []
     with FewSuggestions():
         for message in messages:
-            if may_leave_messages and receipts and not pass_.takes_more_messages:
+            if bounded_intake and receipts and not pass_.takes_more_messages:
                 heard_until = None
                 break
-            receipts.append(receive(pass_, message))
+            receipts.append(receive(pass_, message, bounded_intake))
     if heard_until is not None:
         # A decision needs a fact for its cause, so a pass that only goes on from a pause logs this one too.
         has_deadline = cluster.deadlines and cluster.deadlines.first_key()[0] <= heard_until

@@ -1,6 +1,7 @@
 """The inbox: each event is validated, checked against the cluster, and logged as a fact or as a rejection."""
 
 from collections.abc import Collection, Mapping, Sequence
+from math import inf
 from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -32,13 +33,16 @@ class Message(NamedTuple):
     fault: str | None = None  # Why it is rejected whole, if it is.
 
 
-def receive(pass_: Pass, message: Message) -> list[Receipt]:
-    """Log each event of a message as a fact or as a rejection, and say which. A bad event harms no other."""
+def receive(pass_: Pass, message: Message, bounded: bool) -> list[Receipt]:
+    """Log each event of a message as a fact or as a rejection, and say which. A bad event harms no other.
+
+    If `bounded`, the rest of a message that has caused too much work is refused, for its sender to send again.
+    """
     if message.fault is not None:
         return [_reject(pass_, message.fault)] * max(1, len(message.events))
     receipts: list[Receipt] = []
     meter = pass_.cluster.meter
-    give_up_at = meter.work + pass_.intake_work + WORK_OF_MESSAGE
+    give_up_at = meter.work + pass_.intake_work + WORK_OF_MESSAGE if bounded else inf
     for event in message.events:
         if meter.work + pass_.intake_work > give_up_at and _may_be_refused_unread(event, message.sender):
             unread = len(message.events) - len(receipts)

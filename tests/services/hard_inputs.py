@@ -62,7 +62,7 @@ class Trial:
     def _pass(self, messages=(), facts=()):
         self.now += 0.001
         outputs, cost = self._measure(
-            lambda: run_pass(self.cluster, self.now, messages, heard_until=self.now, facts=facts)
+            lambda: run_pass(self.cluster, self.now, messages, heard_until=self.now, facts=facts, bounded_intake=True)
         )
         self.costs.append(cost)
         self.commit_bytes.append(len(orjson.dumps([outputs.events, outputs.orders, outputs.mail])))
@@ -408,6 +408,8 @@ def full_messages(trial):
     trial.accept([job(name=f"job-{number}") for number in range(trial.count(limits.EVENTS_IN_MESSAGE))])
     trial.accept([job(env={f"NAME_{number}": "value" for number in range(100)})] * trial.count(2300))
     trial.accept([job(replicas=trial.count(limits.BUNDLES), time=60 + number) for number in range(26)])
+    long_names = {f"{number}{'x' * 250}": 1 for number in range(limits.RESOURCES_IN_BUNDLE)}
+    trial.accept([job(replicas=trial.count(500), resources=long_names)])
     trial.accept([job(bundles=[{"cpu": 1, "memory": "1G"}] * trial.count(limits.BUNDLES))] * 6)
     trial.accept([job(command=["echo", "{}"], each=[str(number) for number in range(trial.count(1_000_000))])])
     trial.accept([job(after=[f"job-{number}" for number in range(trial.count(limits.DEPENDENCIES))])] * 100)

@@ -6,9 +6,13 @@ import orjson
 import pytest
 
 from cohortq.events import limits
+from cohortq.events.codec import Position
+from cohortq.projections import snapshot
 from cohortq.projections.state.cluster import Cluster
+from cohortq.services.intake.receive import Message
 from cohortq.services.replay.invariants import violations
 from cohortq.services.replay.verify import verify
+from cohortq.services.scheduler import run_pass
 from tests.services import hard_inputs
 from tests.services.hard_inputs import HARD_INPUTS, Trial, cancel, job
 from tests.services.stories import Story
@@ -64,7 +68,7 @@ def counting_lines(run):
 
 @pytest.mark.usefixtures("_small_budgets")
 @pytest.mark.parametrize("name", HARD_INPUTS)
-def test_each_pass_is_bounded_and_replay_pauses_at_the_same_points(name):
+def test_each_pass_is_bounded_and_replay_pauses_at_the_same_points_also_from_a_snapshot(name):
     trial = Trial(counting_lines, SIZE)
     trial.log = []
     HARD_INPUTS[name](trial)
@@ -72,7 +76,11 @@ def test_each_pass_is_bounded_and_replay_pauses_at_the_same_points(name):
     assert max(trial.commit_bytes) < MOST_BYTES + trial.largest_message_bytes
     assert list(violations(trial.cluster)) == []
     logged = [event | {"crc": ""} for event in orjson.loads(orjson.dumps(trial.log))]
-    assert verify(Cluster(), logged).difference is None
+    pauses = [event["seq"] for event in logged if event["type"] == "pass.paused"] or [0]
+    state, seq = Cluster(), pauses[len(pauses) * 3 // 4]
+    assert verify(state, logged[:seq]).difference is None
+    restored = snapshot.load(snapshot.dump(state, Position(seq, 0))).cluster
+    assert verify(restored, logged[seq:]).difference is None
 
 
 def test_a_shape_with_too_few_victims_costs_the_end_of_a_job_only_a_glance():
@@ -115,9 +123,10 @@ def test_what_no_pass_could_start_is_refused(fields, refusal):
 def test_the_rest_of_a_message_that_causes_too_much_work_is_refused_to_be_sent_again():
     story = Story({"q": {}})
     story.send([job(queue="q", time=60 + number) for number in range(300)])
-    story.send([{"type": "quotas.applied", "queues": {"q": {"quota": {"cpu": cpus}}}} for cpus in range(1, 6)])
-    assert [receipt.get("unread", False) for receipt in story.receipts] == [False, False, True, True, True]
-    assert "Send them again" in story.receipt["error"]
+    changes = [{"type": "quotas.applied", "queues": {"q": {"quota": {"cpu": cpus}}}} for cpus in range(1, 6)]
+    [receipts] = run_pass(story.cluster, 0, [Message("", changes)], bounded_intake=True).receipts
+    assert [receipt.get("unread", False) for receipt in receipts] == [False, False, True, True, True]
+    assert "Send them again" in receipts[-1]["error"]
 
 
 @pytest.mark.usefixtures("_small_budgets")

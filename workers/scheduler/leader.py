@@ -137,7 +137,7 @@ class Leader:
     ) -> tuple[Commit, int]:
         cluster = self.cluster
         messages = [entry.message for entry in burst]
-        outputs = run_pass(cluster, now, messages, heard_until=heard_until, facts=facts, may_leave_messages=True)
+        outputs = run_pass(cluster, now, messages, heard_until=heard_until, facts=facts, bounded_intake=True)
         burst = burst[: len(outputs.receipts)]
 
         commit = Commit(self.term, self.position, outputs.events, burst[-1].id if burst else b"0-0")
