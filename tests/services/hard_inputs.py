@@ -9,7 +9,7 @@ import random
 import orjson
 
 from cohortq.events import limits
-from cohortq.events.orders import CLIENT_SENDER, NODE_SENDER
+from cohortq.events.orders import CLIENT_SENDER, NODE_PROTOCOL, NODE_SENDER
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services.intake.receive import Message
 from cohortq.services.scheduler import run_pass
@@ -79,7 +79,7 @@ class Trial:
                 "node": name,
                 "resources": resources() if callable(resources) else resources,
             }
-            self.accept([joined | more], sender=NODE_SENDER + name)
+            self.accept([joined | more | {"protocol": NODE_PROTOCOL}], sender=NODE_SENDER + name)
 
     def lose(self, nodes):
         self._pass(facts=[{"type": "node.lost", "node": node, "reason": "it was silent"} for node in nodes])

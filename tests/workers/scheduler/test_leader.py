@@ -83,8 +83,8 @@ def test_an_entry_past_the_size_limit_is_rejected(fake_link, monkeypatch):
 
 
 def test_an_entry_that_the_core_fails_on_is_rejected_and_leaves_no_trace(fake_link, monkeypatch):
-    def failing_late(pass_, message, receive=scheduler.receive):
-        receipts = receive(pass_, message)
+    def failing_late(pass_, message, bounded, receive=scheduler.receive):
+        receipts = receive(pass_, message, bounded)
         if message.events[0]["name"] == "poison" and not message.fault:
             raise KeyError("a bug")
         return receipts
