@@ -24,7 +24,7 @@ class Child:
     def __init__(self, pid: int, spec: ChildSpec) -> None:
         self._pid, self._terms, self._memory_limit_bytes = pid, spec["terms"], spec["memory_bytes"]
         self._started_at = time.monotonic()
-        self._exit: ExitMessage = {"code": None, "seconds": 0, "ending": None, "reason": None}
+        self._exit: ExitMessage = {"code": None, "seconds": 0, "ending": None, "reason": None, "memory_bytes": []}
         self._measure_at = self._started_at + MEASURE_MEMORY_EVERY_S if self._memory_limit_bytes else inf
         self._warn_at = self._time_out_at = self._give_up_at = self._kill_at = inf
         self._was_warned = self._was_terminated = False
@@ -67,7 +67,7 @@ class Child:
         now = time.monotonic()
         if now >= self._measure_at and (limit_bytes := self._memory_limit_bytes):
             if (used_bytes := tree_bytes(os.getpid(), limit_bytes)) > limit_bytes:
-                self._exit.setdefault("memory_bytes", (used_bytes, limit_bytes))
+                self._exit["memory_bytes"] = [used_bytes, limit_bytes]
                 self.stop("memory", 0)
             self._measure_at = time.monotonic() + MEASURE_MEMORY_EVERY_S
         if now >= self._time_out_at and self._terms:

@@ -5,7 +5,6 @@ which closes however the worker ends. The guard then kills its child's whole tre
 runs on for its patience, and meanwhile a new worker can adopt the guard through its named socket.
 """
 
-import json
 import os
 import select
 import signal
@@ -17,7 +16,7 @@ from math import inf
 from .child import Child
 from .diagnosis import crlf_problem
 from .journal import append_line, open_journal
-from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, receive_message, send_json
+from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, encode_exit, receive_message, send_json
 from .output import Output
 from .process_tree import adopt_orphans
 from .shared_output import SharedOutput
@@ -88,10 +87,10 @@ class Guard:
                     os.close(fd)
         except Unstartable as error:
             reason = f"Node {self.node} can't {error.args[1]}"
-            exit = {"code": error.args[0], "seconds": 0, "ending": "unstartable", "reason": reason}
+            exit = {"code": error.args[0], "seconds": 0, "ending": "unstartable", "reason": reason, "memory_bytes": []}
         except OSError as error:
             reason = f"Node {self.node} can't start a job: {error}."
-            exit = {"code": None, "seconds": 0, "ending": "node_fault", "reason": reason}
+            exit = {"code": None, "seconds": 0, "ending": "node_fault", "reason": reason, "memory_bytes": []}
         else:
             exit = self.watch(Child(pid, spec), output)
             # With `#!/usr/bin/env python` and CRLF, the child does start: it is `env` that finds no "python\r".
@@ -102,7 +101,7 @@ class Guard:
         exit["reason"] = exit["reason"] or output_problem
         if exit["code"] != 0:
             self.disk_trusted_until = 0.0
-        encoded = json.dumps(exit).encode()
+        encoded = encode_exit(exit)
         if spec["terms"] and self.journal is not None:
             with suppress(OSError):  # On a full disk, only a worker that is here now learns of the exit.
                 append_line(self.journal, b'{"exit":%b}' % encoded)

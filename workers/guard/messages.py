@@ -7,7 +7,9 @@ All others are JSON, as they may pass between different versions of cohortq and 
 import json
 import marshal
 import socket
-from typing import Any, Literal, NotRequired, TypedDict
+from collections.abc import Callable
+from json.encoder import encode_basestring
+from typing import Any, Literal, TypedDict
 
 # The version of the JSON messages and of the journal. Raise it when a worker from after a change can't adopt the guards
 # from before it. It is in the names of a guard's files, so a worker knows it before it reads or says anything.
@@ -15,6 +17,7 @@ GUARD_PROTOCOL = 1
 
 MOST_FDS = 10  # A child is given descriptors under the numbers below this.
 _SIZE_BYTES = 4
+_FDS_BYTES = socket.CMSG_LEN(4 * MOST_FDS)
 _MARSHAL, _JSON = b"m", b"j"
 
 
@@ -92,7 +95,17 @@ class ExitMessage(TypedDict):
     seconds: float
     ending: str | None
     reason: str | None
-    memory_bytes: NotRequired[tuple[int, int]]  # If it was killed for memory, how much it held, and its limit.
+    memory_bytes: list[int]  # If it held too much memory, how much that was, and its limit. Otherwise it is empty.
+
+
+def encode_exit(exit: ExitMessage) -> bytes:
+    """The message as JSON. `json.dumps` would add a few percent to the cost of a short command."""
+    code, ending, reason = exit["code"], exit["ending"], exit["reason"]
+    return (
+        f'{{"code":{"null" if code is None else code},"seconds":{exit["seconds"]:.6f},'
+        f'"ending":{encode_basestring(ending) if ending else "null"},'
+        f'"reason":{encode_basestring(reason) if reason else "null"},"memory_bytes":{exit["memory_bytes"]}}}'
+    ).encode(errors="replace")
 
 
 def send_spec(guard: socket.socket, spec: ChildSpec, fds: list[int]) -> None:
@@ -111,15 +124,16 @@ def _send(peer: socket.socket, codec: bytes, body: bytes, fds: list[int]) -> Non
         peer.sendall(framed)
 
 
-def receive_message(peer: socket.socket) -> tuple[Any, list[int]]:
+def receive_message(peer: socket.socket, parse_json: Callable[[bytes], Any] = json.loads) -> tuple[Any, list[int]]:
     """The next message and its descriptors. The message is None once the peer is gone, or if it sent no message."""
     try:
-        header, fds, _, _ = socket.recv_fds(peer, len(_JSON) + _SIZE_BYTES, MOST_FDS)
+        header, ancillary, _, _ = peer.recvmsg(len(_JSON) + _SIZE_BYTES, _FDS_BYTES)
+        fds = memoryview(ancillary[0][2]).cast("i").tolist() if ancillary else []
         codec, size, body = header[:1], int.from_bytes(header[1:]), b""
         if codec not in (_MARSHAL, _JSON):
             return None, []
         while len(body) < size and (more := peer.recv(size - len(body))):
             body += more
-        return marshal.loads(body) if codec == _MARSHAL else json.loads(body.decode()), fds
+        return marshal.loads(body) if codec == _MARSHAL else parse_json(body), fds
     except (ConnectionError, EOFError, ValueError):
         return None, []

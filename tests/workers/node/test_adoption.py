@@ -1,5 +1,6 @@
 """Commands that outlast their worker in a real cluster, and the signals that end a worker."""
 
+import json
 import re
 import signal
 import subprocess
@@ -55,7 +56,7 @@ def test_commands_run_once_through_a_kill_and_a_restart_with_their_gpus_output_r
     assert UNIT["KillMode"] == "process"
     assert end_worker(cluster, signal.Signals[UNIT["RestartKillSignal"]]) == 0
     cluster.await_event("node.cordoned", reason="Its worker is restarting.")
-    pinned = cluster.submit("true", node="n1")
+    pinned = cluster.cli.submit("--node", "n1", "--", "true")
     cluster.start_node("n1", RESOURCES)
     assert cluster.outcome(pinned) == "succeeded"
     assert not cluster.events("workload.admitted", workload=next_on_gpus)
@@ -85,6 +86,15 @@ def test_a_worker_adopts_while_redis_is_away_and_a_refused_one_loses_nothing(clu
     assert cluster.await_event("task.finished", workload=unreported)["exit_code"] == 3
     let_end(cluster, "long")
     assert cluster.outcome(long) == "succeeded"
+
+
+def test_a_worker_says_that_its_scheduler_is_older_if_that_refuses_a_field_of_its_join(make_cluster, link):
+    node = make_cluster(nodes=0, schedulers=0, projector=False).start_node("n1", wait=False, stderr=subprocess.PIPE)
+    [(_, join)] = eventually(lambda: link.redis.xrange(link.keys.inbox))
+    reply = {"type": "reply", "number": 1, "receipts": [{"error": "protocol: there is no such field."}]}
+    link.redis.xadd(link.keys.mailbox(join[b"sender"].decode()), {"mail": json.dumps([reply])})
+    assert "Upgrade the schedulers first" in node.stderr.read()
+    assert node.wait(60) == 2
 
 
 def test_the_jobs_of_a_wiped_log_are_killed_and_not_taken_for_new_ones(make_cluster, server):

@@ -1,6 +1,7 @@
 """What a guard does for its command with no worker, and what the next worker finds."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -169,6 +170,16 @@ def test_a_dead_guards_process_id_is_never_used(bench, cli):
     Path(bench.guards.folder.new_stem() + ".jsonl").write_text(entry + "\n")
     [found] = bench.adopt()
     assert found.exit.ending == "lost" and stranger.poll() is None
+
+
+def test_commands_start_again_after_the_folder_was_deleted_and_the_boot_changes(bench):
+    boot = bench.guards.folder.boot()
+    bench.run("true")
+    shutil.rmtree(bench.guards.folder.path)
+    for ending in "node_fault", None:
+        command(bench, "true")
+        assert bench.wait().ending == ending
+    assert bench.adopt() and bench.guards.folder.boot() != boot
 
 
 def test_a_damaged_journal_changes_the_boot(bench):

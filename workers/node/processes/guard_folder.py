@@ -77,6 +77,7 @@ class GuardFolder:
 
     def __init__(self, path: Path, node: str) -> None:
         self.path, self._node = path, node
+        self.was_out_of_reach = False  # Whether this worker failed to look for guards here.
         self._lock: int | None = None  # A descriptor of the folder.
         self._boot_file = path / "boot"
 
@@ -103,8 +104,10 @@ class GuardFolder:
     def boot(self) -> str | None:
         """The `boot` of a join: a random name, which lasts as long as the journals here tell of every command.
 
-        It is None if it can't be stored.
+        It is None if it can't be stored, or if those journals couldn't be looked for.
         """
+        if self.was_out_of_reach:
+            return None
         with suppress(OSError):
             self.claim()
             if not (self._boot_file.exists() and self._boot_file.stat().st_size):

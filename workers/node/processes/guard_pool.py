@@ -7,10 +7,12 @@ import subprocess
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from secrets import token_hex
 from typing import NamedTuple
+
+import orjson
 
 from ....events.errors import Refused
 from ....services.node.instructions import CommandRecord
@@ -26,6 +28,7 @@ GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these ex
 JOURNAL_COMMANDS = 1000  # A guard with this many in its journal runs no more until that can be emptied.
 
 logger = logging.getLogger("cohortq.node")
+_parsed_limits = lru_cache(parse_limits)  # The tasks of an array all have the same.
 
 
 class FoundCommand(NamedTuple):
@@ -53,10 +56,14 @@ class GuardPool:
         try:
             self.folder.claim()
         except OSError:  # No guard can start either, so the node's probe will say why.
+            self.folder.was_out_of_reach = True
             return []
-        stems = self.folder.stems()
-        self._clear_other_versions({stem: version for stem, version in stems.items() if version != str(GUARD_PROTOCOL)})
-        return [found for stem in self.folder.stems() for found in self._adopt_guard(stem)]
+        try:
+            stems = self.folder.stems()
+            self._clear_other_versions({stem: each for stem, each in stems.items() if each != str(GUARD_PROTOCOL)})
+            return [found for stem in self.folder.stems() for found in self._adopt_guard(stem)]
+        except OSError as error:
+            raise Refused(f"Node {self._node} can't adopt the jobs in {self.folder.path}: {error}.") from None
 
     def _clear_other_versions(self, versions: dict[str, str]) -> None:
         """Refuse to go on beside a guard that we can't speak to, as we can't tell which GPUs its job has."""
@@ -79,7 +86,10 @@ class GuardPool:
         self.folder.forget_boot()
 
     def _adopt_guard(self, stem: str) -> list[FoundCommand]:
-        """It connects before it reads, so that a guard which is found dead has written all that it ever will."""
+        """Return the commands in a guard's journal, and watch the guard if its last one still runs.
+
+        It connects before it reads, so that a guard which is found dead has written all that it ever will.
+        """
         guard = GuardHandle(stem, self.folder.connect(stem), pid=0)
         try:
             entries = read_journal(stem)
@@ -120,19 +130,15 @@ class GuardPool:
         """See `runners.protocol.Host.spawn`."""
         child, fds, environment = GuardedProcess(on_exit), fds or {}, dict(environment)
         try:
-            limits = parse_limits(environment.pop(LIMITS_VARIABLE, ""))
+            limits = _parsed_limits(environment.pop(LIMITS_VARIABLE, ""))
         except Refused as error:
             self._loop.call_soon(on_exit, Exit(126, 0, "unstartable", str(error)))
             return child
         try:
-            if not self._idle:
-                self._start_guard()
-            if command:
-                self._idle[-1].record(command[0])
+            chosen = child.guard = self._take_guard(command[0] if command else None)
         except (OSError, Refused) as error:
             self._loop.call_soon(on_exit, Exit(None, 0, "node_fault", f"Node {self._node} can't start a job: {error}."))
             return child
-        chosen = child.guard = self._idle.pop()
         chosen.child = child
         if command:
             child.time_s, child.on_reported = command[1]["time_s"], partial(self._on_reported, chosen)
@@ -164,10 +170,20 @@ class GuardPool:
             for process in filter(None, ending):
                 process.wait(LEFTOVER_GRACE_S)
 
-    def _start_guard(self) -> None:
-        guard = GuardHandle.start(self.folder, self._node, self._scratch / token_hex(8), self._output_cap_bytes)
-        self._watch(guard)
-        self._keep_idle(guard)
+    def _take_guard(self, record: CommandRecord | None) -> GuardHandle:
+        """An idle guard, or else a new one, with the record of the command that it is to run in its journal."""
+        if self._idle:
+            guard = self._idle.pop()
+        else:
+            guard = GuardHandle.start(self.folder, self._node, self._scratch / token_hex(8), self._output_cap_bytes)
+            self._watch(guard)
+        try:
+            if record:
+                guard.record(record)
+        except OSError:
+            guard.retire()  # Its folder may be gone, and a new guard's start makes that again.
+            raise
+        return guard
 
     def _watch(self, guard: GuardHandle) -> None:
         assert guard.connection
@@ -175,7 +191,7 @@ class GuardPool:
         self._loop.add_reader(guard.connection, self._on_readable, guard, guard.connection)
 
     def _on_readable(self, guard: GuardHandle, connection: socket.socket) -> None:
-        exit, _ = receive_message(connection)
+        exit, _ = receive_message(connection, orjson.loads)
         child, guard.child = guard.child, None
         if exit and guard.process:
             if guard.recorded < JOURNAL_COMMANDS:
@@ -211,8 +227,7 @@ class GuardPool:
 
     def _retire(self) -> None:
         while self._idle and self._loop.time() - self._idle[0].idle_since >= GUARD_IDLE_S:
-            if connection := self._idle.pop(0).connection:
-                connection.shutdown(socket.SHUT_WR)
+            self._idle.pop(0).retire()
         self._retirement = self._loop.call_later(GUARD_IDLE_S, self._retire) if self._idle else None
 
     def _let_go(self, guard: GuardHandle) -> None:

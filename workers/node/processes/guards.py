@@ -87,6 +87,11 @@ class GuardHandle:
                 os.ftruncate(self._journal, 0)
         self.recorded = 0
 
+    def retire(self) -> None:
+        """Have an idle guard exit."""
+        if self.connection:
+            self.connection.shutdown(socket.SHUT_WR)
+
     def disconnect(self) -> None:
         if self.connection:
             self.connection.close()
