@@ -71,7 +71,8 @@ def _rlimits_to_set(wanted: dict[int, tuple[int, int]]) -> dict[int, tuple[int, 
 
     different = {}
     for kind, (soft, hard) in wanted.items():
-        ours = resource.getrlimit(kind)
+        if (ours := resource.getrlimit(kind)) == (soft, hard):
+            continue
         hard = lower(hard, ours[1])
         if (allowed := (lower(soft, hard), hard)) != ours:
             different[kind] = allowed
