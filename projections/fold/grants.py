@@ -131,7 +131,7 @@ def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
     grant.started_at = cluster.now
     # The workloads in a lease had one limit when it was made, but one of them may have been given another since.
     time_s = cluster.workloads.get(workload_id, grant).shape.requirements.get("time_s")
-    if time_s or grant.ends_at is not None:
+    if not grant.stopped and (time_s or grant.ends_at is not None):
         set_end(cluster, grant, cluster.now + time_s if time_s else None)
 
 

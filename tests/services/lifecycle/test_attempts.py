@@ -163,3 +163,13 @@ def test_an_array_s_throttle_holds():
     story.submit("array", array="0-99%3")
     story.finish("array", seconds=0.001)
     assert story.job("array").granted == 3
+
+
+def test_a_start_that_is_reported_after_its_stop_leaves_no_end_for_reservations_to_count_on():
+    story = Story(n1={"cpu": 1})
+    story.submit("job", time=60)
+    job, grant = story.job("job"), story.grant("job")
+    story.publish(type="node.cordoned", node="n1", drain=True)
+    story.report("n1", type="task.started", grant=grant.id, workload=job.id, indexes=[0])
+    assert grant.stopped and story.logged("task.started")
+    assert not story.cluster.ending
