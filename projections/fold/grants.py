@@ -173,6 +173,12 @@ def grant_awaited(cluster: Cluster, event: log.GrantAwaited) -> None:
     set_deadline(cluster, cluster.grants[event["grant"]], "patience", event["until"])
 
 
+def stop_awaiting_if_heard(cluster: Cluster, grant: Grant) -> None:
+    """End a grant's wait, unless it still has something on a silent node."""
+    if grant.awaited_until is not None and not grant.silent_nodes():
+        set_deadline(cluster, grant, "patience", None)
+
+
 def lease_returned(cluster: Cluster, event: log.LeaseReturned) -> None:
     grant = cluster.grants[event["grant"]]
     grant.shape.task_s = None  # Its tasks took longer than was thought.
@@ -298,6 +304,7 @@ def bundles_returned(cluster: Cluster, event: log.BundlesReturned) -> None:
             _charge_to_node(cluster, placement)
     for placement in filter(None, grant.placements):
         placement.node.grants[grant.id] = None
+    stop_awaiting_if_heard(cluster, grant)
     grant.lost_bundle_at = cluster.now
     cluster.incomplete_groups[grant.id] = grant
     _set_awaiting_exit(cluster, grant, False)

@@ -3,7 +3,7 @@
 from ...events import log
 from ..state.cluster import Cluster
 from ..state.nodes import Node
-from .deadlines import set_deadline
+from .grants import stop_awaiting_if_heard
 from .maintenance import end_first_window, move_windows
 
 
@@ -45,7 +45,7 @@ def node_reachable(cluster: Cluster, event: log.NodeReachable) -> None:
 def _hear(cluster: Cluster, node: Node, incarnation: str) -> None:
     cluster.nodes.mark_heard(node, incarnation)
     for grant_id in node.grants:
-        set_deadline(cluster, cluster.grants[grant_id], "patience", None)
+        stop_awaiting_if_heard(cluster, cluster.grants[grant_id])
 
 
 def capacity_changed(cluster: Cluster, event: log.NodeCapacityChanged) -> None:

@@ -12,7 +12,7 @@ from .attempts import finish, finished_unseen
 from .endings import end_workload
 from .groups import give_up_bundles
 from .maintenance import follow_windows, review_reservations
-from .silence import on_patience_ended
+from .silence import await_or_lose
 
 
 def on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
@@ -35,7 +35,7 @@ def _on_grant_deadline(decider: Decider, grant: Grant, purpose: DeadlinePurpose)
         return
     match purpose:
         case "patience":
-            on_patience_ended(decider, grant)
+            await_or_lose(decider, grant)
         case "prepare":
             give_up_bundles(decider, grant, [], "A node didn't prepare its bundles in time.")
         case "min_run":

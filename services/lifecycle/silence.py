@@ -52,16 +52,20 @@ def on_node_unreachable(pass_: Pass, fact: log.NodeUnreachable) -> None:
 
 
 def await_or_lose(decider: Decider, grant: Grant) -> None:
-    """Start a grant's patience, if a node of it is silent. With several, the one that fell silent first counts."""
+    """Give up what a grant has on each silent node whose patience has ended, and await the next of the others.
+
+    A wait that is under way is never cut short, as a new term may have made it longer than the patience.
+    """
     cluster = decider.cluster
-    if grant.id not in cluster.grants or grant.awaited_until is not None or not (nodes := grant.silent_nodes()):
-        return
-    silent_since, _, node = min((node.silent_since or 0, node.number, node) for node in nodes)
-    until = round(silent_since + _patience_s(cluster, grant, silent_since), 3)
-    if until <= round(cluster.now, 3):
-        on_patience_ended(decider, grant)
-    else:
-        _await(decider, grant, node, until)
+    for silent_since, _, node in sorted((node.silent_since or 0, node.number, node) for node in grant.silent_nodes()):
+        if grant.id not in cluster.grants:
+            return
+        until = round(silent_since + _patience_s(cluster, grant, silent_since), 3)
+        if until > max(round(cluster.now, 3), grant.awaited_until or 0):
+            _await(decider, grant, node, until)
+        if grant.awaited_until is not None and not grant.stopped:
+            return
+        lose(decider, grant, node, _silence_of(cluster, node))
 
 
 def _patience_s(cluster: Cluster, grant: Grant, silent_since: float) -> float:
@@ -87,11 +91,6 @@ def _await(decider: Decider, grant: Grant, node: Node, until: float) -> None:
 def _silence_of(cluster: Cluster, node: Node) -> str:
     assert node.silent_since is not None
     return f"Node {node.name} was lost: it was silent for {format_duration(cluster.now - node.silent_since)}."
-
-
-def on_patience_ended(decider: Decider, grant: Grant) -> None:
-    for node in grant.silent_nodes():
-        lose(decider, grant, node, _silence_of(decider.cluster, node))
 
 
 def on_term_started(pass_: Pass, fact: log.TermStarted) -> None:

@@ -208,6 +208,41 @@ def test_a_gang_awaits_each_of_its_silent_nodes(lab):
     assert lab.orders_to("n1") == [{"order": "stop", "grant": lab.grant("gang").id}]
 
 
+def test_the_time_that_a_new_term_gives_a_gang_holds_when_only_one_of_its_nodes_is_heard(lab):
+    lab.join("n2", {"cpu": 1})
+    lab.start_gang("gang")
+    lab.fall_silent("n1", at=100)
+    lab.fall_silent("n2", at=100)
+    lab.now = 5000
+    lab.fact(type="term.started", format=2, rules=2, scheduler="next", node_timeout_s=10)
+    lab.sweep(heard=["n1"])
+    assert (lab.grant("gang").ranks, lab.cluster.next_deadline()) == ({0, 1}, 5010)
+
+
+def start_group(lab):
+    lab.join("n2", {"cpu": 1})
+    lab.submit("group", reserve=True, replicas=2, strategy="STRICT_SPREAD", lost_after=100)
+    for node in ("n1", "n2"):
+        lab.prepare("group", node)
+    return lab.grant("group")
+
+
+def test_each_node_of_a_group_has_the_whole_patience(lab):
+    group = start_group(lab)
+    lab.fall_silent("n1", at=0)
+    lab.fall_silent("n2", at=50)
+    lab.reach_deadline()
+    assert [placement.node.name for placement in group.placements if placement] == ["n2"]
+    assert (lab.now, group.awaited_until) == (100, 150)
+
+
+def test_a_group_no_longer_awaits_a_node_on_which_it_has_lost_its_bundle(lab):
+    group = start_group(lab)
+    lab.fall_silent("n1", at=0)
+    lab.join("n1", {"cpu": 2}, boot="second")
+    assert group.awaited_until is None
+
+
 def test_a_new_worker_keeps_what_it_found_and_what_never_began_costs_nothing(lab):
     lab.join("n1", {"cpu": 4, "gpu": 1})
     found = lab.start("found", resources={"gpu": 1}, restarts=0)
