@@ -136,7 +136,7 @@ class Rerun:
                 return [{"type": "node.uncordoned", "node": node.name, "by": "node"}] if "node" in node.cordons else []
             case "node.reachable":
                 node = cluster.nodes.by_name.get(fact["node"])
-                return [join_of(node) | {"incarnation": self._virtual.new_incarnation()}] if node else []
+                return [join_of(node)] if node else []
             case "workload.submitted":
                 return self._submission(fact)
             case "workload.updated" | "workload.cancelled":

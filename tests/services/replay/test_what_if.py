@@ -224,3 +224,15 @@ def test_a_rerun_that_starts_fewer_tasks_is_not_called_faster():
     changes = overrides_in(parse_documents("nodes: {n1: null}", "f"))
     comparison = what_if(Cluster(), read_back(recorded(job("array", array="0-3")).events), changes)
     assert "The work took 40s. 4 more of its tasks would never start" in comparison_text(comparison)
+
+
+def test_a_node_that_returns_from_the_dead_is_not_taken_for_another():
+    virtual = new_cluster()
+    for name in ("n1", "n2"):
+        virtual.join(name, {"cpu": 1})
+    silence = [{"type": "node.unreachable", "silent_s": 10}, {"type": "node.lost", "reason": "it was silent"}]
+    virtual.record(fact | {"node": "n2"} for fact in [*silence, {"type": "node.reachable"}])
+    virtual.kill("n1")
+    virtual.kill("n2")
+
+    assert what_if(Cluster(), read_back(virtual.events), Overrides())["same_order"]
