@@ -1,0 +1,107 @@
+"""What holds on every history with outages. COHORTQ_SEEDS sets how many are tried."""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from cohortq.events.codec import Position
+from cohortq.projections import snapshot
+from cohortq.projections.fold import apply
+from cohortq.projections.state.cluster import Cluster
+from cohortq.projections.views.projection import Projection
+from cohortq.services.cycle.cycle import schedule
+from cohortq.services.explain.explain import explain, summary
+from cohortq.services.passes.current import Pass
+from cohortq.services.replay.invariants import overdrafts, violations
+from cohortq.services.replay.verify import verify
+from cohortq.services.replay.whatif import Overrides, what_if
+from tests.logs import passes, portrait, read_back
+from tests.services.outages import HistoryWithOutages
+
+SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 25)))
+STEPS = 70
+
+
+def check_that_nodes_run_what_the_scheduler_thinks(history):
+    cluster = history.cluster
+    for incarnation, node in cluster.nodes.by_incarnation.items():
+        if incarnation not in history.nodes.cut_off:
+            grants = [grant for grant in map(cluster.grants.get, node.grants) if grant.launched]
+            thought = {(grant.id, *task) for grant in grants if grant.bundles_on(node) for task in grant.tasks}
+            launches = history.nodes.launches(incarnation)
+            assert {(launch.order["grant"], *task) for launch in launches for task in launch.tasks} == thought
+            assert not any(grant.stopped and grant.bundles_on(node) for grant in grants)  # They exit at once.
+
+
+def check_that_only_silent_nodes_are_awaited_and_not_for_ever(cluster):
+    for grant in cluster.grants.values():
+        assert (grant.awaited_until is not None) == bool(grant.silent_nodes()), grant.id
+
+
+def check_that_no_wake_up_was_missed(history):
+    cluster, pass_ = history.cluster, Pass(history.cluster, history.virtual.now)
+    pass_.last_fact = cluster.seq
+    for shape in cluster.shapes.values():
+        pass_.agenda.wake(shape, cluster.seq)
+    for node in cluster.nodes.by_name.values() if cluster.incomplete_groups else ():
+        pass_.triggers.room_freed[node] = cluster.seq
+    schedule(pass_)
+    assert [event for event in pass_.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_scheduler_and_its_nodes_agree_and_nothing_waits_without_a_reason(seed):
+    history = HistoryWithOutages(seed)
+    for _ in history.play(STEPS):
+        assert list(violations(history.cluster)) == []
+        check_that_nodes_run_what_the_scheduler_thinks(history)
+        check_that_only_silent_nodes_are_awaited_and_not_for_ever(history.cluster)
+        check_that_no_wake_up_was_missed(history)
+        for workload in history.cluster.workloads.values():
+            assert explain(history.cluster, workload.id)["reason"] or not workload.waiting_tasks
+
+
+def log_of(seed):
+    history = HistoryWithOutages(seed)
+    for _ in history.play(STEPS):
+        pass
+    return read_back(history.virtual.events)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_grant_exceeds_a_limit_each_job_ends_once_and_the_views_count_what_runs(seed):
+    cluster, views = Cluster(), Projection()
+    for events in passes(logged := log_of(seed)):
+        for event in events:
+            apply(cluster, event)
+            views.apply(event)
+            if event["type"] in ("workload.admitted", "grant.reinstated"):
+                assert list(overdrafts(cluster, event.get("grant", event["seq"]))) == []
+        for record in views.workloads(summary):
+            assert record["id"] in cluster.workloads or record["state"] not in ("pending", "running")
+            assert min(record.get("tasks", {}).values(), default=0) >= 0
+        views.nodes()
+    ends = Counter(event["workload"] for event in logged if event["type"] == "workload.ended")
+    assert set(ends.values()) <= {1}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_log_verifies_from_any_snapshot_and_can_be_rerun(seed):
+    logged, state = log_of(seed), Cluster()
+    cuts = random.Random(seed)
+    for events in passes(logged):
+        if cuts.random() < 0.04:
+            original, state = state, snapshot.load(snapshot.dump(state, Position(state.seq, 0))).cluster
+            assert portrait(state) == portrait(original)
+        assert verify(state, events).difference is None
+    what_if(Cluster(), logged, Overrides())
+
+
+def test_the_histories_reach_every_way_to_lose_and_keep_work():
+    unseen = {"node.unreachable", "node.reachable", "grant.awaited", "grant.reinstated", "node.maintenance_began"}
+    for seed in range(25):
+        if not (unseen := unseen - {event["type"] for event in log_of(seed)}):
+            break
+    assert not unseen
