@@ -4,6 +4,8 @@ from itertools import count
 
 from tests.services.histories import COHORTS, RandomHistory, manifest
 
+LONG_S = 30, 300, 86_400, 259_200
+
 
 class Demand(RandomHistory):
     def __init__(self, world):
@@ -13,7 +15,7 @@ class Demand(RandomHistory):
         self._world, self._keys = world, count()
         # Each seed has much of one thing, as an even mix seldom goes deep into any.
         self._craze = self.random.choice(
-            [self._submit_to_group, self._submit_array, self._submit_urgent, self._submit_gang]
+            [self._submit_to_group, self._submit_array, self._submit_urgent, self._submit_gang, self._submit_long]
         )
 
     def set_up(self):
@@ -23,10 +25,13 @@ class Demand(RandomHistory):
         ]
         documents = [*flavors, *map(self._cohort, COHORTS), *map(self._queue, self.queues)]
         self._apply(documents, fair_sharing=self.random.random() < 0.4)
+        self._apply([{"queues": {"long": {"quota": {"cpu": 4, "gpu": 4}, "grace": 0.5}}}])
+        for _ in range(self.random.choice([0, 1, 2])):
+            self._submit_long()
 
     def act(self):
         actions = [self._submit] * 7 + [self._craze] * 6 + [self._cancel] * 2
-        self.random.choice([*actions, self._update, self._cordon, self._reconfigure])()
+        self.random.choice([*actions, self._update, self._cordon, self._reconfigure, self._change_limit])()
 
     def publish(self, *events):
         client = self.random.choice(self._world.clients)
@@ -37,11 +42,26 @@ class Demand(RandomHistory):
         event = {"type": "workload.submitted", "queue": choice(self.queues), "restarts": choice([0, 1, 3, 3])}
         self.publish(event | {"command": ["sleep", choice(["0.5", "3"])]} | fields)
 
+    def _submit_long(self):
+        choice = self.random.choice
+        fields = {"command": ["sleep", str(choice(LONG_S))], "lost_after": choice([None, None, None, 5, 3600])}
+        fields |= choice([{}, {}, {"resources": {"cpu": 1, "gpu": 1}}, {"replicas": 2, "strategy": "SPREAD"}])
+        self._submit_small(**fields | choice([{}, {"queue": "long"}, {"queue": "long"}]))
+
+    def plan_maintenance(self):
+        window = {"from": f"in {self.random.choice([1, 3, 100])}s", "for": self.random.choice([1, 3, 3600])}
+        self.publish({"type": "node.cordoned", "node": self._node_name(), **window})
+
+    def _change_limit(self):
+        if job := self._some():
+            self.publish({"type": "workload.updated", "workload": job, "time": self.random.choice(["3s", "1h"])})
+
     def _submit_to_group(self):
         if group := self._some("group"):
             self._submit_small(group=group, array="0-2")
         else:
-            self._submit_small(reserve=True, command=None, replicas=2, strategy="SPREAD")
+            lost_after = self.random.choice([None, None, 5])
+            self._submit_small(reserve=True, command=None, replicas=2, strategy="SPREAD", lost_after=lost_after)
 
     def _submit_array(self):
         self._submit_small(array="0-11", retries=self.random.randint(0, 1), command=["sleep", "0.01"])

@@ -3,10 +3,12 @@
 from collections import deque
 
 import redis
+from greenlet import getcurrent
 
 from cohortq.events.transport.connection import Link
 from tests.protocol.virtual import Condition, sleep
 
+NOTICES_A_DROP_S = 0.6  # As in a real cluster, this is three tenths of the node timeout.
 _INFO = {"redis_version": "8.0.0", "aof_enabled": 1, "maxmemory_policy": "noeviction", "maxmemory": 0, "used_memory": 0}
 
 
@@ -19,7 +21,12 @@ class Connection:
         self.cut = False
         self.before_commit = None  # Called once, when a pass has been decided and not yet sent.
         self.connection_pool = self
+        self._threads, self._dropped = set(), set()  # Each thread has a connection of its own.
         self._world, self._process, self.store = world, process, world.store
+
+    def drop(self):
+        """As a NAT does: the open connections go silent with no reset, and new ones work."""
+        self._dropped = set(self._threads)
 
     def round_trip(self, request):
         world, random = self._world, self._world.random
@@ -38,6 +45,11 @@ class Connection:
         random = self._world.random
         if random.random() < self._world.lag or not self._process.alive:
             sleep(random.choice([0.001, 0.001, 0.02, 0.02, 0.3]))
+        self._threads.add(thread := getcurrent())
+        if thread in self._dropped:
+            self._dropped.remove(thread)
+            sleep(NOTICES_A_DROP_S)
+            raise redis.TimeoutError("The connection is silent.")
         if self.cut:
             sleep(random.choice([0.1, 0.5, 3]))
             raise redis.ConnectionError("Redis is out of reach.")

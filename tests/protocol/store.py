@@ -10,6 +10,8 @@ from math import inf
 
 from lupa.lua51 import LuaRuntime, lua_type
 
+from tests.protocol.virtual import EPOCH_S
+
 _LUA = LuaRuntime(encoding=None)
 
 
@@ -54,6 +56,7 @@ class Store:
         self.streams = defaultdict(Stream)
         self.subscribers = defaultdict(dict)
         self.writers = {}  # The process that last set or appended to each key.
+        self.on_publish = lambda publisher: None
         self._timeline = timeline
         self._strings = {}
         self._expiries = {}
@@ -98,7 +101,8 @@ class Store:
         if written == b"MAXLEN":
             _, written, *fields = fields
         stream = self.streams[key]
-        major = max(int(self._timeline.now * 1000), stream.last[0]) if written == b"*" else _id(written)[0]
+        now_ms = int((EPOCH_S + self._timeline.true_now) * 1000)
+        major = max(now_ms, stream.last[0]) if written == b"*" else _id(written)[0]
         new = (major, stream.last[1] + 1 if written.endswith(b"*") and major == stream.last[0] else 0)
         assert new > stream.last, f"A script failed halfway: {key.decode()} is past the id {written.decode()}."
         stream.last, self.writers[key] = new, self._caller
@@ -120,12 +124,14 @@ class Store:
         self.streams[key].drop(self.streams[key].places(entry, entry))
 
     def publish(self, channel, message):
+        self.on_publish(self._caller)
         for subscription in self.subscribers[channel.decode()]:
             subscription.messages.append({"type": "message", "channel": channel, "data": message})
 
     def expire(self, *_):
         pass
 
+    persist = expire
     hset = expire  # Only `status` and the supervisor read hashes.
 
 

@@ -2,6 +2,10 @@
 
 A thread is a greenlet, which runs until it waits. So the workers' own loops run unchanged, in an order that only the
 seed decides. `STAND_INS` takes the place of what they import to tell time, to wait and to draw ids.
+
+Days of heartbeats would take too long to play, so time can be skipped. The log, Redis's ids and the jobs' processes go
+by `true_now`, which counts what was skipped. The workers' own loops go by `now`, which doesn't, so none of them sees a
+gap: a node that was heard before a skip was heard throughout, and one that was silent stayed so.
 """
 
 import gc
@@ -9,7 +13,7 @@ import queue
 import threading
 from collections import deque
 from concurrent.futures import Future
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 from types import SimpleNamespace
 
@@ -30,18 +34,28 @@ class Timeline:
     running = None  # The process whose step it is.
 
     def __init__(self):
-        self.now = 0.0
+        self.now = self._skipped_s = 0.0
         self.processes = []
         self.numbers = count()
         self._timers = []
+
+    @property
+    def true_now(self):
+        return self.now + self._skipped_s
+
+    def skip(self, seconds, feels_it):
+        """Move the true time on. Of all timers, only those of the process that `feels_it` come nearer."""
+        self._skipped_s += seconds
+        self._timers = [(at - seconds * (timer.process is feels_it), n, timer) for at, n, timer in self._timers]
+        heapify(self._timers)
 
     def add(self, delay_s, timer):
         heappush(self._timers, (self.now + delay_s, next(self.numbers), timer))
         return timer
 
     def step(self):
-        self.now, _, timer = heappop(self._timers)
-        process = timer.process
+        due_at, _, timer = heappop(self._timers)
+        self.now, process = max(self.now, due_at), timer.process
         if timer.callback and process.alive:
             if process.overdue is None:
                 Timeline.running = process
@@ -181,7 +195,11 @@ class Queue:
         return self._items.popleft()
 
 
-def _now(clock=None):
+def _true_now(clock=None):
+    return EPOCH_S + Timeline.running.timeline.true_now
+
+
+def _now():
     return EPOCH_S + Timeline.running.timeline.now
 
 
@@ -195,7 +213,7 @@ def _leave_the_collector_alone(*_):
 
 
 STAND_INS = {
-    "time": SimpleNamespace(time=_now, monotonic=_now, clock_gettime=_now, CLOCK_MONOTONIC=None, sleep=sleep),
+    "time": SimpleNamespace(time=_true_now, monotonic=_now, clock_gettime=_true_now, CLOCK_MONOTONIC=None, sleep=sleep),
     "threading": SimpleNamespace(Thread=Thread, Event=Event, Lock=threading.Lock),
     "asyncio": SimpleNamespace(get_running_loop=lambda: Timeline.running),
     "gc": SimpleNamespace(**dict.fromkeys(dir(gc), _leave_the_collector_alone)),

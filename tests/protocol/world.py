@@ -15,13 +15,14 @@ from cohortq.events.transport.keys import Keys
 from tests.protocol.audit import Audit, Broken, require
 from tests.protocol.demand import Demand
 from tests.protocol.hosts import Client, Node, Scheduler
+from tests.protocol.patience import NODE_TIMEOUT_S
 from tests.protocol.store import Store
 from tests.protocol.virtual import STAND_INS, Process, Timeline
 
 STORM_S = 6
-NODE_TIMEOUT_S = 2
 CALM_LIMIT_S = 600
 STEP_LIMIT = 200_000
+SOON_S = 5  # In the calm, time is skipped if no process ends this soon.
 
 _WORKERS = (
     "cohortq.workers.scheduler.",
@@ -37,9 +38,10 @@ class World:
         self.seed = seed
         self.random = chance = random.Random(seed)
         self.timeline, self.keys = Timeline(), Keys()
-        self.outside = Process(self.timeline, "outside")  # The network, the jobs' processes and the users.
+        self.outside = Process(self.timeline, "outside")  # The network and the users.
+        self.jobs = Process(self.timeline, "jobs")  # The guards and their processes.
         self.store = Store(self.timeline)
-        self.audit = Audit(self.store, self.keys)
+        self.audit = Audit(self.timeline, self.store, self.keys)
         self.lag, self.loss = chance.choice([0.02, 0.1, 0.3]), chance.choice([0, 0.002, 0.02])  # For each message.
         self.faults = []
         self.schedulers = [Scheduler(self, f"s{number}") for number in range(chance.choice([1, 1, 2, 2, 2, 3]))]
@@ -49,9 +51,9 @@ class World:
         self._steps = 0
         self._mended_at = 0.0
 
-    def outage_s(self):
+    def outage_s(self, seconds=None):
         """Some are shorter than a lease and a node's timeout, some about as long, and some longer."""
-        seconds = self.random.choice([0.3, 1, 2.5, 4]) * self.random.uniform(0.8, 1.2)
+        seconds = seconds or self.random.choice([0.3, 1, 2.5, 4]) * self.random.uniform(0.8, 1.2)
         self._mended_at = max(self._mended_at, self.timeline.now + seconds)
         return seconds
 
@@ -83,7 +85,17 @@ class World:
         for action, times in (self.demand.act, 10), (self._strike, self.random.randint(1, 8)):
             for _ in range(times):
                 self.outside.call_later(self.random.uniform(0.3, STORM_S), action)
+        for _ in range(self.random.choice([0, 1, 1, 2])):
+            self.outside.call_later(self.random.uniform(0.3, STORM_S), self._let_time_fly)
         self._pass_time(STORM_S)
+
+    def _let_time_fly(self):
+        """So that jobs grow old, and a fault that is under way lasts for less or more than their patience."""
+        self._skip(self.random.choice([5, 20, 100, 700, 40_000]))
+
+    def _skip(self, seconds):
+        self.faults.append(f"{self.timeline.now:.3f} skip of {seconds:.0f} s")
+        self.timeline.skip(seconds, feels_it=self.jobs)
 
     def _strike(self):
         choice = self.random.choice
@@ -91,18 +103,25 @@ class World:
         leaders = [each for each in self.schedulers if each.process is leader]
         scheduler, node, client = choice(leaders * 3 + self.schedulers), choice(self.nodes), choice(self.clients)
         faults = [getattr(host, fault) for host in (scheduler, node, client) for fault in ("crash", "pause", "cut_off")]
-        faults += [scheduler.pause_before_commit, node.crash, node.pause, node.cut_off]
-        faults += [node.drain, node.shut_down, node.suspend, node.fill_disk, self._restart_redis]
-        faults += [self._cut_off_a_busy_node_until_it_is_dead] * 2
+        faults += [scheduler.pause_before_commit, node.crash, node.pause, node.cut_off, node.drop_connections]
+        faults += [node.interrupt, node.shut_down, node.drain, node.suspend, node.suspend, node.reboot, node.fill_disk]
+        faults += [self._restart_redis, self._restart_the_head, self.demand.plan_maintenance]
+        faults += [self._silence_a_busy_node] * 4
         fault = choice(faults)
         self.faults.append(f"{self.timeline.now:.3f} {getattr(fault.__self__, 'name', 'all')} {fault.__name__}")
         fault()
 
-    def _cut_off_a_busy_node_until_it_is_dead(self):
-        """So that its reports come late, when its tasks run again elsewhere."""
-        seconds = NODE_TIMEOUT_S + self.random.uniform(1.5, 3)
-        self._mended_at = max(self._mended_at, self.timeline.now + seconds)
-        max(self.nodes, key=lambda node: len(node.children)).cut_off(seconds)
+    def _silence_a_busy_node(self):
+        """For long enough to be unreachable, so that its reports come late, when its tasks may run elsewhere."""
+        node, seconds = max(self.nodes, key=lambda node: len(node.guards.running)), self.random.uniform(1.5, 3)
+        self.random.choice([node.cut_off, node.cut_off, node.pause, node.crash])(NODE_TIMEOUT_S + seconds)
+        if self.random.random() < 0.4:
+            self.outside.call_later(NODE_TIMEOUT_S + seconds - 0.1, self._let_time_fly)
+
+    def _restart_the_head(self):
+        self._restart_redis()
+        for scheduler in self.schedulers:
+            scheduler.crash()
 
     def _restart_redis(self):
         """It keeps what it acknowledged."""
@@ -127,7 +146,7 @@ class World:
     def _giving_way(self):
         cluster = self.audit.cluster
         for node in cluster.nodes.by_name.values():
-            if "user" in node.cordons:
+            if "user" in node.cordons or node.windows:
                 yield {"type": "node.uncordoned", "node": node.name}
         for workload in cluster.workloads.values():
             about, parking = {"workload": workload.id}, workload.shape.parking
@@ -142,7 +161,14 @@ class World:
         self._pass_time(0.1)
         while unrest := self._unrest():
             require(self.timeline.now < CALM_LIMIT_S, f"Long after the last fault, {unrest}.")
+            self._skip_to_the_end_of_a_long_job()
             self._pass_time(0.1)
+
+    def _skip_to_the_end_of_a_long_job(self):
+        ends = [child.ends_at for node in self.nodes for child in node.guards.running]
+        is_quiet = self.timeline.now > self._mended_at and not self.audit.cluster.nodes.silent
+        if is_quiet and (left_s := min(ends, default=0) - self.timeline.true_now) > SOON_S:
+            self._skip(left_s)
 
     def _unrest(self):
         cluster = self.audit.cluster
