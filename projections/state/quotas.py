@@ -60,10 +60,10 @@ class Member:
         return all(map(le, charge.values(), map(self.free, charge)))
 
     def fits_own_quota(self, charge: Charge) -> bool:
-        return all(
-            self.used.get(flavor_resource, 0) + amount <= self.quota.get(flavor_resource, 0)
-            for flavor_resource, amount in charge.items()
-        )
+        for flavor_resource, amount in charge.items():
+            if self.used.get(flavor_resource, 0) + amount > self.quota.get(flavor_resource, 0):
+                return False
+        return True
 
     def most(self, flavor_resource: FlavorResource) -> int:
         """What would be free if nothing ran."""

@@ -112,13 +112,15 @@ def place(cluster: Cluster, node_request: NodeRequest, best: bool = True) -> lis
         return None
     nodes, loads = found
     proposals: dict[int, ProposedPlacement] = {}
+    wants_gpus = any(GPU in bundle for bundle in node_request.distinct_bundles)
     for room, numbers in loads.items():
         node, bundles = nodes[room], [node_request.bundles[number] for number in numbers]
         devices: list[list[int]] | None = [[] for _ in bundles]
-        if any(GPU in bundle for bundle in bundles):
+        if wants_gpus and any(GPU in bundle for bundle in bundles):
             devices = share_out(node, bundles, node.occupied, cluster.meter) or share_out(node, bundles)
         assert devices is not None
-        proposals.update((number, ProposedPlacement(node, own)) for number, own in zip(numbers, devices, strict=True))
+        for number, own in zip(numbers, devices, strict=True):
+            proposals[number] = ProposedPlacement(node, own)
     cluster.meter.work += len(proposals)
     return [proposals[number] for number in range(len(proposals))]
 
