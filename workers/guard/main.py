@@ -5,6 +5,7 @@ which closes however the worker ends. The guard then kills its child's whole tre
 runs on for its patience, and meanwhile a new worker can adopt the guard through its named socket.
 """
 
+import json
 import os
 import select
 import signal
