@@ -64,6 +64,8 @@ def wake_after_release(decider: Decider, grant: Grant, workload: Workload | None
     if not grant.tasks and not grant.stopped:
         decider.pass_.triggers.released(grant, decider.cause)
         decider.pass_.triggers.expire_shields(grant.queue, decider.cause)
+    if grant.queue and grant.queue.deleted:
+        decider.pass_.triggers.left_deleted_queue(grant.queue, decider.cause)
     if workload and workload.throttle:
         decider.wake(workload.shape)
 

@@ -88,6 +88,8 @@ def abandon(decider: Decider, grant: Grant, reason: str) -> None:
         )
     [((workload_id, index), state)] = grant.tasks.items()  # It has one task, as only a launched grant becomes a lease.
     decider.decide({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
+    if grant.queue and grant.queue.deleted:
+        decider.pass_.triggers.left_deleted_queue(grant.queue, decider.cause)
     if state == "granted":
         requeue_tasks(decider, decider.cluster.workloads[workload_id], [index], reason, attempted=False)
     elif state == "started":

@@ -47,6 +47,12 @@ class Triggers:
             if placement.in_bundle is not None:
                 self.bundle_freed.setdefault(grant.shape.requirements["group"], cause)
 
+    def left_deleted_queue(self, queue: Queue, cause: int) -> None:
+        """Note that a deleted queue has one grant less. With the last it goes, and so do the limits that it set."""
+        if not (queue.grants or queue.exiting):
+            for peer in queue.tree.queues:
+                self.quotas_changed.setdefault(peer, cause)
+
     def leaving_line(self, workload: Workload, cause: int) -> None:
         """Note that a workload which may hold others back is about to move. Call it while it is still in line."""
         shape, queue = workload.shape, workload.shape.queue

@@ -197,3 +197,14 @@ def test_a_running_job_whose_priority_was_lowered_is_the_next_victim():
     story.submit("urgent", queue="team", external=True, priority=5)
     story.publish(type="workload.updated", workload="oldest", priority=-1)
     assert [event["workload"] for event in story.logged("workload.preempted")] == [story.job("oldest").id]
+
+
+def test_work_that_only_a_deleted_queue_s_quota_ruled_out_starts_once_that_queue_has_gone():
+    queues = {"cpus": {"cohort": "lab", "quota": {"cpu": 4}}, "gpus": {"cohort": "lab", "quota": {"cpu": 1, "gpu": 0}}}
+    story = Story(queues, n1={"cpu": 4, "gpu": 1})
+    story.submit("last", queue="gpus")
+    story.submit("train", queue="cpus", resources={"gpu": 1})
+    story.publish(type="quotas.deleted", kind="ClusterQueue", name="gpus")
+    assert not story.job("train").granted
+    story.finish("last")
+    assert story.job("train").granted
