@@ -1,4 +1,4 @@
-"""Run jobs on real processes while those are killed and paused, and check what came of it. Linux only."""
+"""Run jobs on real processes while those are killed, paused and cut off, and check what came of it. Linux only."""
 
 import argparse
 import ctypes
@@ -23,14 +23,15 @@ from cohortq.events.transport.streams import log_head
 from cohortq.workers.access.health import load_of
 from cohortq.workers.access.views import Views
 from tests.chaos.checks import CHECKS, Evidence
-from tests.chaos.faults import NODE_TIMEOUT_S, Faults
-from tests.chaos.work import NODES, Producer
+from tests.chaos.faults import Faults
+from tests.chaos.work import NODE_TIMEOUT_S, NODES, Producer
 from tests.harness import PATIENCE_S, LiveCluster, Server, eventually, is_running
 
 BETWEEN_FAULTS_S = 0.3  # At least.
 RECOVERY_S = 4  # The longest that a fault is held back for the cluster to work again.
 PR_SET_CHILD_SUBREAPER = 36
 COUNTED = "term.started", "node.lost", "workload.preempted", "task.requeued", "lease.extended", "bundle.committed"
+COUNTED += "node.unreachable", "grant.awaited", "grant.reinstated"
 
 
 def main():
@@ -73,9 +74,10 @@ def run(options, folder):
     yield "all work ends", list(submit_under_faults(options, producer, faults, cluster.link))
     client.shutdown(cancel_futures=True)
     yield "no process outlives its job", left_running(lambda process: process.name() in ("sh", "sleep"))
+    outputs = {job: output_of(job, cluster, faults) for job, each in producer.jobs.items() if each.outlasts_faults}
     faults.stop("node")
     faults.stop("scheduler")
-    evidence = Evidence(producer, cluster.events(), folder / "journal")
+    evidence = Evidence(producer, cluster.events(), folder / "journal", outputs)
     report(evidence, faults)
     for check in CHECKS:
         yield check.__name__.replace("_", " "), list(check(evidence))
@@ -125,6 +127,16 @@ def await_rest(rounds, producer, faults, link):
         if least and time.monotonic() > give_up_at:
             yield f"For {PATIENCE_S} s, these were left: {left}."
             return
+
+
+def output_of(job, cluster, faults):
+    """The job's node may still be on its way back from the last fault."""
+
+    def served():
+        faults.mend_for(0.05)
+        return cluster.cli("logs", job, check=False).stdout
+
+    return eventually(served)
 
 
 def differences_from_a_rebuild(cluster, faults):

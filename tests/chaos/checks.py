@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cohortq.projections.fold import apply
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services.replay.invariants import overdrafts, violations
-from tests.chaos.work import MOST_CPUS, NODE_CPUS
+from tests.chaos.work import FAILURE, MOST_CPUS, NODE_CPUS, NODE_TIMEOUT_S
 
 
 class Run(NamedTuple):
@@ -23,8 +23,8 @@ class Run(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, producer, events, journal):
-        self.producer, self.events = producer, events
+    def __init__(self, producer, events, journal, long_outputs):
+        self.producer, self.events, self.long_outputs = producer, events, long_outputs
         whole = re.findall(r"\[([^][]*)]", journal.read_text())  # SIGKILL can cut a write short, at a page's end.
         self.lines = [(what, Run(*who)) for what, *who in map(str.split, whole)]
         self.starts = [run for what, run in self.lines if what == "start"]
@@ -74,6 +74,47 @@ def no_job_with_no_restarts_starts_twice(evidence):
     yield from (f"Task {task} started {count} times." for task, count in starts.items() if count > 1)
 
 
+def long_jobs_outlast_every_fault_with_their_output_and_exit_code(evidence):
+    starts = Counter(run.job for run in evidence.starts)
+    codes = {event["workload"]: event["exit_code"] for event in evidence.logged("workload.ended")}
+    for identity, output in evidence.long_outputs.items():
+        if starts[identity] != 1 or codes.get(identity) not in (0, FAILURE):
+            yield f"Job {identity} started {starts[identity]} times, and ended with the code {codes.get(identity)}."
+        *counted, last = output.splitlines() or [""]
+        if counted != [str(number + 1) for number in range(len(counted))] or last != f"last {len(counted)}":
+            yield f"The output of job {identity} is not whole: {output[-200:]!r}."
+
+
+def no_command_is_lost_before_its_patience_has_run_out(evidence):
+    """No machine reboots here, so a command that began is lost only to silence, or to its guard's giving up."""
+    cluster, began = Cluster(), {(run.job, run.index, run.rank, run.attempt) for run in evidence.starts}
+    for event in evidence.events:
+        if event["type"] == "task.finished" and event.get("ending") == "lost":
+            grant, workload = cluster.grants[event["grant"]], cluster.workloads.get(event["workload"])
+            index = event["indexes"][0]
+            attempt = workload and workload.attempts_of(index).attempts + 1
+            run = tuple(map(str, (event["workload"], index, event.get("rank", 0), attempt)))
+            if grant.shape.kind == "command" and not grant.stopped and run in began:
+                yield from _early_loss(event, grant, workload, evidence.jobs[workload.id])
+        apply(cluster, event)
+
+
+def _early_loss(event, grant, workload, job):
+    if "group" in workload.shape.requirements:
+        least_s = most_s = NODE_TIMEOUT_S
+    else:
+        least_s, most_s = 600 if job.outlasts_faults or not job.restarts else NODE_TIMEOUT_S, 600
+    if "seconds" in event and event["exit_code"] is not None:  # Its guard ended it.
+        if event["seconds"] < least_s:
+            yield f"Event {event['seq']} shows a guard that gave up after {event['seconds']:.1f} s."
+    elif silences := [node.silent_since for node in grant.silent_nodes()]:
+        since = min(silences)
+        if event["time"] - since + 0.01 < min(max(since - grant.admitted_at, least_s), most_s):
+            yield f"Event {event['seq']} loses job {workload.id} after a silence of {event['time'] - since:.1f} s."
+    else:
+        yield f"Event {event['seq']} loses job {workload.id} on a node that was not silent: {event.get('reason')}"
+
+
 def no_node_or_gpu_is_overcommitted(evidence):
     for running in _side_by_side(evidence, evidence.complete):
         if max(Counter(run.node for run in running).values()) > NODE_CPUS:
@@ -117,6 +158,8 @@ CHECKS = (
     no_accepted_job_is_lost,
     each_job_has_one_outcome_and_a_right_one,
     no_job_with_no_restarts_starts_twice,
+    long_jobs_outlast_every_fault_with_their_output_and_exit_code,
+    no_command_is_lost_before_its_patience_has_run_out,
     no_node_or_gpu_is_overcommitted,
     no_quota_is_exceeded,
     the_log_keeps_its_books,

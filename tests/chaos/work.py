@@ -10,10 +10,12 @@ from cohortq.events.errors import Unreachable
 from cohortq.events.transport.streams import Sender
 
 NODES = "n1", "n2", "n3"
-NODE_CPUS, NODE_GPUS = 4, 2
+NODE_CPUS, NODE_GPUS = 5, 3
+NODE_TIMEOUT_S = 3
 QUEUES = {
     "ml": {"cohort": "lab", "quota": {"cpu": 5}, "borrow": {"cpu": 2}, "reclaim": True, "preempt": True},
     "web": {"cohort": "lab", "quota": {"cpu": 4}, "reclaim": True, "strategy": "BestEffortFIFO"},
+    "long": {"quota": {"cpu": 3}},  # Nothing preempts its jobs, so only a fault could stop one.
 }
 MOST_CPUS = {("ml",): 7, ("ml", "web"): 9}  # What those quotas allow these queues together.
 ENOUGH_RESTARTS = 1000
@@ -25,6 +27,9 @@ _WITH_DAEMON = "setsid sleep 600 > /dev/null & sleep 1"
 _BODIES = {0: {"sleep 0.15": 95, _WITH_DAEMON: 5}, ENOUGH_RESTARTS: {":": 930, "sleep 0.1": 64, _WITH_DAEMON: 6}}
 _KINDS = {"command": 720, "call": 200, "failure": 30, "array": 20, "gang": 10, "cancelled": 15, "group": 2}
 _GROUP_ROUNDS = 3
+_LONG_ROUNDS = 20
+# How a long job comes by a patience that no fault outlasts, or by one that grows with its age.
+_LONG_TERMS = {"restarts": 0}, {"restarts": ENOUGH_RESTARTS, "lost_after": "10m"}, {"restarts": ENOUGH_RESTARTS}
 
 
 class Job(NamedTuple):
@@ -35,6 +40,7 @@ class Job(NamedTuple):
     outcomes: set[str]
     indexes: range = range(1)
     ranks: int = 1  # A group has none.
+    outlasts_faults: bool = False  # Whether it must run exactly once.
 
 
 class Producer:
@@ -53,7 +59,7 @@ class Producer:
     def submit_up_to(self, count):
         self._round += 1
         self._cancel(self._doomed.pop(self._round, ()))
-        drawn = []
+        drawn = self._next_long_jobs() if self._round % _LONG_ROUNDS == 1 else []
         while self.count < count:
             drawn += self._draw(self._pick(_KINDS))
         receipts = self._publish([request for request, _, _ in drawn])
@@ -62,15 +68,39 @@ class Producer:
             if rounds:
                 self._doomed[self._round + rounds].append(receipt["workload"])
 
+    def _next_long_jobs(self):
+        """Let those that run end. Each new one prints a line at a time until it is let go, and exits with its code."""
+        self._let_long_jobs_end()
+        (flag := self._journal.with_name(f"long-{self._round}")).touch()
+        body = f"n=0; while [ -e {flag} ]; do n=$((n + 1)); echo $n; sleep 0.2; done; echo last $n"
+        drawn = []
+        for number, terms in enumerate(_LONG_TERMS):
+            self.count += 1
+            fails = self._random.random() < 0.3
+            request = {"type": "workload.submitted", "key": f"job-{self.count}", "queue": "long", **terms}
+            request["command"] = ["sh", "-c", f"{self._journalled(body)}; exit {FAILURE * fails}"]
+            request["resources"] = {"cpu": 1, "gpu": number % 2}
+            outlasts_faults = "lost_after" in terms or not terms["restarts"]
+            job = Job("long", terms["restarts"], {"failed" if fails else "succeeded"}, outlasts_faults=outlasts_faults)
+            drawn.append((request, job, 0))
+        return drawn
+
+    def _let_long_jobs_end(self):
+        for flag in self._journal.parent.glob("long-*"):
+            flag.unlink()
+
+    def _journalled(self, body):
+        return f"echo [start {_WHO}] >> {self._journal}; {body}; echo [end {_WHO}] >> {self._journal}"
+
     def finish(self):
+        self._let_long_jobs_end()
         self._cancel([identity for due in self._doomed.values() for identity in due])
 
     def _draw(self, kind):
         """Requests, each with its Job and the rounds after which it is cancelled."""
         self.count += 1
-        queue, restarts = self._random.choice(list(QUEUES)), self._pick({0: 15, ENOUGH_RESTARTS: 85})
-        body = self._pick(_BODIES[restarts])
-        script = f"echo [start {_WHO}] >> {self._journal}; {body}; echo [end {_WHO}] >> {self._journal}"
+        queue, restarts = self._random.choice(["ml", "web"]), self._pick({0: 15, ENOUGH_RESTARTS: 85})
+        script = self._journalled(self._pick(_BODIES[restarts]))
         job = Job(queue, restarts, {"succeeded"} if restarts else {"succeeded", "failed"})
         options = {"queue": queue, "restarts": restarts, "priority": self._pick({0: 9, 5: 1})}
         plain = {"type": "workload.submitted", "key": (key := f"job-{self.count}")}
