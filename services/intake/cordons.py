@@ -10,6 +10,7 @@ from ...projections.state.calendar import Window, with_window
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ..explain.findings import listed
+from ..lifecycle.losses import grants_on
 from .node_reports import known_node
 
 
@@ -44,7 +45,7 @@ def cordon_fact(cluster: Cluster, now: float, request: requests.Cordon, receipt:
 
 def _work_in_the_way(cluster: Cluster, node: Node, window: Window) -> Iterator[str]:
     """Say what becomes of the work that runs on a node now, and that no time limit ends before a window."""
-    grants = (grant for grant in map(cluster.grants.__getitem__, node.grants) if not grant.stopped)
+    grants = (grant for grant in grants_on(cluster, node) if not grant.stopped and grant.bundles_on(node))
     late = {grant.workload: None for grant in grants if grant.ends_at is None or grant.ends_at > window.starts_at}
     workloads = list(filter(None, map(cluster.workloads.get, late)))
     if drained := listed(each.label for each in workloads if each.restarts):

@@ -50,14 +50,14 @@ def vacate(decider: Decider, node: Node, drain: bool, spared: Container[Grant] =
     """Send back what hadn't started on a node. A drain also stops what runs there, unless it may never restart."""
     cluster = decider.cluster
     for grant in grants_on(cluster, node):
-        if grant.id not in cluster.grants or grant.stopped:
+        bundles = grant.bundles_on(node)  # None are left of a gang whose ranks there have exited.
+        if grant.id not in cluster.grants or grant.stopped or not bundles:
             continue
         if grant.awaiting_exit and not grant.shape.two_phase and "group" not in grant.shape.requirements:
             abandon(decider, grant, f"Node {node.name} was cordoned.")
         elif not drain or grant in spared:
             continue
         elif grant.shape.kind == "group":
-            bundles = grant.bundles_on(node)
             if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
                 give_up_bundles(decider, grant, bundles, f"Node {node.name} was drained.")
         elif "group" not in grant.shape.requirements and _may_restart(cluster, grant):

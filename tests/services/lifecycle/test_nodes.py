@@ -1,5 +1,7 @@
 """What the scheduler makes of a node's failed GPUs, and of an address that only its own machine reaches."""
 
+import pytest
+
 from cohortq.events.codec import Position
 from cohortq.projections import snapshot
 from tests.logs import portrait
@@ -54,3 +56,16 @@ def test_rank_0_on_the_machine_of_redis_is_asked_for_an_address_that_the_other_r
     story.prepare("gang", "head", port=29500, address="192.0.2.1")
     story.prepare("gang", "far")
     assert [orders[0]["gang"]["address"] for orders in story.orders.values()] == ["192.0.2.1"] * 2
+
+
+@pytest.mark.parametrize("how", [{"drain": True}, {"from": "now", "for": "1h"}])
+def test_draining_a_node_leaves_alone_a_gang_whose_rank_there_has_exited(how):
+    story = Story(n1={"cpu": 1}, n2={"cpu": 1})
+    story.submit("gang", replicas=2)
+    story.prepare("gang", "n1")
+    story.prepare("gang", "n2")
+    story.finish("gang", rank=1)
+
+    story.publish(type="node.cordoned", node=story.grant("gang").placements[1].node.name, **how)
+    assert "error" not in story.receipt
+    assert not story.grant("gang").stopped
