@@ -38,9 +38,8 @@ class Recording:
         self.opening = list(_facts_that_make(cluster))
         self.arrivals: list[tuple[Moment, Fact]] = []
         self.runs: dict[TaskId, list[Run]] = {}  # The attempts that ended by themselves.
-        self.spans: dict[
-            TaskId, Interval
-        ] = {}  # For a task with no such last attempt: from its first start to its end.
+        # For a task whose last attempt didn't end by itself: from its first start to its end.
+        self.spans: dict[TaskId, Interval] = {}
         self.interrupted_s: dict[tuple[TaskId, int], float] = {}  # How far an attempt got, by those that came before.
         self.last_work_pass = 0  # The pass in which the last task that had begun ended.
         self._pass = 0
@@ -190,7 +189,8 @@ def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:
 
 
 def join_of(node: Node) -> log.NodeJoined:
-    return {
+    """The fact with which a node would join as it is now."""
+    joined: log.NodeJoined = {
         "type": "node.joined",
         "node": node.name,
         "incarnation": node.incarnation,
@@ -199,3 +199,6 @@ def join_of(node: Node) -> log.NodeJoined:
         "labels": node.labels,
         "taints": node.taints,
     }
+    if node.slots:
+        joined["slots"] = node.slots
+    return joined

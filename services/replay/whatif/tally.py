@@ -71,6 +71,8 @@ class Tally:
                 self.admissions[event["workload"]] = None
                 if not any("bundle" in spot for spot in event["spots"]):  # Work in a group uses what the group holds.
                     self._holding[event["seq"]] = submission, now
+            case "grant.reinstated":
+                self._holding[event["grant"]] = submission, now
             case "task.started" | "bundle.committed":
                 first_starts = submission.unstarted.take(event["indexes"] if event["type"] == "task.started" else [0])
                 self._waits_s[submission.queue] += [now - submission.at] * first_starts

@@ -236,3 +236,27 @@ def test_a_node_that_returns_from_the_dead_is_not_taken_for_another():
     virtual.kill("n2")
 
     assert what_if(Cluster(), read_back(virtual.events), Overrides())["same_order"]
+
+
+def test_a_node_that_a_new_worker_takes_over_has_what_that_one_offers():
+    virtual = new_cluster(run_of=lambda workload, index: Run(10))
+    virtual.join("n1", {"cpu": 1, "memory": "1Gi"}, boot="same")
+    virtual.join("n1", {"cpu": 4}, boot="same", labels={"disk": "ssd"})
+    virtual.publish(job("sweep", array="0-3", selector={"disk": "ssd"}))
+    virtual.advance()
+
+    comparison = what_if(Cluster(), read_back(virtual.events), Overrides())
+
+    assert comparison["what_if"] == comparison["happened"]
+
+
+def test_a_node_that_joined_before_the_logs_start_keeps_its_slots():
+    virtual = new_cluster(run_of=lambda workload, index: Run(10))
+    virtual.join("n1", {"cpu": 4}, slots={"tasks": 1, "zero_resource_tasks": 1})
+    cut = len(virtual.events)
+    virtual.publish(job("sweep", array="0-3"))
+    virtual.advance()
+
+    comparison = what_if(fold(virtual.events[:cut]), virtual.events[cut:], Overrides())
+
+    assert comparison["what_if"] == comparison["happened"]
