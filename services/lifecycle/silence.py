@@ -69,9 +69,10 @@ def await_or_lose(decider: Decider, grant: Grant) -> None:
 
 
 def _patience_s(cluster: Cluster, grant: Grant, silent_since: float) -> float:
-    if grant.stopped or not (grant.launched or grant.bundles_in("committed")):
+    """How long a grant is waited for. Not at all if it hasn't begun, or if nothing of it is wanted any more."""
+    workload_id = next(iter(grant.indexes_by_workload("granted", "started")), None)
+    if workload_id is None or grant.stopped or not (grant.launched or grant.bundles_in("committed")):
         return 0
-    workload_id = next(workload_id for (workload_id, _), state in grant.tasks.items() if state != "void")
     least_s, most_s = patience_bounds(cluster, cluster.workloads[workload_id])
     return min(max(silent_since - grant.admitted_at, least_s), most_s)
 

@@ -11,6 +11,7 @@ from cohortq.services.explain.explain import explain, summary
 from cohortq.services.lifecycle.returns import cordons_of_other_versions
 from cohortq.services.lifecycle.silence import facts_of_silence
 from cohortq.services.replay.verify import verify
+from cohortq.services.replay.whatif import Overrides, what_if
 from tests.logs import portrait, read_back
 from tests.services.stories import Story
 
@@ -159,6 +160,16 @@ def test_a_reinstated_task_has_spent_nothing_and_keeps_its_gpu_and_its_clock(lab
     assert not lab.job("rival").granted
 
 
+def test_what_if_counts_the_time_that_a_task_ran_after_it_was_reinstated(lab):
+    task = lab.start("short")
+    lab.fall_silent(at=1)
+    lab.sweep(heard=["n1"])
+    lab.now = 100
+    lab.tell(task, "task.finished", exit_code=0)
+    happened = what_if(Cluster(), read_back(lab.log), Overrides())["happened"]
+    assert (happened["makespan_s"], happened["queues"]["default"]["utilisation"]) == (100, {"cpu": 0.5})
+
+
 def test_a_task_that_started_elsewhere_is_not_kept_and_its_late_report_is_dropped(lab):
     task = lab.start("short")
     lab.join("n2", {"cpu": 1})
@@ -186,6 +197,20 @@ def test_work_that_is_cancelled_or_drained_is_not_waited_for(lab):
     lab.publish(type="node.cordoned", node="n1", drain=True)
     lab.reach_deadline()
     assert (lab.now, lab.cluster.grants, lab.job("drained").attempts_of(0).restarts) == (510, {}, 0)
+
+
+def test_a_lease_with_only_cancelled_tasks_left_is_not_waited_for():
+    lab = Lab(n1={"cpu": 1})
+    lab.submit("sweep", array="0-999")
+    lab.finish("sweep", seconds=0.001)
+    lease = lab.grant("sweep")
+    _, *later = lease.indexes_by_workload()[lease.workload]
+    lab.publish(type="workload.cancelled", workload="sweep", indexes=later)
+    lab.finish("sweep")
+    assert set(lease.tasks.values()) == {"void"}
+
+    lab.fall_silent(at=1)
+    assert not lab.cluster.grants
 
 
 def test_a_new_term_gives_a_silent_node_time_to_be_heard(lab):
