@@ -44,6 +44,7 @@ def node_reachable(cluster: Cluster, event: log.NodeReachable) -> None:
 
 def _hear(cluster: Cluster, node: Node, incarnation: str) -> None:
     cluster.nodes.mark_heard(node, incarnation)
+    node.overdue = False
     for grant_id in node.grants:
         stop_awaiting_if_heard(cluster, cluster.grants[grant_id])
 
@@ -86,6 +87,4 @@ def node_uncordoned(cluster: Cluster, event: log.NodeUncordoned) -> None:
 
 
 def node_lost(cluster: Cluster, event: log.NodeLost) -> None:
-    node = cluster.nodes.by_name[event["node"]]
-    node.overdue = False
-    cluster.nodes.mark_dead(node)
+    cluster.nodes.mark_dead(cluster.nodes.by_name[event["node"]])

@@ -96,7 +96,7 @@ class Node(Room):
     used_slots: dict[SlotKind, int] = field(default_factory=lambda: {"tasks": 0, "zero_resource_tasks": 0})
     exiting: int = 0  # How many stopped grants' processes are still there.
     windows: tuple[Window, ...] = ()  # Its maintenance, earliest first. Only the first can be under way.
-    overdue: bool = False  # It was dead when its maintenance ended, and hasn't been back since.
+    overdue: bool = False  # It was dead or silent when its maintenance ended, and hasn't been back since.
     deadlines: dict[DeadlinePurpose, float] | None = None
     _changed: dict[int, "Node"] = field(repr=False)
 

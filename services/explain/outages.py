@@ -16,10 +16,13 @@ def outage(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> str | N
     node = node_request.preferred
     if node and node_request.pinned and not node.ready and not node.in_maintenance:
         reasons = clauses(node.cordons.values()).removesuffix(".") or ("since its maintenance" if node.overdue else "")
-        state = "cordoned" if node.alive else "down"
-        return f"It waits for its node {node.name}, which is {state}{f' ({reasons})' if reasons else ''}."
+        state = node.state if node.alive else "down"
+        text = f"It waits for its node {node.name}, which is {state}{f' ({reasons})' if reasons else ''}."
+        is_due = node.is_due_before(node_request.needed_until)
+        return f"{text} {_maintenance_in_the_way(shape, [node])}" if is_due else text
     if not cluster.nodes.calendar.starts:
         return None
+    cluster.meter.work += len(cluster.nodes.by_name) * node_request.work_per_node
     at_any_time = node_request._replace(needed_until=0)
     due = [
         node
@@ -45,8 +48,8 @@ def outage_in_group(cluster: Cluster, shape: Shape) -> str | None:
 
 def _maintenance_in_the_way(shape: Shape, nodes: list[Node]) -> str:
     """Say why work can't start on these nodes for their windows. The one that is back first is named."""
-    node = min(nodes, key=lambda node: node.windows[0].ends_at)
-    window, others = node.windows[0], f" Windows keep it off {len(nodes) - 1:,} more nodes." * (len(nodes) > 1)
+    node = min(nodes, key=lambda node: (node.windows[0].ends_at, node.name))
+    window, others = node.windows[0], f" Maintenance keeps it off {len(nodes):,} nodes in all." * (len(nodes) > 1)
     maintenance = f"maintenance of {node.name} {format_window(window.starts_at, window.end_if_any)}"
     if node.in_maintenance:
         return f"It waits for the end of the {maintenance}.{others}"

@@ -55,7 +55,7 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
         case "bundle.prepared" | "bundle.refused":
             return _vote(cluster, report, node)
         case "node.left":
-            return [{"type": "node.lost", "node": node.name, "reason": "its worker was stopped"}]
+            return _left(node)
         case "node.cordoned":
             reason, drain = report.get("reason", ""), report.get("drain", False)
             return [{"type": "node.cordoned", "node": node.name, "by": "node", "reason": reason, "drain": drain}]
@@ -68,6 +68,13 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
             return [{"type": "node.gpus_failed", "node": node.name, "devices": devices, "reason": reason}]
         case "node.joined":  # A repeat.
             return []
+
+
+def _left(node: Node) -> Iterator[log.Fact]:
+    """A node that stops cleanly is cordoned before it is lost, so that work which is pinned to it waits."""
+    if "node" not in node.cordons:
+        yield {"type": "node.cordoned", "node": node.name, "by": "node", "reason": "Its worker left.", "drain": False}
+    yield {"type": "node.lost", "node": node.name, "reason": "its worker was stopped"}
 
 
 def _after_silence(cluster: Cluster, report: reports.Report, incarnation: str) -> Iterator[log.Fact]:

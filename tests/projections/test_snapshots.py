@@ -18,7 +18,7 @@ from cohortq.projections.state.cluster import Cluster
 from cohortq.services.replay.verify import verify
 from cohortq.workers.access.history import Export
 from tests.logs import CACHES, attributes_of, passes, portrait, random_log, read_back
-from tests.services.histories import RandomHistory
+from tests.services.histories import history_of
 
 STATES = Path(__file__).parent.parent / "fixtures" / "format-1" / "states"
 
@@ -63,7 +63,7 @@ def contents_of(data):
 
 
 def log_of_cohort_trees(seed):
-    history = RandomHistory(seed)
+    history = history_of(seed)
     for _ in history.play(80):
         pass
     return read_back(history.virtual.events)

@@ -167,3 +167,28 @@ class RandomHistory:
     def _wait(self):
         self.virtual.advance(self.virtual.now + self.random.choice([0.05, 1, 60, 700]))
         self.virtual.rest()
+
+
+class HistoryWithMaintenance(RandomHistory):
+    """It also plans maintenance windows, and changes time limits."""
+
+    def play(self, steps):
+        for _ in super().play(steps):
+            if self.random.random() < 0.2:
+                self.random.choice([self._plan, self._change_limit, self._wait])()
+            yield
+
+    def _plan(self):
+        starts = self.virtual.now + self.random.choice([0, 30, 60, 420, 900, 86_500])
+        window = {"from": starts, "for": self.random.choice([10, 100, 100, 800, None])}
+        self.virtual.publish({"type": "node.cordoned", "node": self._node_name(), **window})
+
+    def _change_limit(self):
+        if job := self._some():
+            time = self.random.choice([20, 500, "+100s", "-30s"])
+            self.virtual.publish({"type": "workload.updated", "workload": job, "time": time})
+
+
+def history_of(seed):
+    """Every third history has maintenance."""
+    return RandomHistory(seed) if seed % 3 else HistoryWithMaintenance(seed)

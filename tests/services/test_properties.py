@@ -13,7 +13,7 @@ from cohortq.services.explain.explain import explain
 from cohortq.services.passes.current import Pass
 from cohortq.services.replay.invariants import overdrafts, violations
 from cohortq.services.replay.verify import verify
-from tests.services.histories import RandomHistory
+from tests.services.histories import history_of
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
 STEPS = 80
@@ -34,7 +34,7 @@ def _small_batches(request, monkeypatch):
 
 
 def played(seed):
-    history = RandomHistory(seed)
+    history = history_of(seed)
     for _ in history.play(STEPS):
         assert list(violations(history.cluster)) == []
     return list(decode(encode(history.virtual.events, Position())[0], Position()))
@@ -68,7 +68,7 @@ def test_between_two_outside_events_no_task_is_preempted_twice(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_at_rest_trying_every_parked_workload_afresh_admits_none(seed):
-    history = RandomHistory(seed)
+    history = history_of(seed)
     for _ in history.play(STEPS):
         cluster = history.cluster
         pass_ = Pass(cluster, history.virtual.now)
@@ -83,7 +83,7 @@ def test_at_rest_trying_every_parked_workload_afresh_admits_none(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_waiting_workload_has_a_reason_and_no_running_one_has(seed):
-    history = RandomHistory(seed)
+    history = history_of(seed)
     for _ in history.play(STEPS):
         for workload in history.cluster.workloads.values():
             waits = workload.waiting_tasks or any(

@@ -16,7 +16,7 @@ from cohortq.services.lifecycle.endings import stop
 from cohortq.services.lifecycle.reactions import record_fact
 from cohortq.services.passes.current import Pass
 from cohortq.services.replay.invariants import violations
-from tests.services.histories import RandomHistory, manifest
+from tests.services.histories import history_of, manifest
 from tests.services.stories import Story
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 60)))
@@ -101,6 +101,9 @@ class Trial:
                     for grant in cluster.workloads[identity].grants or ():
                         cluster.incomplete_groups.pop(grant, None)
                 self.ahead.clear()
+            case {"reason": "group", "wakes": "that node's return to service"}:
+                for node in [each for each in cluster.nodes.by_name.values() if each.windows]:
+                    self.accept("node.maintenance_cancelled", node=node.name)
             case {"reason": "group", "holders": holders}:
                 for holder in holders:
                     stop(
@@ -118,6 +121,7 @@ class Trial:
             joined = {"node": name, "incarnation": f"new-{name}", "address": "", "taints": []}
             self.accept("node.joined", **joined, capacity=ROOMY, labels=labels)
         self.accept("node.uncordoned", node=name, by="user")
+        self.accept("node.maintenance_cancelled", node=name)
 
     def commit(self, group, labels):
         """The group's own obstacles are lifted, and its nodes get the labels that its work needs."""
@@ -138,7 +142,7 @@ class Trial:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_lifting_all_that_why_names_lets_a_workload_start_and_lifting_all_but_one_does_not(seed):
-    history = RandomHistory(seed)
+    history = history_of(seed)
     for _ in history.play(random.Random(seed).randint(10, 60)):
         pass
     for workload in [each for each in history.cluster.workloads.values() if each.waiting_tasks]:
@@ -152,7 +156,7 @@ def test_lifting_all_that_why_names_lets_a_workload_start_and_lifting_all_but_on
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_why_gives_the_reason_that_the_scheduler_logged_and_that_list_shows(seed):
-    history, views, logged, seen = RandomHistory(seed), Projection(), {}, 0
+    history, views, logged, seen = history_of(seed), Projection(), {}, 0
     for number, _ in enumerate(history.play(60)):
         for event in history.virtual.events[seen:]:
             if event["type"] == "workload.parked":
@@ -260,7 +264,7 @@ def test_work_waits_for_a_lost_bundle_if_the_others_are_too_small():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_asking_why_changes_no_later_decision(seed):
-    asked, left_alone = RandomHistory(seed), RandomHistory(seed)
+    asked, left_alone = history_of(seed), history_of(seed)
     for _ in zip(asked.play(50), left_alone.play(50), strict=True):
         for identity in asked.cluster.workloads:
             explain(asked.cluster, identity)
