@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cohortq.events.errors import Refused
-from cohortq.events.moments import When, parse_when, past_the_end
+from cohortq.events.moments import When, parse_time_ahead, parse_when, past_the_end
 
 NOON = datetime(2030, 6, 15, 12, tzinfo=UTC).timestamp()
 HOUR = 3600
@@ -73,3 +73,11 @@ def test_no_text_raises_anything_but_a_refusal(written):
         assert isinstance(parse_when(written), When)
     except Refused as error:
         assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("written", "hours_after_noon"),
+    [("18:00", 4), ("9:00", 19), ("18:00Z", 6), ("In 1h 30m", 1.5), ("now", 0), ("2030-06-15T13:00", -1)],
+)
+def test_a_time_of_day_ahead_is_its_next_occurrence_in_the_local_zone(written, hours_after_noon):
+    assert parse_time_ahead(written, NOON) == NOON + hours_after_noon * HOUR

@@ -11,7 +11,7 @@ from cohortq.projections.state.cluster import Cluster
 from cohortq.services.replay.whatif import Overrides, overrides_in, what_if
 from cohortq.services.simulation import Run
 from tests.logs import BEGAN_AT, STRATEGIES, export, job, new_cluster, random_log, read_back
-from tests.services.histories import RandomHistory
+from tests.services.histories import HistoryWithMaintenance, RandomHistory
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 60)))
 
@@ -70,9 +70,13 @@ class HistoryWithoutTies(RandomHistory):
         self._cancel()
 
 
+class MaintenanceWithoutTies(HistoryWithoutTies, HistoryWithMaintenance):
+    pass
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_with_nothing_changed_cancellations_preemptions_and_lost_nodes_are_played_as_they_happened(seed):
-    history = HistoryWithoutTies(seed)
+    history = HistoryWithoutTies(seed) if seed % 3 else MaintenanceWithoutTies(seed)
     for _ in history.play(60):
         history.virtual.advance(history.virtual.now + history.random.uniform(0, 2))
 
