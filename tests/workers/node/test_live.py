@@ -138,17 +138,18 @@ def test_a_node_whose_connections_go_silent_connects_again_and_takes_work(make_c
         assert cluster.outcome(cluster.submit("true")) == "succeeded"
 
 
-def test_a_node_that_was_declared_dead_kills_its_stale_attempt_and_joins_again(make_cluster):
+def test_a_node_that_was_declared_dead_kills_the_attempt_that_restarted_elsewhere_and_serves_again(make_cluster):
     cluster = make_cluster(projector=False, env={"COHORTQ_NODE_TIMEOUT": "3"})
     job = sh(cluster, UNTIL_GO)
     stale = await_pids(cluster)
     cluster.nodes["n1"].send_signal(signal.SIGSTOP)
     cluster.await_event("node.lost")
-    cluster.nodes["n1"].send_signal(signal.SIGCONT)
+    cluster.start_node("n2", "cpu=1")
     await_pids(cluster, attempt=2)
-    assert not any(map(is_running, stale))
+    cluster.nodes["n1"].send_signal(signal.SIGCONT)
+    assert all_end(stale)
     let_go(cluster)
-    assert cluster.outcome(job) == "succeeded"
+    assert cluster.outcome(job) == cluster.outcome(cluster.submit("true", resources={"cpu": 2})) == "succeeded"
 
 
 def test_a_node_stops_and_names_the_attempts_that_a_failover_forgot(make_cluster, server):
