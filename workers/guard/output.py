@@ -10,7 +10,10 @@ _CHUNKS_IN_PIPE = 16  # A child can enlarge its pipe to 1 MiB.
 
 
 class Output:
-    """The child writes to pipes. Given the files, it could pass the cap, or wipe one with `echo > /dev/stderr`."""
+    """The pipes of a child's stdout and stderr, and the files that they are copied to.
+
+    If the child wrote to the files itself, it could pass the cap, or wipe one with `echo > /dev/stderr`.
+    """
 
     def __init__(self, stem: str, cap_bytes: int) -> None:
         self._stem, self._cap_bytes = stem, cap_bytes
@@ -47,7 +50,7 @@ class Output:
                     break
 
     def _copy(self, source: int) -> bool:
-        """Returns whether there was anything to copy."""
+        """Copy one chunk, and return whether there was any."""
         try:
             chunk = os.read(source, _CHUNK_BYTES)
         except BlockingIOError:

@@ -17,7 +17,7 @@ def adopt_orphans() -> None:
 
 
 def descendants(pid: int) -> list[int]:
-    """Only Linux lists them. Elsewhere there seem to be none."""
+    """The ids of a process's descendants. Only Linux lists them, so elsewhere this is empty."""
     found = [pid]
     for parent in found:
         with suppress(OSError):

@@ -26,7 +26,7 @@ _LONGEST_RECORD_BYTES = 8192
 
 
 def stem_record(stem: str) -> bytes:
-    """It has a checksum because a thread that prints between two calls can make the guard read it half written."""
+    """An output path with a checksum. If a thread prints between two calls, the guard may read it half written."""
     path = os.fsencode(stem)
     return crc32(path).to_bytes(_CHECKSUM_BYTES) + path + b"\0"
 

@@ -49,7 +49,10 @@ def spawn(argv: list[str], environment: dict[str, str], fds: dict[int, int], lim
 
 
 def _start(argv: list[str], environment: dict[str, str], fds: dict[int, int], limits: ProcessLimits) -> int:
-    """The guard can lend the child a umask. Limits and niceness can't be taken back, so those need a fork."""
+    """Start the program, by the quick `posix_spawn` if possible.
+
+    For a umask, the guard changes its own for a moment. It couldn't undo limits or niceness, so those need a fork.
+    """
     rlimits = _rlimits_to_set(limits.get("rlimits", {}))
     nicer_by = max(0, limits["nice"] - os.nice(0)) if "nice" in limits else 0
     own_umask = os.umask(limits["umask"]) if "umask" in limits else None
@@ -64,7 +67,7 @@ def _start(argv: list[str], environment: dict[str, str], fds: dict[int, int], li
 
 
 def _rlimits_to_set(wanted: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
-    """Those that differ from ours, once they are lowered to our hard limits."""
+    """The wanted limits, lowered to our hard limits, less those that the child inherits from us anyway."""
 
     def lower(one: int, other: int) -> int:
         return min(one, other, key=lambda limit: (limit == resource.RLIM_INFINITY, limit))
@@ -86,7 +89,7 @@ def _fork_and_exec(
     rlimits: dict[int, tuple[int, int]],
     nicer_by: int,
 ) -> int:
-    """A pipe that closes on a successful `exec` carries the number of the error otherwise."""
+    """Start the program in a fork. That reports a failure through a pipe, which a successful `exec` closes."""
     program = argv[0] if "/" in argv[0] else find_file(argv[0])  # Here, as all that a fork does is slow.
     if not program:
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))

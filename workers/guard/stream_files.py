@@ -17,7 +17,7 @@ _OFFSET_BYTES = 8
 
 
 class StreamWriter:
-    """Makes no file until there is output. A full disk costs the task some output, and doesn't end it."""
+    """Stores one stream. It makes no file until there is output, and on a full disk it drops output and goes on."""
 
     def __init__(self, path: str, cap_bytes: int) -> None:
         self.problem: str | None = None  # Why output was lost, other than to the cap.

@@ -48,7 +48,7 @@ class Gpus:
     """The GPUs that the node offers. The scheduler numbers them from 0, and `ids` says what CUDA calls them."""
 
     def __init__(self, declared: Amounts) -> None:
-        """A declared count needs no real GPUs. Otherwise those that work now are offered."""
+        """Offer the GPUs that work now, or as many as are declared, which need not exist."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         listed = re.findall(r"[^,\s]+", re.split(r"(?:^|,)\s*(?:-|NoDevFiles)", visible or "")[0])
         self._nvml_fault: str | None = None
@@ -65,8 +65,9 @@ class Gpus:
         return bool(self._installed)
 
     def ids(self, numbers: list[int]) -> list[str]:
-        """Devices beyond the known ones, which are declared or were added later, take the lowest unused indexes.
+        """What CUDA_VISIBLE_DEVICES calls these GPUs.
 
+        Devices beyond the known ones, which are declared or were added later, take the lowest unused indexes.
         CUDA doesn't count a GPU that it can't reach, so once one has failed, the others are named by their UUIDs.
         """
         if not numbers:
@@ -126,7 +127,7 @@ class Gpus:
         return devices
 
     def _named(self, names: list[str], must_exist: bool) -> list[_Device]:
-        """As in CUDA, a UUID can be cut short, and the list ends at a name that doesn't exist."""
+        """The devices of these names. As in CUDA, a UUID can be cut short, and an unknown name ends the list."""
         found: dict[str, _Device] = {}
         allowed = list(enumerate(device for device in self._installed if not device.is_forbidden))
         for name in names:

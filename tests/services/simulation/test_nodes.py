@@ -38,3 +38,14 @@ def test_a_task_may_take_exactly_its_time_limit_and_no_longer():
     lease(nodes, [0, 1], time_s=5)
     assert reports(nodes, 5)[1] == ("task.finished", 0, None)
     assert reports(nodes, 10) == [("task.finished", 1, "timeout")]
+
+
+def test_a_changed_time_limit_counts_from_the_start_of_the_task():
+    nodes = VirtualNodes(lambda workload, index: Run(8))
+    lease(nodes, [0, 1], time_s=5)
+    limit = {"order": "limit", "grant": 1, "workload": "7"}
+    nodes.obey("n1", limit | {"time_s": 9}, now=4)
+    assert reports(nodes, 8)[1] == ("task.finished", 0, None)
+    nodes.obey("n1", limit | {"time_s": 1}, now=10)
+    assert nodes.next_report_at() == 10
+    assert reports(nodes, 10) == [("task.finished", 1, "timeout")]
