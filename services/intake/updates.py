@@ -11,6 +11,7 @@ from ...events.orders import Receipt
 from ...events.values.durations import format_duration, parse_duration, split_sign
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant, Workload
+from ..explain.findings import listed
 from .submission import allowed_time_s, known_priority
 
 
@@ -29,6 +30,7 @@ def update_fact(
         receipt["notices"] = [
             f"{workload.label} now has a time limit of {format_duration(time_s)}.",
             *_window_in_the_way(workload, time_s),
+            *_nodes_out_of_reach(workload),
         ]
     if request.held is not None:
         fact["held"] = request.held
@@ -81,6 +83,12 @@ def _running(workload: Workload) -> Iterator[Grant]:
     for grant in (workload.grants or {}).values():
         if not (grant.stopped or grant.awaiting_exit) and grant.present_workload == workload.id:
             yield grant
+
+
+def _nodes_out_of_reach(workload: Workload) -> Iterator[str]:
+    """Warn of silent nodes. Each enforces the limit that it was last told, so it may still end the job by that."""
+    if names := sorted({node.name for grant in _running(workload) for node in grant.silent_nodes()}):
+        yield f"The old limit holds on {listed(names)} while unreachable."
 
 
 def _window_in_the_way(workload: Workload, time_s: float) -> Iterator[str]:

@@ -139,6 +139,15 @@ def test_an_unreachable_node_gets_no_work_and_keeps_what_it_has(lab):
     assert "waits" not in lab.record("long")
 
 
+def test_why_and_update_say_that_a_node_is_unreachable(lab):
+    lab.start("long", time="1h")
+    lab.fall_silent(at=100)
+    lab.submit("pinned", affinity={"node": "n1"})
+    assert "n1, which is unreachable" in explain(lab.cluster, lab.job("pinned").id)["text"]
+    lab.publish(type="workload.updated", workload="long", time="2h")
+    assert lab.receipt["notices"][-1] == "The old limit holds on n1 while unreachable."
+
+
 def test_the_outcome_of_a_lost_task_counts_if_it_has_not_started_again(lab):
     task = lab.start("short", resources={"gpu": 1}, time="1h")
     lab.fall_silent(at=1)
