@@ -439,7 +439,7 @@ class TaskStarted(Envelope):
 
 
 class TaskFinished(Envelope):
-    """Attempts ended. They succeeded if `exit_code` is 0 and there is no `ending`."""
+    """Attempts ended. `is_success` says whether they succeeded."""
 
     type: Literal["task.finished"]
     grant: GrantId
@@ -542,6 +542,11 @@ EVENT_TYPES: tuple[str, ...] = tuple(get_args(event.__annotations__["type"])[0] 
 def workload_of(event: Event) -> WorkloadId | None:
     """The workload that an event is about, if it is about one."""
     return cast("WorkloadId | None", event.get("workload"))
+
+
+def is_success(event: TaskFinished) -> bool:
+    """Whether attempts succeeded. One that was ended for a limit, or on an order, may have exited with 0 too."""
+    return event["exit_code"] == 0 and "ending" not in event
 
 
 def applying(quotas: Quotas) -> QuotasApplied:

@@ -5,7 +5,7 @@ These records point at each other in both directions, so they share one file.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
@@ -334,10 +334,17 @@ class Grant:
         numbers = (number for number, each in enumerate(self.placements) if each and each.node is node)
         return [number for number in numbers if self.ranks is None or number in self.ranks]
 
+    def ranks_on(self, node: Node) -> Sequence[int | None]:
+        """For a launched grant, the rank of each of its processes on a node. Unless it is a gang, that is one None."""
+        return [None] if self.ranks is None else self.bundles_on(node)
+
+    def nodes(self) -> list[Node]:
+        """The nodes of its bundles, each once."""
+        return list({each.node: None for each in self.placements if each})
+
     def silent_nodes(self) -> list[Node]:
         """The unreachable nodes on which it still has something."""
-        nodes = {each.node: None for each in self.placements if each and each.node.silent_since is not None}
-        return [node for node in nodes if self.bundles_on(node)]
+        return [node for node in self.nodes() if node.silent_since is not None and self.bundles_on(node)]
 
     def lost_bundles(self) -> list[int]:
         return [number for number, placement in enumerate(self.placements) if placement is None]

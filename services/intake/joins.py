@@ -12,8 +12,7 @@ from ...events.values.fields import Capacity, Model, Taints, first_problem
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant
-from ..lifecycle.attempts import finished_unseen
-from ..lifecycle.losses import grants_on
+from ..lifecycle.losses import grants_on, lost_attempt
 from ..lifecycle.returns import mismatch
 
 
@@ -63,7 +62,7 @@ def _facts(cluster: Cluster, joined: log.NodeJoined, found: list[reports.FoundTa
     for grant in grants_on(cluster, node):
         if not grant.launched:
             continue
-        for rank in [None] if grant.ranks is None else grant.bundles_on(node):
+        for rank in grant.ranks_on(node):
             for workload_id, index in list(grant.tasks):
                 if (grant.id, workload_id, index, rank) not in adopted:
                     yield _not_found(node, grant, (workload_id, index), rank)
@@ -80,9 +79,5 @@ def _not_found(node: Node, grant: Grant, task: TaskId, rank: int | None) -> log.
             "indexes": [index],
             "node": node.name,
         }
-    lost = finished_unseen(grant, workload_id, [index])
     reason = f"Its process was gone when the worker of node {node.name} started again."
-    lost |= {"node": node.name, "ending": grant.ending_if_lost, "reason": reason}
-    if rank is not None:
-        lost["rank"] = rank
-    return lost
+    return lost_attempt(grant, task, node, rank, reason)

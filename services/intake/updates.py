@@ -96,7 +96,7 @@ def _window_in_the_way(workload: Workload, time_s: float) -> Iterator[str]:
     reached = [
         (node.windows[0].starts_at, node.name)
         for grant in _running(workload)
-        for node in (placement.node for placement in grant.placements if placement)
+        for node in grant.nodes()
         if node.is_due_before(grant.started_at + time_s) and not node.in_maintenance
     ]
     if reached:

@@ -46,7 +46,7 @@ def _finish(cluster: Cluster, event: log.TaskFinished, record: Callable[[log.Tas
     if workload is None or not indexes:
         return
     last = grant.failure or event
-    if last["exit_code"] == 0 and "ending" not in last:
+    if log.is_success(last):
         end_if_done(decider, workload)
     elif grant.stopped in EVICTIONS and (last.get("ending") == "stopped" or grant.shape.two_phase):
         requeue_evicted(decider, workload, indexes, EVICTIONS[grant.stopped])

@@ -45,7 +45,7 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
     elif grant.launched:
         decider.decide({"type": "grant.stopped", "grant": grant.id, "workload": grant.workload, "reason": reason})
     if grant.launched:
-        for node in by_node(grant, list(range(len(grant.placements)))):
+        for node in grant.nodes():
             order_stops(decider.pass_, grant, node)
     else:
         abandon(decider, grant, EVICTIONS.get(reason, "It was stopped."))
@@ -282,7 +282,7 @@ def _stop_void_tasks(decider: Decider, workload: Workload, indexes: list[int] | 
         elif not grant.stopped:
             void = grant.indexes_by_workload("void").get(workload.id, [])
             if void := void if cancelled is None else sorted(cancelled.intersection(void)):
-                for node in by_node(grant, [0]):
+                for node in grant.nodes():
                     decider.pass_.order(
                         node, {"order": "stop", "grant": grant.id, "workload": workload.id, "indexes": void}
                     )

@@ -1,5 +1,7 @@
 """Giving up what a grant has on a node that is dead, was silent for too long, or has a new worker."""
 
+from ...events import log
+from ...events.ids import TaskId
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant
@@ -27,16 +29,24 @@ def lose(decider: Decider, grant: Grant, node: Node, reason: str) -> None:
         abandon(decider, grant, reason)
 
 
+def lost_attempt(grant: Grant, task: TaskId, node: Node, rank: int | None, reason: str) -> log.TaskFinished:
+    """The event that ends an attempt, or one rank of it, whose process is gone or out of reach."""
+    workload_id, index = task
+    event = finished_unseen(grant, workload_id, [index])
+    event |= {"node": node.name, "ending": grant.ending_if_lost, "reason": reason}
+    if rank is not None:
+        event["rank"] = rank
+    return event
+
+
 def _lose_processes(decider: Decider, grant: Grant, node: Node, reason: str) -> None:
-    """Only a lease's first task spends a restart. The others may have begun too, so they count an attempt."""
-    (workload_id, index), *leased = grant.tasks
-    first = finished_unseen(grant, workload_id, [index])
-    first |= {"node": node.name, "ending": grant.ending_if_lost, "reason": reason}
-    if grant.ranks is not None:
-        for rank in grant.bundles_on(node):
-            finish(decider, {**first, "rank": rank})
-        return
-    finish(decider, first)
+    """End the attempts that a grant runs on a node.
+
+    Of a lease, only the first task spends a restart. The others may have begun too, so they count an attempt.
+    """
+    first, *leased = grant.tasks
+    for rank in grant.ranks_on(node):
+        finish(decider, lost_attempt(grant, first, node, rank, reason))
     if leased and grant.id in decider.cluster.grants:
         unfinished = grant.indexes_by_workload("granted", "started")
         decider.decide({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})

@@ -58,8 +58,7 @@ def vacate(decider: Decider, node: Node, drain: bool, spared: Container[Grant] =
         elif not drain or grant in spared:
             continue
         elif grant.shape.kind == "group":
-            if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
-                give_up_bundles(decider, grant, bundles, f"Node {node.name} was drained.")
+            _move_bundles(decider, grant, bundles, f"Node {node.name} was drained.")
         elif "group" not in grant.shape.requirements and _may_restart(cluster, grant):
             stop(decider, grant, "drained")
 
@@ -79,10 +78,15 @@ def on_gpus_failed(pass_: Pass, fact: log.NodeGpusFailed) -> None:
             if placement and placement.node is node and node.failed_gpus.intersection(placement.devices)
         ]
         if bundles and grant.shape.kind == "group":
-            if all(_may_restart(cluster, member) for member in work_in(cluster, grant, bundles)):
-                give_up_bundles(decider, grant, bundles, reason)
+            _move_bundles(decider, grant, bundles, reason)
         elif bundles and not grant.launched:
             abandon(decider, grant, reason)
+
+
+def _move_bundles(decider: Decider, group: Grant, bundles: list[int], reason: str) -> None:
+    """Have a group's bundles placed anew, unless work runs in them that may never start twice."""
+    if all(_may_restart(decider.cluster, member) for member in work_in(decider.cluster, group, bundles)):
+        give_up_bundles(decider, group, bundles, reason)
 
 
 def _may_restart(cluster: Cluster, grant: Grant) -> bool:

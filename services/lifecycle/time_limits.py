@@ -3,14 +3,13 @@
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider
-from .launch import by_node
 
 
 def on_limit_changed(decider: Decider, workload: Workload) -> None:
     """Order a workload's nodes to keep to its new limit, and wake the work that counted on its old end."""
     triggers = decider.pass_.triggers
     for grant in (workload.grants or {}).values():
-        for node in by_node(grant, list(range(len(grant.placements)))):
+        for node in grant.nodes():
             _order_limit(decider, node, grant, workload)
         if grant.queue:
             triggers.order_changed.setdefault(grant.queue, decider.cause)  # Reserved starts follow from time limits.

@@ -95,7 +95,7 @@ class Recording:
         seconds = held_s / len(indexes)
         if limit_s and outcome.get("ending") != "timeout":
             seconds = min(seconds, limit_s)
-        exit_code = 0 if outcome["exit_code"] == 0 and "ending" not in outcome else outcome["exit_code"] or 1
+        exit_code = 0 if log.is_success(outcome) else outcome["exit_code"] or 1
         for index in indexes:
             self.runs.setdefault((workload.id, index), []).append(Run(seconds, exit_code))
             self._first_starts.pop((workload.id, index), None)
