@@ -549,6 +549,6 @@ def is_success(event: TaskFinished) -> bool:
     return event["exit_code"] == 0 and "ending" not in event
 
 
-def applying(quotas: Quotas) -> QuotasApplied:
+def quotas_applied_fact(quotas: Quotas) -> QuotasApplied:
     """The fact that these quota objects are applied."""
     return cast(QuotasApplied, {"type": "quotas.applied", **quotas})

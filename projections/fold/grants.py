@@ -83,14 +83,15 @@ def _add_tasks(cluster: Cluster, grant: Grant, workload: Workload, indexes: list
     cluster.waiting.line_up(workload)
 
 
-def _set_awaiting_exit(cluster: Cluster, grant: Grant, held: bool) -> None:
-    grant.awaiting_exit = held
-    if held:
+def _set_awaiting_exit(cluster: Cluster, grant: Grant, awaiting: bool) -> None:
+    """Note whether a grant waits for stopped work to exit. Its nodes' time to prepare runs only while it doesn't."""
+    grant.awaiting_exit = awaiting
+    if awaiting:
         cluster.awaiting_exit[grant.id] = grant
     else:
         cluster.awaiting_exit.pop(grant.id, None)
     if grant.shape.two_phase:
-        preparing = not held and grant.id not in cluster.incomplete_groups
+        preparing = not awaiting and grant.id not in cluster.incomplete_groups
         set_deadline(cluster, grant, "prepare", cluster.now + PREPARE_TIMEOUT_S if preparing else None)
 
 
@@ -102,10 +103,10 @@ def _start_clock(cluster: Cluster, grant: Grant) -> None:
 
 def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
     if grant.ends_at is not None:
-        cluster.ending.drop((grant.ends_at, grant.id))
+        cluster.grants_by_end.drop((grant.ends_at, grant.id))
     grant.ends_at = ends_at
     if ends_at is not None:
-        cluster.ending.put((ends_at, grant.id), grant)
+        cluster.grants_by_end.put((ends_at, grant.id), grant)
     if grant.shape.kind in ("external", "group"):  # No node watches their time.
         set_deadline(cluster, grant, "limit", ends_at)
 

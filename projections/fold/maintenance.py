@@ -32,7 +32,7 @@ def maintenance_ended(cluster: Cluster, event: log.MaintenanceEnded) -> None:
 
 
 def end_first_window(cluster: Cluster, node: Node) -> None:
-    node.overdue |= node.in_maintenance and node.state in ("dead", "unreachable")
+    node.down_since_maintenance |= node.in_maintenance and node.state in ("dead", "unreachable")
     _change(cluster, node, node.windows[1:], begun=False)
 
 

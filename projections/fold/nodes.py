@@ -44,7 +44,7 @@ def node_reachable(cluster: Cluster, event: log.NodeReachable) -> None:
 
 def _hear(cluster: Cluster, node: Node, incarnation: str) -> None:
     cluster.nodes.mark_heard(node, incarnation)
-    node.overdue = False
+    node.down_since_maintenance = False
     for grant_id in node.grants:
         stop_awaiting_if_heard(cluster, cluster.grants[grant_id])
 

@@ -107,7 +107,7 @@ def _node(node: Node, is_known: bool) -> schema.StoredNode:
         failed_gpus=sorted(node.failed_gpus),
         gpu_fault=node.gpu_fault,
         windows=[(each.starts_at, each.end_if_any, each.reason) for each in node.windows],
-        overdue=node.overdue,
+        overdue=node.down_since_maintenance,
         protocol=node.protocol,
         boot=node.boot,
         silent_since=node.silent_since,

@@ -94,7 +94,7 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
         node.set_failed_gpus(record.failed_gpus)
     node.gpu_fault = record.gpu_fault
     node.cordons, node.occupied, node.slots = record.cordons, frozenset(record.occupied_gpus), record.slots
-    node.overdue = record.overdue
+    node.down_since_maintenance = record.overdue
     if record.windows:
         set_windows(cluster, node, tuple(starmap(Window.of, record.windows)), node.in_maintenance)
     node.protocol, node.boot = record.protocol, record.boot
@@ -219,7 +219,7 @@ def _count_grant(cluster: Cluster, grant: Grant) -> None:
     if None in grant.placements:
         cluster.incomplete_groups[grant.id] = grant
     if grant.ends_at is not None:
-        cluster.ending.put((grant.ends_at, grant.id), grant)
+        cluster.grants_by_end.put((grant.ends_at, grant.id), grant)
 
 
 def _restore_order(cluster: Cluster, order: schema.StoredOrder, shapes: Sequence[Shape]) -> None:

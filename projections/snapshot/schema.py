@@ -90,7 +90,7 @@ class StoredNode(NamedTuple):
     failed_gpus: Sequence[int] = ()  # `capacity` leaves them out.
     gpu_fault: str = ""
     windows: Sequence[tuple[float, float | None, str]] = ()  # The start, end and reason of each.
-    overdue: bool = False
+    overdue: bool = False  # Its maintenance window ended while it was dead or silent.
     protocol: int = 1
     boot: str | None = None
     silent_since: float | None = None

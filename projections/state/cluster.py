@@ -73,7 +73,7 @@ class Cluster:
         self.awaiting_exit: dict[GrantId, Grant] = {}  # Admitted, but stopped work may still be in their place.
         self.exiting: dict[GrantId, Grant] = {}  # Stopped, but their processes are still there.
         self.incomplete_groups: dict[GrantId, Grant] = {}  # Groups that have lost bundles.
-        self.ending: KeyedHeap[tuple[float, GrantId], Grant] = KeyedHeap()  # Those with a time limit, soonest first.
+        self.grants_by_end: KeyedHeap[tuple[float, GrantId], Grant] = KeyedHeap()  # Those that have a time limit.
         self.deadlines: KeyedHeap[DeadlineKey, Timed] = KeyedHeap()
 
         # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.

@@ -96,7 +96,7 @@ class Node(Room):
     used_slots: dict[SlotKind, int] = field(default_factory=lambda: {"tasks": 0, "zero_resource_tasks": 0})
     exiting: int = 0  # How many stopped grants' processes are still there.
     windows: tuple[Window, ...] = ()  # Its maintenance, earliest first. Only the first can be under way.
-    overdue: bool = False  # It was dead or silent when its maintenance ended, and hasn't been back since.
+    down_since_maintenance: bool = False  # It was dead or silent when its window ended, and still is.
     deadlines: dict[DeadlinePurpose, float] | None = None
     _changed: dict[int, "Node"] = field(repr=False)
 
@@ -121,7 +121,7 @@ class Node(Room):
     @property
     def is_expected_back(self) -> bool:
         """For a dead node: whether it was taken out of service on purpose. A worker that stops cordons it first."""
-        return bool(self.cordons) or self.overdue
+        return bool(self.cordons) or self.down_since_maintenance
 
     def is_due_before(self, time: float) -> bool:
         """Whether it has a maintenance window that starts before this time."""

@@ -95,14 +95,14 @@ class Reservation:
     @cached_property
     def start(self) -> ReservedStart | None:
         """Its earliest start, which is when enough of the running work has ended. None if time limits give none."""
-        ending = (grant for _, grant in self.cluster.ending.in_order())
+        ending = (grant for _, grant in self.cluster.grants_by_end.in_order())
         time, fits_now = self.now, self.fits_now
         with Hypothesis(self.cluster) as suppose:
             if not fits_now:
                 if not suppose.remove_until(ending, self.fits):
                     return None
                 time = max(time, *(grant.ends_at or 0 for grant in suppose.removed))
-            due = takewhile(lambda end: end[0][0] <= time, self.cluster.ending.in_order())
+            due = takewhile(lambda end: end[0][0] <= time, self.cluster.grants_by_end.in_order())
             suppose.remove([grant for _, grant in due if grant not in suppose.removed])
             if (alternative := self._first_that_fits()) is None:
                 return None
@@ -125,7 +125,7 @@ class Reservation:
 
     def is_delayed_by(self, shape: Shape, fits: Fits, proposals: Sequence[ProposedPlacement]) -> bool:
         assert shape.queue
-        if not (self.cluster.ending or self.has_waited_long or self.fits_now):
+        if not (self.cluster.grants_by_end or self.has_waited_long or self.fits_now):
             return False  # No start time can be named, as nothing that runs has a limit.
         own = shape.queue is self.queue
         entitled = any(self.queue.fits_own_quota(charge) for charge, _ in self.alternatives)

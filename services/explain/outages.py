@@ -15,7 +15,9 @@ def outage(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> str | N
     """Name the maintenance that keeps work off a node which could hold it, or say that its own node is out."""
     node = node_request.preferred
     if node and node_request.pinned and not node.ready and not node.in_maintenance:
-        reasons = clauses(node.cordons.values()).removesuffix(".") or ("since its maintenance" if node.overdue else "")
+        reasons = clauses(node.cordons.values()).removesuffix(".")
+        if not reasons and node.down_since_maintenance:
+            reasons = "since its maintenance"
         state = node.state if node.alive else "down"
         text = f"It waits for its node {node.name}, which is {state}{f' ({reasons})' if reasons else ''}."
         is_due = node.is_due_before(node_request.needed_until)

@@ -13,7 +13,7 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant
 from ..lifecycle.losses import grants_on, lost_attempt
-from ..lifecycle.returns import mismatch
+from ..lifecycle.protocol import mismatch_text
 
 
 class _ParsedJoin(Model):
@@ -26,7 +26,7 @@ class _ParsedJoin(Model):
 def check_protocol(join: dict[object, object]) -> None:
     """Refuse a worker of another version. This comes before validation, as its join may have other fields."""
     if isinstance(protocol := join.get("protocol", 1), int) and protocol != NODE_PROTOCOL:
-        raise Refused(mismatch(protocol))
+        raise Refused(mismatch_text(protocol))
 
 
 def facts_of_join(cluster: Cluster, report: reports.Join, incarnation: str) -> Iterator[log.Fact]:

@@ -136,7 +136,7 @@ def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) 
     quota_changes.check_cohorts(cluster.quotas, quotas)
     receipt["notices"] += quota_changes.flavor_notices(cluster.quotas, quotas)
     receipt["changes"] = list(quota_changes.changes(cluster.quotas, quotas))
-    return log.applying(quotas) if receipt["changes"] else None
+    return log.quotas_applied_fact(quotas) if receipt["changes"] else None
 
 
 def _capacity_changed(cluster: Cluster, request: requests.ChangeCapacity) -> log.Fact:

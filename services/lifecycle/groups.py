@@ -13,7 +13,7 @@ from ..placement.constraints import unmatched_key
 from ..placement.gpus import pick_devices
 from ..placement.place import can_place, could_ever_place, place, request_for_lost_bundles
 from .endings import abandon, return_bundles, stop, work_in
-from .launch import admit, launch, must_wait
+from .launch import admit, launch, must_await_exit
 from .parking import park
 
 WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
@@ -132,7 +132,7 @@ def _place_lost_bundles(decider: Decider, grant: Grant) -> bool:
         "bundles": grant.lost_bundles(),
         "spots": [proposal.logged() for proposal in proposals],
     }
-    if must_wait(decider.cluster, None, event["spots"]):
+    if must_await_exit(decider.cluster, None, event["spots"]):
         event["held"] = True
     decider.decide(event)
     if grant.queue:

@@ -31,7 +31,7 @@ def admit(
     }
     if borrows:
         event["borrows"] = True
-    if must_wait(cluster, queue, spots):
+    if must_await_exit(cluster, queue, spots):
         event["held"] = True
     decider.decide(event)
     grant = cluster.grants[GrantId(cluster.seq)]
@@ -44,7 +44,7 @@ def admit(
         launch(decider, grant)
 
 
-def must_wait(cluster: Cluster, queue: Queue | None, spots: list[log.LoggedPlacement]) -> bool:
+def must_await_exit(cluster: Cluster, queue: Queue | None, spots: list[log.LoggedPlacement]) -> bool:
     """Whether stopped work may still be using the quota or the nodes."""
     if not cluster.exiting:
         return False

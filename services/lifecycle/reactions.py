@@ -4,7 +4,7 @@ from typing import assert_never
 
 from ...events import log
 from ..passes.current import Pass
-from . import nodes, quotas, returns, silence
+from . import nodes, quotas, silence, welcome
 from .attempts import on_task_finished, wake_after_release
 from .deadlines import on_deadline_reached
 from .endings import dependency_failure, end_tasks, end_workload, end_workloads
@@ -44,9 +44,9 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
         case "node.unreachable":
             silence.on_node_unreachable(pass_, fact)
         case "node.reachable":
-            returns.on_node_reachable(pass_, fact)
+            welcome.on_node_reachable(pass_, fact)
         case "node.joined":
-            returns.on_node_joined(pass_, fact)
+            welcome.on_node_joined(pass_, fact)
         case "node.capacity_changed" | "node.uncordoned":
             nodes.on_node_changed(pass_, fact)
         case "node.cordoned":

@@ -25,7 +25,7 @@ STATES = Path(__file__).parent.parent / "fixtures" / "format-1" / "states"
 # What `restore` works out again. `capture` must read any other attribute of the state.
 REBUILT = {
     "Calendar": "starts",
-    "Cluster": "live_keys ending",
+    "Cluster": "live_keys grants_by_end",
     "Waiting": "preferring reservers",
     "Nodes": "by_incarnation silent",
     "Node": "free zero_resource_grants used_slots",

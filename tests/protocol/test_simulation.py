@@ -76,5 +76,5 @@ def test_it_finds_a_missed_wake_up(monkeypatch):
 
 
 def test_it_finds_a_start_that_does_not_wait_for_its_victims_to_exit(monkeypatch):
-    monkeypatch.setattr(launch, "must_wait", lambda cluster, queue, spots: False)
+    monkeypatch.setattr(launch, "must_await_exit", lambda cluster, queue, spots: False)
     assert_found("runs more than its|shares a GPU")

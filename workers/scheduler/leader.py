@@ -11,7 +11,7 @@ from ...events.codec import Position
 from ...events.log import LOG_FORMAT, Fact, TermStarted
 from ...events.orders import Order, Reply
 from ...projections.state.cluster import Cluster
-from ...services.lifecycle.returns import cordons_of_other_versions
+from ...services.lifecycle.protocol import cordons_of_other_versions
 from ...services.passes.current import RULES
 from ...services.scheduler import run_pass
 from ..access.health import Load

@@ -61,7 +61,7 @@ class Rerun:
         """The facts that set up the recorded quotas and nodes, and then the overriding ones."""
         yield from chain.from_iterable(map(self._adapted, self._recording.opening))
         check_cohorts(self._cluster.quotas, self._overrides.quotas)
-        yield log.applying(self._overrides.quotas)
+        yield log.quotas_applied_fact(self._overrides.quotas)
         for name, node in self._overrides.nodes.items():
             if node:
                 yield {

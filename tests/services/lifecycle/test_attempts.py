@@ -172,4 +172,4 @@ def test_a_start_that_is_reported_after_its_stop_leaves_no_end_for_reservations_
     story.publish(type="node.cordoned", node="n1", drain=True)
     story.report("n1", type="task.started", grant=grant.id, workload=job.id, indexes=[0])
     assert grant.stopped and story.logged("task.started")
-    assert not story.cluster.ending
+    assert not story.cluster.grants_by_end

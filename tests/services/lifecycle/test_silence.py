@@ -8,7 +8,7 @@ from cohortq.projections import snapshot
 from cohortq.projections.state.cluster import Cluster
 from cohortq.projections.views.projection import Projection
 from cohortq.services.explain.explain import explain, summary
-from cohortq.services.lifecycle.returns import cordons_of_other_versions
+from cohortq.services.lifecycle.protocol import cordons_of_other_versions
 from cohortq.services.lifecycle.silence import facts_of_silence
 from cohortq.services.replay.verify import verify
 from cohortq.services.replay.whatif import Overrides, what_if

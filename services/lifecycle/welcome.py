@@ -2,13 +2,12 @@
 
 from ...events import log
 from ...events.ids import GrantId
-from ...events.orders import NODE_PROTOCOL
 from ...events.values.amounts import GPU
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import LostTask, Node
 from ..passes.current import Decider, Pass
 from .endings import order_stops
-from .launch import must_wait
+from .launch import must_await_exit
 from .losses import grants_on, lose
 from .nodes import wake_work_for
 from .silence import await_or_lose
@@ -61,7 +60,7 @@ def _can_reinstate(cluster: Cluster, node: Node, task: LostTask) -> bool:
     if not workload.unstarted.holds(task.number) or workload.attempts_of(task.number).attempts != task.attempt:
         return False
     shape, queue = workload.shape, workload.shape.queue
-    if node.in_maintenance or queue is None or queue.inactive or must_wait(cluster, queue, [{"node": node.name}]):
+    if node.in_maintenance or queue is None or queue.inactive or must_await_exit(cluster, queue, [{"node": node.name}]):
         return False
     if any(name not in task.flavors for name in shape.request if name in queue.group_of):
         return False  # The queue has limited another resource since.
@@ -87,20 +86,3 @@ def _reinstate(decider: Decider, node: Node, grant_id: GrantId, task: LostTask) 
     decider.wake(workload.shape)
     if workload.shape.queue:
         triggers.admitted.setdefault(workload.shape.queue, decider.cause)
-
-
-def cordons_of_other_versions(cluster: Cluster) -> list[log.Fact]:
-    """Cordon the nodes whose workers joined a scheduler of another version. What runs on them goes on."""
-    return [
-        {"type": "node.cordoned", "node": node.name, "by": "node", "reason": mismatch(node.protocol), "drain": False}
-        for node in cluster.nodes.by_incarnation.values()
-        if node.protocol != NODE_PROTOCOL and "node" not in node.cordons
-    ]
-
-
-def mismatch(protocol: int) -> str:
-    older = "worker" if protocol < NODE_PROTOCOL else "scheduler"
-    return (
-        f"Its worker speaks protocol {protocol} and the scheduler {NODE_PROTOCOL}, so they can't work together. "
-        f"Upgrade the {older}'s cohortq, and restart it."
-    )
