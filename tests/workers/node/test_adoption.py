@@ -122,7 +122,7 @@ def test_stopping_the_unit_moves_jobs_with_their_grace_and_a_second_signal_stops
     eventually(lambda: sorted(saved.read_text().split()) == ["moved", "warned"])
     assert cluster.await_event("task.finished", workload=moved)["ending"] == "stopped"
     assert is_running(*pids(cluster, "stays"))
-    assert end_worker(cluster, signal.SIGTERM) == 0
+    assert end_worker(cluster, signal.Signals[UNIT["FinalKillSignal"]]) == 0
     assert "stays" in saved.read_text() and cluster.outcome(stays) == "failed"
     assert not guards_of_commands(cluster.cli.folder)
     let_end(cluster, "moved")
