@@ -9,16 +9,17 @@ To add an event, define it here and put it in `Fact` or `Decision`. mypy then po
 from typing import Literal, NotRequired, TypedDict, cast, get_args
 
 from .ids import GrantId, WorkloadId
-from .quota_specs import ObjectKind, Quotas, Taint, Toleration
+from .quota_specs import ObjectKind, Quotas, Taint
 from .values.amounts import Amounts
 from .values.arrays import Span
+from .workload_specs import Program, Requirements
 
 LOG_FORMAT = 2  # Raise it when an event changes its form, and have `upcast` convert the old form.
 
-Kind = Literal["command", "call", "actor", "rq", "group", "external"]
-Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
+# Why a workload waits.
 Reason = Literal["quota", "nodes", "order", "group", "dependency", "held"]
+# The kinds of change that can end a wait. `services/cycle/wakeups.py` says what brings each about.
 Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slot"]
 # Why a task ended other than by its own exit code:
 #   timeout, memory  it passed its limit     unstartable  its program or directory is missing
@@ -178,49 +179,6 @@ class NodeLost(Envelope):
     reason: str
 
 
-class Affinity(TypedDict):
-    node: str
-    spill_on_busy: bool
-    spill_on_failure: bool
-    fail_on_busy: bool
-
-
-class Requirements(TypedDict):
-    """What decides when and where a workload can run. Workloads with equal needs have one shape."""
-
-    kind: Kind
-    queue: str
-    priority: NotRequired[int | str]
-    bundles: list[Amounts]
-    strategy: NotRequired[Spread]
-    selector: NotRequired[dict[str, list[str]]]
-    tolerations: NotRequired[list[Toleration]]
-    affinity: NotRequired[Affinity]
-    time_s: NotRequired[float]
-    group: NotRequired[WorkloadId]
-    bundle: NotRequired[int]
-    uninterruptible: NotRequired[bool]  # It has no time limit and no restart, so it starts on no node with a window.
-
-
-class WarningSignal(TypedDict):
-    """What a command's main process is sent before its time limit, and when it is preempted or drained."""
-
-    name: str  # Such as "USR1". Numbers differ between systems.
-    before_s: float
-
-
-class Program(TypedDict, total=False):
-    """What a node needs in order to run a workload. The scheduler only passes it on."""
-
-    command: list[str]
-    chdir: str
-    env: bool  # Whether it has an environment, which is stored apart from the log.
-    signal: WarningSignal
-    payload: str  # Names what a call, an actor or an RQ job runs.
-    context: str  # Names the interpreter, directory and environment that runs it.
-    function: str  # For listings. A batch of calls has that of its first.
-
-
 class WorkloadSubmitted(Envelope, Requirements):
     type: Literal["workload.submitted"]
     workload: WorkloadId  # Its id, which is this event's `seq`.
@@ -237,9 +195,6 @@ class WorkloadSubmitted(Envelope, Requirements):
     held: NotRequired[bool]
     client: NotRequired[str]  # It is told how the workload fares. Its leaving ends the workload, unless detached.
     detached: NotRequired[bool]
-
-
-DEFAULT_RESTARTS = 3
 
 
 class WorkloadUpdated(Envelope):

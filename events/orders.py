@@ -3,8 +3,8 @@
 from typing import Literal, NotRequired, TypedDict
 
 from .ids import GrantId, WorkloadId
-from .log import Kind, Program
 from .values.amounts import Amounts
+from .workload_specs import Kind, Program
 
 # The version of orders, of reports, and of what nodes read from Redis. Raise it when a node and a scheduler from before
 # and after a change can't work together. The first release, which didn't name its version, is 1.

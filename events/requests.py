@@ -6,7 +6,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from . import limits
 from .errors import Refused
-from .log import DEFAULT_RESTARTS, Spread
 from .values.durations import parse_duration, split_sign
 from .values.fields import (
     BadField,
@@ -24,6 +23,7 @@ from .values.fields import (
     Tolerations,
     any_case,
 )
+from .workload_specs import DEFAULT_RESTARTS, Spread
 
 VIRTUAL_PROGRAM = "virtual"  # The command or payload of a scenario's workload that names none. It starts no process.
 

@@ -4,8 +4,8 @@ import re
 import signal
 
 from .errors import Refused
-from .log import WarningSignal
 from .values.durations import parse_duration
+from .workload_specs import WarningSignal
 
 DEFAULT_BEFORE_S = 60.0  # As in Slurm.
 _NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "URG", "XCPU", "WINCH")

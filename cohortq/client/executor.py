@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 import orjson
 
 from ..events.errors import Refused
-from ..events.log import Kind, Spread
+from ..events.workload_specs import Kind, Spread
 from ..projections.views.records import FINISHED
 from ..workers.access.calls import pickles
 from ..workers.access.locate import open_cluster

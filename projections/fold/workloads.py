@@ -4,6 +4,7 @@ import orjson
 
 from ...events import log
 from ...events.values.amounts import GPU
+from ...events.workload_specs import DEFAULT_RESTARTS
 from ..state.cluster import ENDED_KEPT, Cluster, Ended, Pause, PendingEnding
 from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
@@ -31,7 +32,7 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         event.get("each"),
         event.get("throttle"),
         event.get("retries", 0),
-        event.get("restarts", log.DEFAULT_RESTARTS),
+        event.get("restarts", DEFAULT_RESTARTS),
         event.get("held", False),
         seq,
         seq,

@@ -16,8 +16,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import Kind, NodeSlots, Outcome, Reason, Requirements, StopReason, TaskFinished, Wake
+from ...events.log import NodeSlots, Outcome, Reason, StopReason, TaskFinished, Wake
 from ...events.quota_specs import FlavorSpec, LocalQueueSpec, MemberSpec, QueueSpec, Taint
+from ...events.workload_specs import Kind, Requirements
 from ..state.deadlines import DeadlinePurpose
 
 SNAPSHOT_FORMAT = 2

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, cast
 import orjson
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome, Requirements
+from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome
 from ...events.values.amounts import sum_of
+from ...events.workload_specs import Requirements
 from .deadlines import DeadlineKey, Timed
 from .keyed_heap import KeyedHeap
 from .meter import Meter

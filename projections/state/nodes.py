@@ -6,9 +6,10 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import Kind, NodeSlots
+from ...events.log import NodeSlots
 from ...events.quota_specs import Taint
 from ...events.values.amounts import GPU, MILLI, Amounts
+from ...events.workload_specs import Kind
 from .calendar import Window
 from .deadlines import DeadlinePurpose
 

@@ -11,9 +11,10 @@ from math import inf
 from typing import Literal
 
 from ...events.ids import GrantId, TaskId, WorkloadId
-from ...events.log import Ending, Kind, Outcome, Requirements, StopReason, TaskFinished, Wake
+from ...events.log import Ending, Outcome, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
+from ...events.workload_specs import Kind, Requirements
 from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
 from .keyed_heap import KeyedHeap

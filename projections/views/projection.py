@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, assert_never
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import Event, Kind, WorkloadEnded
+from ...events.log import Event, WorkloadEnded
+from ...events.workload_specs import Kind
 from ..fold import apply
 from ..state.cluster import Cluster
 from ..state.workloads import Grant, Shape

@@ -3,9 +3,10 @@
 from typing import Literal, NotRequired, TypedDict
 
 from ...events.ids import WorkloadId
-from ...events.log import Ending, Kind, Reason, WorkloadSubmitted
+from ...events.log import Ending, Reason, WorkloadSubmitted
 from ...events.quota_specs import QueueStrategy, Taint
 from ...events.values.arrays import Span
+from ...events.workload_specs import Kind
 from ..state.nodes import NodeState
 
 WorkloadState = Literal["pending", "running", "succeeded", "failed", "cancelled"]

@@ -11,13 +11,14 @@ from ...events.signals import parse_signal
 from ...events.values.amounts import MILLI, Amounts, format_amounts, kinds_of
 from ...events.values.arrays import count_tasks, parse_array
 from ...events.values.durations import format_duration
+from ...events.workload_specs import DEFAULT_RESTARTS, Kind, Program, WarningSignal
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
 
 # A line is never put inside an argument, which may be a script that would run it as code.
 EACH_HINT = """To use a line inside an argument, write sh -c '… --lr="$1"' sh {}"""
 
-_FLAGGED: tuple[log.Kind, ...] = ("group", "external", "actor", "rq")
+_FLAGGED: tuple[Kind, ...] = ("group", "external", "actor", "rq")
 
 
 def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
@@ -55,7 +56,7 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
         _check_size_of_command(fact)
     if request.retries:
         fact["retries"] = request.retries
-    if request.restarts != log.DEFAULT_RESTARTS:
+    if request.restarts != DEFAULT_RESTARTS:
         fact["restarts"] = request.restarts
     if request.lost_after is not None:
         if group or kind == "external":
@@ -109,7 +110,7 @@ def _priority(cluster: Cluster, named: int | str | None) -> int | str:
     return cluster.quotas.default_priority() if named is None else known_priority(cluster, named)
 
 
-def _kind(request: Submit) -> log.Kind:
+def _kind(request: Submit) -> Kind:
     flags = request.reserve, request.external, request.actor, request.rq
     if sum(flags) > 1:
         raise Refused("A workload can be only one of `reserve`, `external`, `actor` and `rq`.")
@@ -123,7 +124,7 @@ def _kind(request: Submit) -> log.Kind:
     return kind
 
 
-def _bundles(request: Submit, kind: log.Kind) -> list[Amounts]:
+def _bundles(request: Submit, kind: Kind) -> list[Amounts]:
     if request.bundles is None:
         default = {} if kind == "actor" else {"cpu": MILLI}
         bundles = [default if request.resources is None else request.resources] * (request.replicas or 1)
@@ -140,7 +141,7 @@ def _bundles(request: Submit, kind: log.Kind) -> list[Amounts]:
     return bundles
 
 
-def _name(cluster: Cluster, request: Submit, kind: log.Kind) -> str | None:
+def _name(cluster: Cluster, request: Submit, kind: Kind) -> str | None:
     name = request.name
     if name is None:
         if request.detached:
@@ -177,7 +178,7 @@ def allowed_time_s(cluster: Cluster, name: str, time_s: float | None) -> float |
     return time_s or queue.spec["default_time_s"] or most_s
 
 
-def _group(cluster: Cluster, request: Submit, kind: log.Kind, bundles: list[Amounts]) -> Workload | None:
+def _group(cluster: Cluster, request: Submit, kind: Kind, bundles: list[Amounts]) -> Workload | None:
     if request.group is None:
         if request.bundle is not None:
             raise Refused("bundle: it needs a `group`.")
@@ -204,10 +205,10 @@ def _group(cluster: Cluster, request: Submit, kind: log.Kind, bundles: list[Amou
     return group
 
 
-def _program(request: Submit) -> log.Program:
+def _program(request: Submit) -> Program:
     if request.env and (bad := next((name for name in request.env if "=" in name), None)):
         raise Refused(f"env: the name {bad.partition('=')[0]!r} is followed by `=`, which no name can hold.")
-    program: log.Program = {}
+    program: Program = {}
     if request.command:
         program["command"] = request.command
     if request.chdir:
@@ -241,7 +242,7 @@ def _check_size_of_command(fact: log.WorkloadSubmitted) -> None:
         )
 
 
-def _warning_signal(written: str, kind: log.Kind, time_s: float | None) -> log.WarningSignal:
+def _warning_signal(written: str, kind: Kind, time_s: float | None) -> WarningSignal:
     if kind != "command":
         raise Refused(f"signal: only a command can be warned, and not a workload of the kind {kind}.")
     try:

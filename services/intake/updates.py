@@ -9,6 +9,7 @@ from ...events.errors import Refused
 from ...events.moments import format_time
 from ...events.orders import Receipt
 from ...events.values.durations import format_duration, parse_duration, split_sign
+from ...events.workload_specs import Program
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant, Workload
 from ..explain.findings import listed
@@ -70,7 +71,7 @@ def _check_limit(cluster: Cluster, now: float, workload: Workload, time_s: float
             f"time: {workload.label} has run for {format_duration(ran_s)}, so a limit of {limit} would end it at once. "
             "Give a longer one, or cancel it."
         )
-    program: log.Program = orjson.loads(workload.program)
+    program: Program = orjson.loads(workload.program)
     if (signal := program.get("signal")) and time_s <= signal["before_s"]:
         raise Refused(
             f"time: {workload.label} is sent {signal['name']} {format_duration(signal['before_s'])} before its limit, "

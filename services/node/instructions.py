@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypedDict
 
 from ...events.ids import GrantId, TaskId, WorkloadId
-from ...events.log import Ending, Program
+from ...events.log import Ending
 from ...events.orders import PrepareOrder, StartOrder
 from ...events.values.amounts import Amounts
+from ...events.workload_specs import Program
 
 AlarmPurpose = Literal["lease", "probe", "cordon_timeout", "drain_timeout"]
 

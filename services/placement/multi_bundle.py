@@ -11,8 +11,8 @@ from heapq import heapify, heappop, heappush
 from itertools import accumulate, chain
 from typing import Literal
 
-from ...events.log import Spread
 from ...events.values.amounts import GPU, MILLI, Amounts, sum_of
+from ...events.workload_specs import Spread
 from ...projections.state.meter import Meter
 from ...projections.state.nodes import Room
 from .gpus import pick_devices, share_out

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import orjson
 
-from ...events.log import LoggedPlacement, Spread
+from ...events.log import LoggedPlacement
 from ...events.quota_specs import Toleration
 from ...events.values.amounts import GPU, MILLI, Amounts, kinds_of
+from ...events.workload_specs import Spread
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node, Room, SlotKind, room_of
 from ...projections.state.workloads import Grant, Shape

@@ -12,9 +12,10 @@ from threading import Event
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ...events.errors import CohortqError, Refused
-from ...events.log import Ending, Kind
+from ...events.log import Ending
 from ...events.orders import NODE_PROTOCOL, Order, PrepareOrder
 from ...events.transport.connection import Command, Link
+from ...events.workload_specs import Kind
 from ...services.node import instructions as do
 from ...services.node.instructions import CommandRecord, Task
 from ...services.node.machine import Machine

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from ....events.log import Kind
+from ....events.workload_specs import Kind
 from .protocol import Host, Runner
 
 # A runner is made as `Class(host)` when its kind first arrives, so a node imports only what it runs.

@@ -1,0 +1,55 @@
+"""What a workload needs and what it runs, in the form that the log, orders and snapshots all have."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from .ids import WorkloadId
+from .quota_specs import Toleration
+from .values.amounts import Amounts
+
+Kind = Literal["command", "call", "actor", "rq", "group", "external"]
+Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+DEFAULT_RESTARTS = 3
+
+
+class Affinity(TypedDict):
+    node: str
+    spill_on_busy: bool
+    spill_on_failure: bool
+    fail_on_busy: bool
+
+
+class Requirements(TypedDict):
+    """What decides when and where a workload can run. Workloads with equal needs have one shape."""
+
+    kind: Kind
+    queue: str
+    priority: NotRequired[int | str]
+    bundles: list[Amounts]
+    strategy: NotRequired[Spread]
+    selector: NotRequired[dict[str, list[str]]]
+    tolerations: NotRequired[list[Toleration]]
+    affinity: NotRequired[Affinity]
+    time_s: NotRequired[float]
+    group: NotRequired[WorkloadId]
+    bundle: NotRequired[int]
+    uninterruptible: NotRequired[bool]  # It has no time limit and no restart, so it starts on no node with a window.
+
+
+class WarningSignal(TypedDict):
+    """What a command's main process is sent before its time limit, and when it is preempted or drained."""
+
+    name: str  # Such as "USR1". Numbers differ between systems.
+    before_s: float
+
+
+class Program(TypedDict, total=False):
+    """What a node needs in order to run a workload. The scheduler only passes it on."""
+
+    command: list[str]
+    chdir: str
+    env: bool  # Whether it has an environment, which is stored apart from the log.
+    signal: WarningSignal
+    payload: str  # Names what a call, an actor or an RQ job runs.
+    context: str  # Names the interpreter, directory and environment that runs it.
+    function: str  # For listings. A batch of calls has that of its first.
