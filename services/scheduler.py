@@ -13,7 +13,7 @@ from .intake.receive import Message, receive
 from .lifecycle.reactions import record_fact
 from .passes.current import Pass
 
-DEADLINES_IN_PASS = 1000  # With any others of the same moment. The next pass takes the rest.
+DEADLINES_IN_PASS = 1000  # More only if they are due at the same moment as the last. The next pass takes the rest.
 
 
 class Outputs(NamedTuple):
@@ -71,5 +71,6 @@ def run_pass(
 
 
 def _short_of_too_many_deadlines(cluster: Cluster, until: float) -> float:
+    """The time up to which one pass looks at deadlines: `until`, or earlier if too many are due by then."""
     due = takewhile(lambda at: at <= until, (key[0] for key, _ in cluster.deadlines.in_order()))
     return next(islice(due, DEADLINES_IN_PASS, None), until)

@@ -16,7 +16,7 @@ def apply(cluster: Cluster, event: Event) -> None:
     match event["type"]:
         case "workload.submitted":
             workloads.workload_submitted(cluster, event)
-            return  # Its key stays live until the workload ends.
+            return  # Its idempotency key is spent only when the workload ends.
         case "task.started":
             grants.task_started(cluster, event)
         case "task.finished":

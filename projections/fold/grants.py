@@ -20,6 +20,7 @@ def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
 
 
 def grant_reinstated(cluster: Cluster, event: log.GrantReinstated) -> None:
+    """Make the grant again under its old id, and give back the attempt and the restart that its loss had cost."""
     workload, index = cluster.workloads[event["workload"]], event["index"]
     grant = _add_grant(cluster, event, event["grant"], event["admitted_at"])
     grant.tasks[workload.id, index] = "started"
@@ -102,6 +103,7 @@ def _start_clock(cluster: Cluster, grant: Grant) -> None:
 
 
 def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
+    """Set when a grant's time limit ends it, or with None, that nothing does."""
     if grant.ends_at is not None:
         cluster.grants_by_end.drop((grant.ends_at, grant.id))
     grant.ends_at = ends_at
@@ -158,7 +160,10 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
 
 
 def _remember_if_it_may_run_on(cluster: Cluster, grant: Grant) -> None:
-    """Keep what it takes to reinstate a task that is lost to silence. Only one that runs by itself can be."""
+    """Note on a silent node a task that is lost there, so that it can be reinstated if the node comes back.
+
+    That isn't done for a lease, a gang, an actor, or work in a group.
+    """
     stands_alone = grant.queue and len(grant.tasks) == 1 and not grant.shape.two_phase and grant.shape.kind != "actor"
     if grant.stopped or not stands_alone:
         return

@@ -71,7 +71,8 @@ def review_last_start(cluster: Cluster) -> None:
 def watch_last_start(cluster: Cluster, reservers: Iterable[Shape]) -> None:
     """Have a deadline pass as soon as one of these shapes becomes too long to start before some node's window.
 
-    No event marks that moment, and its reservation would go on keeping that node idle.
+    A shape's last start on a node is the window's start less the time that the shape needs. No event marks that
+    moment, so without a deadline its reservation would go on keeping that node idle.
     """
     calendar = cluster.nodes.calendar
     for shape in reservers if calendar.starts else ():

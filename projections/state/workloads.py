@@ -76,9 +76,10 @@ class Queue(Member):
         return group is None or any(self.free((flavor, resource)) > 0 for flavor in group["flavors"])
 
     def is_entitled_to(self, request: Amounts) -> bool:
-        """Whether a request fits the queue's own quota, and needs more room than its own work's end would free.
+        """Whether the reservation of a request binds other queues too.
 
-        One that fits now counts too. Only such a request's reservation binds other queues.
+        The request must be within the queue's own quota. It must also either fit that quota now, or need more than the
+        queue uses, so that the end of the queue's own work couldn't make room for it.
         """
         fits_now, exceeds_use = True, False
         for resource, amount in request.items():
@@ -305,7 +306,7 @@ class Grant:
 
     @property
     def ending_if_lost(self) -> Ending:
-        """Work that was told to stop anyway spends no restart when its process vanishes."""
+        """How its attempt ends if its process vanishes. Work that was told to stop anyway spends no restart."""
         return "lost" if self.stopped in (None, "failed") else "stopped"
 
     def occupy(self, sign: int = 1) -> None:

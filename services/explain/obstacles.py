@@ -128,7 +128,7 @@ def _behind(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | No
 
 
 def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[Obstacle]) -> Obstacle | None:
-    """Whom it would wait for even with the quota that it lacks. It is given a turn in a cycle that logs nothing."""
+    """The work that would go before it even if it had enough quota, found by a trial cycle that logs nothing."""
     shape, position = workload.shape, _position_of(workload)
     if shape.queue is None or not all("resource" in each for each in lacks):
         return None  # New room could change any reservation, so while it lacks room, none can be named.

@@ -29,7 +29,7 @@ def on_task_finished(pass_: Pass, fact: log.TaskFinished) -> None:
 
 
 def finish(decider: Decider, event: log.TaskFinished) -> None:
-    """End attempts whose end nobody can report."""
+    """End attempts by a decision, as when their node is lost or external work passes its time limit."""
     _finish(decider.cluster, event, decider.decide)
 
 
@@ -55,7 +55,7 @@ def _finish(cluster: Cluster, event: log.TaskFinished, record: Callable[[log.Tas
 
 
 def finished_unseen(grant: Grant, workload: WorkloadId, indexes: list[int]) -> log.TaskFinished:
-    """The event for attempts whose end nobody can report, and which so have no exit code."""
+    """A `task.finished` with no exit code, for attempts whose end no node will report."""
     return {"type": "task.finished", "grant": grant.id, "workload": workload, "indexes": indexes, "exit_code": None}
 
 

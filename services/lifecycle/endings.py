@@ -23,7 +23,10 @@ EVICTIONS: dict[log.StopReason | None, str] = {
 
 
 def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | None = None, rule: str = "") -> None:
-    """Take a grant out of the books, and have its processes ended. `by` is the workload that preempts it."""
+    """Take a grant out of the books, and have its processes ended.
+
+    For a preemption, `by` is the preemptor, and `rule` is the rule that allowed it.
+    """
     if grant.stopped:
         return
     decider.cluster.meter.work += 5 + 3 * len(grant.placements)
@@ -97,6 +100,7 @@ def abandon(decider: Decider, grant: Grant, reason: str) -> None:
 
 
 def return_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: str) -> None:
+    """Free these bundles of a group or gang, and tell their nodes."""
     if not bundles:
         return
     for node, numbers in by_node(grant, bundles).items():
@@ -108,7 +112,7 @@ def return_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: s
 
 
 def requeue_evicted(decider: Decider, workload: Workload, indexes: list[int], reason: str) -> None:
-    """Have tasks that were stopped for others' sake wait again, unless they may never start twice."""
+    """Have tasks that were preempted or drained wait again, at no cost. With `restarts` at 0 they fail instead."""
     if workload.restarts:
         requeue_tasks(decider, workload, indexes, reason, attempted=True)
     else:
@@ -123,6 +127,7 @@ def requeue_tasks(
     attempted: bool,
     spends: Literal["retry", "restart"] | None = None,
 ) -> None:
+    """Have tasks wait again. `attempted` says whether they may have begun, and `spends` what their next try costs."""
     event: log.TaskRequeued = {
         "type": "task.requeued",
         "workload": workload.id,
@@ -140,6 +145,7 @@ def requeue_tasks(
 def end_tasks(
     decider: Decider, workload: Workload, indexes: list[int], outcome: log.Outcome, exit_code: int | None, reason: str
 ) -> None:
+    """Fail or cancel tasks for good, and end their workload if they were its last."""
     decider.pass_.triggers.leaving_line(workload, decider.cause)
     decider.decide(
         {

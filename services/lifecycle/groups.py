@@ -22,7 +22,7 @@ _DEADLOCK_WORK = 100_000  # After this much, younger groups are checked for a de
 
 
 def fill_groups(pass_: Pass, shapes: list[Shape]) -> None:
-    """Start the work in groups that its bundles have room for, by priority and age. What doesn't fit is passed."""
+    """Start the work in groups that its bundles have room for, by priority and age, skipping what doesn't fit."""
     line = [(shape.queue_position, shape) for shape in shapes if shape.queue_position]
     heapify(line)
     while line and not pass_.is_full:
@@ -145,7 +145,8 @@ def _place_lost_bundles(decider: Decider, grant: Grant) -> bool:
 def _deadlocked_with(cluster: Cluster, grant: Grant, younger: list[Grant]) -> list[Grant]:
     """The fewest younger groups that must give up their bundles for this one to be whole.
 
-    Only those count that themselves wait for what incomplete groups hold, as they would else wait for ever.
+    A younger group counts only if it is stuck too: its own lost bundles fit only where other incomplete groups are.
+    Such groups would wait for each other for ever.
     """
 
     def placeable(group: Grant) -> bool:

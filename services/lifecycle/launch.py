@@ -45,7 +45,7 @@ def admit(
 
 
 def must_await_exit(cluster: Cluster, queue: Queue | None, spots: list[log.LoggedPlacement]) -> bool:
-    """Whether stopped work may still be using the quota or the nodes."""
+    """Whether a new grant must wait to be launched, as stopped work may still be using its quota or its nodes."""
     if not cluster.exiting:
         return False
     if any(cluster.nodes.by_name[spot["node"]].exiting for spot in spots):
@@ -76,6 +76,7 @@ def launch_those_that_waited(decider: Decider) -> None:
 
 
 def _really_fits(grant: Grant) -> bool:
+    """Whether a grant fits the books as they are supposed now. Only queues and nodes with exiting work are checked."""
     queue = grant.queue
     if queue and not queue.fits(queue.limited(grant.charge)) and any(each.exiting for each in queue.tree.queues):
         return False
@@ -113,7 +114,7 @@ def _address_of_another_machine(grant: Grant) -> str | None:
 
 
 def _is_loopback(address: str) -> bool:
-    """Such is the address of a node that reaches Redis on its own machine."""
+    """Whether other machines can't reach an address. A node has such a one if it joined a Redis on its own machine."""
     return address.startswith(("127.", "::ffff:127.")) or address in ("::1", "localhost")
 
 

@@ -30,6 +30,7 @@ def wake_work_for(decider: Decider, node: Node) -> None:
 
 
 def _note_change(decider: Decider, node: Node) -> None:
+    """Note that a node has changed. That is an event from outside, so earlier victims may be preempted again."""
     decider.pass_.triggers.node_changed.setdefault(node, decider.cause)
     decider.cluster.meter.work += len(decider.cluster.quotas.trees) // 16
     for tree in decider.cluster.quotas.trees.values():
@@ -47,7 +48,10 @@ def on_node_cordoned(pass_: Pass, fact: log.NodeCordoned) -> None:
 
 
 def vacate(decider: Decider, node: Node, drain: bool, spared: Container[Grant] = ()) -> None:
-    """Send back what hadn't started on a node. A drain also stops what runs there, unless it may never restart."""
+    """Send back what hadn't started on a node. A drain also stops what runs there, unless it may never restart.
+
+    A drain leaves the grants in `spared` alone.
+    """
     cluster = decider.cluster
     for grant in grants_on(cluster, node):
         bundles = grant.bundles_on(node)  # None are left of a gang whose ranks there have exited.

@@ -1,4 +1,4 @@
-"""Putting a shape to rest: parked with its reason, or failed."""
+"""What becomes of a shape that can't start: it is parked with its reason, or its waiting tasks fail."""
 
 from itertools import islice
 

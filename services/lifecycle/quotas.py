@@ -11,7 +11,7 @@ from .endings import stop
 
 
 def on_quotas_changed(pass_: Pass, fact: log.QuotasApplied | log.QuotasDeleted) -> None:
-    """Wake all in the trees that the change touches, before it or after it, and drain queues that are told to."""
+    """Wake the waiting work of each tree that the change touches, and stop the work of queues set to HoldAndDrain."""
     cluster, book = pass_.cluster, pass_.cluster.quotas
     unshielded = [queue for tree in book.trees.values() if tree.shielded_tasks for queue in tree.queues]
     before = {shape: (shape.queue, shape.priority) for shape in cluster.shapes.values()}

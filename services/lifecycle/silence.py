@@ -1,7 +1,7 @@
-"""Nodes that fall silent, and come back.
+"""Nodes that fall silent.
 
 A silent node is first unreachable: it gets no new work, and each of its grants is awaited until its patience ends. Once
-it has none left, the node is dead. Dead or not, it can return, and then keeps all that wasn't yet started elsewhere.
+it has none left, the node is dead. Dead or not, it may be heard again, and `welcome.py` says what it keeps then.
 """
 
 from collections.abc import Iterable, Iterator

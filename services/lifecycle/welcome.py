@@ -16,7 +16,7 @@ from .time_limits import resend_limits
 
 def on_node_reachable(pass_: Pass, fact: log.NodeReachable) -> None:
     node = pass_.cluster.nodes.by_name[fact["node"]]
-    lost_tasks = dict(node.lost_tasks)
+    lost_tasks = dict(node.lost_tasks)  # Folding the fact clears them.
     _welcome(pass_.log_fact(fact), node, lost_tasks)
 
 
@@ -42,6 +42,7 @@ def on_node_joined(pass_: Pass, fact: log.NodeJoined) -> None:
 
 
 def _welcome(decider: Decider, node: Node, lost_tasks: dict[GrantId, LostTask]) -> None:
+    """Reinstate those of a node's lost tasks that can go on, and tell it which grants to keep."""
     for grant in grants_on(decider.cluster, node):
         await_or_lose(decider, grant)  # A gang or group may have another node that is still silent.
     for grant_id, task in sorted(lost_tasks.items()):

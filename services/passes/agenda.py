@@ -18,8 +18,8 @@ from ..admission.victim_precheck import VictimPrecheck
 from ..placement.flavors import options_by_group
 
 BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
-PASSERS_TRIED = 64
-FEW_SHAPES = 64
+PASSERS_TRIED = 64  # How many held-back shapes of a Backfill queue one change wakes.
+FEW_SHAPES = 64  # Up to this many, trying each shape is cheap enough not to check its victims first.
 
 _Key = tuple[float, ...]
 

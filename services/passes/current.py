@@ -65,7 +65,9 @@ class Pass:
         self.warnings: dict[Shape, str | None] = {}  # Why each submitted shape could never run, worked out once.
         self._first_seq = cluster.seq + 1
         self._stage_began = cluster.meter.work
-        self._backlog: float = inf  # How much the last pass left to try, while that is all there is to do.
+        # The size of the agenda that a paused pass left, which this one must shrink before it may pause in its turn.
+        # It is infinite if there was no such pause, or once new events have added to the agenda.
+        self._backlog: float = inf
         if cluster.paused:
             self._resume(cluster.paused)
 
@@ -99,7 +101,7 @@ class Pass:
         self._stage_began = self.cluster.meter.work
 
     def has_spent(self, budgets: int = 1) -> bool:
-        """Whether its orders have all their bytes, or this stage has done so many times its share of work."""
+        """Whether its orders have reached their limit of bytes, or this stage has used `budgets` times its work."""
         work = self.cluster.meter.work - self._stage_began
         return work >= budgets * WORK_IN_STAGE or self.order_bytes >= ORDER_BYTES_IN_PASS
 

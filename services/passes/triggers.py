@@ -17,9 +17,9 @@ class Triggers:
         self.room_freed: dict[Node, int] = {}
         self.node_changed: dict[Node, int] = {}
         self.bundle_freed: dict[WorkloadId, int] = {}  # By group.
-        self.order_changed: dict[Queue, int] = {}  # Its StrictFIFO head or its reservation is another now.
-        self.admitted: dict[Queue, int] = {}
-        self.shields_expired: dict[Queue, int] = {}
+        self.order_changed: dict[Queue, int] = {}  # Its StrictFIFO head or its reservation has changed.
+        self.admitted: dict[Queue, int] = {}  # It has a new grant, or one that may be a victim from now on.
+        self.shields_expired: dict[Queue, int] = {}  # See `Tree.shielded_tasks`.
 
     def __bool__(self) -> bool:
         """Whether there is any change other than admissions, which are acted on only once all else rests."""

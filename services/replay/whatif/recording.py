@@ -14,6 +14,7 @@ from ....projections.state.workloads import Grant, Workload
 from ...simulation import Run
 from ..verify import unstamped
 
+# How the types begin of the facts that the rerun plays again.
 _ARRIVALS = ("workload.submitted", "workload.updated", "quotas.", "node.")
 _INTERRUPTIONS = ("stopped", "lost", "node_fault")
 

@@ -36,7 +36,7 @@ class Rerun:
         self._recorded_ids: dict[WorkloadId, WorkloadId] = {}
         self._span_ends: dict[TaskId, float] = {}  # When each task that never finished will have had its time.
         self._expiries: list[tuple[float, TaskId]] = []  # A heap of when to cancel them.
-        self._overdue: set[TaskId] = set()  # Withdrawn by now, but still owed what the log shows of them.
+        self._owed_time: set[TaskId] = set()  # Withdrawn, but yet to run for as long as the log shows.
         self._closing: dict[WorkloadId, None] = {}  # The same, for groups.
 
     def play(self) -> None:
@@ -107,7 +107,7 @@ class Rerun:
                 # The attempt that finished was the shorter, so it went on from where this one was stopped.
                 seconds = min(got_s + max(seconds, _INSTANT_S), workload.shape.requirements.get("time_s", inf))
             return Run(seconds, exit_code)
-        if recorded in recording.spans or task in self._overdue:
+        if recorded in recording.spans or task in self._owed_time:
             heappush(self._expiries, (self._span_end(task), task))
             return Run()
         return runs[-1] if runs else Run(recording.usual_run_s(workload.shape.requirements["queue"]) or inf)
@@ -152,7 +152,7 @@ class Rerun:
         return self._cluster.workloads.get(self._ids[recorded_id]) if recorded_id in self._ids else None
 
     def _is_shutdown(self, fact: Fact, moment: Moment) -> bool:
-        """Whether a node leaves after the log's work, which takes longer now."""
+        """Whether a fact takes a node away after the log's work was done, while the rerun still has some to do."""
         if fact["type"] not in _OUTAGES or moment.first_seq < self._recording.last_work_pass:
             return False
         return any(map(self._is_owed_any, self._cluster.workloads.values()))
@@ -171,7 +171,7 @@ class Rerun:
         yield fact
 
     def _is_owed(self, workload: Workload, index: int) -> bool:
-        """Whether the log shows more of a task than it has had."""
+        """Whether a task ran for longer in the log than it has in the rerun so far."""
         recorded = self._recorded(task := (workload.id, index))
         if workload.attempts_of(index).retries < len(self._recording.runs.get(recorded, ())):
             return True
@@ -190,7 +190,7 @@ class Rerun:
         else:
             meant = set(_unfinished(workload)) if only is None else workload.unfinished_among(only)
             owed = {index for index in meant if self._is_owed(workload, index)}
-            self._overdue.update((workload.id, index) for index in owed)
+            self._owed_time.update((workload.id, index) for index in owed)
             yield from _cancellation(workload, meant - owed)
 
     def _next_expiry(self) -> float:
