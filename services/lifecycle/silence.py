@@ -16,6 +16,8 @@ from ..passes.current import Decider, Pass
 from .losses import grants_on, lose
 from .patience import patience_bounds
 
+PINNED_WAIT_TIMEOUTS = 3  # A node's death fails the work that is pinned to it for good, so a short stall mustn't count.
+
 
 def facts_of_silence(cluster: Cluster, now: float, unheard: Iterable[str], heard: Iterable[str]) -> list[log.Fact]:
     """The facts that follow from which incarnations were silent for the node timeout, and which were heard lately."""
@@ -25,13 +27,20 @@ def facts_of_silence(cluster: Cluster, now: float, unheard: Iterable[str], heard
         can_return = node.protocol == NODE_PROTOCOL
         if can_return:
             facts.append({"type": "node.unreachable", "node": node.name, "silent_s": cluster.node_timeout_s})
-        if not (can_return and node.grants):
+        if not (can_return and (node.grants or _has_pinned_work(cluster, node))):
             facts.append(_death(node, cluster.node_timeout_s))
     for node in nodes.silent.values():
         if node.alive and node.incarnation not in returned and not any(_awaited_on(cluster, node)):
             assert node.silent_since is not None
-            facts.append(_death(node, now - node.silent_since))
+            silent_s = now - node.silent_since
+            if silent_s >= PINNED_WAIT_TIMEOUTS * cluster.node_timeout_s or not _has_pinned_work(cluster, node):
+                facts.append(_death(node, silent_s))
     return facts
+
+
+def _has_pinned_work(cluster: Cluster, node: Node) -> bool:
+    shapes = cluster.waiting.preferring.get(node.name, ())
+    return any(not shape.requirements["affinity"]["spill_on_failure"] for shape in shapes)
 
 
 def _death(node: Node, silent_s: float) -> log.NodeLost:

@@ -222,6 +222,21 @@ def test_a_lease_with_only_cancelled_tasks_left_is_not_waited_for():
     assert not lab.cluster.grants
 
 
+@pytest.mark.parametrize("ran", [False, True])
+def test_pinned_work_outlasts_a_short_stall_and_fails_after_a_long_one(lab, ran):
+    if ran:
+        lab.start("pinned", affinity={"node": "n1"})
+    lab.submit("next", affinity={"node": "n1"}, held=True)
+    lab.fall_silent(at=1)
+    lab.publish(type="workload.updated", workload="next", held=False)
+    lab.now = 30
+    lab.sweep()
+    assert (lab.state(), lab.cluster.ended) == ("unreachable", {})
+    lab.now = 31
+    lab.sweep()
+    assert (lab.state(), lab.cluster.workloads, lab.outcome("next")) == ("dead", {}, "failed")
+
+
 def test_a_new_term_gives_a_silent_node_time_to_be_heard(lab):
     lab.start("long")
     lab.fall_silent(at=30)
