@@ -97,6 +97,8 @@ class Audit:
                 self._retries.update((job, index) for index in event["indexes"])
             case {"type": "term.started"}:
                 self._heartbeats.note_term()
+            case {"type": "node.unreachable", "node": node}:
+                self._heartbeats.note_verdict(node)
             case {"type": "grant.reinstated", "grant": grant}:
                 self._given_up.discard(grant)
             case {"type": "bundle.returned", "reason": reason} if "silent" in reason:

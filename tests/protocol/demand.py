@@ -14,9 +14,9 @@ class Demand(RandomHistory):
         self.preemption = True
         self._world, self._keys = world, count()
         # Each seed has much of one thing, as an even mix seldom goes deep into any.
-        self._craze = self.random.choice(
-            [self._submit_to_group, self._submit_array, self._submit_urgent, self._submit_gang, self._submit_long]
-        )
+        crazes = [self._submit_to_group, self._submit_array, self._submit_urgent, self._submit_gang]
+        self._craze = self.random.choice([*crazes, self._submit_long, self._submit_long])
+        self.is_for_long_jobs = self._craze == self._submit_long
 
     def set_up(self):
         flavors = [
@@ -25,8 +25,8 @@ class Demand(RandomHistory):
         ]
         documents = [*flavors, *map(self._cohort, COHORTS), *map(self._queue, self.queues)]
         self._apply(documents, fair_sharing=self.random.random() < 0.4)
-        self._apply([{"queues": {"long": {"quota": {"cpu": 4, "gpu": 4}, "grace": 0.5}}}])
-        for _ in range(self.random.choice([0, 1, 2])):
+        self._apply([{"queues": {"long": {"quota": {"cpu": 8, "gpu": 6}, "grace": 0.5}}}])
+        for _ in range(4 if self.is_for_long_jobs else self.random.randint(0, 1)):
             self._submit_long()
 
     def act(self):
@@ -44,8 +44,8 @@ class Demand(RandomHistory):
 
     def _submit_long(self):
         choice = self.random.choice
-        fields = {"command": ["sleep", str(choice(LONG_S))], "lost_after": choice([None, None, None, 5, 3600])}
-        fields |= choice([{}, {}, {"resources": {"cpu": 1, "gpu": 1}}, {"replicas": 2, "strategy": "SPREAD"}])
+        fields = {"command": ["sleep", str(choice(LONG_S))], "lost_after": choice([None, None, None, 2, 5, 3600])}
+        fields |= choice([{}, *[{"resources": {"cpu": 1, "gpu": 1}}] * 2, {"replicas": 2, "strategy": "SPREAD"}])
         self._submit_small(**fields | choice([{}, {"queue": "long"}, {"queue": "long"}]))
 
     def plan_maintenance(self):

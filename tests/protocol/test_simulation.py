@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from cohortq.projections.state.node_index import Nodes
 from cohortq.services.intake import node_reports as reports
 from cohortq.services.intake import receive as intake
-from cohortq.services.lifecycle import launch
+from cohortq.services.lifecycle import launch, silence
+from cohortq.services.node.machine import Machine
 from cohortq.services.passes.triggers import Triggers
 from cohortq.workers.scheduler import commit
 from tests.protocol.audit import Broken
@@ -32,6 +34,7 @@ def test_a_seed_always_gives_the_same_log():
 def test_the_seeds_reach_every_part_of_the_protocol():
     unseen = {"lease.extended", "lease.returned", "workload.preempted", "grant.cleared", "node.lost", "client.left"}
     unseen |= {"bundle.committed", "bundle.refused", "bundle.placed", "task.requeued", "pass.paused"}
+    unseen |= {"node.unreachable", "node.reachable", "grant.awaited", "grant.reinstated", "node.maintenance_began"}
     for seed in SEEDS_IN_CI:
         unseen -= {event["type"] for event in simulate(seed).audit.events}
         if not unseen:
@@ -78,3 +81,32 @@ def test_it_finds_a_missed_wake_up(monkeypatch):
 def test_it_finds_a_start_that_does_not_wait_for_its_victims_to_exit(monkeypatch):
     monkeypatch.setattr(launch, "must_await_exit", lambda cluster, queue, spots: False)
     assert_found("runs more than its|shares a GPU")
+
+
+def test_it_finds_a_patience_that_does_not_grow_with_a_job_s_age(monkeypatch):
+    def only_the_least(cluster, workload):
+        return (patience_bounds(cluster, workload)[0],) * 2
+
+    patience_bounds = silence.patience_bounds
+    monkeypatch.setattr(silence, "patience_bounds", only_the_least)
+    assert_found("loses job .* before its patience ran out")
+
+
+def test_it_finds_a_guard_that_is_given_too_little_patience(monkeypatch):
+    monkeypatch.setattr(launch, "patience_bounds", lambda cluster, workload: (2, 2))
+    assert_found("A guard ended job")
+
+
+def test_it_finds_a_scheduler_that_ignores_what_a_new_worker_adopted(monkeypatch):
+    monkeypatch.setattr(Nodes, "taken_over_by", lambda nodes, join: None)
+    assert_found("loses job .* before its patience ran out")
+
+
+def test_it_finds_a_node_that_keeps_what_the_scheduler_gave_up(monkeypatch):
+    monkeypatch.setattr(Machine, "_discard", lambda machine, launches, why: None)
+    assert_found("runs more than its|shares a GPU")
+
+
+def test_it_finds_a_start_on_a_gpu_that_a_killed_process_still_has(monkeypatch):
+    monkeypatch.setattr(Machine, "_has_its_gpus", lambda machine, launch: True)
+    assert_found("shares a GPU")

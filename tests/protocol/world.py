@@ -87,6 +87,9 @@ class World:
                 self.outside.call_later(self.random.uniform(0.3, STORM_S), action)
         for _ in range(self.random.choice([0, 1, 1, 2])):
             self.outside.call_later(self.random.uniform(0.3, STORM_S), self._let_time_fly)
+        if self.demand.is_for_long_jobs:
+            self.outside.call_later(self.random.uniform(1, 2), self._let_time_fly)
+            self.outside.call_later(self.random.uniform(1, STORM_S), self._silence_a_busy_node)
         self._pass_time(STORM_S)
 
     def _let_time_fly(self):
@@ -180,7 +183,8 @@ class World:
             return "a request has no answer"
         for node in self.nodes:
             known = node.life and cluster.nodes.by_incarnation.get(node.presence.sender)
-            if not known or "node" in known.cordons or node.life.machine.phase != "serving":
+            is_heard = known and known.silent_since is None
+            if not is_heard or "node" in known.cordons or node.life.machine.phase != "serving":
                 return f"{node.name} is not in service"
             if held := node.holdings():
                 return f"{node.name} still holds {held}"
