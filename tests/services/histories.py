@@ -13,6 +13,17 @@ def manifest(kind, name, spec):
     return {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
+def use_small_batches(monkeypatch, seed):
+    """Have most seeds pause their passes early, so that small histories meet what large clusters do."""
+    if seed % 2:
+        monkeypatch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
+        monkeypatch.setattr("cohortq.services.passes.current.ADMISSIONS_IN_PASS", 2)
+    if seed % 4 > 1:
+        monkeypatch.setattr("cohortq.services.passes.current.WORK_IN_STAGE", 1 + seed % 60)
+        monkeypatch.setattr("cohortq.services.passes.agenda.FEW_SHAPES", 0)
+        monkeypatch.setattr("cohortq.services.cycle.turns.FEW_PREEMPTORS", 0)
+
+
 class RandomHistory:
     def __init__(self, seed, preemption=True):
         self.preemption = preemption

@@ -18,9 +18,10 @@ from cohortq.services.replay.invariants import overdrafts, violations
 from cohortq.services.replay.verify import verify
 from cohortq.services.replay.whatif import Overrides, what_if
 from tests.logs import passes, portrait, read_back
+from tests.services.histories import use_small_batches
 from tests.services.outages import HistoryWithOutages
 
-SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 25)))
+SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
 STEPS = 70
 
 
@@ -51,8 +52,34 @@ def check_that_no_wake_up_was_missed(history):
     assert [event for event in pass_.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
 
 
+def check_the_books_and_the_views(logged):
+    cluster, views = Cluster(), Projection()
+    for events in passes(logged):
+        for event in events:
+            apply(cluster, event)
+            views.apply(event)
+            if event["type"] in ("workload.admitted", "grant.reinstated"):
+                assert list(overdrafts(cluster, event.get("grant", event["seq"]))) == []
+        for record in views.workloads(summary):
+            assert (record["id"] in cluster.workloads) == (record["state"] not in ("succeeded", "failed", "cancelled"))
+            assert min(record.get("tasks", {}).values(), default=0) >= 0
+        views.nodes()
+    ends = Counter(event["workload"] for event in logged if event["type"] == "workload.ended")
+    assert set(ends.values()) <= {1}
+
+
+def check_that_the_log_verifies_from_snapshots(logged, seed):
+    state, cuts = Cluster(), random.Random(seed)
+    for events in passes(logged):
+        if cuts.random() < 0.04:
+            original, state = state, snapshot.load(snapshot.dump(state, Position(state.seq, 0))).cluster
+            assert portrait(state) == portrait(original)
+        assert verify(state, events).difference is None
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_scheduler_and_its_nodes_agree_and_nothing_waits_without_a_reason(seed):
+def test_the_scheduler_and_its_nodes_agree_through_outages_and_the_log_can_be_replayed(seed, monkeypatch):
+    use_small_batches(monkeypatch, seed)
     history = HistoryWithOutages(seed)
     for _ in history.play(STEPS):
         assert list(violations(history.cluster)) == []
@@ -62,46 +89,17 @@ def test_the_scheduler_and_its_nodes_agree_and_nothing_waits_without_a_reason(se
         for workload in history.cluster.workloads.values():
             assert explain(history.cluster, workload.id)["reason"] or not workload.waiting_tasks
 
-
-def log_of(seed):
-    history = HistoryWithOutages(seed)
-    for _ in history.play(STEPS):
-        pass
-    return read_back(history.virtual.events)
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_no_grant_exceeds_a_limit_each_job_ends_once_and_the_views_count_what_runs(seed):
-    cluster, views = Cluster(), Projection()
-    for events in passes(logged := log_of(seed)):
-        for event in events:
-            apply(cluster, event)
-            views.apply(event)
-            if event["type"] in ("workload.admitted", "grant.reinstated"):
-                assert list(overdrafts(cluster, event.get("grant", event["seq"]))) == []
-        for record in views.workloads(summary):
-            assert record["id"] in cluster.workloads or record["state"] not in ("pending", "running")
-            assert min(record.get("tasks", {}).values(), default=0) >= 0
-        views.nodes()
-    ends = Counter(event["workload"] for event in logged if event["type"] == "workload.ended")
-    assert set(ends.values()) <= {1}
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_log_verifies_from_any_snapshot_and_can_be_rerun(seed):
-    logged, state = log_of(seed), Cluster()
-    cuts = random.Random(seed)
-    for events in passes(logged):
-        if cuts.random() < 0.04:
-            original, state = state, snapshot.load(snapshot.dump(state, Position(state.seq, 0))).cluster
-            assert portrait(state) == portrait(original)
-        assert verify(state, events).difference is None
+    logged = read_back(history.virtual.events)
+    check_the_books_and_the_views(logged)
+    check_that_the_log_verifies_from_snapshots(logged, seed)
     what_if(Cluster(), logged, Overrides())
 
 
 def test_the_histories_reach_every_way_to_lose_and_keep_work():
     unseen = {"node.unreachable", "node.reachable", "grant.awaited", "grant.reinstated", "node.maintenance_began"}
-    for seed in range(25):
-        if not (unseen := unseen - {event["type"] for event in log_of(seed)}):
+    for history in map(HistoryWithOutages, range(25)):
+        for _ in history.play(STEPS):
+            pass
+        if not (unseen := unseen - {event["type"] for event in history.virtual.events}):
             break
     assert not unseen

@@ -13,7 +13,7 @@ from cohortq.services.explain.explain import explain
 from cohortq.services.passes.current import Pass
 from cohortq.services.replay.invariants import overdrafts, violations
 from cohortq.services.replay.verify import verify
-from tests.services.histories import history_of
+from tests.services.histories import history_of, use_small_batches
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
 STEPS = 80
@@ -21,16 +21,7 @@ STEPS = 80
 
 @pytest.fixture(autouse=True)
 def _small_batches(request, monkeypatch):
-    """So that small histories meet what large clusters do."""
-    if request.node.callspec.params["seed"] % 2:
-        monkeypatch.setattr("cohortq.services.cycle.wakeups.QUEUES_OFFERED_AT_ONCE", 1)
-        monkeypatch.setattr("cohortq.services.passes.current.ADMISSIONS_IN_PASS", 2)
-    if request.node.callspec.params["seed"] % 4 > 1:
-        monkeypatch.setattr(
-            "cohortq.services.passes.current.WORK_IN_STAGE", 1 + request.node.callspec.params["seed"] % 60
-        )
-        monkeypatch.setattr("cohortq.services.passes.agenda.FEW_SHAPES", 0)
-        monkeypatch.setattr("cohortq.services.cycle.turns.FEW_PREEMPTORS", 0)
+    use_small_batches(monkeypatch, request.node.callspec.params["seed"])
 
 
 def played(seed):
