@@ -50,6 +50,7 @@ def _lose_processes(decider: Decider, grant: Grant, node: Node, reason: str) -> 
     if leased and grant.id in decider.cluster.grants:
         unfinished = grant.indexes_by_workload("granted", "started")
         decider.decide({"type": "grant.ended", "grant": grant.id, "workload": grant.workload})
-        wake_after_release(decider, grant, None)
+        for leased_id in dict.fromkeys(leased_id for leased_id, _ in leased):
+            wake_after_release(decider, grant, decider.cluster.workloads.get(leased_id))
         for workload_id, indexes in unfinished.items():
             requeue_tasks(decider, decider.cluster.workloads[workload_id], indexes, reason, attempted=True)

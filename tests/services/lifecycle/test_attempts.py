@@ -173,3 +173,13 @@ def test_a_start_that_is_reported_after_its_stop_leaves_no_end_for_reservations_
     story.report("n1", type="task.started", grant=grant.id, workload=job.id, indexes=[0])
     assert grant.stopped and story.logged("task.started")
     assert not story.cluster.grants_by_end
+
+
+def test_cancelling_a_task_that_was_never_launched_lets_the_next_under_its_throttle():
+    story = Story(n1={"cpu": 1})
+    story.submit("exiting")
+    story.publish(type="workload.cancelled", workload="exiting")
+    story.submit("array", array="0-2%1")
+    assert story.grant("array").awaiting_exit
+    story.publish(type="workload.cancelled", workload="array", indexes=[0])
+    assert story.job("array").granted == 1
