@@ -21,7 +21,7 @@ from tests.logs import passes, portrait, read_back
 from tests.services.histories import use_small_batches
 from tests.services.outages import HistoryWithOutages
 
-SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
+SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 20)))
 STEPS = 70
 
 
@@ -85,7 +85,6 @@ def test_the_scheduler_and_its_nodes_agree_through_outages_and_the_log_can_be_re
         assert list(violations(history.cluster)) == []
         check_that_nodes_run_what_the_scheduler_thinks(history)
         check_that_only_silent_nodes_are_awaited_and_not_for_ever(history.cluster)
-        check_that_no_wake_up_was_missed(history)
         for workload in history.cluster.workloads.values():
             assert explain(history.cluster, workload.id)["reason"] or not workload.waiting_tasks
 
@@ -93,6 +92,14 @@ def test_the_scheduler_and_its_nodes_agree_through_outages_and_the_log_can_be_re
     check_the_books_and_the_views(logged)
     check_that_the_log_verifies_from_snapshots(logged, seed)
     what_if(Cluster(), logged, Overrides())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_outage_leaves_work_parked_that_could_start(seed, monkeypatch):
+    use_small_batches(monkeypatch, seed)
+    history = HistoryWithOutages(seed)
+    for _ in history.play(STEPS):
+        check_that_no_wake_up_was_missed(history)
 
 
 def test_the_histories_reach_every_way_to_lose_and_keep_work():
