@@ -96,12 +96,12 @@ class _Relay:
         self._link, self._stdout = link, stdout
         self._unwritable: Unwritable | None = None
         self._threads: dict[Attempt, threading.Thread] = {}
-        self._open: set[Attempt] = set()
+        self._latest = 0  # The number of the attempt whose node is still waited for, if it doesn't answer.
 
     def follow(self, workload_id: str, waits: WaitTeller) -> WorkloadRecord:
         attempts = 1
         for record in Views(self._link).follow(workload_id):
-            self._open = {attempt_of(record, run) for run in record["open_runs"].values()}
+            self._latest = record["attempts"]  # Even if it was lost, as it goes on if its node is back in time.
             for run in runs_of(record):
                 if run["attempt"] > attempts:
                     self._join()
@@ -125,7 +125,7 @@ class _Relay:
 
     def finish(self) -> None:
         """Wait for the last output of a job that has ended."""
-        self._open = set()
+        self._latest = 0
         self._join()
 
     def _join(self) -> None:
@@ -139,7 +139,7 @@ class _Relay:
                 try:
                     return reader.copy(node, attempt, stdout, stderr, follow=True)
                 except NodeAway:
-                    if attempt not in self._open:
+                    if attempt.number != self._latest:
                         return notice(f"cohortq: {node} doesn't answer, so some of the output may be missing.")
                 except Unwritable as error:  # Cancel the job, as a local command ends when its output can't be written.
                     self._unwritable = error
