@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from math import inf
 from typing import NamedTuple
 
@@ -33,9 +33,12 @@ class When(NamedTuple):
 
 LATEST = When()
 
+_DAYS_AHEAD = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+
 
 def parse_when(written: str, now: float | None = None) -> When:
-    """Read `1234`, `03:10`, `2h ago`, `now`, `@1900000000` or ISO 8601.
+    """Read `1234`, `03:10`, `yesterday 6pm`, `2h ago`, `now`, `@1900000000` or ISO 8601.
 
     A time of day is its latest occurrence, in the local zone. A whole number is a sequence number, and the caller must
     refuse one that the log hasn't reached with `past_the_end`.
@@ -53,8 +56,8 @@ def parse_when(written: str, now: float | None = None) -> When:
     if text.lower().endswith("ago"):
         return When(time=present.timestamp() - parse_duration_with_unit(text[:-3]))
     try:
-        if re.match(r"[0-9]{1,2}:", text):
-            return When(time=max(each for each in _occurrences(text, present) if each <= present.timestamp()))
+        if occurrences := _occurrences(text, present):
+            return When(time=max(each for each in occurrences if each <= present.timestamp()))
         return When(time=datetime.fromisoformat(text.upper()).timestamp())
     except (ValueError, OverflowError):
         raise Refused(
@@ -64,9 +67,9 @@ def parse_when(written: str, now: float | None = None) -> When:
 
 
 def parse_time_ahead(written: str | float, now: float) -> float:
-    """Read `18:00`, `in 2h`, `now`, `@1900000000` or ISO 8601 as seconds since the epoch, which a number is already.
+    """Read `18:00`, `tomorrow 9am`, `in 2h`, `now`, `@1900000000` or ISO 8601 as seconds since the epoch.
 
-    A time of day is its next occurrence, in the local zone. A full date may be in the past.
+    A number is that already. A time of day is its next occurrence, in the local zone. A full date may be in the past.
     """
     at = _time_ahead(written.strip(), now) if isinstance(written, str) else written
     if not 0 <= at <= now + limits.DURATION_S:
@@ -77,17 +80,19 @@ def parse_time_ahead(written: str | float, now: float) -> float:
 def _time_ahead(text: str, now: float) -> float:
     if text.lower() == "now":
         return now
-    if text.lower().startswith("in "):
-        return now + parse_duration_with_unit(text[3:])
+    # Without `in` or `+`, a duration has no colon or hyphen, as those make a time of day or a date.
+    if delay := re.fullmatch(r"(?:in |\+)(.*)|([0-9.]+ ?[dhms][a-z0-9 ]*)", text, re.IGNORECASE):
+        return now + parse_duration_with_unit(delay[2] or delay[1])
     if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?", text):
         return float(text[1:])
     with suppress(ValueError, OverflowError):
-        if re.match(r"[0-9]{1,2}:", text):
-            return min(each for each in _occurrences(text, datetime.fromtimestamp(now)) if each >= now)
+        if occurrences := _occurrences(text, datetime.fromtimestamp(now)):
+            return min((each for each in occurrences if each >= now), default=occurrences[-1])
         if not text.isdecimal():
             return datetime.fromisoformat(text.upper()).timestamp()
     raise Refused(
-        f"{text[:80]!r} is not a time. Write 18:00, 'in 2h', now, 2030-01-31T18:00, or @ and seconds since the epoch."
+        f"{text[:80]!r} is not a time. Write 18:00, 'tomorrow 9:00', 'in 2h', now, 2030-01-31T18:00, "
+        "or @ and seconds since the epoch."
     )
 
 
@@ -100,18 +105,37 @@ def _as_a_time(digits: str) -> str:
     """A sentence on how to write the time that these digits may stand for, or nothing if they look like none."""
     if clock := re.fullmatch(r"([01]?[0-9]|2[0-3])([0-5][0-9])([0-5][0-9])?", digits):
         return f" For the time of day, write {':'.join(filter(None, clock.groups()))}."
-    if date := re.fullmatch(r"(2[0-9]{3})([01][0-9])([0-3][0-9])", digits):
-        return f" For the date, write {'-'.join(date.groups())}."
+    if day := re.fullmatch(r"(2[0-9]{3})([01][0-9])([0-3][0-9])", digits):
+        return f" For the date, write {'-'.join(day.groups())}."
     if len(digits) in (10, 13):  # Seconds or milliseconds.
         return f" For the time since the epoch, write @{digits[:10]}."
     return ""
 
 
-def _occurrences(time_of_day: str, present: datetime) -> list[float]:
-    """When the clock shows a time of day yesterday, today and tomorrow."""
-    clock = time.fromisoformat(time_of_day.upper() if time_of_day[2:3] == ":" else f"0{time_of_day}")
-    day = (present.astimezone(clock.tzinfo) if clock.tzinfo else present).date()
-    return [datetime.combine(day + timedelta(days=ahead), clock).timestamp() for ahead in (-1, 0, 1)]
+def _occurrences(text: str, present: datetime) -> list[float]:
+    """The times around the present that `18:00`, `6pm` or `friday 18:00` may mean, in order. Empty for other text."""
+    written = re.fullmatch(r"(?:([a-z]+),? +(?:at +)?)?([0-9]{1,2}(?::.*| ?[ap]m))", text.lower())
+    if not written:
+        return []
+    clock = _time_of_day(written[2])
+    today = (present.astimezone(clock.tzinfo) if clock.tzinfo else present).date()
+    return [datetime.combine(today + timedelta(ahead), clock).timestamp() for ahead in _days_ahead(written[1], today)]
+
+
+def _time_of_day(text: str) -> time:
+    if text.endswith(("am", "pm")):
+        return datetime.strptime(text.replace(" ", ""), "%I" + "".join((":%M", ":%S")[: text.count(":")]) + "%p").time()
+    return time.fromisoformat(text.upper() if text[2:3] == ":" else f"0{text.upper()}")
+
+
+def _days_ahead(day: str | None, today: date) -> list[int]:
+    """How many days from today a word such as `tomorrow` or `fri` may be. With no word, the nearest days."""
+    if day is None:
+        return [-1, 0, 1]
+    if day in _DAYS_AHEAD:
+        return [_DAYS_AHEAD[day]]
+    weekdays = [number for number, name in enumerate(_WEEKDAYS) if len(day) >= 3 and name.startswith(day)]
+    return [ahead for ahead in range(-7, 8) if (today.weekday() + ahead) % 7 in weekdays]
 
 
 def format_time(seconds: float) -> str:

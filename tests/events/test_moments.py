@@ -37,6 +37,10 @@ def _two_hours_east():
         ("2030-06-15 10:00+01:00", 3),
         ("2030-06-15t10:00", 4),
         ("2030-06-15", 14),
+        ("1:30 PM", 0.5),
+        ("yesterday 6pm", 20),
+        ("Thursday 14:00", 48),
+        ("sat 15:00", 7 * 24 - 1),
     ],
 )
 def test_a_time_is_local_unless_it_says_otherwise_and_a_time_of_day_is_in_the_past(written, hours_before_noon):
@@ -81,3 +85,30 @@ def test_no_text_raises_anything_but_a_refusal(written):
 )
 def test_a_time_of_day_ahead_is_its_next_occurrence_in_the_local_zone(written, hours_after_noon):
     assert parse_time_ahead(written, NOON) == NOON + hours_after_noon * HOUR
+
+
+@pytest.mark.parametrize(
+    ("written", "hours_after_noon"),
+    [
+        ("6pm", 4),
+        ("12am", 10),
+        ("6:30 PM", 4.5),
+        ("today 18:00", 4),
+        ("today 13:00", -1),
+        ("tomorrow 18:00", 28),
+        ("Tomorrow at 9am", 19),
+        ("Mon 9:00", 43),
+        ("saturday 13:00", 7 * 24 - 1),
+        ("+2h", 2),
+        ("2h", 2),
+        ("1h 30m", 1.5),
+    ],
+)
+def test_a_time_ahead_may_be_written_as_it_is_spoken(written, hours_after_noon):
+    assert parse_time_ahead(written, NOON) == NOON + hours_after_noon * HOUR
+
+
+@pytest.mark.parametrize("written", ["18", "1800", "18.00", "18pm", "tomorrow", "someday 9:00", "+2", "+", "2h ago"])
+def test_a_time_ahead_that_is_unclear_is_refused(written):
+    with pytest.raises(Refused):
+        parse_time_ahead(written, NOON)

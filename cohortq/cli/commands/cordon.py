@@ -4,6 +4,7 @@ import time
 
 import click
 
+from ...events.errors import Refused
 from ...events.moments import parse_time_ahead
 from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.views import Views
@@ -17,7 +18,7 @@ _reason_option = click.option("--reason", default="", help="Why, for whoever loo
 
 @click.command()
 @_nodes_argument
-@click.option("--from", "starts", metavar="WHEN", help="Start a window then: 18:00, 'in 2h', 2030-01-31T18:00, now.")
+@click.option("--from", "starts", metavar="WHEN", help="Start a window then: 18:00, 'tomorrow 9am', 'in 2h', now.")
 @click.option("--for", "lasts", metavar="DURATION", help="End the window after this long. Default: at `uncordon`.")
 @_reason_option
 @url_option
@@ -38,6 +39,8 @@ def cordon(nodes: tuple[str, ...], starts: str | None, lasts: str | None, reason
     if lasts is not None:
         with blaming("for"):
             window["for"] = parse_duration_with_unit(lasts)
+            if not window["for"]:
+                raise Refused(f"a window can't last {lasts}. Leave --for out to have it last until `uncordon`.")
     _change(nodes, {"type": "node.cordoned", "reason": reason, **window}, as_json)
     for node in () if window else nodes:
         notice(f"{node} takes no new work.")
