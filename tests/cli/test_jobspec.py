@@ -159,3 +159,10 @@ def test_a_mistake_in_a_file_is_named_by_its_line_and_field(tmp_path, text, mess
     with pytest.raises(Refused) as refusal:
         read("jobs.yaml")
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("field", ["restarts", "retries", "held", "strategy", "signal", "lost_after"])
+def test_any_field_that_is_left_empty_counts_as_not_set(tmp_path, field):
+    (tmp_path / "empty.yaml").write_text(f"jobs:\n- command: [echo]\n  {field}:\n")
+    (tmp_path / "absent.yaml").write_text("jobs:\n- command: [echo]\n")
+    assert job("empty.yaml") == job("absent.yaml")

@@ -63,8 +63,10 @@ def _jobs_in(document: Document, flags: JobFlags) -> list[FileJob]:
 
 def _read_job(written: RawEvent, flags: JobFlags) -> tuple[RawEvent, Submit]:
     """The event that submits a file's job, and the job as the file alone has it."""
-    checked = validated(Submit, written)
-    given = {field: value for field, value in written.items() if value is not None}
+    given = written
+    if isinstance(written, dict):  # Anything else is refused below, and so is an unknown field, even an empty one.
+        given = {key: value for key, value in written.items() if value is not None or key not in Submit.model_fields}
+    checked = validated(Submit, given)
     given |= checked.model_dump(include={"chdir", "replicas"}, exclude_none=True)  # As text and as a number.
     for field, parse in TYPED_FIELDS.items():
         if field in given:
