@@ -15,7 +15,7 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
     record: NodeRecord = {
         "name": node.name,
         "state": node.state,
-        "reason": _cordon_reason(node),
+        "reason": cordon_reason(node),
         "incarnation": node.incarnation,
         "address": node.address,
         "capacity": all_in_units(node.capacity),
@@ -44,14 +44,14 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
     return record
 
 
-def _cordon_reason(node: Node) -> str | None:
-    """Why a node is cordoned. Once it is dead its own cordon isn't shown, as that ends with its worker."""
+def cordon_reason(node: Node) -> str | None:
+    """Why a node is cordoned. What its worker said, such as that it is draining, is out of date once it is dead."""
     reasons = (
         reason or "maintenance" if by == "maintenance" else reason
         for by, reason in node.cordons.items()
         if node.alive or by != "node"
     )
-    return clauses(reasons) or None
+    return clauses(reasons) or ("Its worker has stopped." if "node" in node.cordons and not node.alive else None)
 
 
 def _gpus(cluster: Cluster, node: Node) -> list[Gpu]:

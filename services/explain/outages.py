@@ -6,7 +6,7 @@ from ...projections.state.calendar import UNTIMED_LEAD_S
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node, room_of
 from ...projections.state.workloads import Shape
-from ...projections.views.text import clauses
+from ...projections.views.cluster import cordon_reason
 from ..lifecycle.groups import needed_until_in_group, usable_bundles
 from ..placement.place import NodeRequest
 
@@ -15,7 +15,7 @@ def outage(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> str | N
     """Name the maintenance that keeps work off a node which could hold it, or say that its own node is out."""
     node = node_request.preferred
     if node and node_request.pinned and not node.ready and not node.in_maintenance:
-        reasons = clauses(node.cordons.values()).removesuffix(".")
+        reasons = (cordon_reason(node) or "").removesuffix(".")
         if not reasons and node.down_since_maintenance:
             reasons = "since its maintenance"
         state = node.state if node.alive else "down"

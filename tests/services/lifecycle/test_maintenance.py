@@ -231,3 +231,11 @@ def test_no_window_drains_a_limited_job_that_started_while_it_was_known(seed):
         elif event["type"] == "workload.updated" and "time_s" in event:
             knew = {each for each in knew if each[0] not in (cluster.workloads[event["workload"]].grants or ())}
     assert verify(Cluster(), events).difference is None
+
+
+def test_pinned_work_is_told_that_its_nodes_worker_has_stopped_and_not_that_it_is_still_draining():
+    story = Story(n1={"cpu": 1})
+    story.report("n1", type="node.cordoned", reason="Its worker is draining.")
+    story.submit("pinned", affinity={"node": "n1"})
+    story.report("n1", type="node.left")
+    assert why(story, "pinned")["text"] == "It waits for its node n1, which is down (Its worker has stopped)."
