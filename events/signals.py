@@ -23,3 +23,8 @@ def parse_signal(written: object) -> WarningSignal:
 
 def format_signal(warning: WarningSignal) -> str:
     return f"{warning['name']}@{warning['before_s']:.15g}s"
+
+
+def exit_code_if_unhandled(warning: WarningSignal) -> int:
+    """The exit code of a process that the warning kills, as it does one that has no handler for it."""
+    return 128 + signal.Signals[f"SIG{warning['name']}"]

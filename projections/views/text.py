@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ...events.moments import format_window
+from ...events.signals import exit_code_if_unhandled
 from ...events.values.amounts import all_in_units
 from ...events.values.arrays import Span
 from .records import WindowRecord, WorkloadRecord, runs_of
@@ -30,6 +31,17 @@ def indexes_text(spans: list[Span]) -> str:
     )
 
 
+def unhandled_warning(record: WorkloadRecord) -> str | None:
+    """For a job that failed with the exit code of its own `--signal`, a sentence that says so."""
+    warning = record["submission"].get("program", {}).get("signal")
+    if not warning or record["state"] != "failed" or record["exit_code"] != exit_code_if_unhandled(warning):
+        return None
+    return (
+        f"It died of SIG{warning['name']}, which is its --signal. Its main process must handle that, "
+        "so a shell script must `exec` the program that does."
+    )
+
+
 _INTERNAL = frozenset(("submission", "open_runs", "ended_runs", "ended_seq", "ran_on", "shape"))
 
 
@@ -46,6 +58,8 @@ def described(record: WorkloadRecord) -> dict[str, object]:
         resources=bundles[0],
         bundles=bundles,
         time_s=submission.get("time_s"),
+        signal=program.get("signal"),
+        lost_after_s=submission.get("lost_after_s"),
         after=submission.get("after", []),
         runs=runs_of(record),
     )

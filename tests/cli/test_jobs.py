@@ -26,6 +26,8 @@ def test_run_passes_on_output_and_exit_codes_and_explains_other_endings(cluster)
     assert code == 127 and b"no-such-program" in told
     code, _, told = run("--time", "0.2s", *sh("trap 'exit 0' TERM; sleep 60 & wait"))
     assert code != 0 and b"time limit" in told
+    code, _, told = run("--signal", "USR1", *sh("kill -USR1 $$"))
+    assert code == 128 + signal.SIGUSR1 and b"died of SIGUSR1, which is its --signal" in told
     code, said, told = run("--retries", "2", *sh("echo $COHORTQ_ATTEMPT; test $COHORTQ_ATTEMPT = 3"))
     assert (code, said) == (0, b"1\n2\n3\n") and b"starts attempt 3" in told
 

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from cohortq.cli.commands.events import events
+from cohortq.events.moments import format_time
 from cohortq.workers.access.history import History
 from cohortq.workers.access.presence import count_present
 from cohortq.workers.access.views import PROJECTOR, Views
@@ -166,3 +167,12 @@ def test_events_that_are_filtered_out_still_lend_their_names_and_causes(cli, tmp
 
     assert f"job {job} (train)" in ended and ended.endswith(" task.finished)")
     assert ended in cli("events", export).stdout.splitlines()
+
+
+def test_show_says_when_a_long_job_reaches_its_limit_and_how_it_is_warned(viewed, stage):
+    stage.submit("long", queue="ml", resources={}, time="3d", signal="USR1@5m", lost_after="30m")
+    stage.write_to(viewed.link)
+    shown, job = viewed.cli("show", "long").stdout, viewed.cli.json("show", "long")
+    assert f"3d, which it reaches at {format_time(job['started_at'] + 3 * 86400)}" in shown
+    assert "USR1, 5m before its time limit" in shown and re.search("lost after +30m", shown)
+    assert (job["signal"], job["lost_after_s"]) == ({"name": "USR1", "before_s": 300}, 1800)

@@ -18,7 +18,7 @@ def test_an_attempt_that_was_lost_and_came_back_with_its_node_is_still_printed(m
         runs = {"open_runs": {"0": attempt}, "ended_runs": []}
         if state != "running":
             runs = {"open_runs": {}, "ended_runs": [attempt]}
-        return {"id": "7", "state": state, "attempts": 1, **runs}
+        return {"id": "7", "state": state, "attempts": 1, "submission": {}, **runs}
 
     def follow(_):
         yield record("running")

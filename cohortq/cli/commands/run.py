@@ -13,6 +13,7 @@ import click
 
 from ...events.transport.connection import Link
 from ...projections.views.records import WorkloadRecord, runs_of
+from ...projections.views.text import unhandled_warning
 from ...workers.access.output import Attempt, NodeAway, OutputReader
 from ...workers.access.views import Views
 from ..jobspec.flags import job_options
@@ -121,6 +122,8 @@ class _Relay:
             raise self._unwritable
         if record["state"] != "succeeded" and not _exited_by_itself(record):
             notice(f"cohortq: {fate(record)}")
+        elif cause := unhandled_warning(record):
+            notice(f"cohortq: {label(record)} failed: {cause}")
         return record
 
     def finish(self) -> None:

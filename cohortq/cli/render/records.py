@@ -9,7 +9,7 @@ from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
 from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
-from ...projections.views.text import clauses, indexes_text, window_text
+from ...projections.views.text import clauses, indexes_text, unhandled_warning, window_text
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -80,7 +80,7 @@ def _tasks(record: WorkloadRecord) -> str | None:
 
 def job_details(record: WorkloadRecord, now: float) -> str:
     submission = record["submission"]
-    bundles, time_s = submission["bundles"], submission.get("time_s")
+    bundles = submission["bundles"]
     alike = len(bundles) > 1 and bundles.count(bundles[0]) == len(bundles)
     asks = f"{len(bundles)} times {format_amounts(bundles[0])}" if alike else "; ".join(map(format_amounts, bundles))
     details = fields(
@@ -90,7 +90,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "kind": None if record["kind"] == "command" else record["kind"],
             "state": record["state"],
             "waits": _wait(record),
-            "reason": record["reason"],
+            "last stop" if record["state"] == "running" else "reason": record["reason"] or unhandled_warning(record),
             "exit code": record["exit_code"],
             "tasks": _tasks(record),
             "failed": indexes_text(record.get("failed_indexes", [])) or None,
@@ -101,7 +101,9 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "queue": record["queue"],
             "priority": record["priority"],
             "resources": asks,
-            "time limit": format_duration(time_s) if time_s else None,
+            "time limit": _time_limit(record),
+            "signal": _warning(record),
+            "lost after": format_duration(submission["lost_after_s"]) if "lost_after_s" in submission else None,
             "after": ", ".join(submission.get("after", ())) or None,
             "nodes": ", ".join(record["nodes"]) or None,
             "attempts": record["attempts"],
@@ -118,6 +120,21 @@ def job_details(record: WorkloadRecord, now: float) -> str:
     return f"{details}\n\n{heading}" + table(
         ("INDEX", "ATTEMPT", "RANK", "NODE", "GPUS", "STARTED", "TIME", "EXIT"), rows
     )
+
+
+def _time_limit(record: WorkloadRecord) -> str | None:
+    """A job's limit, and while it runs, when the first of its tasks reaches that."""
+    if not (time_s := record["submission"].get("time_s")):
+        return None
+    starts = [run["started_at"] for run in record["open_runs"].values()]
+    return format_duration(time_s) + (f", which it reaches at {_moment(min(starts) + time_s)}" if starts else "")
+
+
+def _warning(record: WorkloadRecord) -> str | None:
+    if not (warning := record["submission"].get("program", {}).get("signal")):
+        return None
+    before = f"{format_duration(warning['before_s'])} before its time limit, and " * ("time_s" in record["submission"])
+    return f"{warning['name']}, {before}when it is preempted or drained"
 
 
 def _run_row(run: RunRecord, now: float) -> Sequence[object]:
