@@ -32,6 +32,7 @@ def busy_lab():
         stage.submit(f"{name}-{number}", queue=queue, user=user, resources=resources, command=command)
         stage.wait(dice.uniform(60, 540))
     stage.submit("big-model", queue="vision", user="ana", resources={"cpu": 16, "gpu": 4}, replicas=3)
+    stage.tell("node.cordoned", node="cpu-1", reason="new fans", **{"from": "in 30d", "for": "2h"})
     return stage
 
 

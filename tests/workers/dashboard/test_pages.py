@@ -34,6 +34,7 @@ def test_queues_show_use_borrowing_and_lending_over_time(page, exported, lab):
 def test_a_gpu_leads_to_the_job_that_holds_it(page, exported):
     visit(page, exported, "nodes")
     expect(page.locator(".gpus li")).to_have_count(12)
+    expect(page.locator(".node").first).to_contain_text(re.compile(r"Maintenance is planned from .* \(new fans\)"))
     page.locator(".gpus a").first.click()
     expect(page.locator(".heading .pill")).to_have_text("running")
 

@@ -29,6 +29,7 @@ function card(node) {
     h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
     Object.entries(node.awaited ?? {}).map(([job, until]) => note(`Job ${job} is waited for until ${moment(until)}.`)),
     node.reason && note(node.reason),
+    (node.maintenance ?? []).map(maintenance),
     node.gpu_fault && note(node.gpu_fault),
     Object.entries(alive ? node.capacity : {}).map(
       ([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole),
@@ -41,6 +42,12 @@ function card(node) {
         tags.map((tag) => h("span.tag", {}, tag)),
       ),
   );
+}
+
+function maintenance({ starts_at, ends_at, reason, begun }) {
+  const when = `from ${moment(starts_at)} until ${ends_at ? moment(ends_at) : "it is uncordoned"}`;
+  // Once a window has begun, its reason is that of the node's cordon, which is shown already.
+  return note(begun ? `Out of service ${when}.` : `Maintenance is planned ${when}${reason && ` (${reason})`}.`);
 }
 
 const use = (resource, used, whole) => [
