@@ -48,7 +48,9 @@ def _welcome(decider: Decider, node: Node, lost_tasks: dict[GrantId, LostTask]) 
     for grant_id, task in sorted(lost_tasks.items()):
         if _can_reinstate(decider.cluster, node, task):
             _reinstate(decider, node, grant_id, task)
-    decider.pass_.order(node, {"order": "welcome", "keep": sorted(node.grants)})
+    # A gang whose ranks here were given up is still the node's grant, until its ranks elsewhere have exited.
+    keep = sorted(grant.id for grant in grants_on(decider.cluster, node) if grant.bundles_on(node))
+    decider.pass_.order(node, {"order": "welcome", "keep": keep})
     resend_limits(decider, node)
     wake_work_for(decider, node)
 

@@ -268,6 +268,15 @@ def test_the_time_that_a_new_term_gives_a_gang_holds_when_only_one_of_its_nodes_
     assert (lab.grant("gang").ranks, lab.cluster.next_deadline()) == ({0, 1}, 5010)
 
 
+def test_a_lost_rank_is_not_kept_while_the_rest_of_its_gang_exits(lab):
+    lab.join("n2", {"cpu": 1})
+    lab.start_gang("gang")
+    lab.fall_silent("n1", at=1)
+    lab.sweep(heard=["n1"])
+    assert lab.grant("gang").stopped
+    assert lab.orders_to("n1") == [{"order": "welcome", "keep": []}]
+
+
 def start_group(lab):
     lab.join("n2", {"cpu": 1})
     lab.submit("group", reserve=True, replicas=2, strategy="STRICT_SPREAD", lost_after=100)
