@@ -93,7 +93,8 @@ def test_a_node_that_is_cut_off_is_declared_dead_and_stops_its_stale_attempt_on_
 
     set_wire("down")
     eventually((cli.folder / "pid2").exists)
-    assert states()["far"] == "dead" and is_running(stale)
+    eventually(lambda: states()["far"] == "dead")
+    assert is_running(stale)
 
     set_wire("up")
     eventually(lambda: not is_running(stale) and states()["far"] == "ready")

@@ -25,7 +25,9 @@ class Sources:
         if len(sys.modules) == self._modules:
             return
         self._modules = len(sys.modules)
-        for module in list(sys.modules.values()):
+        for name, module in list(sys.modules.items()):
+            if str(name).startswith("cohortq."):  # It counts as installed, even when it runs from a checkout.
+                continue
             with suppress(AttributeError):
                 path = object.__getattribute__(module, "__file__")  # `getattr` would load a lazy module.
                 if isinstance(path, str) and path not in self._stamps and not path.startswith(self._installed):

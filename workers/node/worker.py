@@ -86,7 +86,6 @@ class Worker:
         loop = asyncio.get_running_loop()
         for number, event in SIGNALS.items():
             loop.add_signal_handler(number, self._signalled, event)
-        logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
         history = self._guard_folders.last_history() or _NO_HISTORY
         while not self._leaving:
             folder, scratch = self._guard_folders.of_history(history), self._folder / "scratch"
@@ -149,6 +148,7 @@ class Worker:
         if not self._has_contact:
             self._has_contact = True
             self._on_contact()
+            logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
         return _Contact(history_id(self._link), self._settings.address or own_address(self._link))
 
     def _join(self, incarnation: Incarnation, guards: GuardPool, contact: _Contact) -> None:

@@ -102,6 +102,8 @@ class Done(Exception):
 
 
 class WatchThatEndsTheTerm:
+    node_timeout_s = 10
+
     def sweep(self, *_):
         raise Done
 

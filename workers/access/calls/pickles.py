@@ -16,6 +16,7 @@ from .module_objects import METHOD_TYPES, by_reference, home_of, load_module_obj
 from .wire import PICKLE_BYTES
 
 _CACHED_FUNCTION = type(cache(abs))
+_SCALARS = frozenset({type(None), bool, int, float})  # Making our pickler costs far more than pickling one of these.
 
 
 class Unpicklable(pickle.PicklingError, TypeError):
@@ -77,6 +78,8 @@ def _cell_by_reference(cell: CellType) -> CellType:
 
 
 def dumps(value: object, what: str) -> bytes:
+    if type(value) in _SCALARS:
+        return pickle.dumps(value)
     try:
         _Pickler(file := io.BytesIO()).dump(value)
     except Exception as error:
