@@ -7,7 +7,6 @@ from ...events.log import Ending, Reason, WorkloadSubmitted
 from ...events.quota_specs import QueueStrategy, Taint
 from ...events.values.arrays import Span
 from ...events.workload_specs import Kind
-from ..state.nodes import NodeState
 
 WorkloadState = Literal["pending", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[WorkloadState, ...] = ("running", "pending")
@@ -78,7 +77,7 @@ class WindowRecord(TypedDict):
 
 class NodeRecord(TypedDict):
     name: str
-    state: NodeState
+    state: Literal["ready", "cordoned", "unreachable", "dead"]
     reason: str | None  # Why it is cordoned.
     silent_since: NotRequired[float]  # While it is unreachable,
     awaited: NotRequired[dict[str, float]]  # until when each job on it is waited for.

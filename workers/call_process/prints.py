@@ -8,6 +8,8 @@ from contextlib import suppress
 from ..guard.shared_output import GUARD_FD, PIPE_FDS, STEM_FD, STORE_ALL, STORED, stem_record
 
 _SIGNS_OF_OUTPUT = (*PIPE_FDS, GUARD_FD)  # The guard writes to the last before it empties the others.
+_UNLESS_OUTPUT_FAILS = suppress(OSError)  # Trouble with its output mustn't fail a call.
+_UNLESS_STREAM_IS_BROKEN = suppress(OSError, ValueError, AttributeError)  # A call may have closed or replaced it.
 
 
 def keep_from_children() -> None:
@@ -17,16 +19,16 @@ def keep_from_children() -> None:
 
 def send_to(stem: str) -> None:
     """Have what is printed from now on go to the output files of this path, less their `.out` and `.err`."""
-    with suppress(OSError):  # Trouble with its output mustn't fail a call.
+    with _UNLESS_OUTPUT_FAILS:
         os.pwrite(STEM_FD, stem_record(stem), 0)
 
 
 def wait_until_stored() -> None:
     """Return once all that was printed is in its files, so that none of it is taken for the next call's."""
-    with suppress(OSError, ValueError, AttributeError):  # A call may have closed or replaced either stream.
+    with _UNLESS_STREAM_IS_BROKEN:
         sys.stdout.flush()
         sys.stderr.flush()
-    with suppress(OSError):
+    with _UNLESS_OUTPUT_FAILS:
         if select.select(_SIGNS_OF_OUTPUT, (), (), 0)[0]:
             os.write(GUARD_FD, STORE_ALL)
             while os.read(GUARD_FD, 1) not in (STORED, b""):

@@ -41,7 +41,8 @@ def serve_calls() -> None:
         checked_for = jobs
         _take_token()
         for job, index, attempt, output, call in lease:
-            os.environ.update(COHORTQ_JOB=job, COHORTQ_INDEX=str(index), COHORTQ_ATTEMPT=str(attempt))
+            for name, value in ("COHORTQ_JOB", job), ("COHORTQ_INDEX", str(index)), ("COHORTQ_ATTEMPT", str(attempt)):
+                os.environ[name] = value
             prints.send_to(output)
             began_ns = time.time_ns()
             answer = _answer(_call_in, directory, call)
