@@ -1,6 +1,5 @@
 """Handles to placement groups."""
 
-import threading
 from concurrent.futures import Future
 from copy import copy
 from typing import Any, Self
@@ -23,7 +22,7 @@ class GroupState(Submission):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.decided = threading.Event()  # Set while all bundles are placed, and once the group has ended.
+        self._is_whole = False
         self.error: BaseException | None = None
         self._committed: set[int] = set()
 
@@ -40,19 +39,35 @@ class GroupState(Submission):
         super().on_status(status)
 
     def _note(self, *, whole: bool) -> None:
-        if whole:
-            self.decided.set()
-        elif not self.error:
-            self.decided.clear()
+        was_whole, self._is_whole = self._is_whole, whole
+        if whole and not was_whole:
+            self._wake_waiters()
+
+    def fail(self, error: BaseException) -> None:
+        """Note that it will never be ready again."""
+        is_news, self.error = self.error is None, error
+        if is_news:
+            self._wake_waiters()
+
+    def wait(self, timeout_s: float | None) -> bool:
+        """Wait until all bundles are placed or it has an error, and say whether that happened in time."""
+        with self.session.group_decided:
+            return self.session.group_decided.wait_for(self._is_decided, timeout_s)
+
+    def _is_decided(self) -> bool:
+        return self._is_whole or self.error is not None
+
+    def _wake_waiters(self) -> None:
+        with self.session.group_decided:
+            self.session.group_decided.notify_all()
 
     def on_end(self, outcome: str, reason: str | None) -> None:
         how = "was removed." if outcome == "cancelled" else describe_end(outcome, reason)
         self.end(TaskFailed(f"{self.label('group')} {how}"))
 
     def end(self, error: BaseException) -> None:
-        self.error = error
+        self.fail(error)
         super().end(error)
-        self.decided.set()
 
 
 class Group:
@@ -67,7 +82,7 @@ class Group:
 
     def ready(self, timeout: float | None = None) -> bool:
         """Wait until every bundle is placed, or raise TimeoutError with the reason why one isn't."""
-        if not self._state.decided.wait(timeout):
+        if not self._state.wait(timeout):
             raise TimeoutError(f"{self._state.label('group')} isn't ready after {timeout:g} s. {self._why()}")
         if self._state.error:
             raise copy(self._state.error)
@@ -85,8 +100,8 @@ class Group:
 
     def remove(self) -> Future[None]:
         """Give its bundles back, and fail the work in them. It returns at once, with a future for when that is done."""
-        self._state.error = self._state.error or TaskFailed(f"{self._state.label('group')} was removed.")
-        self._state.decided.set()
+        if not self._state.error:
+            self._state.fail(TaskFailed(f"{self._state.label('group')} was removed."))
         return self._state.session.remove(self._state)
 
     def __enter__(self) -> Self:

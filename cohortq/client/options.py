@@ -43,11 +43,10 @@ def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
     for name in options.keys() - Options.__annotations__.keys():
         raise Refused(f"There is no option {name!r}.{suggestion(name, Options.__annotations__, cutoff=0.6)}")
     fields = {name: value for name, value in options.items() if value is not None} | more
-    if affinity := {name: fields.pop(name) for name in _AFFINITY if name in fields and fields[name] is not False}:
+    if affinity := {name: value for name in _AFFINITY if (value := fields.pop(name, False)) is not False}:
         if "node" not in affinity:
             raise Refused(f"{next(iter(affinity))} is about a preferred node. Name one with node=.")
         fields["affinity"] = affinity
-    fields = {name: value for name, value in fields.items() if name not in _AFFINITY}
     if "bundle" in fields and "group" not in fields:
         raise Refused("bundle is a part of a group. Name one with group=.")
     if fields.get("detached") and "name" not in fields:

@@ -227,9 +227,13 @@ class Outbox:
         except Refused as error:
             request.on_receipt({"error": str(error)})
             return None
-        sealed = _Sealed(request, event, writes, event_bytes + sum(len(write[2]) for write in writes.values()))
+        size, is_large = event_bytes, False
+        for write in writes.values():
+            size += len(write[2])
+            is_large |= len(write[2]) > SLICE_BYTES
+        sealed = _Sealed(request, event, writes, size)
         # Leaving must not pass the detached work whose arguments are still on their way.
-        if event.get("type") == "client.left" or any(len(write[2]) > SLICE_BYTES for write in writes.values()):
+        if is_large or event.get("type") == "client.left":
             with self.lock:
                 self._in_side_lane(partial(self._upload_values, sealed, event_bytes), sealed.size_bytes)
             return None

@@ -51,6 +51,7 @@ class Session:
         self.accepting = True
         self.cancels_unanswered = False  # A `cancel` timed out, and nothing has been heard of it since.
         self.callbacks = CallbackThread()
+        self.group_decided = threading.Condition()  # All groups share it, as one for each slows garbage collection.
         self.mailbox = Mailbox(link, self.id, self.outbox)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._counter = count()
