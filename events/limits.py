@@ -1,6 +1,6 @@
 """The bounds on input. Whatever passes one is refused before it changes any state."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -37,21 +37,23 @@ def weight_of(events: Sequence[object]) -> int:
 
     docs/guarantees.md states the weights. Counting stops once the limit of a message is passed.
     """
-    weight, unweighed = 50 * len(events), list[Any]()
+    weight = 50 * len(events)
     for event in events:
-        if isinstance(event, _CONTAINERS):
-            unweighed.append(event)
         if isinstance(event, dict):
-            for name in _EXTRA_WEIGHTS.keys() & event.keys():
-                weight += _EXTRA_WEIGHTS[name](event[name], event)
-    for outer in unweighed:  # It grows meanwhile.
-        is_object = type(outer) is dict
-        weight += 10 + (4 * len(outer) if is_object else len(outer))
+            for name in event:
+                if name in _EXTRA_WEIGHTS:
+                    weight += _EXTRA_WEIGHTS[name](event[name], event)
+    unweighed: list[Iterable[Any]] = [events]
+    for values in unweighed:  # It grows meanwhile.
+        for value in values:
+            if type(value) is dict:
+                weight += 10 + 4 * len(value)
+                unweighed.append(value.values())
+            elif type(value) is list:
+                weight += 10 + len(value)
+                unweighed.append(value)
         if weight > MESSAGE_WEIGHT:
             break
-        for inner in outer.values() if is_object else outer:
-            if type(inner) in _CONTAINERS:
-                unweighed.append(inner)
     return weight
 
 

@@ -87,12 +87,11 @@ def _vote(cluster: Cluster, report: reports.Vote, node: Node) -> list[log.Fact]:
     grant = cluster.grants.get(report["grant"])
     if grant is None or grant.awaiting_exit or not grant.shape.two_phase:
         return []
-    placements = ((number, grant.placements[number]) for number in report["bundles"] if number < len(grant.placements))
-    bundles = [
-        number
-        for number, placement in placements
-        if placement and placement.node is node and placement.phase == "placed"
-    ]
+    bundles = []
+    for number in report["bundles"]:
+        placement = grant.placements[number] if number < len(grant.placements) else None
+        if placement and placement.node is node and placement.phase == "placed":
+            bundles.append(number)
     if not bundles:
         return []
     if report["type"] == "bundle.prepared":

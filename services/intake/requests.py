@@ -3,7 +3,6 @@
 from ...events import log, requests
 from ...events.errors import Refused
 from ...events.files.manifests import object_kind, to_quotas
-from ...events.ids import WorkloadId
 from ...events.orders import Receipt
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
@@ -31,7 +30,6 @@ def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -
 def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact | None:
     """The fact that a request amounts to, or None if it changes nothing. News for its sender goes in `receipt`."""
     cluster = pass_.cluster
-    pass_.intake_work += _work_of_checking(cluster, request)
     match request:
         case requests.Submit():
             fact = submission_fact(cluster, request)
@@ -42,14 +40,18 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
                 pass_.environments[fact["workload"]] = request.env
             return fact
         case requests.Cancel():
+            pass_.intake_work += _work_of_finding_tasks(cluster, request.workload, by_index=bool(request.indexes))
             return _cancelled(cluster, request, receipt)
         case requests.Update():
             return update_fact(cluster, pass_.now, _unfinished(cluster, request.workload, receipt), request, receipt)
         case requests.FinishExternal():
+            pass_.intake_work += _work_of_finding_tasks(cluster, request.workload, by_index=False)
             return _finished(cluster, request, receipt)
         case requests.ApplyQuotas():
+            pass_.intake_work += _work_of_checking_quotas(cluster)
             return _applied(cluster, request, receipt)
         case requests.DeleteQuotas():
+            pass_.intake_work += _work_of_checking_quotas(cluster)
             kind = object_kind(request.kind)
             quota_changes.check_deletion(cluster.quotas, kind, request.name)
             receipt["changes"] = [f"{quota_changes.NOUNS[kind]} {request.name}: deleted"]
@@ -65,18 +67,16 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
     raise TypeError(f"There is no case for {type(request).__name__}.")
 
 
-def _work_of_checking(cluster: Cluster, request: requests.Request) -> int:
-    """The part of a request's checks that grows with the cluster, and not with the request."""
-    if isinstance(request, requests.Submit):
+def _work_of_finding_tasks(cluster: Cluster, job: str, by_index: bool) -> int:
+    """What it costs to look through a job's tasks, which the size of a request doesn't show."""
+    workload_id = cluster.resolve(job)
+    if workload_id is None or (workload := cluster.workloads.get(workload_id)) is None:
         return 0
-    if isinstance(request, requests.ApplyQuotas | requests.DeleteQuotas):
-        return len(cluster.quotas.queues) + 10 * len(cluster.quotas.cohorts)
-    if isinstance(request, requests.Cancel | requests.FinishExternal):
-        workload = cluster.workloads.get(cluster.resolve(request.workload) or WorkloadId(""))
-        if workload and isinstance(request, requests.Cancel) and request.indexes:
-            return workload.granted + len(workload.unstarted) // 8
-        return len(workload.grants or ()) // 8 if workload else 0
-    return 0
+    return workload.granted + len(workload.unstarted) // 8 if by_index else len(workload.grants or ()) // 8
+
+
+def _work_of_checking_quotas(cluster: Cluster) -> int:
+    return len(cluster.quotas.queues) + 10 * len(cluster.quotas.cohorts)
 
 
 def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:

@@ -1,7 +1,7 @@
 """The pass that is under way: what it has logged and will send, and the only two ways to log an event."""
 
 from math import inf
-from typing import Self, cast
+from typing import Final, Self, cast
 
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import Decision, Event, Fact, workload_of
@@ -150,15 +150,15 @@ class Pass:
             self.orders.setdefault(node.incarnation, []).append(order)
 
     def _log(self, event: Event, cause: int) -> None:
-        cluster = self.cluster
+        cluster, kind = self.cluster, event["type"]
         logged = cast(Event, {"seq": cluster.seq + 1, "time": self.now, **event, "pass": self._first_seq})
         if cause:
             logged["cause"] = cause
-        if logged["type"] in _MAILED and (workload_id := workload_of(logged)):
+        if kind in _MAILED and (workload_id := workload_of(logged)):
             workload = cluster.workloads.get(workload_id)
             if workload and workload.client:
                 self.mail.setdefault(workload.client, []).append(logged)
-        if logged["type"] not in _LEAVE_THE_BOOKS_ALONE:
+        if kind not in _LEAVE_THE_BOOKS_ALONE:
             cluster.books_version = object()
         cluster.meter.work += _WORK_OF_EVENT
         apply(cluster, logged)
@@ -168,19 +168,16 @@ class Pass:
 class Decider:
     """A pass, together with one fact. It logs decisions with that fact as their cause, so none can lack one."""
 
-    __slots__ = ("_cause", "cluster", "pass_")
+    __slots__ = ("cause", "cluster", "pass_")
 
     def __init__(self, pass_: Pass, cause: int) -> None:
-        self.pass_, self.cluster, self._cause = pass_, pass_.cluster, cause
-
-    @property
-    def cause(self) -> int:
-        return self._cause
+        self.pass_, self.cluster = pass_, pass_.cluster
+        self.cause: Final = cause
 
     def decide(self, decision: Decision) -> Self:
-        self.pass_._log(decision, self._cause)
+        self.pass_._log(decision, self.cause)
         return self
 
     def wake(self, shape: Shape) -> None:
         """Have a shape tried in this pass."""
-        self.pass_.agenda.wake(shape, self._cause)
+        self.pass_.agenda.wake(shape, self.cause)

@@ -1,6 +1,7 @@
 """Writing all that a pass produced in one Lua call, or none of it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import orjson
@@ -58,7 +59,7 @@ class Commit:
         self._write("XADD", stream, f"{seq}-*", "orders", orjson.dumps(orders), "crc", b"%08x" % crc)
         if not alive:
             self._write("EXPIRE", stream, DEAD_ORDERS_TTL_S)
-        elif any(order["order"] == "welcome" for order in orders):  # It may be back from the dead.
+        elif "welcome" in map(itemgetter("order"), orders):  # It may be back from the dead.
             self._write("PERSIST", stream)
 
     def mail(self, sender: str, mail: Sequence[object]) -> None:
