@@ -1,5 +1,6 @@
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,6 +23,18 @@ def test_a_group_that_waits_says_why_and_is_ready_once_another_is_removed(client
         second.ready(0.05)
     first.remove()
     assert second.ready(60)
+
+
+def test_threads_that_wait_for_different_groups_each_hear_of_their_own(client):
+    first, second, third = (client.group([{"cpu": 2}, {"cpu": 2}]) for _ in range(3))
+    first.ready(60)
+    with ThreadPoolExecutor() as threads:
+        for_second, for_third = threads.submit(second.ready, 60), threads.submit(third.ready, 60)
+        third.remove()
+        assert isinstance(for_third.exception(30), TaskFailed)
+        assert not for_second.done()
+        first.remove()
+        assert for_second.result(30)
 
 
 def test_removing_a_group_fails_its_work(client):
