@@ -24,7 +24,7 @@ class Guards:
     def forget_boot(self):
         self._boots += 1
 
-    def spawn(self, argv, environment, directory, on_exit, *, output, memory_bytes=None, command=None):
+    def spawn(self, argv, environment, directory, on_exit, *, output, variables=None, memory_bytes=None, command=None):
         if self.disk_full:
             self.node.process.call_later(0.01, on_exit, Exit(None, 0, "node_fault", "The disk is full."))
         elif output == "/probe":

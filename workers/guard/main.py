@@ -21,7 +21,7 @@ from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, encode_exit, recei
 from .output import Output
 from .process_tree import adopt_orphans
 from .shared_output import SharedOutput
-from .spawn import Unstartable, spawn
+from .spawn import Spawner, Unstartable
 
 _DISK_TRUSTED_S = 0.25  # After a successful check of the disk, children start with no new one for this long.
 _LONGEST_WAIT_S = 86_400.0  # Some systems refuse a much longer timeout.
@@ -54,6 +54,7 @@ class Guard:
         self.listener = socket.socket(fileno=listener)
         self.listener.set_inheritable(False)
         self.journal: int | None = None
+        self.spawner = Spawner({}, {})
         self.disk_trusted_until = 0.0
         self.null = os.open(os.devnull, os.O_RDWR)
         self.child_exits = _set_up_signals()
@@ -71,6 +72,8 @@ class Guard:
     def run(self, spec: ChildSpec, fds: dict[int, int]) -> None:
         output, directory = None, spec["directory"]
         exit: ExitMessage
+        if spec["inheritance"]:
+            self.spawner = Spawner(**spec["inheritance"])
         try:
             try:
                 for fd in fds.values():
@@ -80,9 +83,8 @@ class Guard:
                 self.check_disk()
                 output = self.open_output(spec)
                 self.enter(directory)
-                all_fds = dict.fromkeys(range(3), self.null) | (output.child_fds if output else {}) | fds
-                environment = spec["environment"] | {"PWD": directory or self.scratch}
-                pid = spawn(spec["argv"], environment, all_fds, spec["limits"])
+                all_fds = {0: self.null, **(output.child_fds if output else {1: self.null, 2: self.null}), **fds}
+                pid = self.spawner.spawn(spec["argv"], spec["variables"] | {"PWD": directory or self.scratch}, all_fds)
             finally:
                 for fd in fds.values():
                     os.close(fd)

@@ -29,6 +29,13 @@ class ProcessLimits(TypedDict, total=False):
     rlimits: dict[int, tuple[int, int]]  # The soft and the hard limit, by `resource.RLIMIT_*`.
 
 
+class Inheritance(TypedDict):
+    """What a child takes over from its submitter. It is large, and the same for all the tasks of an array."""
+
+    environment: dict[str, str]
+    limits: ProcessLimits
+
+
 class CommandTerms(TypedDict):
     """What a guard needs in order to look after a command with no worker."""
 
@@ -43,9 +50,9 @@ class ChildSpec(TypedDict):
 
     say: Literal["run"]
     argv: list[str]
-    environment: dict[str, str]
+    inheritance: Inheritance | None  # None for the same as the guard's last child had.
+    variables: dict[str, str]  # Added to the inherited environment, for this child alone.
     directory: str | None  # None for a scratch folder.
-    limits: ProcessLimits
     memory_bytes: int | None
     output: str | None  # Its output's path, less `.out` and `.err`. None discards it.
     runs_calls: bool  # Whether it goes on to name another path for each call: see `shared_output`.

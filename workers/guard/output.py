@@ -1,6 +1,7 @@
 """Copying a child's stdout and stderr to their files."""
 
 import os
+import select
 
 from .stream_files import StreamWriter
 
@@ -32,20 +33,26 @@ class Output:
     def close(self) -> str | None:
         """Copy what is left. Returns why some output was lost, if it was."""
         self._drain()
+        problem = None
         for writer in self._writers.values():
             writer.close()
+            problem = problem or writer.problem
         for fd in self._open_fds:
             os.close(fd)
-        return next(filter(None, (writer.problem for writer in self._writers.values())), None)
+        return problem
 
     def _new_writers(self) -> dict[int, StreamWriter]:
-        paths = (self._stem + suffix for suffix in STREAMS)
-        return {source: StreamWriter(path, self._cap_bytes) for source, path in zip(self._sources, paths, strict=True)}
+        (out, err), (out_suffix, err_suffix) = self._sources, STREAMS
+        return {
+            out: StreamWriter(self._stem + out_suffix, self._cap_bytes),
+            err: StreamWriter(self._stem + err_suffix, self._cap_bytes),
+        }
 
     def _drain(self) -> None:
         """Copy what the pipes hold now. It ends even if something goes on writing."""
-        for source in self._sources:
-            for _ in range(_CHUNKS_IN_PIPE):
+        readable, _, _ = select.select(self._sources, (), (), 0)
+        for source in readable:
+            for _chunk in range(_CHUNKS_IN_PIPE):
                 if not self._copy(source):
                     break
 

@@ -17,53 +17,57 @@ class Unstartable(Exception):
     """The fault is the job's, and another node would do no better. The arguments are an exit code and what failed."""
 
 
-def spawn(argv: list[str], environment: dict[str, str], fds: dict[int, int], limits: ProcessLimits) -> int:
-    """Start a child in a process group of its own, and return its id. An `OSError` is the node's fault.
+class Spawner:
+    """Starts children that have one inheritance. How that differs from the guard's own state is worked out once."""
 
-    `fds` are the descriptors that the child gets, by its own numbers.
-    """
-    if os.environ.get("PATH") != (path := environment.get("PATH", os.defpath)):
-        os.environ["PATH"] = path  # The search for the program uses our own.
-    moved = {}
-    try:
-        for number, fd in fds.items():  # Out of the way of the numbers that the child wants. 0 to 2 are set first.
-            if number > 2:
-                moved[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, MOST_FDS)
-        fds = fds | moved
+    def __init__(self, environment: dict[str, str], limits: ProcessLimits) -> None:
+        self._environment, self._umask = environment, limits.get("umask")
+        self._rlimits = _rlimits_to_set(limits.get("rlimits", {}))
+        self._nicer_by = max(0, limits["nice"] - os.nice(0)) if "nice" in limits else 0
+        os.environ["PATH"] = environment.get("PATH", os.defpath)  # The search for a program uses our own.
+
+    def spawn(self, argv: list[str], variables: dict[str, str], fds: dict[int, int]) -> int:
+        """Start a child in a process group of its own, and return its id. An `OSError` is the node's fault.
+
+        `variables` are added to its environment. `fds` are the descriptors that it gets, by its own numbers.
+        """
+        environment, moved = self._environment | variables, {}
         try:
-            return _start(argv, environment, fds, limits)
+            for number, fd in fds.items():  # Out of the way of the numbers that the child wants. 0 to 2 are set first.
+                if number > 2:
+                    moved[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, MOST_FDS)
+            fds = fds | moved
+            try:
+                return self._start(argv, environment, fds)
+            except OSError as error:
+                if error.errno == errno.ENOEXEC and (script := find_file(argv[0])) and is_plain_script(script):
+                    return self._start(["/bin/sh", "--", script, *argv[1:]], environment, fds)
+                raise
         except OSError as error:
-            if error.errno == errno.ENOEXEC and (script := find_file(argv[0])) and is_plain_script(script):
-                return _start(["/bin/sh", "--", script, *argv[1:]], environment, fds, limits)
-            raise
-    except OSError as error:
-        if error.errno in _EXHAUSTED:
-            raise
-        code = 127 if isinstance(error, FileNotFoundError | NotADirectoryError) else 126
-        raise Unstartable(code, f"run {argv[0][:999]!r}: {why_it_cannot_run(argv[0], error)}") from None
-    except ValueError as error:
-        raise Unstartable(126, f"run {argv[0][:999]!r}: {error}.") from None
-    finally:
-        for fd in moved.values():
-            os.close(fd)
+            if error.errno in _EXHAUSTED:
+                raise
+            code = 127 if isinstance(error, FileNotFoundError | NotADirectoryError) else 126
+            raise Unstartable(code, f"run {argv[0][:999]!r}: {why_it_cannot_run(argv[0], error)}") from None
+        except ValueError as error:
+            raise Unstartable(126, f"run {argv[0][:999]!r}: {error}.") from None
+        finally:
+            for fd in moved.values():
+                os.close(fd)
 
+    def _start(self, argv: list[str], environment: dict[str, str], fds: dict[int, int]) -> int:
+        """Start the program, by the quick `posix_spawn` if possible.
 
-def _start(argv: list[str], environment: dict[str, str], fds: dict[int, int], limits: ProcessLimits) -> int:
-    """Start the program, by the quick `posix_spawn` if possible.
-
-    For a umask, the guard changes its own for a moment. It couldn't undo limits or niceness, so those need a fork.
-    """
-    rlimits = _rlimits_to_set(limits.get("rlimits", {}))
-    nicer_by = max(0, limits["nice"] - os.nice(0)) if "nice" in limits else 0
-    own_umask = os.umask(limits["umask"]) if "umask" in limits else None
-    try:
-        if rlimits or nicer_by:
-            return _fork_and_exec(argv, environment, fds, rlimits, nicer_by)
-        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
-        return os.posix_spawnp(argv[0], argv, environment, file_actions=actions, setpgroup=0)
-    finally:
-        if own_umask is not None:
-            os.umask(own_umask)
+        For a umask, the guard changes its own for a moment. It couldn't undo limits or niceness, so those need a fork.
+        """
+        own_umask = None if self._umask is None else os.umask(self._umask)
+        try:
+            if self._rlimits or self._nicer_by:
+                return _fork_and_exec(argv, environment, fds, self._rlimits, self._nicer_by)
+            actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
+            return os.posix_spawnp(argv[0], argv, environment, file_actions=actions, setpgroup=0)
+        finally:
+            if own_umask is not None:
+                os.umask(own_umask)
 
 
 def _rlimits_to_set(wanted: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:

@@ -27,7 +27,7 @@ from ..guard.messages import CommandTerms
 from .gpus import Gpus
 from .network import address_toward, free_port
 from .output.files import OutputFiles
-from .processes.environment import slot_environment, task_environment
+from .processes.environment import slot_environment
 from .processes.exits import Exit
 from .processes.guard_pool import FoundCommand, GuardPool
 from .runners.protocol import Process, Runner
@@ -72,8 +72,8 @@ class NodeSlot:
     def returned(self, tasks: Sequence[Task]) -> None:
         self._incarnation.tell(Machine.tasks_returned, self._launch, tasks)
 
-    def environment(self, task: Task, submitted: Mapping[str, str] | None) -> dict[str, str]:
-        return {**self._defaults, **(submitted or {}), **self._fixed, **task_environment(task)}
+    def environment(self, submitted: Mapping[str, str] | None) -> dict[str, str]:
+        return {**self._defaults, **(submitted or {}), **self._fixed}
 
     def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
         warning = task.program.get("signal")
@@ -162,7 +162,8 @@ class Incarnation:
         That happens on the loop's next turn, so that no runner is called from inside itself.
         """
         method(self.machine, *args, **kwargs)
-        self._act_soon()
+        if self.machine.instructions or self.machine.outbox.urgent or not self._flush_timer:
+            self._act_soon()  # Otherwise there are only reports, which the timer will send.
 
     def tell_from_thread(
         self, method: Callable[Concatenate[Machine, P], None], *args: P.args, **kwargs: P.kwargs

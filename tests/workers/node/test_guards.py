@@ -185,3 +185,18 @@ def test_a_script_with_no_shebang_runs_in_sh_and_any_other_cause_is_named(bench,
     assert "write ./job" in run(b"#!/bin/sh\n", name="job").reason
     assert "directory" in run(b"", name="/tmp").reason
     assert "sh -c" in run(b"", name="echo hi").reason
+
+
+def test_children_of_one_guard_get_their_own_variables_and_limits(bench):
+    def seen(environment, **variables):
+        script = "echo $PPID $SHARED $OWN $COHORTQ_LIMITS $(umask)"
+        assert bench.run("/bin/sh", "-c", script, environment=environment, variables=variables).code == 0
+        return bench.output().split()
+
+    environment = {"SHARED": "a", "OWN": "inherited", "COHORTQ_LIMITS": "umask=027"}
+    guard, *first = seen(environment, OWN="1")
+    assert first == ["a", "1", "0027"]
+    assert seen(environment) == [guard, "a", "inherited", "0027"]
+    environment["COHORTQ_LIMITS"] = "umask=077"
+    assert seen(environment, OWN="2") == [guard, "a", "2", "0077"]
+    assert seen({"COHORTQ_LIMITS": "umask=002"}) == [guard, "0002"]

@@ -1,7 +1,6 @@
 """The environment that a job gets."""
 
 import os
-from collections.abc import Mapping
 
 from ....events.orders import StartOrder
 from ....events.values.amounts import MILLI
@@ -34,5 +33,6 @@ def slot_environment(order: StartOrder, node: str, gpu_ids: list[str]) -> tuple[
     return defaults, fixed
 
 
-def task_environment(task: Task) -> Mapping[str, str]:
+def task_environment(task: Task) -> dict[str, str]:
+    """The variables that tell a task which one it is."""
     return {"COHORTQ_JOB": task.workload, "COHORTQ_INDEX": str(task.number), "COHORTQ_ATTEMPT": str(task.attempt)}

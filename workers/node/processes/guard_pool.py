@@ -7,7 +7,7 @@ import subprocess
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
 from typing import NamedTuple
@@ -28,7 +28,6 @@ GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these ex
 JOURNAL_COMMANDS = 1000  # A guard with this many in its journal runs no more until that can be emptied.
 
 logger = logging.getLogger("cohortq.node")
-_parsed_limits = lru_cache(parse_limits)  # The tasks of an array all have the same.
 
 
 class FoundCommand(NamedTuple):
@@ -121,6 +120,7 @@ class GuardPool:
         directory: str | None,
         on_exit: Callable[[Exit], None],
         *,
+        variables: Mapping[str, str] | None = None,
         output: str | None = None,
         memory_bytes: int | None = None,
         runs_calls: bool = False,
@@ -128,9 +128,9 @@ class GuardPool:
         command: tuple[CommandRecord, CommandTerms] | None = None,
     ) -> GuardedProcess:
         """See `runners.protocol.Host.spawn`."""
-        child, fds, environment = GuardedProcess(on_exit), fds or {}, dict(environment)
+        child, fds = GuardedProcess(on_exit), fds or {}
         try:
-            limits = _parsed_limits(environment.pop(LIMITS_VARIABLE, ""))
+            limits = parse_limits(environment.get(LIMITS_VARIABLE, ""))
         except Refused as error:
             self._loop.call_soon(on_exit, Exit(126, 0, "unstartable", str(error)))
             return child
@@ -145,15 +145,19 @@ class GuardPool:
         spec: ChildSpec = {
             "say": "run",
             "argv": list(argv),
-            "environment": environment,
+            "inheritance": None,
+            "variables": dict(variables or {}),
             "directory": directory,
-            "limits": limits,
             "memory_bytes": memory_bytes,
             "output": output,
             "runs_calls": runs_calls,
             "fd_numbers": list(fds),
             "terms": command[1] if command else None,
         }
+        if environment != chosen.environment:
+            chosen.environment, passed_on = dict(environment), dict(environment)
+            passed_on.pop(LIMITS_VARIABLE, None)
+            spec["inheritance"] = {"environment": passed_on, "limits": limits}
         assert chosen.connection
         with suppress(ConnectionError):  # Its death shows when its socket is read.
             send_spec(chosen.connection, spec, list(fds.values()))

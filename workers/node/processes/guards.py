@@ -36,6 +36,7 @@ class GuardHandle:
         self.connection = connection  # None once the guard has ended.
         self.process: subprocess.Popen[bytes] | None = None  # None if it was adopted.
         self.child: GuardedProcess | None = None
+        self.environment: dict[str, str] | None = None  # The last that it was sent, which it keeps for more children.
         self.idle_since = 0.0
         self.recorded = 0  # How many commands its journal has,
         self.unreported = 0  # and how many of those Redis doesn't know to have ended.

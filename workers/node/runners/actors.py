@@ -21,6 +21,7 @@ from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
 from ...access.calls.wire import Call, CallOutcome, CallResult, result_of, unpack
+from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
@@ -85,7 +86,10 @@ class ActorAttempt:
         self._begun = 0  # Unanswered calls in the batch that the process is working on.
         self._room = threading.Semaphore()  # One batch may wait behind the one that runs.
         self._ended = threading.Event()
-        environment, output = slot.environment(work.task, work.context.environment), slot.output(work.task)
+        environment, output = (
+            slot.environment(work.context.environment) | task_environment(work.task),
+            slot.output(work.task),
+        )
         self._child = CallProcess(
             host,
             "serve_actor",

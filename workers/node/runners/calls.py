@@ -8,6 +8,7 @@ from ....services.node.instructions import Task
 from ...access.calls.storage import delivery
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
 from ...guard.process_tree import LEFTOVER_GRACE_S
+from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
@@ -97,7 +98,7 @@ class WarmProcess:
         self._last_answer: CallOutcome | None = None  # That of a call which ends only when the process has exited.
         self._has_served = False
         self._began_at = 0.0  # When the running call did.
-        environment = slot.environment(first.task, first.context.environment)
+        environment = slot.environment(first.context.environment) | task_environment(first.task)
         self._tokens_out, self._tokens_in = os.pipe()
         os.set_blocking(self._tokens_out, False)
         fds = {TOKENS_FD: self._tokens_out}

@@ -3,8 +3,10 @@
 from collections import deque
 from typing import Any
 
+from ....events.ids import WorkloadId
 from ....services.node.instructions import Task
 from ...access.environments import Environments, parse_environment
+from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .protocol import Host, Slot
 
@@ -17,11 +19,15 @@ class CommandRunner:
 
     def run(self, slot: Slot) -> None:
         self._unbegun[slot] = deque(slot.tasks)
-        workloads = list({task.workload for task in slot.tasks if task.program.get("env")})
+        programs = {task.workload: task.program for task in slot.tasks}
+        workloads = [workload for workload, program in programs.items() if program.get("env")]
 
         def begin(replies: list[Any]) -> None:
-            stored = zip(workloads, map(parse_environment, replies), strict=True)
-            self._next(slot, {workload: environment for workload, environment in stored if environment is not None})
+            environments = {workload: slot.environment(None) for workload in programs.keys() - workloads}
+            for workload, submitted in zip(workloads, map(parse_environment, replies), strict=True):
+                if submitted is not None:
+                    environments[workload] = slot.environment(submitted)
+            self._next(slot, environments)
 
         if workloads:
             self._host.fetch(list(map(self._environments.reading, workloads)), begin)
@@ -34,7 +40,7 @@ class CommandRunner:
     def close(self) -> None:
         """There is nothing to stop, as this runner keeps no idle process."""
 
-    def _next(self, slot: Slot, environments: dict[str, dict[str, str]]) -> None:
+    def _next(self, slot: Slot, environments: dict[WorkloadId, dict[str, str]]) -> None:
         if not (unbegun := self._unbegun.get(slot)):
             self._unbegun.pop(slot, None)
             return
@@ -44,16 +50,16 @@ class CommandRunner:
             slot.finished(task, *end)
             self._next(slot, environments)
 
-        if task.program.get("env") and task.workload not in environments:
+        if task.workload not in environments:
             self._host.loop.call_soon(exited, Exit(126, 0, "unstartable", "Its environment is no longer in Redis."))
             return
         argv = [task.each if word == "{}" and task.each is not None else word for word in task.program["command"]]
-        environment = slot.environment(task, environments.get(task.workload))
         slot.process = self._host.spawn(
             argv,
-            environment,
+            environments[task.workload],
             task.program.get("chdir"),
             exited,
+            variables=task_environment(task),
             output=slot.output(task),
             memory_bytes=slot.order["amounts"].get("memory"),
             command=slot.command(task),

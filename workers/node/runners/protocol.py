@@ -61,8 +61,8 @@ class Slot(Protocol):
     def returned(self, tasks: Sequence[Task]) -> None:
         """Report that these tasks never began, and never will here."""
 
-    def environment(self, task: Task, submitted: Mapping[str, str] | None) -> dict[str, str]:
-        """A task's whole environment, given its submitter's."""
+    def environment(self, submitted: Mapping[str, str] | None) -> dict[str, str]:
+        """The environment of the slot's tasks, given their submitter's. Add each one's `task_environment` to it."""
 
     def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
         """What `Host.spawn` needs in order to let a command outlast its worker."""
@@ -85,6 +85,7 @@ class Host(Protocol):
         directory: str | None,
         on_exit: Callable[[Exit], None],
         *,
+        variables: Mapping[str, str] | None = None,
         output: str | None = None,
         memory_bytes: int | None = None,
         runs_calls: bool = False,
@@ -96,7 +97,8 @@ class Host(Protocol):
         `fds` gives the child copies of our descriptors, by its own numbers (3 to 5), so close yours afterwards. Its
         stdout and stderr go to `output` (see `Slot.output`), and its stdin is /dev/null.
         One that `runs_calls` names another output for each call, with `call_process.prints`. The environment's
-        `LIMITS_VARIABLE` sets its umask and limits, and isn't passed on.
+        `LIMITS_VARIABLE` sets its umask and limits, and isn't passed on. `variables` are added to the environment:
+        put there what differs from task to task, as a guard isn't sent the same environment twice in a row.
 
         The process is killed if it holds more than `memory_bytes`. It is killed when the worker ends too, unless it is
         a `command`: then a later worker can adopt it, and its guard enforces its time limit.
