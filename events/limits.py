@@ -71,6 +71,7 @@ def _weight_of_replicas(replicas: object, event: dict[str, object]) -> int:
 # For each field that stands for more than its size shows, what it adds, given its value and its event.
 _EXTRA_WEIGHTS: dict[str, Callable[[object, dict[str, object]], int]] = {
     "indexes": lambda indexes, _: 4 * _size(indexes),
+    "after": lambda after, _: 4 * _size(after),
     "tolerations": lambda tolerations, _: 8 * _size(tolerations),
     "taints": lambda taints, _: 8 * _size(taints),
     "array": lambda array, _: 20 * array.count(",") if isinstance(array, str) else 0,

@@ -412,7 +412,7 @@ def full_messages(trial):
     trial.accept([job(replicas=trial.count(500), resources=long_names)])
     trial.accept([job(bundles=[{"cpu": 1, "memory": "1G"}] * trial.count(limits.BUNDLES))] * 6)
     trial.accept([job(command=["echo", "{}"], each=[str(number) for number in range(trial.count(1_000_000))])])
-    trial.accept([job(after=[f"job-{number}" for number in range(trial.count(limits.DEPENDENCIES))])] * 100)
+    trial.accept([job(after=[f"job-{number}" for number in range(trial.count(limits.DEPENDENCIES))])] * 21)
     trial.accept([job(tolerations=[f"key{number}" for number in range(limits.CONSTRAINTS)])] * trial.count(3000))
 
 
