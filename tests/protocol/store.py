@@ -114,9 +114,6 @@ class Store:
     def xrange(self, key, first, last, _=None, count=None):
         return self.streams[key].entries[self.streams[key].places(first, last)][: count and int(count)]
 
-    def xlen(self, key):
-        return len(self.streams[key].ids)
-
     def xrevrange(self, key, last, first, _, count):
         return self.xrange(key, first, last)[: -1 - int(count) : -1]
 

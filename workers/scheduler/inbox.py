@@ -91,11 +91,9 @@ class Inbox:
 
     def _read(self, block_s: float) -> tuple[list[Entry], bool]:
         stream = self._link.keys.inbox
-        if block_s > 0:  # Waiting brings the first entry, which is often the only one.
-            streams, length = checked(self._link.exchange([xread({stream: "0"}, 1, block_s), ("XLEN", stream)]))
-            if len(entries := streams[0][1] if streams else []) == length:
-                return with_fields(entries), True
-        entries, read_all = self._link.call("EVAL", _READ, 1, stream, _ENTRIES_IN_READ, BYTES_IN_READ)
+        wait = [xread({stream: "0"}, 1, block_s)] if block_s > 0 else []
+        replies = self._link.exchange([*wait, ("EVAL", _READ, 1, stream, _ENTRIES_IN_READ, BYTES_IN_READ)])
+        entries, read_all = checked(replies)[-1]
         return with_fields(entries), bool(read_all)
 
 
