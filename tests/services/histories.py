@@ -2,6 +2,8 @@
 
 import random
 
+from cohortq.services.cycle.cycle import schedule
+from cohortq.services.passes.current import Pass
 from cohortq.services.simulation import VirtualCluster
 from cohortq.services.simulation.nodes import Run
 
@@ -203,3 +205,14 @@ class HistoryWithMaintenance(RandomHistory):
 def history_of(seed):
     """Every third history has maintenance."""
     return RandomHistory(seed) if seed % 3 else HistoryWithMaintenance(seed)
+
+
+def check_that_no_wake_up_was_missed(history):
+    cluster, pass_ = history.cluster, Pass(history.cluster, history.virtual.now)
+    pass_.last_fact = cluster.seq
+    for shape in cluster.shapes.values():
+        pass_.agenda.wake(shape, cluster.seq)
+    for node in cluster.nodes.by_name.values() if cluster.incomplete_groups else ():
+        pass_.triggers.room_freed[node] = cluster.seq
+    schedule(pass_)
+    assert [event for event in pass_.events if event["type"] in ("workload.admitted", "bundle.placed")] == []

@@ -11,14 +11,12 @@ from cohortq.projections import snapshot
 from cohortq.projections.fold import apply
 from cohortq.projections.state.cluster import Cluster
 from cohortq.projections.views.projection import Projection
-from cohortq.services.cycle.cycle import schedule
 from cohortq.services.explain.explain import explain, summary
-from cohortq.services.passes.current import Pass
 from cohortq.services.replay.invariants import overdrafts, violations
 from cohortq.services.replay.verify import verify
 from cohortq.services.replay.whatif import Overrides, what_if
 from tests.logs import passes, portrait, read_back
-from tests.services.histories import use_small_batches
+from tests.services.histories import check_that_no_wake_up_was_missed, use_small_batches
 from tests.services.outages import HistoryWithOutages
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 20)))
@@ -39,17 +37,6 @@ def check_that_nodes_run_what_the_scheduler_thinks(history):
 def check_that_only_silent_nodes_are_awaited_and_not_for_ever(cluster):
     for grant in cluster.grants.values():
         assert (grant.awaited_until is not None) == bool(grant.silent_nodes()), grant.id
-
-
-def check_that_no_wake_up_was_missed(history):
-    cluster, pass_ = history.cluster, Pass(history.cluster, history.virtual.now)
-    pass_.last_fact = cluster.seq
-    for shape in cluster.shapes.values():
-        pass_.agenda.wake(shape, cluster.seq)
-    for node in cluster.nodes.by_name.values() if cluster.incomplete_groups else ():
-        pass_.triggers.room_freed[node] = cluster.seq
-    schedule(pass_)
-    assert [event for event in pass_.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
 
 
 def check_the_books_and_the_views(logged):

@@ -8,12 +8,10 @@ import pytest
 from cohortq.events.codec import Position, decode, encode
 from cohortq.projections.fold import apply
 from cohortq.projections.state.cluster import Cluster
-from cohortq.services.cycle.cycle import schedule
 from cohortq.services.explain.explain import explain
-from cohortq.services.passes.current import Pass
 from cohortq.services.replay.invariants import overdrafts, violations
 from cohortq.services.replay.verify import verify
-from tests.services.histories import history_of, use_small_batches
+from tests.services.histories import check_that_no_wake_up_was_missed, history_of, use_small_batches
 
 SEEDS = range(int(os.environ.get("COHORTQ_SEEDS", 40)))
 STEPS = 80
@@ -61,15 +59,7 @@ def test_between_two_outside_events_no_task_is_preempted_twice(seed):
 def test_at_rest_trying_every_parked_workload_afresh_admits_none(seed):
     history = history_of(seed)
     for _ in history.play(STEPS):
-        cluster = history.cluster
-        pass_ = Pass(cluster, history.virtual.now)
-        pass_.last_fact = cluster.seq
-        for shape in cluster.shapes.values():
-            pass_.agenda.wake(shape, cluster.seq)
-        for node in cluster.nodes.by_name.values() if cluster.incomplete_groups else ():
-            pass_.triggers.room_freed[node] = cluster.seq
-        schedule(pass_)
-        assert [event for event in pass_.events if event["type"] in ("workload.admitted", "bundle.placed")] == []
+        check_that_no_wake_up_was_missed(history)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
