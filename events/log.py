@@ -184,6 +184,7 @@ class WorkloadSubmitted(Envelope, Requirements):
     workload: WorkloadId  # Its id, which is this event's `seq`.
     name: NotRequired[str]
     user: NotRequired[str]
+    labels: NotRequired[dict[str, str]]  # The user's own. No decision depends on them.
     program: NotRequired[Program]
     array: NotRequired[list[Span]]  # Without it, there is one task, of index 0.
     each: NotRequired[list[str]]  # By index, what takes the place of `{}`.
@@ -429,13 +430,20 @@ class TaskEnded(Envelope):
 
 
 class WorkloadEnded(Envelope):
-    """A workload has its outcome. Any of its tasks that had no outcome yet get this one."""
+    """A workload has its outcome. Any of its tasks that had no outcome yet get this one.
+
+    It repeats what a consumer needs of the submission, including its `key`, so that it can be read on its own.
+    """
 
     type: Literal["workload.ended"]
     workload: WorkloadId
     outcome: Outcome
     exit_code: int | None
     reason: NotRequired[str]
+    queue: NotRequired[str]  # Only logs of the first release lack it.
+    name: NotRequired[str]
+    user: NotRequired[str]
+    labels: NotRequired[dict[str, str]]
 
 
 Fact = (

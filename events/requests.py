@@ -21,6 +21,7 @@ from .values.fields import (
     Taints,
     Text,
     Tolerations,
+    WorkloadLabels,
     any_case,
 )
 from .workload_specs import DEFAULT_RESTARTS, Spread
@@ -93,6 +94,7 @@ class Submit(Request):
 
     type: Literal["workload.submitted"] = "workload.submitted"
     name: Name | None = None
+    labels: WorkloadLabels | None = Field(None, description="The user's own, by which to select and total jobs.")
     queue: Name | None = None
     priority: Priority | None = Field(None, description="If absent, the class with `globalDefault`, or else 0.")
     held: bool = False

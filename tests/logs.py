@@ -61,6 +61,8 @@ def random_log(seed, steps=60):
         more += [{"after": [pick(names)]}] if names else []
         more += [{"group": pick(groups)}] if groups else []
         event = job(name, queue=pick("ab"), priority=pick((0, 0, 5)), resources=resources) | pick(more)
+        if len(names) % 3:
+            event["labels"] = {"project": f"p{len(names) % 3}"}
         if "error" not in virtual.publish(event)[0]:
             names.append(name)
             groups.extend([name] * ("reserve" in event))

@@ -1,6 +1,6 @@
 """The flags that most commands share, and the cluster that they lead to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -50,3 +50,29 @@ def blaming(flag: str) -> Iterator[None]:
         yield
     except Refused as error:
         raise Refused(f"--{flag}: {error}") from None
+
+
+def key_and_value(flag: str, written: str) -> tuple[str, str]:
+    key, equals, value = written.partition("=")
+    if not key or not equals:
+        raise Refused(f"--{flag}: {written!r} must be written as KEY=VALUE.")
+    return key, value
+
+
+def read_labels(written: Iterable[str]) -> dict[str, str]:
+    """The labels that a repeated `--label K=V` gives."""
+    labels: dict[str, str] = {}
+    for key, value in (key_and_value("label", each) for each in written):
+        if labels.setdefault(key, value) != value:
+            raise Refused(f"--label: {key!r} is given twice, and a job has only one value for each key.")
+    return labels
+
+
+label_filter = click.option(
+    "--label",
+    "labels",
+    metavar="K=V",
+    multiple=True,
+    callback=lambda _context, _option, written: read_labels(written),
+    help="Only for jobs that have this label. Repeatable.",
+)

@@ -18,6 +18,7 @@ _AFFINITY = ("node", "soft", "spill_on_busy", "spill_on_failure", "fail_on_busy"
 
 class Options(TypedDict, total=False):
     name: str | None
+    labels: Mapping[str, str] | None
     detached: bool
     queue: str | None
     priority: int | str

@@ -40,6 +40,13 @@ def _without_nul(text: str) -> str:
     return text
 
 
+def _selectable(labels: dict[str, str]) -> dict[str, str]:
+    for key in labels:
+        if "=" in key:
+            raise Refused(f"the key {key[:80]!r} holds `=`, so --label KEY=VALUE couldn't select it")
+    return labels
+
+
 def _amounts(written: object) -> Amounts:
     if not isinstance(written, dict):
         raise Refused('it must map resources to amounts, such as {"cpu": 2}')
@@ -75,6 +82,9 @@ Text = Annotated[
 ]
 LabelValue = Annotated[str, Field(max_length=limits.NAME_LENGTH), BeforeValidator(_bool_as_word)]
 Labels = Annotated[dict[Name, LabelValue], Field(max_length=limits.CONSTRAINTS)]
+WorkloadLabels = Annotated[
+    dict[Name, LabelValue], Field(max_length=limits.LABELS_OF_WORKLOAD), AfterValidator(_selectable)
+]
 Count = Annotated[int, Field(ge=0, le=1 << 53)]
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 Seconds = Annotated[float, Field(ge=0, le=limits.DURATION_S)]

@@ -23,6 +23,7 @@ def apply(cluster: Cluster, event: Event) -> None:
             grants.task_finished(cluster, event)
         case "workload.ended":
             workloads.workload_ended(cluster, event)
+            return  # Its key is that of the submission, and has just been spent with the workload's id.
         case "workload.admitted":
             grants.workload_admitted(cluster, event)
         case "cohort.requeued":

@@ -43,6 +43,8 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     )
     if "lost_after_s" in event:
         workload.lost_after_s = event["lost_after_s"]
+    if "labels" in event:
+        workload.labels = event["labels"]
     if GPU in shape.request:
         for resource, amount in shape.request.items():
             cluster.gpu_demand[resource] += amount

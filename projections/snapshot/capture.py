@@ -153,6 +153,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         grants=list(workload.grants) if workload.grants else None,
         dependants=list(workload.dependants) if workload.dependants else None,
         lost_after_s=workload.lost_after_s,
+        labels=workload.labels,
     )
 
 

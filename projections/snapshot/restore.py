@@ -185,6 +185,7 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
             waiting_tasks,
         )
         workload.blockers, workload.lost_after_s = record.unmet_dependencies, record.lost_after_s
+        workload.labels = record.labels
         if record.failure:
             outcome, exit_code, reason = record.failure
             workload.failure = outcome, exit_code, reason

@@ -147,6 +147,7 @@ class StoredWorkload(NamedTuple):
     grants: list[GrantId] | None  # In the order in which they got its tasks.
     dependants: list[WorkloadId] | None
     lost_after_s: float | None = None
+    labels: dict[str, str] | None = None
 
 
 class StoredAttempts(NamedTuple):

@@ -202,6 +202,7 @@ class Workload:
     dependants: dict[WorkloadId, None] | None = None
     members: dict[WorkloadId, None] | None = None  # The work in a group.
     lost_after_s: float | None = None
+    labels: dict[str, str] | None = None
 
     @property
     def label(self) -> str:

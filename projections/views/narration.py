@@ -12,6 +12,7 @@ from ...events.values.amounts import format_amounts
 from ...events.values.arrays import count_tasks
 from ...events.values.durations import format_duration
 from ..state.cluster import Cluster
+from .text import labels_text
 
 _LONGEST_VALUE = 200
 _UNTOLD = {"seq", "time", "pass", "crc", "cause", "type", "workload", "name", "incarnation", "client", "each"}
@@ -79,11 +80,14 @@ class Narrator:
             case "workload.submitted":
                 program = event.get("program", {})
                 return {
+                    "labels": labels_text(event.get("labels", {})),
                     "bundles": _bundles(event["bundles"]),
                     "program": program.get("function") or shlex.join(program.get("command", ())),
                     "array": f"{count_tasks(event['array']):,} tasks" if "array" in event else "",
                     "time_s": format_duration(event["time_s"]) if "time_s" in event else "",
                 }
+            case "workload.ended":
+                return dict.fromkeys(("queue", "user", "key", "labels"), "")  # Its submission's line has these.
             case "workload.admitted":
                 return {
                     "spots": " ".join(map(_placement, event["spots"])),

@@ -1,21 +1,34 @@
-"""Which events are about a job, a node or a queue."""
+"""Which events are about a job, a node, a queue, or the jobs that have some labels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ...events.ids import GrantId
 from ...events.log import Event
 from ..state.cluster import Cluster
 
 
+def has_labels(labels: Mapping[str, str] | None, wanted: Mapping[str, str]) -> bool:
+    """Whether a workload's labels include all that are wanted."""
+    return wanted.items() <= (labels or {}).items()
+
+
 class Selection:
     """A filter on events.
 
-    Most events name only a workload or a grant, so it remembers which of those are on the node or in the queue. It must
-    therefore be shown every event that follows the state `cluster`, in order.
+    Most events name only a workload or a grant, so it remembers which of those are on the node, are in the queue or
+    have the labels. It must therefore be shown every event that follows the state `cluster`, in order.
     """
 
-    def __init__(self, cluster: Cluster, workload: str | None, node: str | None, queue: str | None) -> None:
-        self._workload, self._node, self._queue = workload, node, queue
+    def __init__(
+        self,
+        cluster: Cluster,
+        workload: str | None,
+        node: str | None,
+        queue: str | None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self._workload, self._node, self._queue, self._labels = workload, node, queue, labels or {}
+        self._labelled = {each.id for each in cluster.workloads.values() if labels and has_labels(each.labels, labels)}
         on_node = cluster.nodes.by_name.get(node or "")
         self._grants_on_node = set(on_node.grants if on_node else ())
         self._queue_behind = {name: local["queue"] for name, local in cluster.quotas.local_queues.items()}
@@ -25,7 +38,13 @@ class Selection:
     def includes(self, event: Event) -> bool:
         on_node = not self._node or self._is_about_node(event)
         in_queue = not self._queue or self._is_about_queue(event)
-        return on_node and in_queue and (not self._workload or self._workload in _workloads_of(event))
+        labelled = not self._labels or self._is_about_labelled(event)
+        return on_node and in_queue and labelled and (not self._workload or self._workload in _workloads_of(event))
+
+    def _is_about_labelled(self, event: Event) -> bool:
+        if event["type"] == "workload.submitted" and has_labels(event.get("labels"), self._labels):
+            self._labelled.add(event["workload"])
+        return not self._labelled.isdisjoint(_workloads_of(event))
 
     def _is_about_node(self, event: Event) -> bool:
         if (node := event.get("node")) is not None:

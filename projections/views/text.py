@@ -1,6 +1,6 @@
 """Records as commands and the dashboard show them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ...events.moments import format_window
 from ...events.signals import exit_code_if_unhandled
@@ -31,6 +31,10 @@ def indexes_text(spans: list[Span]) -> str:
     )
 
 
+def labels_text(labels: Mapping[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
+
+
 def unhandled_warning(record: WorkloadRecord) -> str | None:
     """For a job that failed with the exit code of its own `--signal`, a sentence that says so."""
     warning = record["submission"].get("program", {}).get("signal")
@@ -51,6 +55,7 @@ def described(record: WorkloadRecord) -> dict[str, object]:
     program, bundles = submission.get("program", {}), list(map(all_in_units, submission["bundles"]))
     shown = {key: value for key, value in record.items() if key not in _INTERNAL}
     shown.update(
+        labels=submission.get("labels", {}),
         waits=record.get("waits"),
         command=program.get("command"),
         function=program.get("function"),

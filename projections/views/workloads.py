@@ -57,7 +57,7 @@ def recovered_record(workload: Workload) -> WorkloadRecord:
         "time": workload.since,
         **workload.shape.requirements,
     }
-    given = {"name": workload.name, "user": workload.user, "throttle": workload.throttle}
+    given = {"name": workload.name, "user": workload.user, "labels": workload.labels, "throttle": workload.throttle}
     event.update({name: value for name, value in given.items() if value})
     event.update(program=orjson.loads(workload.program), retries=workload.retries, restarts=workload.restarts)
     if (spans := _unfinished_spans(workload)) != [[0, 1, 1]] and spans:

@@ -273,11 +273,27 @@ def _end_one(decider: Decider, workload: Workload, outcome: log.Outcome, exit_co
     }
     if reason:
         event["reason"] = reason
+    _repeat_submission(event, workload)
+    if workload.labels:
+        decider.cluster.meter.work += 4 * len(workload.labels)  # So that a pass that ends many has a small commit.
     decider.pass_.triggers.leaving_line(workload, decider.cause)
     decider.decide(event)
     decider.pass_.has_moved_work = True
     if workload.grants:
         _stop_void_tasks(decider, workload, None)
+
+
+def _repeat_submission(event: log.WorkloadEnded, workload: Workload) -> None:
+    """Add what a consumer would otherwise have to remember of the workload's submission."""
+    event["queue"] = workload.shape.requirements["queue"]
+    if workload.name:
+        event["name"] = workload.name
+    if workload.user:
+        event["user"] = workload.user
+    if workload.key:
+        event["key"] = workload.key
+    if workload.labels:
+        event["labels"] = workload.labels
 
 
 def _stop_void_tasks(decider: Decider, workload: Workload, indexes: list[int] | None) -> None:

@@ -4,7 +4,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from heapq import merge
 from itertools import islice, product
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
 from ...projections.views.loans import with_loans
 from ...projections.views.records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, WorkloadRecord, WorkloadState
+from ...projections.views.selection import has_labels
 from .presence import START_UP_S, is_present
 
 T = TypeVar("T")
@@ -124,8 +125,11 @@ class Views:
 
     def records(self, ids: Sequence[str]) -> list[WorkloadRecord]:
         """The records of those of the ids that are still kept."""
-        chunks = (ids[start : start + _RECORDS_IN_READ] for start in range(0, len(ids), _RECORDS_IN_READ))
-        return [record for chunk in chunks for record in self._parsed(self._redis.hmget(self.keys.workloads, chunk))]
+        return list(self._read_records(ids))
+
+    def _read_records(self, ids: Sequence[str]) -> Iterator[WorkloadRecord]:
+        for start in range(0, len(ids), _RECORDS_IN_READ):
+            yield from self._parsed(self._redis.hmget(self.keys.workloads, ids[start : start + _RECORDS_IN_READ]))
 
     def _parsed(self, stored: Iterable[bytes | None]) -> list[WorkloadRecord]:
         records: list[WorkloadRecord] = [orjson.loads(each) for each in stored if each]
@@ -143,8 +147,16 @@ class Views:
         queues: Sequence[str] = (),
         user: str | None = None,
         limit: int | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> tuple[list[str], int]:
-        """The ids of up to `limit` workloads that match, newest first, and how many match in all."""
+        """The ids of up to `limit` workloads that match, newest first, and how many match in all.
+
+        Labels have no index, so selecting by them reads each record that matches otherwise.
+        """
+        if labels:
+            records = self._read_records(self.ids(states, queues, user)[0])
+            ids: list[str] = [each["id"] for each in records if has_labels(each["submission"].get("labels"), labels)]
+            return ids[:limit], len(ids)
         reads = self._reads()
         for state, queue in product(dict.fromkeys(states), dict.fromkeys(queues) or [None]):
             index = self.keys.index(state, queue, user)

@@ -9,7 +9,18 @@ import orjson
 from ...events.errors import Refused, suggestion
 from ...events.values.amounts import resource_name
 
-FIELDS = ("queue", "priority", "resources", "selector", "tolerations", "affinity", "time", "restarts", "lost_after")
+FIELDS = (
+    "queue",
+    "priority",
+    "resources",
+    "selector",
+    "tolerations",
+    "affinity",
+    "time",
+    "restarts",
+    "lost_after",
+    "labels",
+)
 
 _PICKLE_PREFIX = pickle.PROTO
 

@@ -21,7 +21,7 @@ from ...workers.access.history.history import LogBatch, collector_paused
 from ...workers.access.presence import is_present
 from ...workers.access.views import PROJECTOR, Views
 from ..history import check_in_log, open_history
-from ..options import json_option, url_option
+from ..options import json_option, label_filter, url_option
 from ..render.terminal import exit_with_reader, say
 
 
@@ -31,6 +31,7 @@ from ..render.terminal import exit_with_reader, say
 @click.option("--job", metavar="JOB", help="Only those about this job.")
 @click.option("--node", metavar="NODE", help="Only those about this node, and the work placed on it.")
 @click.option("--queue", metavar="QUEUE", help="Only those about this queue, and its work.")
+@label_filter
 @click.option("--type", "types", metavar="TYPE", multiple=True, help="Only this type, or such as 'task.*'. Repeatable.")
 @click.option("--since", metavar="WHEN", help="From this sequence number or time.")
 @click.option("--until", metavar="WHEN", help="Up to this sequence number or time.")
@@ -42,6 +43,7 @@ def events(
     job: str | None,
     node: str | None,
     queue: str | None,
+    labels: dict[str, str],
     types: tuple[str, ...],
     since: str | None,
     until: str | None,
@@ -64,13 +66,13 @@ def events(
             _check_since(history, first)
         workload = _find_job(history, job) if job else None
         start = _start(history, When(seq=int(workload)) if workload else first)
-        selection, narrator = Selection(start.cluster, workload, node, queue), Narrator(start.cluster)
+        selection, narrator = Selection(start.cluster, workload, node, queue, labels), Narrator(start.cluster)
 
         def is_wanted(event: Event) -> bool:
             chosen = selection.includes(event) and (not kinds or event["type"] in kinds)
             return chosen and first.at_or_before(event) and last.at_or_after(event)
 
-        if as_json and start.position.seq and not (job or node or queue or types or since):
+        if as_json and start.position.seq and not (job or node or queue or labels or types or since):
             _print_lines([origin_line(start)])
         for batch in _batches(history, start, follow):
             wanted = list(map(is_wanted, batch.events))

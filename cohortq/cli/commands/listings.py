@@ -12,7 +12,7 @@ from ...events.errors import unknown
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, WorkloadState
 from ...projections.views.text import described
 from ...workers.access.views import Views
-from ..options import given_cluster, json_option, url_option
+from ..options import given_cluster, json_option, label_filter, url_option
 from ..render.records import job_details, jobs_table, nodes_table, queues_table
 from ..render.terminal import exit_with_reader, notice, say_json
 
@@ -38,6 +38,7 @@ def _views() -> Views:
     help="Only those in this state. Repeatable.",
 )
 @click.option("-u", "--user", help="Only this user's.")
+@label_filter
 @click.option(
     "-n",
     "--limit",
@@ -53,6 +54,7 @@ def list_jobs(
     queues: Sequence[str],
     states: Sequence[WorkloadState],
     user: str | None,
+    labels: dict[str, str],
     limit: int | None,
     watch: bool,
     as_json: bool,
@@ -73,9 +75,9 @@ def list_jobs(
 
     def read() -> tuple[list[WorkloadRecord], int]:
         """The newest jobs, and the total. Up to half of a cut list is kept for running jobs, which tend to be old."""
-        ids, total = views.ids(wanted, names, user, limit or None)
+        ids, total = views.ids(wanted, names, user, limit or None, labels)
         if total > len(ids) > 1 and "running" in wanted:
-            running, _ = views.ids(["running"], names, user, len(ids) // 2)
+            running, _ = views.ids(["running"], names, user, len(ids) // 2, labels)
             ids = list(dict.fromkeys(running + ids))[: len(ids)]
         return views.records(sorted(ids, key=int)), total
 

@@ -16,7 +16,7 @@ from ..render.following import label
 from ..render.terminal import say, say_json
 from ..requests import RawEvent, demand
 
-_KEPT = ("name", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
+_KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
 
 
 @click.command()

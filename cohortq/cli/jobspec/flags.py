@@ -15,7 +15,7 @@ from ...events.values.amounts import parse_amount_with_unit, resource_name
 from ...events.values.arrays import parse_array
 from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.submitter import is_utf8, limits_environment, portable_environment
-from ..options import blaming
+from ..options import blaming, key_and_value, read_labels
 from ..render.terminal import notice
 from ..requests import RawEvent
 from .variables import check_settable, is_gang
@@ -25,6 +25,9 @@ _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 _COUNT = click.IntRange(min=0, max=1 << 31)
 _OPTIONS = [
     click.option("--name", metavar="NAME", help="What to call it. Commands take a name in place of an id."),
+    click.option(
+        "--label", metavar="K=V", multiple=True, help="A label of your own, for `list`, `events` and `usage`."
+    ),
     click.option("--queue", metavar="QUEUE", help="Default: COHORTQ_QUEUE, or else `default`."),
     click.option("--priority", metavar="N", help="A number or a priority class. Higher goes first."),
     click.option("--cpus", metavar="N", help="Default: 1."),
@@ -54,6 +57,7 @@ _OPTIONS = [
 
 # The flag that sets each field, where their names differ.
 _FLAG_OF_FIELD = {
+    "labels": "label",
     "replicas": "nodes",
     "tolerations": "tolerate",
     "affinity": "node",
@@ -102,6 +106,8 @@ class JobFlags:
         request = {"type": "workload.submitted"} | written | self.fields
         if "queue" not in request and "group" not in request and (queue := os.environ.get("COHORTQ_QUEUE")):
             request["queue"] = queue
+        if "labels" in self.fields:
+            request["labels"] = written.get("labels", {}) | self.fields["labels"]
         if "resources" in self.fields:
             asked = written.get("resources", {"cpu": 1})
             request["resources"] = {resource_name(name): asked[name] for name in asked} | self.fields["resources"]
@@ -133,6 +139,7 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
     if flags["nodes"]:
         fields = {"replicas": flags["nodes"], "strategy": "STRICT_SPREAD"} | fields
     given = {
+        "labels": read_labels(flags["label"]),
         "resources": _resources(flags),
         "selector": _selector(flags["selector"]),
         "tolerations": list(flags["tolerate"]),
@@ -146,16 +153,11 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
     return JobFlags(fields, limits_environment() if flags["clean_env"] else portable_environment())
 
 
-def _pair(flag: str, written: str) -> tuple[str, str]:
-    key, equals, value = written.partition("=")
-    if not key or not equals:
-        raise Refused(f"--{flag}: {written!r} must be written as KEY=VALUE.")
-    return key, value
-
-
 def _resources(flags: dict[str, Any]) -> dict[str, str]:
     asked = [(flag, name, flags[flag]) for flag, name in _RESOURCE_OF_FLAG.items() if flags[flag] is not None]
-    asked += [("resource", *_pair("resource", pair)) for pairs in flags["resource"] for pair in pairs.split(",")]
+    asked += [
+        ("resource", *key_and_value("resource", pair)) for pairs in flags["resource"] for pair in pairs.split(",")
+    ]
     resources = {}
     for flag, written, amount in asked:
         with blaming(flag):
@@ -169,7 +171,7 @@ def _resources(flags: dict[str, Any]) -> dict[str, str]:
 
 def _selector(pairs: tuple[str, ...]) -> dict[str, list[str]]:
     selector: dict[str, list[str]] = {}
-    for key, values in (_pair("selector", pair) for pair in pairs):
+    for key, values in (key_and_value("selector", pair) for pair in pairs):
         if "=" in values:
             raise Refused("--selector takes one label. Repeat the flag for another.")
         if key.endswith(("!", "<", ">")):
@@ -179,7 +181,7 @@ def _selector(pairs: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def _variable(written: str) -> tuple[str, str]:
-    return (written, os.environ[written]) if written in os.environ else _pair("env", written)
+    return (written, os.environ[written]) if written in os.environ else key_and_value("env", written)
 
 
 def _lines(file: str) -> list[str]:

@@ -9,7 +9,7 @@ from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
 from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
-from ...projections.views.text import clauses, indexes_text, unhandled_warning, window_text
+from ...projections.views.text import clauses, indexes_text, labels_text, unhandled_warning, window_text
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -97,6 +97,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "command": _command(record),
             "function": _function(record),
             "directory": submission.get("program", {}).get("chdir"),
+            "labels": labels_text(submission.get("labels", {})) or None,
             "user": record["user"],
             "queue": record["queue"],
             "priority": record["priority"],
