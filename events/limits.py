@@ -20,6 +20,8 @@ KINDS_OF_BUNDLE = 256
 RESOURCES_IN_BUNDLE = 64
 GPUS_IN_BUNDLE = 1024
 DEPENDENCIES = 10_000
+ARRAYS_IN_AFTER_EACH = 16
+NAMESAKES_OF_SINGLETON = 1000  # It depends on each of them.
 CONSTRAINTS = 256
 LABELS_OF_WORKLOAD = 32
 COHORT_DEPTH = 64
@@ -72,7 +74,10 @@ def _weight_of_replicas(replicas: object, event: dict[str, object]) -> int:
 # For each field that stands for more than its size shows, what it adds, given its value and its event.
 _EXTRA_WEIGHTS: dict[str, Callable[[object, dict[str, object]], int]] = {
     "indexes": lambda indexes, _: 4 * _size(indexes),
-    "after": lambda after, _: 4 * _size(after),
+    **dict.fromkeys(("after", "after_any", "after_failure", "after_start"), lambda jobs, _: 4 * _size(jobs)),
+    "after_each": lambda arrays, _: 1000 * (_size(arrays) or bool(arrays)),
+    "after_by_index": lambda jobs, _: 20 * sum(_size(each) or 1 for each in jobs.values()) if type(jobs) is dict else 0,
+    "singleton": lambda singleton, _: 5000 * bool(singleton),
     "tolerations": lambda tolerations, _: 8 * _size(tolerations),
     "taints": lambda taints, _: 8 * _size(taints),
     "array": lambda array, _: 20 * array.count(",") if isinstance(array, str) else 0,

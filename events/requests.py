@@ -66,6 +66,8 @@ def _text_or_number(written: object) -> object:
 
 Priority = Annotated[int | Name, BeforeValidator(_priority)]
 OneOrMore = BeforeValidator(_listed, list[str] | str)
+Jobs = Annotated[list[Name], Field(max_length=limits.DEPENDENCIES), OneOrMore]
+TimeAhead = Annotated[float | str, BeforeValidator(_text_or_number)]
 
 
 class Request(Model):
@@ -98,7 +100,18 @@ class Submit(Request):
     queue: Name | None = None
     priority: Priority | None = Field(None, description="If absent, the class with `globalDefault`, or else 0.")
     held: bool = False
-    after: Annotated[list[Name], Field(max_length=limits.DEPENDENCIES), OneOrMore] | None = None
+    after: Jobs | None = Field(None, description="Jobs, or tasks such as sweep[7], that must have succeeded.")
+    after_any: Jobs | None = Field(None, description="Those that must have ended, with any outcome.")
+    after_failure: Jobs | None = Field(None, description="Those that must have failed or been cancelled.")
+    after_start: Jobs | None = Field(None, description="Those that must have started or ended.")
+    after_each: Annotated[list[Name], Field(max_length=limits.ARRAYS_IN_AFTER_EACH), OneOrMore] | None = Field(
+        None, description="Arrays in which, for each of its tasks, the task of the same index must have succeeded."
+    )
+    after_by_index: Annotated[dict[Count, Jobs], Field(max_length=limits.DEPENDENCIES)] | None = Field(
+        None, description="For single tasks of this array, by index, the jobs or tasks that must have succeeded."
+    )
+    singleton: bool = Field(False, description="Its user's earlier jobs of the same name must have ended.")
+    begin: TimeAhead | None = Field(None, description="The earliest start: 18:00, in 2h, or seconds since the epoch.")
 
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_arguments)] | None = None
     chdir: Text | None = None
@@ -176,6 +189,26 @@ class Update(Request):
     force: bool = Field(False, description="Needed for `time` when `user` is not the workload's.")
 
 
+class Requeue(Request):
+    """Stop a workload's running tasks, or some of them, and have them start again. That spends no restart."""
+
+    type: Literal["workload.requeued"]
+    workload: Name
+    indexes: list[Count] | None = None
+    force: bool = Field(False, description="Needed when `user` is not the workload's.")
+
+
+class SendSignal(Request):
+    """Send a signal to the main process of a command's running tasks, or of some of them."""
+
+    type: Literal["workload.signalled"]
+    workload: Name
+    signal: Name = Field(description="A name such as USR1, or a number.")
+    indexes: list[Count] | None = None
+    all_processes: bool = Field(False, description="Send it to every process of each task.")
+    force: bool = Field(False, description="Needed when `user` is not the workload's.")
+
+
 class FinishExternal(Request):
     """Report the end of an external workload."""
 
@@ -217,7 +250,7 @@ class Cordon(Request):
     node: Name
     reason: Text = ""
     drain: bool = False
-    starts: Annotated[float | str, BeforeValidator(_text_or_number)] | None = Field(
+    starts: TimeAhead | None = Field(
         None, alias="from", description="When maintenance begins: 18:00, in 2h, ISO 8601, or seconds since the epoch."
     )
     lasts: Annotated[Duration, Field(gt=0)] | None = Field(

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import click
 
 from ...events import limits
 from ...events.errors import Refused
+from ...events.moments import parse_time_ahead
 from ...events.signals import parse_signal
 from ...events.values.amounts import parse_amount_with_unit, resource_name
 from ...events.values.arrays import parse_array
@@ -46,6 +48,12 @@ _OPTIONS = [
     click.option("--lost-after", metavar="DURATION", help="How long its node may be silent before it counts as lost."),
     click.option("--signal", metavar="SIG@TIME", help="Warn it before its limit or a preemption, such as USR1@5m."),
     click.option("--after", metavar="JOB", multiple=True, help="Start once this job has succeeded."),
+    click.option("--after-any", metavar="JOB", multiple=True, help="Start once this job has ended, in any way."),
+    click.option("--after-failure", metavar="JOB", multiple=True, help="Start only if this job fails or is cancelled."),
+    click.option("--after-start", metavar="JOB", multiple=True, help="Start once this job has started."),
+    click.option("--after-each", metavar="JOB", multiple=True, help="Start each task after that index of this array."),
+    click.option("--singleton", is_flag=True, help="Start once your earlier jobs of the same --name have ended."),
+    click.option("--begin", metavar="WHEN", help="Don't start before this: 18:00, 'tomorrow 9:00', 'in 2h'."),
     click.option("--hold", is_flag=True, help="Don't start until `cohortq release`."),
     click.option("--array", metavar="RANGE", help="One task an index: 0-499, 1,3,5, or 0-499%8 for 8 at once."),
     click.option("--each", metavar="FILE", help="One task a line of FILE, or of stdin for -, in place of {}."),
@@ -62,7 +70,6 @@ _FLAG_OF_FIELD = {
     "tolerations": "tolerate",
     "affinity": "node",
     "resources": "resource",
-    "lost_after": "lost-after",
 }
 _SAME_NAME = (
     "name",
@@ -77,13 +84,16 @@ _SAME_NAME = (
     "array",
     "throttle",
     "chdir",
+    "begin",
 )
+AFTER_FIELDS = ("after", "after_any", "after_failure", "after_start", "after_each")  # Each names other jobs.
 # Fields that are checked before they are sent. A person must give a unit that a program may leave out.
 TYPED_FIELDS: dict[str, Callable[[str], object]] = {
     "time": parse_duration_with_unit,
     "lost_after": parse_duration_with_unit,
     "signal": parse_signal,
     "array": parse_array,
+    "begin": lambda written: parse_time_ahead(written, time.time()),
 }
 _RESOURCE_OF_FLAG = {"cpus": "cpu", "mem": "memory", "gpus": "gpu"}
 
@@ -111,6 +121,8 @@ class JobFlags:
         if "resources" in self.fields:
             asked = written.get("resources", {"cpu": 1})
             request["resources"] = {resource_name(name): asked[name] for name in asked} | self.fields["resources"]
+        if isinstance(begin := request.get("begin"), str):  # Here, as the scheduler may be in another time zone.
+            request["begin"] = parse_time_ahead(begin, time.time())
         if "command" in request:
             request["chdir"] = _absolute(request.get("chdir") or ".")
             with blaming("env"):
@@ -124,7 +136,7 @@ class JobFlags:
         if not match or match[1] not in self.fields:
             return error
         field, problem = match.groups()
-        flag = "gpus" if field == "resources" and " gpu" in problem else _FLAG_OF_FIELD.get(field, field)
+        flag = "gpus" if field == "resources" and " gpu" in problem else _flag_of(field)
         return f"--{flag}: {problem}"
 
 
@@ -132,7 +144,7 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
     fields = {name: flags[name] for name in _SAME_NAME if flags[name] is not None}
     for field, parse in TYPED_FIELDS.items():
         if field in fields:
-            with blaming(_FLAG_OF_FIELD.get(field, field)):
+            with blaming(_flag_of(field)):
                 parse(fields[field])
     if flags["soft"] and flags["node"] is None:
         raise Refused("--soft needs --node NAME, the node to prefer.")
@@ -144,7 +156,8 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
         "selector": _selector(flags["selector"]),
         "tolerations": list(flags["tolerate"]),
         "affinity": flags["node"] is not None and {"node": flags["node"], "soft": flags["soft"]},
-        "after": list(flags["after"]),
+        **{field: list(flags[field]) for field in AFTER_FIELDS},
+        "singleton": flags["singleton"],
         "held": flags["hold"],
         "each": flags["each"] is not None and _lines(flags["each"]),
         "env": dict(map(_variable, flags["env"])),
