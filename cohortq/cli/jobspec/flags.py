@@ -216,3 +216,7 @@ def _absolute(directory: str) -> str:
     if not is_utf8(directory):
         raise Refused(f"The directory {os.fsencode(directory)!r} is not named in UTF-8, and a job's must be.")
     return directory
+
+
+def _flag_of(field: str) -> str:
+    return _FLAG_OF_FIELD.get(field, field.replace("_", "-"))
