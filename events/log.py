@@ -29,8 +29,11 @@ Ending = Literal["timeout", "memory", "unstartable", "lost", "node_fault", "stop
 StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned"]
 
 # `pass` is the `seq` of the first event of the scheduling pass, whose events share one time and one commit.
+# `sender` is the user whose request a fact records. On a personal cluster a request may name none.
 Envelope = TypedDict(
-    "Envelope", {"seq": int, "time": float, "pass": int, "cause": int, "key": str, "crc": str}, total=False
+    "Envelope",
+    {"seq": int, "time": float, "pass": int, "cause": int, "key": str, "sender": str, "crc": str},
+    total=False,
 )
 
 
@@ -40,6 +43,7 @@ class TermStarted(Envelope):
     rules: int
     scheduler: str
     node_timeout_s: NotRequired[float]  # How long a node may be silent before it is unreachable.
+    shared: NotRequired[bool]  # The cluster is shared from now on, whatever later terms say.
 
 
 DEFAULT_NODE_TIMEOUT_S = 10.0
@@ -58,6 +62,21 @@ class EventRejected(Envelope):
 class ClientLeft(Envelope):
     type: Literal["client.left"]
     client: str
+
+
+class UserIdentified(Envelope):
+    """A user of a shared cluster is new, and so gets an account, or their Unix groups have changed."""
+
+    type: Literal["user.identified"]
+    name: str
+    groups: list[str]
+
+
+class TokenRevoked(Envelope):
+    """All tokens that a user has had so far stop working."""
+
+    type: Literal["token.revoked"]
+    name: str
 
 
 class QuotasApplied(Envelope, Quotas):
@@ -451,6 +470,8 @@ Fact = (
     | DeadlineReached
     | EventRejected
     | ClientLeft
+    | UserIdentified
+    | TokenRevoked
     | QuotasApplied
     | QuotasDeleted
     | NodeJoined

@@ -44,6 +44,7 @@ class StartOrder(TypedDict):
     tasks: list[Tasks]
     lease_s: NotRequired[float]  # After this long, return the tasks not yet begun, even while one runs.
     gang: NotRequired[Gang]
+    owner: NotRequired[str]  # The user as whom its tasks run. Without it, they run as the worker's user.
 
 
 class StopOrder(TypedDict):

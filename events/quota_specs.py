@@ -86,6 +86,8 @@ class Quotas(TypedDict, total=False):
     priority_classes: dict[str, int]
     global_defaults: list[str]  # Those of `priority_classes` that have `globalDefault`.
     fair_sharing: bool
+    admins: list[str]  # Users, and groups after an @.
+    rq_user: str  # Who owns RQ's keys on a shared cluster.
 
 
 def plain_queue() -> QueueSpec:

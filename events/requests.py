@@ -21,6 +21,7 @@ from .values.fields import (
     Taints,
     Text,
     Tolerations,
+    UserName,
     WorkloadLabels,
     any_case,
 )
@@ -225,6 +226,8 @@ class ApplyQuotas(Request):
     manifests: list[dict[str, Any]] = Field([], description="Kueue manifests, or documents of the short form.")
     queues: dict[str, Any] | None = Field(None, description="The short form.")
     fair_sharing: bool | None = None
+    admins: list[Name] | None = Field(None, description="Users and @groups, in the place of the earlier list.")
+    rq_user: Name | None = Field(None, description="The user who owns RQ's keys on a shared cluster.")
 
 
 class DeleteQuotas(Request):
@@ -272,6 +275,21 @@ class Leave(Request):
     client: Name
 
 
+class IdentifyUser(Request):
+    """Give a user an account on a shared cluster, and say which Unix groups they are in."""
+
+    type: Literal["user.identified"]
+    name: UserName
+    groups: Annotated[list[Name], Field(max_length=limits.GROUPS_OF_USER)] = Field([])
+
+
+class RevokeToken(Request):
+    """End all tokens that a user of a shared cluster has had so far."""
+
+    type: Literal["token.revoked"]
+    name: Name
+
+
 REQUESTS: dict[str, type[Request]] = {
     "workload.submitted": Submit,
     "workload.cancelled": Cancel,
@@ -283,4 +301,6 @@ REQUESTS: dict[str, type[Request]] = {
     "node.cordoned": Cordon,
     "node.uncordoned": Uncordon,
     "client.left": Leave,
+    "user.identified": IdentifyUser,
+    "token.revoked": RevokeToken,
 }

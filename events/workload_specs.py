@@ -34,6 +34,7 @@ class Requirements(TypedDict):
     group: NotRequired[WorkloadId]
     bundle: NotRequired[int]
     uninterruptible: NotRequired[bool]  # It has no time limit and no restart, so it starts on no node with a window.
+    owner: NotRequired[str]  # Only on a shared cluster: the user as whom it runs. So no lease mixes users.
 
 
 class WarningSignal(TypedDict):

@@ -101,8 +101,7 @@ class _QuotaReader:
             self._check_spelling(queue.cohort, "queues", name, "cohort")
             self._define("queues", name, spec := queue.logged())
             self._notice_tiny_memory(name, spec)
-        if short_form.fair_sharing is not None:
-            self.quotas["fair_sharing"] = short_form.fair_sharing
+        self.quotas |= short_form.model_dump(exclude={"queues"}, exclude_none=True)
 
     def _add_manifest(self, manifest: Manifest) -> None:
         kind, metadata, spec = manifest.BECOMES, manifest.metadata, manifest.logged()

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 from ..errors import Refused
 from ..quota_specs import DEFAULT_FLAVOR, DEFAULT_GRACE_S, QueueSpec, QueueStrategy, QuotaSpec, plain_queue
 from ..values.amounts import MILLI, Amounts, format_amount, parse_amounts
-from ..values.fields import BadField, Duration, Name, any_case
+from ..values.fields import BadField, Duration, Name, UserName, Users, any_case
 from .sections import Section, TimeLimit, Weight, context_of
 
 
@@ -100,3 +100,5 @@ class ShortForm(Section):
 
     queues: dict[Name, ShortQueue] = Field(default_factory=dict)
     fair_sharing: bool | None = None
+    admins: Users | None = None
+    rq_user: UserName | None = None

@@ -24,7 +24,7 @@ FULL = "Redis is out of memory, so it takes no new work. Raise its maxmemory."
 # The requests that a full Redis still takes, as they add no work, and most of them make room.
 ALWAYS_TAKEN = frozenset(
     {"workload.cancelled", "workload.updated", "task.finished", "client.left", "quotas.deleted"}
-    | {"node.cordoned", "node.uncordoned", "node.capacity_changed"}
+    | {"node.cordoned", "node.uncordoned", "node.capacity_changed", "user.identified", "token.revoked"}
 )
 
 # Returns the number of the sender's last message before this one, and then the error of each write that failed.

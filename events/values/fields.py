@@ -72,6 +72,19 @@ def _capacity(written: object) -> Amounts:
     return amounts
 
 
+def _user_name(name: str) -> str:
+    return name
+
+
+def _users(written: object) -> object:
+    """Read users and @groups from a list, or from text with commas between them, as an annotation holds them."""
+    return [entry.strip() for entry in written.split(",")] if isinstance(written, str) else written
+
+
+def _user_or_group(entry: str) -> str:
+    return entry if entry.startswith("@") and entry != "@" else _user_name(entry)
+
+
 def _bool_as_word(written: object) -> object:
     return str(written).lower() if isinstance(written, bool) else written
 
@@ -79,6 +92,12 @@ def _bool_as_word(written: object) -> object:
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH), AfterValidator(_without_nul)]
 Text = Annotated[
     str, Field(max_length=limits.TEXT_LENGTH), AfterValidator(_without_nul), BeforeValidator(_bool_as_word)
+]
+UserName = Annotated[Name, AfterValidator(_user_name)]
+Users = Annotated[
+    list[Annotated[Name, AfterValidator(_user_or_group)]],
+    Field(max_length=limits.LISTED_USERS),
+    BeforeValidator(_users),
 ]
 LabelValue = Annotated[str, Field(max_length=limits.NAME_LENGTH), BeforeValidator(_bool_as_word)]
 Labels = Annotated[dict[Name, LabelValue], Field(max_length=limits.CONSTRAINTS)]

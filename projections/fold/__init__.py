@@ -42,7 +42,7 @@ def apply(cluster: Cluster, event: Event) -> None:
             grants.bundles_returned(cluster, event)
         case "grant.ended":
             grants.grant_ended(cluster, event)
-        case "workload.cancelled" | "client.left" | "bundle.refused" | "event.rejected":
+        case "workload.cancelled" | "client.left" | "bundle.refused" | "event.rejected" | "token.revoked":
             pass  # These change nothing themselves. The decisions that follow from them do.
         case "bundle.placed":
             grants.bundles_placed(cluster, event)
@@ -99,6 +99,9 @@ def apply(cluster: Cluster, event: Event) -> None:
         case "term.started":
             cluster.rules = event["rules"]
             cluster.node_timeout_s = event.get("node_timeout_s", cluster.node_timeout_s)
+            cluster.shared |= event.get("shared", False)
+        case "user.identified":
+            cluster.users[event["name"]] = event["groups"]
         case _:
             assert_never(event)
     if "key" in event:

@@ -16,6 +16,7 @@ def quotas_applied(cluster: Cluster, event: log.QuotasApplied) -> None:
     book.global_defaults.difference_update(event.get("priority_classes", ()))
     book.global_defaults.update(event.get("global_defaults", ()))
     book.fair_sharing = event.get("fair_sharing", book.fair_sharing)
+    book.admins, book.rq_user = event.get("admins", book.admins), event.get("rq_user", book.rq_user)
     for name, spec in event.get("queues", {}).items():
         queue = book.queues.setdefault(name, Queue(name))
         queue.spec, queue.deleted = spec, False

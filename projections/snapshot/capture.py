@@ -49,6 +49,8 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         time=cluster.now,
         rules=cluster.rules,
         node_timeout_s=cluster.node_timeout_s,
+        shared=cluster.shared,
+        users=cluster.users,
         latest_by_name=cluster.names,
         spent_keys=dict(cluster.spent_keys),
         gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
@@ -70,6 +72,8 @@ def _quotas(book: QuotaBook) -> schema.StoredQuotas:
         priority_classes=book.priority_classes,
         fair_sharing=book.fair_sharing,
         global_defaults=sorted(book.global_defaults),
+        admins=book.admins,
+        rq_user=book.rq_user,
     )
 
 

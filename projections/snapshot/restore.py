@@ -57,6 +57,7 @@ def _cluster(tables: schema.Tables) -> Cluster:
     cluster.seq, cluster.now, cluster.rules = record.seq, record.time, record.rules
     set_deadline(cluster, cluster.nodes.calendar, "last_start", record.last_start_at)
     cluster.names, cluster.node_timeout_s = record.latest_by_name, record.node_timeout_s
+    cluster.shared, cluster.users = record.shared, record.users or cluster.users
     cluster.spent_keys.update(record.spent_keys)
     cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
     cluster.ended.update((ending.id, Ended(ending.name, ending.outcome)) for ending in tables.endings)
@@ -74,6 +75,7 @@ def _restore_quotas(book: QuotaBook, tables: schema.Tables) -> None:
     book.flavors, book.cohort_specs, book.local_queues = quotas.flavors, quotas.cohorts, quotas.local_queues
     book.priority_classes, book.fair_sharing = quotas.priority_classes, quotas.fair_sharing
     book.global_defaults = set(quotas.global_defaults)
+    book.admins, book.rq_user = list(quotas.admins), quotas.rq_user
     book.declared = {record.name for record in queues if record.declared}
     book.queues = {record.name: Queue(record.name, spec=record.spec, deleted=record.deleted) for record in queues}
     book.rebuild()

@@ -33,6 +33,8 @@ class StoredCluster(NamedTuple):
     gpu_demand: dict[str, str]  # In decimal, as these sums can pass 64 bits.
     last_start_at: float | None = None  # The deadline `last_start`.
     node_timeout_s: float = 10.0
+    shared: bool = False
+    users: dict[str, list[str]] | None = None  # The groups of each.
 
 
 class StoredPause(NamedTuple):
@@ -64,6 +66,8 @@ class StoredQuotas(NamedTuple):
     priority_classes: dict[str, int]
     fair_sharing: bool
     global_defaults: Sequence[str] = ()
+    admins: Sequence[str] = ()
+    rq_user: str | None = None
 
 
 class StoredQueue(NamedTuple):

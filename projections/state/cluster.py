@@ -54,6 +54,8 @@ class Cluster:
         self.now = 0.0  # and that event's time.
         self.rules = 0  # The version of the rules that the current term decides by.
         self.node_timeout_s = DEFAULT_NODE_TIMEOUT_S  # The current term's.
+        self.shared = False  # Whether users must prove who they are, and work runs as its owner.
+        self.users: dict[str, list[str]] = {"root": []}  # Those with an account on a shared cluster, and their groups.
         self.paused: Pause | None = None
         # What passes had no budget left to end. No cycle runs until these have ended.
         self.pending_endings: OrderedDict[WorkloadId, PendingEnding] = OrderedDict()
@@ -86,6 +88,14 @@ class Cluster:
         if self.paused:
             return self.now
         return self.deadlines.first_key()[0] if self.deadlines else None
+
+    def is_admin(self, user: str) -> bool:
+        """On a personal cluster, everyone is."""
+        return not self.shared or user == "root" or self.is_listed(user, self.quotas.admins)
+
+    def is_listed(self, user: str, listed: list[str]) -> bool:
+        """Whether a list of users and @groups includes a user."""
+        return user in listed or any(f"@{group}" in listed for group in self.users.get(user, ()))
 
     def resolve(self, job: str) -> WorkloadId | None:
         """The id of the workload, unfinished or lately ended, that has this id or name."""

@@ -30,6 +30,8 @@ class QuotaBook:
         self.priority_classes: dict[str, int] = {}
         self.global_defaults: set[str] = set()  # The priority classes that have `globalDefault`.
         self.fair_sharing = False
+        self.admins: list[str] = []  # Users, and groups after an @.
+        self.rq_user: str | None = None  # Who owns RQ's keys on a shared cluster.
         self.declared: set[str] = set()  # The queues that were applied, and not deleted since.
         self.queues = {DEFAULT_QUEUE: Queue(DEFAULT_QUEUE)}
         self.cohorts: dict[str, Cohort] = {}

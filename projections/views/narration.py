@@ -70,7 +70,7 @@ class Narrator:
         return f"job {workload_id} ({self._names[workload_id]})" if workload_id in self._names else f"job {workload_id}"
 
     def _subject(self, event: Event) -> str:
-        if event["type"] == "quotas.deleted":
+        if event["type"] == "quotas.deleted" or event["type"] == "user.identified" or event["type"] == "token.revoked":
             return event["name"]
         return self._job(WorkloadId(named)) if isinstance(named := event.get("workload"), str) else ""
 

@@ -160,6 +160,8 @@ class Projection:
                 self._quotas_or_nodes_changed = True
             case "quotas.applied" | "quotas.deleted":
                 self._quotas_or_nodes_changed = True
+            case "user.identified" | "token.revoked":
+                pass
             case "term.started" | "deadline.reached" | "event.rejected" | "client.left" | "pass.paused":
                 pass  # No view shows these.
             case _:

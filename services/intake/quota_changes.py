@@ -71,6 +71,10 @@ def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
             yield f"priority class {name}: {'now' if is_default else 'no longer'} a default for jobs that name none"
     if quotas.get("fair_sharing", book.fair_sharing) != book.fair_sharing:
         yield f"fair sharing: {'on' if quotas['fair_sharing'] else 'off'}"
+    if quotas.get("admins", book.admins) != book.admins:
+        yield f"admins: {', '.join(book.admins) or 'none'} → {', '.join(quotas['admins']) or 'none'}"
+    if quotas.get("rq_user", book.rq_user) != book.rq_user:
+        yield f"rq_user: {book.rq_user or 'none'} → {quotas['rq_user']}"
 
 
 def _flat(written: object) -> dict[str, object]:

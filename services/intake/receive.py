@@ -31,6 +31,11 @@ class Message(NamedTuple):
     sender: str
     events: Sequence[object]  # As parsed from JSON.
     fault: str | None = None  # Why it is rejected whole, if it is.
+    account: str | None = None  # The user through whose inbox it came. None is the admin account's.
+
+    @property
+    def is_from_node(self) -> bool:
+        return self.account is None and self.sender.startswith(NODE_SENDER)
 
 
 def receive(pass_: Pass, message: Message, bounded: bool) -> list[Receipt]:
@@ -49,7 +54,7 @@ def receive(pass_: Pass, message: Message, bounded: bool) -> list[Receipt]:
             reason = f"Its message has caused all the work that one may, so its last {unread:,} events weren't read."
             refusal = _reject(pass_, f"{reason} Send them again.")
             return receipts + [refusal | {"unread": True}] * unread
-        receipts.append(_receive(pass_, event, message.sender))
+        receipts.append(_receive(pass_, event, message))
     return receipts
 
 
@@ -71,16 +76,18 @@ def _reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
     return {"error": reason}
 
 
-def _receive(pass_: Pass, event: object, sender: str) -> Receipt:
+def _receive(pass_: Pass, event: object, message: Message) -> Receipt:
     if limits.is_too_deep(event):
         return _reject(pass_, f"An event may nest lists and objects {limits.NESTING} deep, and this one nests deeper.")
     receipt: Receipt = {}
     try:
-        if sender.startswith(NODE_SENDER):
+        if message.is_from_node:
             report = validated_report(_type_of(event, REPORT_TYPES), event)
-            facts = facts_of_report(pass_.cluster, report, sender)
+            facts = facts_of_report(pass_.cluster, report, message.sender)
         else:
             request = _validated(event, requests.REQUESTS)
+            if pass_.cluster.shared:
+                request.user = message.account or request.user or "root"
             facts = facts_of_request(pass_, request, receipt)
     except Refused as refusal:
         return _reject(pass_, str(refusal), event)

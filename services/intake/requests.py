@@ -24,6 +24,8 @@ def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -
     fact = _fact(pass_, request, receipt)
     if fact and key:
         fact["key"] = key
+    if fact and request.user:
+        fact["sender"] = request.user
     return [fact] if fact else []
 
 
@@ -64,6 +66,14 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
             return uncordon_fact(cluster, request, receipt)
         case requests.Leave():
             return {"type": "client.left", "client": request.client} if request.client in cluster.clients else None
+        case requests.IdentifyUser():
+            groups = sorted({*request.groups})
+            is_news = cluster.users.get(request.name) != groups
+            return {"type": "user.identified", "name": request.name, "groups": groups} if is_news else None
+        case requests.RevokeToken():
+            if request.name not in cluster.users:
+                raise Refused(f"{request.name} has no account on this cluster, and so no token.")
+            return {"type": "token.revoked", "name": request.name}
     raise TypeError(f"There is no case for {type(request).__name__}.")
 
 
@@ -131,7 +141,7 @@ def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Recei
 
 
 def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) -> log.Fact | None:
-    short_form = request.model_dump(include={"queues", "fair_sharing"}, exclude_none=True)
+    short_form = request.model_dump(include={"queues", "fair_sharing", "admins", "rq_user"}, exclude_none=True)
     quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
     quota_changes.check_cohorts(cluster.quotas, quotas)
     receipt["notices"] += quota_changes.flavor_notices(cluster.quotas, quotas)

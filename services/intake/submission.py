@@ -38,6 +38,8 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
         fact["name"] = name
     if request.user:
         fact["user"] = request.user
+        if cluster.shared:
+            fact["owner"] = request.user
     if request.labels:
         fact["labels"] = request.labels
     if priority := _priority(cluster, request.priority):

@@ -168,7 +168,7 @@ def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
     indexes = [index for _, index in grant.tasks]
     pass_.order_bytes += len(workload.program) + (line_bytes(workload, indexes[0]) if workload.each else 0)
     queue = grant.queue or cluster.quotas.queue_behind(shape.requirements["queue"])
-    return {
+    start: StartOrder = {
         "order": "start",
         "grant": grant.id,
         "kind": shape.kind,
@@ -179,6 +179,9 @@ def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
         "patience_s": patience_bounds(cluster, workload),
         "tasks": [tasks_of(workload, indexes)],
     }
+    if "owner" in shape.requirements:
+        start["owner"] = shape.requirements["owner"]
+    return start
 
 
 def line_bytes(workload: Workload, index: int) -> int:

@@ -17,7 +17,7 @@ from .time_limits import on_limit_changed
 def record_fact(pass_: Pass, fact: log.Fact) -> None:
     """Log a fact that is known to be valid, and react to it."""
     match fact["type"]:
-        case "task.started" | "event.rejected" | "node.gpus_occupied":
+        case "task.started" | "event.rejected" | "node.gpus_occupied" | "user.identified" | "token.revoked":
             pass_.log_fact(fact)
         case "task.finished":
             on_task_finished(pass_, fact)
