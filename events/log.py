@@ -26,7 +26,8 @@ Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slo
 #   lost             its process vanished    node_fault   the node can't start anything
 #   stopped          the node ended it, or never began it, on an order
 Ending = Literal["timeout", "memory", "unstartable", "lost", "node_fault", "stopped"]
-StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned"]
+# With `finished`, a batch job has succeeded on rank 0, so its other ranks need hold their nodes no longer.
+StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned", "finished"]
 
 # `pass` is the `seq` of the first event of the scheduling pass, whose events share one time and one commit.
 # `sender` is the user whose request a fact records. On a personal cluster a request may name none.

@@ -27,6 +27,7 @@ class Gang(TypedDict):
     size: int
     address: str
     port: int
+    nodes: NotRequired[list[str]]  # By rank. Only rank 0 of a batch job is told.
 
 
 class StartOrder(TypedDict):

@@ -125,6 +125,7 @@ class Submit(Request):
     restarts: Count = DEFAULT_RESTARTS
     lost_after: Duration | None = Field(None, description="How long its node may be silent before it is lost.")
     signal: Text | None = Field(None, description="A warning before its time limit, such as USR1@5m.")
+    batch: bool = Field(False, description="Run the command on rank 0 alone, with Slurm's variables, as sbatch does.")
 
     resources: Bundle | None = Field(None, description="One CPU if absent. An actor then asks for nothing.")
     replicas: Annotated[int, Field(ge=1, le=limits.BUNDLES)] | None = None

@@ -12,17 +12,22 @@ _NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "URG", "
 
 
 def parse_signal(written: object) -> WarningSignal:
-    """Read `USR1@5m`, or as Slurm has it, `B:SIGUSR1@300` or `10@300`, in which the number alone is seconds."""
+    """Read `USR1@5m`, or as Slurm has it, `B:SIGUSR1@300` or `10@300`, in which the number alone is seconds.
+
+    With `srun:` before it, it is meant for the tasks that the job starts with `srun`.
+    """
     name, at, before = str(written).strip().partition("@")
-    name = re.sub("^(B:)?(SIG)?", "", name.strip().upper())
+    to_srun = name.lower().startswith("srun:")
+    name = re.sub("^(B:|SRUN:)?(SIG)?", "", name.strip().upper())
     name = next((known for known in _NAMES if name == str(signal.Signals[f"SIG{known}"].value)), name)
     if name not in _NAMES:
         raise Refused(f"{str(written)[:80]!r} is no warning. Write such as USR1@5m, with one of {', '.join(_NAMES)}.")
-    return {"name": name, "before_s": parse_duration(before) if at else DEFAULT_BEFORE_S}
+    warning: WarningSignal = {"name": name, "before_s": parse_duration(before) if at else DEFAULT_BEFORE_S}
+    return {**warning, "to_srun": True} if to_srun else warning
 
 
 def format_signal(warning: WarningSignal) -> str:
-    return f"{warning['name']}@{warning['before_s']:.15g}s"
+    return f"{'srun:' * ('to_srun' in warning)}{warning['name']}@{warning['before_s']:.15g}s"
 
 
 def exit_code_if_unhandled(warning: WarningSignal) -> int:

@@ -42,6 +42,7 @@ class WarningSignal(TypedDict):
 
     name: str  # Such as "USR1". Numbers differ between systems.
     before_s: float
+    to_srun: NotRequired[bool]  # It goes to each `srun` that the command has started instead, and so to their tasks.
 
 
 class Program(TypedDict, total=False):
@@ -51,6 +52,8 @@ class Program(TypedDict, total=False):
     chdir: str
     env: bool  # Whether it has an environment, which is stored apart from the log.
     signal: WarningSignal
+    # It runs as Slurm's batch jobs do: with Slurm's variables, and on rank 0 alone, while other ranks hold their nodes.
+    batch: Literal["job", "array"]
     payload: str  # Names what a call, an actor or an RQ job runs.
     context: str  # Names the interpreter, directory and environment that runs it.
     function: str  # For listings. A batch of calls has that of its first.

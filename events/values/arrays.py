@@ -8,6 +8,8 @@ from ..errors import Refused
 
 Span = list[int]  # The start, stop and step of a `range`.
 
+NUMBERED_INDEXES = 10**7  # Only an index below this has a `task_number`.
+
 _SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
 _THOUSANDS_COMMA = re.compile(r"(?<![0-9])[1-9][0-9]{0,2},0[0-9]{2}(?![0-9])")
 
@@ -39,3 +41,8 @@ def parse_array(written: str) -> tuple[list[Span], int | None]:
 
 def count_tasks(spans: list[Span]) -> int:
     return sum(len(range(*span)) for span in spans)
+
+
+def task_number(job: str, index: int) -> int:
+    """One number for a task of an array, as Slurm's job id and `%j` must be: the job's id, and seven digits more."""
+    return int(job) * NUMBERED_INDEXES + index

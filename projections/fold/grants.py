@@ -140,7 +140,7 @@ def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
 
 def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
     grant = cluster.grants[event["grant"]]
-    succeeded = log.is_success(event)
+    succeeded = log.is_success(event) or grant.stopped == "finished"
     if not succeeded and event.get("ending") == "lost":
         _remember_if_it_may_run_on(cluster, grant)
     if grant.ranks is not None:

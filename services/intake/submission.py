@@ -215,6 +215,10 @@ def _program(request: Submit) -> Program:
     program: Program = {}
     if request.command:
         program["command"] = request.command
+    if request.batch:
+        if not request.command:
+            raise Refused("batch: only a command can be a batch job.")
+        program["batch"] = "job" if request.array is None and request.each is None else "array"
     if request.chdir:
         program["chdir"] = request.chdir
     if request.payload:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Literal
 
+import orjson
+
 from ...events import log
 from ...events.ids import WorkloadId
 from ...events.values.durations import format_duration
@@ -42,11 +44,13 @@ def _finish(cluster: Cluster, event: log.TaskFinished, record: Callable[[log.Tas
     if grant.ranks:  # A gang's attempt goes on until its last rank has exited.
         if grant.failure:
             stop(decider, grant, "failed")
+        elif event["rank"] == 0 and workload and "batch" in orjson.loads(workload.program):
+            stop(decider, grant, "finished")
         return
     if workload is None or not indexes:
         return
     last = grant.failure or event
-    if log.is_success(last):
+    if log.is_success(last) or grant.stopped == "finished":
         end_if_done(decider, workload)
     elif grant.stopped in EVICTIONS and (last.get("ending") == "stopped" or grant.shape.two_phase):
         requeue_evicted(decider, workload, indexes, EVICTIONS[grant.stopped])

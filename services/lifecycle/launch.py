@@ -140,6 +140,8 @@ def commit(decider: Decider, grant: Grant) -> None:
             "address": placements[0].node.address,
             "port": grant.port,
         }
+        if rank == 0 and "batch" in start["tasks"][0]["program"]:
+            start["gang"]["nodes"] = [each.node.name for each in placements]
         decider.pass_.order(placement.node, start)
 
 

@@ -27,7 +27,7 @@ _UNLIMITED = "unlimited"
 
 _LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR")
 # When the submitter is itself a job, these describe that job and not the new one.
-_OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "OMP_NUM_THREADS")
+_OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "COHORTQ_ALLOCATION", "OMP_NUM_THREADS")
 
 
 def user_name() -> str:
@@ -42,12 +42,14 @@ def portable_environment() -> dict[str, str]:
 
     Left out are the variables that make sense only on this machine, that JSON can't hold, or that open the cluster.
     """
-    left_behind = _LOCAL + _OF_A_JOB if "COHORTQ_JOB" in os.environ else _LOCAL
+    in_job = "COHORTQ_JOB" in os.environ
+    left_behind = _LOCAL + _OF_A_JOB if in_job else _LOCAL
+    prefixes_left_behind = ("SSH_", "SLURM_", "SLURMD_") if in_job else "SSH_"
     return {
         name: value
         for name, value in os.environ.items()
         if name not in left_behind
-        and not name.startswith("SSH_")
+        and not name.startswith(prefixes_left_behind)
         and not (name == "COHORTQ_URL" and value != redacted(value))
         and 0 < len(name) <= limits.NAME_LENGTH
         and is_utf8(name + value)

@@ -9,7 +9,7 @@ from math import inf
 
 from .memory import tree_bytes
 from .messages import ChildSpec, ExitMessage, WaitMessage
-from .process_tree import LEFTOVER_GRACE_S, signal_tree
+from .process_tree import LEFTOVER_GRACE_S, signal_named, signal_tree
 
 MEASURE_MEMORY_EVERY_S = 0.2
 _KILL_AGAIN_S = 0.05
@@ -109,10 +109,12 @@ class Child:
             signal_tree(self._pid, signal.SIGTERM, signal.SIGCONT)
 
     def _warn(self) -> bool:
-        """Send the main process its warning signal. Returns False if it has none that this system knows."""
+        """Send the main process its warning signal. Returns False if it has none, or no `srun` is there for it."""
         if not (self._warning and (number := getattr(signal, f"SIG{self._warning[0]}", None))):
             return False
         self._was_warned = True
+        if self._terms and self._terms.get("warn_srun"):
+            return signal_named("srun", number)
         with suppress(PermissionError):
             os.kill(self._pid, number)
         return True

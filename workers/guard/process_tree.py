@@ -33,3 +33,14 @@ def signal_tree(child: int, *signals: int) -> None:
         for number in signals:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
+
+
+def signal_named(name: str, number: int) -> bool:
+    """Signal those of our descendants whose process has this name, and return whether there was any."""
+    found = False
+    for pid in descendants(os.getpid()):
+        with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as comm:
+            if comm.read().strip() == name.encode():
+                os.kill(pid, number)
+                found = True
+    return found

@@ -27,7 +27,7 @@ from ..guard.messages import CommandTerms
 from .gpus import Gpus
 from .network import address_toward, free_port
 from .output.files import OutputFiles
-from .processes.environment import slot_environment
+from .processes.environment import only_holds_node, slot_environment
 from .processes.exits import Exit
 from .processes.guard_pool import FoundCommand, GuardPool
 from .runners.protocol import Process, Runner
@@ -77,11 +77,14 @@ class NodeSlot:
 
     def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
         warning = task.program.get("signal")
+        if warning and only_holds_node(self.order, task):  # Rank 0 is warned. This one must last while that responds.
+            warning = {"name": "CONT", "before_s": warning["before_s"]}
         return self._launch.record(task), {
             "time_s": self._launch.time_limit_s(task),
             "grace_s": self.order["grace_s"],
             "patience_s": self.order["patience_s"],
             "warning": (warning["name"], warning["before_s"]) if warning else None,
+            "warn_srun": warning is not None and "to_srun" in warning,
         }
 
     def output(self, task: Task) -> str:

@@ -60,6 +60,7 @@ def _as_requested(submitted: WorkloadSubmitted) -> RawEvent:
     return request | {
         "type": "workload.submitted",
         "command": submitted["program"]["command"],
+        "batch": "batch" in submitted["program"],
         "chdir": submitted["program"].get("chdir"),
         "queue": None if "group" in submitted else submitted["queue"],
         "group": submitted.get("group"),

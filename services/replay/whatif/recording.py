@@ -91,6 +91,9 @@ class Recording:
             held_s = min(held_s, event.get("seconds", held_s))
             self._accounted_until[grant.id] = since + held_s
         outcome, limit_s = grant.failure or event, workload.shape.requirements.get("time_s")
+        if grant.stopped == "finished":  # The rank that reports last was only holding its node.
+            outcome = {**event, "exit_code": 0}
+            outcome.pop("ending", None)
         if outcome.get("ending") in _INTERRUPTIONS:
             return
         seconds = held_s / len(indexes)

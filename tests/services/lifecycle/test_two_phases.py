@@ -81,3 +81,19 @@ def test_a_rank_that_crashes_because_its_peer_s_node_died_spends_a_restart():
     story.finish("gang", 1, rank=0)
     story.kill("n2")
     assert story.logged("task.requeued")[0]["spends"] == "restart"
+
+
+def test_a_batch_job_succeeds_with_its_first_rank_and_its_other_nodes_are_then_let_go():
+    story = started_gang(batch=True)
+    assert [story.orders[node][0]["gang"].get("nodes") for node in ("n1", "n2")] == [["n1", "n2"], None]
+    story.finish("gang", 0, rank=0)
+    assert story.orders["n2"][0]["order"] == "stop"
+    story.finish("gang", 143, rank=1, ending="stopped")
+    assert (story.outcome("gang"), story.free()) == ("succeeded", {"n1": 1, "n2": 1})
+
+
+def test_a_batch_job_that_has_succeeded_on_its_first_rank_is_not_rerun_if_another_node_dies():
+    story = started_gang(batch=True)
+    story.finish("gang", 0, rank=0)
+    story.kill("n2")
+    assert story.outcome("gang") == "succeeded"

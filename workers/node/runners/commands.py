@@ -6,9 +6,12 @@ from typing import Any
 from ....events.ids import WorkloadId
 from ....services.node.instructions import Task
 from ...access.environments import Environments, parse_environment
-from ..processes.environment import task_environment
+from ..processes.environment import batch_environment, only_holds_node, task_environment
 from ..processes.exits import Exit
 from .protocol import Host, Slot
+
+# It waits to be stopped, and outlives the signals that are meant for the job's script or tasks.
+_HOLD_NODE = ["/bin/sh", "-c", "trap '' HUP INT QUIT USR1 USR2 ALRM XCPU; exec /bin/sleep 2147483647"]
 
 
 class CommandRunner:
@@ -54,12 +57,16 @@ class CommandRunner:
             self._host.loop.call_soon(exited, Exit(126, 0, "unstartable", "Its environment is no longer in Redis."))
             return
         argv = [task.each if word == "{}" and task.each is not None else word for word in task.program["command"]]
+        variables = task_environment(task)
+        if "batch" in task.program:
+            variables |= batch_environment(slot.order, task, self._host.name)
+            argv = _HOLD_NODE if only_holds_node(slot.order, task) else argv
         slot.process = self._host.spawn(
             argv,
             environments[task.workload],
             task.program.get("chdir"),
             exited,
-            variables=task_environment(task),
+            variables=variables,
             output=slot.output(task),
             memory_bytes=slot.order["amounts"].get("memory"),
             command=slot.command(task),
