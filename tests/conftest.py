@@ -1,9 +1,9 @@
-"""Fixtures for all tests. What they return is in `harness.py`."""
+"""Fixtures for all tests. What they return is in `harness.py` and `shared_lab.py`."""
 
 import os
 import signal
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from hypothesis import settings
 from cohortq.events.transport.connection import Link
 from cohortq.events.transport.keys import Keys
 from tests.harness import Cli, LiveCluster, Server
+from tests.shared_lab import ADMINS, Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None)
 settings.load_profile("seeded")
@@ -84,3 +85,22 @@ def make_cluster(tmp_path, request):
 def cluster(make_cluster):
     """A scheduler, a projector, and a node `n1` of 2 CPUs."""
     return make_cluster()
+
+
+@pytest.fixture
+def make_lab():
+    """Makes machines with several Unix users, and no cluster. Without root, it skips the test."""
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(closing(Lab(**options)))
+
+
+@pytest.fixture(scope="session")
+def lab():
+    """A machine on which `up --shared` runs, with 4 CPUs, and carol as an admin by her group.
+
+    It serves one test after another, in each process of pytest-xdist. So leave it as you found it, or use `make_lab`.
+    """
+    with closing(Lab()) as lab:
+        lab.up("--resources", "cpu=4", "--listen", "127.0.0.1:0")
+        lab.apply(ADMINS)
+        yield lab

@@ -105,10 +105,15 @@ class Cli:
         self.env |= {"COHORTQ_HOME": str(self.home)} | ({"COHORTQ_URL": url} if url else {})
         self.started = []
 
+    def wrapped(self, command, cwd=None):
+        """The command line that runs `command` for this user."""
+        return list(map(str, command))
+
     def __call__(self, *args, check=True, env=None, **options):
         """The completed process, with text output. Unless `check` is false, it must have exited 0."""
         options = {"cwd": self.folder, "text": True, "timeout": PATIENCE_S, "input": ""} | options
-        done = subprocess.run([*COHORTQ, *map(str, args)], env=self.env | (env or {}), capture_output=True, **options)
+        command = self.wrapped([*COHORTQ, *args], options["cwd"])
+        done = subprocess.run(command, env=self.env | (env or {}), capture_output=True, **options)
         assert not check or done.returncode == 0, f"cohortq {args} exited {done.returncode}:\n{done.stderr}"
         return done
 
@@ -128,7 +133,8 @@ class Cli:
     def start(self, *args, env=None, **options):
         """A command in the background. Its output shows in a failed test's report, unless `options` redirect it."""
         options = {"cwd": self.folder, "text": True, "stdin": subprocess.DEVNULL} | options
-        self.started.append(subprocess.Popen([*COHORTQ, *map(str, args)], env=self.env | (env or {}), **options))
+        command = self.wrapped([*COHORTQ, *args], options["cwd"])
+        self.started.append(subprocess.Popen(command, env=self.env | (env or {}), **options))
         return self.started[-1]
 
     def close(self):
