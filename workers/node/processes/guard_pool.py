@@ -120,6 +120,7 @@ class GuardPool:
         directory: str | None,
         on_exit: Callable[[Exit], None],
         *,
+        owner: str | None = None,
         variables: Mapping[str, str] | None = None,
         output: str | None = None,
         memory_bytes: int | None = None,

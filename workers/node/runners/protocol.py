@@ -85,6 +85,7 @@ class Host(Protocol):
         directory: str | None,
         on_exit: Callable[[Exit], None],
         *,
+        owner: str | None = None,
         variables: Mapping[str, str] | None = None,
         output: str | None = None,
         memory_bytes: int | None = None,
@@ -93,6 +94,8 @@ class Host(Protocol):
         command: tuple[CommandRecord, CommandTerms] | None = None,
     ) -> Process:
         """Start a process, in a scratch folder if there is no directory. `on_exit` is called once, and later.
+
+        It runs as `owner`, which must be that of the slot's order. With none, it runs as the worker's user.
 
         `fds` gives the child copies of our descriptors, by its own numbers (3 to 5), so close yours afterwards. Its
         stdout and stderr go to `output` (see `Slot.output`), and its stdin is /dev/null.
