@@ -18,7 +18,7 @@ LOG_FORMAT = 2  # Raise it when an event changes its form, and have `upcast` con
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 # Why a workload waits.
-Reason = Literal["quota", "nodes", "order", "group", "dependency", "held"]
+Reason = Literal["quota", "nodes", "order", "group", "dependency", "begin", "held"]
 # The kinds of change that can end a wait. `services/cycle/wakeups.py` says what brings each about.
 Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slot"]
 # Why a task ended other than by its own exit code:
@@ -27,7 +27,9 @@ Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slo
 #   stopped          the node ended it, or never began it, on an order
 Ending = Literal["timeout", "memory", "unstartable", "lost", "node_fault", "stopped"]
 # With `finished`, a batch job has succeeded on rank 0, so its other ranks need hold their nodes no longer.
-StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned", "finished"]
+StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned", "finished", "requeued"]
+# What a dependency waits for. `failed` includes a cancellation, and `started` includes any end.
+Condition = Literal["succeeded", "ended", "failed", "started"]
 
 # `pass` is the `seq` of the first event of the scheduling pass, whose events share one time and one commit.
 # `sender` is the user whose request a fact records. On a personal cluster a request may name none.
@@ -199,6 +201,16 @@ class NodeLost(Envelope):
     reason: str
 
 
+class LoggedDependency(TypedDict):
+    """What a submission waits for. Without the optional keys, all of its tasks wait for all of `workload`."""
+
+    workload: WorkloadId
+    until: Condition
+    index: NotRequired[int]  # It waits only for this task of `workload`.
+    for_index: NotRequired[int]  # Only this one of its own tasks waits.
+    each: NotRequired[bool]  # Each of its tasks waits for the one of the same index.
+
+
 class WorkloadSubmitted(Envelope, Requirements):
     type: Literal["workload.submitted"]
     workload: WorkloadId  # Its id, which is this event's `seq`.
@@ -212,7 +224,9 @@ class WorkloadSubmitted(Envelope, Requirements):
     retries: NotRequired[int]
     restarts: NotRequired[int]
     lost_after_s: NotRequired[float]  # How long its node may be silent, in the place of the usual patience.
-    after: NotRequired[list[WorkloadId]]
+    after: NotRequired[list[WorkloadId]]  # The short form of dependencies on the success of whole workloads.
+    dependencies: NotRequired[list[LoggedDependency]]  # All others.
+    begin_at: NotRequired[float]  # It doesn't start before this time.
     held: NotRequired[bool]
     client: NotRequired[str]  # It is told how the workload fares. Its leaving ends the workload, unless detached.
     detached: NotRequired[bool]
@@ -229,6 +243,26 @@ class WorkloadUpdated(Envelope):
 class WorkloadCancelled(Envelope):
     type: Literal["workload.cancelled"]
     workload: WorkloadId
+    indexes: NotRequired[list[int]]  # Only these tasks.
+    user: NotRequired[str]
+
+
+class WorkloadRequeued(Envelope):
+    """Running tasks are to be stopped, and to start again at no cost."""
+
+    type: Literal["workload.requeued"]
+    workload: WorkloadId
+    indexes: NotRequired[list[int]]  # Only these tasks.
+    user: NotRequired[str]
+
+
+class WorkloadSignalled(Envelope):
+    """Running tasks are to be sent a signal."""
+
+    type: Literal["workload.signalled"]
+    workload: WorkloadId
+    signal: str  # Such as "USR1".
+    all_processes: NotRequired[bool]  # Without it, only the main process of each task.
     indexes: NotRequired[list[int]]  # Only these tasks.
     user: NotRequired[str]
 
@@ -444,6 +478,7 @@ class TaskEnded(Envelope):
     type: Literal["task.ended"]
     workload: WorkloadId
     indexes: list[int]
+    spans: NotRequired[list[Span]]  # In the place of `indexes`, when very many tasks fail on a dependency.
     outcome: Outcome
     exit_code: int | None
     reason: str
@@ -489,6 +524,8 @@ Fact = (
     | WorkloadSubmitted
     | WorkloadUpdated
     | WorkloadCancelled
+    | WorkloadRequeued
+    | WorkloadSignalled
     | BundlesPrepared
     | BundlesRefused
     | LeaseReturned
@@ -527,6 +564,12 @@ EVENT_TYPES: tuple[str, ...] = tuple(get_args(event.__annotations__["type"])[0] 
 def workload_of(event: Event) -> WorkloadId | None:
     """The workload that an event is about, if it is about one."""
     return cast("WorkloadId | None", event.get("workload"))
+
+
+def dependencies_of(event: WorkloadSubmitted) -> list[LoggedDependency]:
+    """All that a submission waits for, in one form."""
+    after: list[LoggedDependency] = [{"workload": each, "until": "succeeded"} for each in event.get("after", ())]
+    return after + event.get("dependencies", [])
 
 
 def is_success(event: TaskFinished) -> bool:

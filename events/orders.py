@@ -67,6 +67,17 @@ class LimitOrder(TypedDict):
     time_s: float
 
 
+class SignalOrder(TypedDict):
+    """Send a signal to the task of a grant that runs, if it is one of these."""
+
+    order: Literal["signal"]
+    grant: GrantId
+    workload: WorkloadId
+    indexes: list[int]
+    signal: str  # Such as "USR1".
+    all_processes: bool  # Otherwise only its main process.
+
+
 class PrepareOrder(TypedDict):
     """Set these bundles aside, and report `bundle.prepared` or `bundle.refused`."""
 
@@ -101,7 +112,9 @@ class MembershipOrder(TypedDict):
     order: Literal["cordoned", "dismissed"]
 
 
-Order = StartOrder | StopOrder | LimitOrder | PrepareOrder | ConcludeOrder | WelcomeOrder | MembershipOrder
+Order = (
+    StartOrder | StopOrder | LimitOrder | SignalOrder | PrepareOrder | ConcludeOrder | WelcomeOrder | MembershipOrder
+)
 
 
 class Receipt(TypedDict, total=False):

@@ -295,6 +295,8 @@ REQUESTS: dict[str, type[Request]] = {
     "workload.submitted": Submit,
     "workload.cancelled": Cancel,
     "workload.updated": Update,
+    "workload.requeued": Requeue,
+    "workload.signalled": SendSignal,
     "task.finished": FinishExternal,
     "quotas.applied": ApplyQuotas,
     "quotas.deleted": DeleteQuotas,

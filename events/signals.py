@@ -1,6 +1,5 @@
-"""The signal that warns a job of its end, as people write it."""
+"""Signals for jobs, as people write them."""
 
-import re
 import signal
 
 from .errors import Refused
@@ -18,12 +17,22 @@ def parse_signal(written: object) -> WarningSignal:
     """
     name, at, before = str(written).strip().partition("@")
     to_srun = name.lower().startswith("srun:")
-    name = re.sub("^(B:|SRUN:)?(SIG)?", "", name.strip().upper())
-    name = next((known for known in _NAMES if name == str(signal.Signals[f"SIG{known}"].value)), name)
+    name = _plain_name(name.strip().upper().removeprefix("B:").removeprefix("SRUN:"))
     if name not in _NAMES:
         raise Refused(f"{str(written)[:80]!r} is no warning. Write such as USR1@5m, with one of {', '.join(_NAMES)}.")
     warning: WarningSignal = {"name": name, "before_s": parse_duration(before) if at else DEFAULT_BEFORE_S}
     return {**warning, "to_srun": True} if to_srun else warning
+
+
+def parse_signal_name(written: str) -> str:
+    """Read any signal's name or number, such as `usr1`, `SIGUSR1` or `10`, as a name such as `USR1`."""
+    if f"SIG{(name := _plain_name(written.strip().upper()))}" not in signal.Signals.__members__:
+        raise Refused(f"{written[:80]!r} is not a signal. Write a name such as USR1, or a number.")
+    return name
+
+
+def _plain_name(written: str) -> str:
+    return next((each.name for each in signal.Signals if written == str(each.value)), written).removeprefix("SIG")
 
 
 def format_signal(warning: WarningSignal) -> str:

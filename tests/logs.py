@@ -18,8 +18,8 @@ BEGAN_AT = 1_800_000_000.0
 STRATEGIES = ("StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill")
 # The attributes that only serve to cache what the rest of the state implies, and the dicts whose order means nothing.
 CACHES = {"options", "by_priority", "could_hold", "_changed", "_filed", "_alike", "_with_free", "books_version"}
-CACHES |= {"meter"}
-_ONLY_LOOKED_UP = {"by_incarnation", "silent", "used", "preferring"}
+CACHES |= {"meter", "unblocked"}
+_ONLY_LOOKED_UP = {"by_incarnation", "silent", "used", "preferring", "dependants"}
 
 
 def new_cluster(**options):
@@ -146,7 +146,7 @@ def portrait(root, visit=lambda record: None):
         if isinstance(record, Cohort):  # Only a queue's zeros show anywhere.
             values["used"] = Counter(record.used)
         for name in values.keys() & _ONLY_LOOKED_UP:
-            values[name] = type(values[name])(dict(sorted(values[name].items())))
+            values[name] = values[name] and type(values[name])(dict(sorted(values[name].items())))
         return type(record), {name: mention(value) for name, value in values.items()}
 
     mention(root)

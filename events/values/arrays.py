@@ -1,16 +1,21 @@
-"""An array's indexes, in Slurm's notation: `0-499%8`, `1,3,10-20:2`."""
+"""An array's indexes, in Slurm's notation: `0-499%8`, `1,3,10-20:2`, and `sweep[7]` or `sweep_7` for one task."""
 
 import re
+from collections.abc import Callable, Iterable
 from itertools import pairwise
+from typing import TypeVar
 
 from .. import limits
 from ..errors import Refused
+
+T = TypeVar("T")
 
 Span = list[int]  # The start, stop and step of a `range`.
 
 NUMBERED_INDEXES = 10**7  # Only an index below this has a `task_number`.
 
 _SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
+_TASK = re.compile(r"(.+)(?:\[([0-9]{1,15})\]|_([0-9]{1,15}))", re.DOTALL)
 _THOUSANDS_COMMA = re.compile(r"(?<![0-9])[1-9][0-9]{0,2},0[0-9]{2}(?![0-9])")
 
 
@@ -46,3 +51,30 @@ def count_tasks(spans: list[Span]) -> int:
 def task_number(job: str, index: int) -> int:
     """One number for a task of an array, as Slurm's job id and `%j` must be: the job's id, and seven digits more."""
     return int(job) * NUMBERED_INDEXES + index
+
+
+def find_task(written: str, find_job: Callable[[str], T | None]) -> tuple[T, int] | None:
+    """The job and the index that `JOB[7]` or `JOB_7` names. Ask only if no job has that whole text for its name."""
+    if (match := _TASK.fullmatch(written)) and (job := find_job(match[1])) is not None:
+        return job, int(match[2] or match[3])
+    return None
+
+
+def job_part(task: str) -> str:
+    """The JOB of `JOB[7]` or `JOB_7`."""
+    return task[: max(task.rfind("["), task.rfind("_"))]
+
+
+def check_index(label: str, spans: Iterable[Span] | None, index: int) -> None:
+    """Refuse an index that a job lacks. `spans` is None for a job that is no array."""
+    if spans is None:
+        raise Refused(f"There is no task {index} of {label}, which is not an array.")
+    if not any(index in range(*span) for span in spans):
+        raise Refused(f"There is no task {index} of {label}.")
+
+
+def not_for_one_task(written: str) -> Refused:
+    """The refusal of `JOB[7]` where only a whole job makes sense."""
+    return Refused(
+        f"{written} is one task, and this works only on a whole job. For the array, write {job_part(written)}."
+    )

@@ -13,6 +13,8 @@ def apply(cluster: Cluster, event: Event) -> None:
     cluster.seq = event["seq"]
     cluster.now = event["time"]
     cluster.paused = None  # A pause is the last event of its pass, so any event after it resumes.
+    if cluster.unblocked:
+        cluster.unblocked = []
     match event["type"]:
         case "workload.submitted":
             workloads.workload_submitted(cluster, event)
@@ -44,6 +46,8 @@ def apply(cluster: Cluster, event: Event) -> None:
             grants.grant_ended(cluster, event)
         case "workload.cancelled" | "client.left" | "bundle.refused" | "event.rejected" | "token.revoked":
             pass  # These change nothing themselves. The decisions that follow from them do.
+        case "workload.requeued" | "workload.signalled":
+            pass  # Nor do these.
         case "bundle.placed":
             grants.bundles_placed(cluster, event)
         case "grant.stopped" | "workload.preempted":

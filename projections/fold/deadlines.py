@@ -3,6 +3,8 @@
 from ...events import log
 from ..state.cluster import Cluster
 from ..state.deadlines import DeadlinePurpose, Timed
+from ..state.workloads import Workload
+from .dependencies import unblock
 
 
 def set_deadline(cluster: Cluster, subject: Timed, purpose: DeadlinePurpose, at: float | None) -> None:
@@ -22,4 +24,7 @@ def clear_deadlines(cluster: Cluster, subject: Timed) -> None:
 
 def deadline_reached(cluster: Cluster, event: log.DeadlineReached) -> None:
     while cluster.deadlines and cluster.deadlines.first_key()[0] <= event.get("until", cluster.now):
-        set_deadline(cluster, cluster.deadlines.first(), cluster.deadlines.first_key()[2], None)
+        set_deadline(cluster, subject := cluster.deadlines.first(), cluster.deadlines.first_key()[2], None)
+        if isinstance(subject, Workload):  # Its time to begin has come.
+            subject.since = cluster.now
+            unblock(cluster, subject)

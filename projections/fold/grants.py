@@ -5,8 +5,10 @@ from ...events.ids import GrantId, WorkloadId
 from ...events.values.amounts import Amounts
 from ..state.cluster import Cluster
 from ..state.nodes import LostTask, Room, room_of
+from ..state.task_sets import TaskSet
 from ..state.workloads import BundlePlacement, Grant, Workload
 from .deadlines import clear_deadlines, set_deadline
+from .dependencies import meet_dependencies
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
 
@@ -133,9 +135,12 @@ def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
             tasks[workload_id, index] = "started"
     grant.started_at = cluster.now
     # The workloads in a lease had one limit when it was made, but one of them may have been given another since.
-    time_s = cluster.workloads.get(workload_id, grant).shape.requirements.get("time_s")
+    workload = cluster.workloads.get(workload_id)
+    time_s = (workload or grant).shape.requirements.get("time_s")
     if not grant.stopped and (time_s or grant.ends_at is not None):
         set_end(cluster, grant, cluster.now + time_s if time_s else None)
+    if workload and workload.dependants:
+        meet_dependencies(cluster, workload, "started", TaskSet.of(event["indexes"]))
 
 
 def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
@@ -157,6 +162,8 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
     workload, counted = _remove_tasks(cluster, grant, event["workload"], event["indexes"])
     if workload and succeeded:
         count_as_ended(workload, counted)
+        if workload.dependants and counted:
+            meet_dependencies(cluster, workload, "succeeded", TaskSet.of(counted))
 
 
 def _remember_if_it_may_run_on(cluster: Cluster, grant: Grant) -> None:
@@ -292,6 +299,8 @@ def bundles_committed(cluster: Cluster, event: log.BundlesCommitted) -> None:
         placement.phase = "committed"
     if grant.shape.kind != "group":
         grant.ranks = set(event["bundles"])
+    elif (group := cluster.workloads.get(grant.workload)) and group.dependants:
+        meet_dependencies(cluster, group, "started", TaskSet.of([0]))
     set_deadline(cluster, grant, "prepare", None)
 
 

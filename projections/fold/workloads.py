@@ -4,11 +4,15 @@ import orjson
 
 from ...events import log
 from ...events.values.amounts import GPU
+from ...events.values.arrays import count_tasks
 from ...events.workload_specs import DEFAULT_RESTARTS
 from ..state.cluster import ENDED_KEPT, Cluster, Ended, Pause, PendingEnding
 from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
+from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, Workload
+from .deadlines import clear_deadlines, set_deadline
+from .dependencies import add_dependencies, drop_dependencies, meet_dependencies
 from .maintenance import watch_last_start
 
 
@@ -50,11 +54,12 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
             cluster.gpu_demand[resource] += amount
     if workload.name:
         cluster.names[workload.name] = workload_id
-    for name in event.get("after", ()):
-        if dependency := cluster.workloads.get(name):
-            dependency.dependants = dependency.dependants or {}
-            dependency.dependants[workload_id] = None
-            workload.blockers += 1
+    if "array" in event:
+        workload.array = ArrayTasks(event["array"])
+    if "after" in event or "dependencies" in event:
+        add_dependencies(cluster, workload, event)
+    if "begin_at" in event and event["begin_at"] > cluster.now:
+        set_deadline(cluster, workload, "begin", event["begin_at"])
     add_workload(cluster, workload)
     cluster.waiting.line_up(workload)
 
@@ -131,15 +136,25 @@ def task_requeued(cluster: Cluster, event: log.TaskRequeued) -> None:
 
 def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:
     workload, indexes = cluster.workloads[event["workload"]], event["indexes"]
+    tasks = tasks_ended_by(event)
     # Tasks that fail while they wait do so in order. That saves searching for those that failed while they ran.
-    if event["outcome"] == "cancelled" or (workload.unstarted and workload.unstarted.first() == indexes[0]):
+    if event["outcome"] == "cancelled" or (workload.unstarted and [workload.unstarted.first()] == indexes[:1]):
         take_waiting(workload, indexes)
     if event["outcome"] == "cancelled":
         _void(workload, set(indexes))
     if not workload.failure or (workload.failure[0], event["outcome"]) == ("cancelled", "failed"):
         workload.failure = event["outcome"], event["exit_code"], event["reason"]
     count_as_ended(workload, indexes)
+    workload.unfinished -= count_tasks(event.get("spans", []))
+    if workload.array:
+        workload.array.note(event["outcome"], tasks)
+    drop_dependencies(cluster, workload, tasks)
+    meet_dependencies(cluster, workload, event["outcome"], tasks)
     cluster.waiting.line_up(workload)
+
+
+def tasks_ended_by(event: log.TaskEnded) -> TaskSet:
+    return TaskSet.of_spans(event["spans"]) if "spans" in event else TaskSet.of(event["indexes"])
 
 
 def _void(workload: Workload, indexes: set[int] | None) -> None:
@@ -150,8 +165,17 @@ def _void(workload: Workload, indexes: set[int] | None) -> None:
 
 
 def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
-    workload = cluster.workloads.pop(event["workload"])
+    workload = cluster.workloads[event["workload"]]
     workload_id, shape = workload.id, workload.shape
+    if workload.array and workload.unfinished:
+        workload.array.note(event["outcome"], workload.unfinished_tasks())
+    if workload.dependants:
+        meet_dependencies(cluster, workload, event["outcome"], None)
+    if workload.unmet:
+        drop_dependencies(cluster, workload, None)
+    if workload.deadlines:
+        clear_deadlines(cluster, workload)
+    del cluster.workloads[workload_id]
     if cluster.pending_endings:
         cluster.pending_endings.pop(workload_id, None)
     if workload.turn:
@@ -172,13 +196,8 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         and group.members
     ):
         del group.members[workload_id]
-    if workload.dependants and event["outcome"] == "succeeded":
-        for dependant in filter(None, map(cluster.workloads.get, workload.dependants)):
-            dependant.blockers -= 1
-            dependant.since = cluster.now
-            cluster.waiting.line_up(dependant)
-    cluster.ended[workload_id] = Ended(workload.name, event["outcome"])
+    cluster.ended[workload_id] = Ended(workload.name, event["outcome"], workload.array)
     if len(cluster.ended) > ENDED_KEPT:
-        oldest, (name, _) = cluster.ended.popitem(last=False)
+        oldest, (name, *_) = cluster.ended.popitem(last=False)
         if name and cluster.names.get(name) == oldest:
             del cluster.names[name]

@@ -27,6 +27,8 @@ def capture(cluster: Cluster) -> schema.Tables:
         shapes=map(_shape, shape_rows),
         workloads=(_workload(workload, shape_rows) for workload in cluster.workloads.values()),
         attempts=_attempts(cluster),
+        dependencies=_dependencies(cluster),
+        arrays=_arrays(cluster),
         endings=(schema.StoredEnding(each, ended.name, ended.outcome) for each, ended in cluster.ended.items()),
         grants=(_grant(grant, shape_rows) for grant in cluster.grants.values()),
         placements=_placements(cluster),
@@ -152,13 +154,28 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         enqueued_at=workload.since,
         turn=workload.turn,
         unstarted=None if ranges == ONE_TASK else [(each.start, each.stop, each.step) for each in ranges],
-        unmet_dependencies=workload.blockers,
         failure=workload.failure,
         grants=list(workload.grants) if workload.grants else None,
-        dependants=list(workload.dependants) if workload.dependants else None,
+        blocked=workload.blocked.spans() if workload.blocked else None,
+        begin_at=workload.begin_at,
         lost_after_s=workload.lost_after_s,
         labels=workload.labels,
     )
+
+
+def _dependencies(cluster: Cluster) -> Iterator[schema.StoredDependency]:
+    for workload in cluster.workloads.values():
+        for alike in workload.unmet.values() if workload.unmet else ():
+            for dependency, tasks in alike.items():
+                yield schema.StoredDependency(*dependency, tasks.spans() if tasks else None)
+
+
+def _arrays(cluster: Cluster) -> Iterator[schema.StoredArray]:
+    for known in cluster.workloads, cluster.ended:
+        for workload_id, each in known.items():
+            if array := each.array:
+                unsuccessful = {outcome: tasks.spans() for outcome, tasks in array.unsuccessful.items()}
+                yield schema.StoredArray(workload_id, array.spans, unsuccessful)
 
 
 def _attempts(cluster: Cluster) -> Iterator[schema.StoredAttempts]:

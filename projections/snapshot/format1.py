@@ -106,14 +106,17 @@ def import_format_1(text: bytes) -> dict[str, StoredTable]:
         ),
         "workloads": _table(
             workloads,
-            "id name user key client detached program each throttle retries restarts turn failure grants dependants",
+            "id name user key client detached program each throttle retries restarts turn failure grants",
             shape=lambda workload: shape_rows[workload["shape"]],
             on_hold="held",
             enqueued_seq="enqueued",
             enqueued_at="since",
             unstarted="todo",
-            unmet_dependencies="blockers",
         ),
+        "dependencies": _table(
+            _dependencies(cluster["workloads"]), waiter=0, waiter_task=1, awaited=2, awaited_task=3, until=4, waiting=5
+        ),
+        "arrays": _table(list(_arrays(workloads)), workload=0, spans=1, unsuccessful=lambda _: {}),
         "attempts": _table(
             [
                 (workload["id"], index, past["attempts"], past["retries"], past["restarts"])
@@ -161,6 +164,23 @@ def import_format_1(text: bytes) -> dict[str, StoredTable]:
             incomplete_groups="broken",
         ),
     }
+
+
+def _dependencies(workloads: dict[str, _Object]) -> list[tuple[str, int, str, int, str, None]]:
+    """Format 1 had only dependencies on the success of whole workloads, and kept those of waiters that had ended."""
+    pairs = [(waiter, awaited) for awaited in workloads for waiter in workloads[awaited]["dependants"] or ()]
+    pairs.sort(key=lambda pair: int(pair[0]))
+    return [(waiter, -1, awaited, -1, "succeeded", None) for waiter, awaited in pairs if waiter in workloads]
+
+
+def _arrays(workloads: list[_Object]) -> Iterator[tuple[str, list[list[int]]]]:
+    """Format 1 kept nothing of tasks that had ended, so an array consists of those that are unfinished."""
+    for workload in workloads:
+        tasks = (each for grant in (workload["grants"] or {}).values() for each in grant["tasks"].items())
+        granted = [index for (owner, index), state in tasks if owner == workload["id"] and state != "void"]
+        spans = sorted([*map(list, workload["todo"]), *([index, index + 1, 1] for index in granted)])
+        if spans != [[0, 1, 1]]:
+            yield workload["id"], spans
 
 
 def _table(rows: Sequence[_Value], same: str = "", **changed: str | int | Callable[[_Value], object]) -> StoredTable:

@@ -8,16 +8,19 @@ from typing import TypeVar
 from ...events.log import Wake
 from ...events.values.amounts import GPU, MILLI
 from ..fold.deadlines import set_deadline
+from ..fold.dependencies import file_dependency
 from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
 from ..fold.workloads import add_workload
 from ..state.calendar import Window
 from ..state.cluster import Cluster, Ended, Pause, PendingEnding
+from ..state.dependencies import Dependency
 from ..state.node_index import Nodes
 from ..state.nodes import LostTask, Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
 from ..state.quota_book import QuotaBook
 from ..state.task_ranges import ONE_TASK, TaskRanges
+from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Queue, Shape, Workload
 from . import schema
 
@@ -40,6 +43,7 @@ def restore(tables: schema.Tables) -> Cluster:
     for placement in tables.placements:
         _place(cluster, placement, nodes[placement.node])
     _restore_workloads(cluster, tables, shapes)
+    _restore_dependencies(cluster, tables)
     for each in cluster.grants.values():
         _count_grant(cluster, each)
     # Parking comes last: it depends on which shapes have waiting work, and on what the queues use.
@@ -186,13 +190,16 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
             waiting_tasks,
             waiting_tasks,
         )
-        workload.blockers, workload.lost_after_s = record.unmet_dependencies, record.lost_after_s
+        workload.lost_after_s = record.lost_after_s
         workload.labels = record.labels
         if record.failure:
             outcome, exit_code, reason = record.failure
             workload.failure = outcome, exit_code, reason
-        if record.dependants:
-            workload.dependants = dict.fromkeys(record.dependants)
+        if record.blocked:
+            workload.blocked = TaskSet.of_spans(record.blocked)
+            workload.unfinished += workload.blocked.size
+        if record.begin_at is not None:
+            set_deadline(cluster, workload, "begin", record.begin_at)
         if record.grants:
             workload.grants = {grant_id: cluster.grants[grant_id] for grant_id in record.grants}
             workload.granted = granted[workload.id]
@@ -204,6 +211,20 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
         workload = cluster.workloads[task.workload]
         workload.attempt_counts = workload.attempt_counts or {}
         workload.attempt_counts[task.task_index] = AttemptCounts(task.attempts, task.retries, task.restarts)
+
+
+def _restore_dependencies(cluster: Cluster, tables: schema.Tables) -> None:
+    for stored in tables.arrays:
+        unsuccessful = {outcome: TaskSet.of_spans(spans) for outcome, spans in stored.unsuccessful.items()}
+        array = ArrayTasks(stored.spans, unsuccessful)
+        if workload := cluster.workloads.get(stored.workload):
+            workload.array = array
+        else:
+            cluster.ended[stored.workload] = cluster.ended[stored.workload]._replace(array=array)
+    for each in tables.dependencies:
+        dependency = Dependency(each.waiter, each.waiter_task, each.awaited, each.awaited_task, each.until)
+        waiting = TaskSet.of_spans(each.waiting) if each.waiting else None
+        file_dependency(cluster, cluster.workloads[each.waiter], dependency, waiting)
 
 
 def _count_grant(cluster: Cluster, grant: Grant) -> None:

@@ -16,8 +16,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import NodeSlots, Outcome, Reason, StopReason, TaskFinished, Wake
+from ...events.log import Condition, NodeSlots, Outcome, Reason, StopReason, TaskFinished, Wake
 from ...events.quota_specs import FlavorSpec, LocalQueueSpec, MemberSpec, QueueSpec, Taint
+from ...events.values.arrays import Span
 from ...events.workload_specs import Kind, Requirements
 from ..state.deadlines import DeadlinePurpose
 
@@ -146,12 +147,31 @@ class StoredWorkload(NamedTuple):
     enqueued_at: float
     turn: int  # Its place in its shape's line, or 0. It keeps that place when its queue is deleted.
     unstarted: list[tuple[int, int, int]] | None  # Ranges, of which the last starts first. None is just the index 0.
-    unmet_dependencies: int
     failure: tuple[Outcome, int | None, str] | None
     grants: list[GrantId] | None  # In the order in which they got its tasks.
-    dependants: list[WorkloadId] | None
     lost_after_s: float | None = None
     labels: dict[str, str] | None = None
+    blocked: list[Span] | None = None
+    begin_at: float | None = None
+
+
+class StoredArray(NamedTuple):
+    """The tasks of an array that is unfinished, or has ended and can still be named."""
+
+    workload: WorkloadId
+    spans: list[Span]
+    unsuccessful: dict[Outcome, list[Span]]
+
+
+class StoredDependency(NamedTuple):
+    """One that is unmet. In the place of a task's index, -1 is all tasks, and -2 the same index at both ends."""
+
+    waiter: WorkloadId
+    waiter_task: int
+    awaited: WorkloadId
+    awaited_task: int
+    until: Condition
+    waiting: list[Span] | None  # The tasks that still wait for it, or None for all.
 
 
 class StoredAttempts(NamedTuple):
@@ -231,5 +251,7 @@ class Tables(NamedTuple):
     grants: Iterable[StoredGrant]
     placements: Iterable[StoredPlacement]
     order: Iterable[StoredOrder]  # One row.
+    dependencies: Iterable[StoredDependency]
+    arrays: Iterable[StoredArray]
     pending_endings: Iterable[StoredPendingEnding] = ()
     lost_tasks: Iterable[StoredLostTask] = ()

@@ -14,6 +14,7 @@ from .keyed_heap import KeyedHeap
 from .meter import Meter
 from .node_index import Nodes
 from .quota_book import QuotaBook
+from .task_sets import ArrayTasks
 from .waiting import Waiting
 from .workloads import Grant, Shape, Workload
 
@@ -27,6 +28,7 @@ class Ended(NamedTuple):
 
     name: str | None
     outcome: Outcome
+    array: ArrayTasks | None = None
 
 
 class Pause(NamedTuple):
@@ -82,6 +84,8 @@ class Cluster:
         # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.
         self.books_version: object = None
         self.meter = Meter()  # Nor is this: only how much it rises within one pass counts.
+        # Nor this: the workloads for which the last event met a dependency, or whose time to begin it brought.
+        self.unblocked: list[Workload] = []
 
     def next_deadline(self) -> float | None:
         """When the scheduler must run a pass even if nothing arrives."""
@@ -100,6 +104,11 @@ class Cluster:
     def resolve(self, job: str) -> WorkloadId | None:
         """The id of the workload, unfinished or lately ended, that has this id or name."""
         return WorkloadId(job) if job in self.workloads or job in self.ended else self.names.get(job)
+
+    def array_of(self, workload_id: WorkloadId) -> ArrayTasks | None:
+        """The tasks of an array that is unfinished or has lately ended."""
+        known = self.workloads.get(workload_id) or self.ended.get(workload_id)
+        return known.array if known else None
 
     def spend_key(self, key: str, workload: WorkloadId | Literal[""] = "") -> None:
         self.spent_keys[key] = workload

@@ -9,6 +9,7 @@ DeadlinePurpose = Literal[
     "min_run",  # A grant may be preempted from now on.
     "maintenance",  # A node's first maintenance window begins or ends.
     "last_start",  # Work that holds a reservation can no longer start in time for some node's window.
+    "begin",  # A workload may start from now on.
 ]
 DeadlineKey = tuple[float, int, DeadlinePurpose]  # When it is due, its subject's `seq`, and what it is for.
 

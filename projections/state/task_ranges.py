@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
+
+from .task_sets import joined
 
 ONE_TASK = [range(1)]  # What a workload that is no array has to start.
 
@@ -20,6 +22,11 @@ class TaskRanges(list[range]):
 
     def holds(self, index: int) -> bool:
         return any(index in span for span in reversed(self))
+
+    def count_before(self, index: int) -> int:
+        """How many tasks start before one that is here."""
+        earlier = list(takewhile(lambda span: index not in span, reversed(self)))
+        return sum(map(len, earlier)) + self[-1 - len(earlier)].index(index)
 
     def among(self, indexes: Iterable[int]) -> Iterator[int]:
         """Those of the indexes that are here."""
@@ -41,6 +48,13 @@ class TaskRanges(list[range]):
                 self[-1] = range(index, self[-1].stop)
             else:
                 self.append(range(index, index + 1))
+
+    def put_in_order(self, ranges: Iterable[range]) -> None:
+        """Add tasks so that each starts after the lower indexes, and before the higher."""
+        for new in ranges:
+            at = bisect_left(self, -new.start, key=lambda span: -span.start)
+            near = slice(max(at - 1, 0), at + 1)
+            self[near] = reversed(joined([*self[at : at + 1], new, *self[near.start : at]]))
 
     def take(self, indexes: list[int]) -> int:
         """Remove those of the indexes that are here, and count them."""

@@ -17,11 +17,13 @@ from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
 from ...events.workload_specs import Kind, Requirements
 from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
+from .dependencies import Dependants, Milestone, Unmet
 from .keyed_heap import KeyedHeap
 from .nodes import Node, Room, SlotKind
 from .parked import ParkedShapes, Parking
 from .quotas import Charge, FlavorOption, Member
 from .task_ranges import TaskRanges
+from .task_sets import ArrayTasks, TaskSet, joined
 
 QueuePosition = tuple[int, int]  # Minus the priority, then the turn. Lower goes first.
 
@@ -190,19 +192,32 @@ class Workload:
     submitted: int  # The `seq` of its submission, which is its turn in most queues.
     enqueued: int  # The `seq` at which it last began to wait, which is its turn in BalancedFIFO,
     since: float  # and the time of that.
-    unstarted: TaskRanges
+    unstarted: TaskRanges  # Not those that are `blocked`.
     waiting_tasks: int
     unfinished: int
     granted: int = 0  # How many of its tasks are in grants.
     turn: int = 0  # Its key in its shape's line, or 0 while it isn't in line.
-    blockers: int = 0  # How many of its dependencies haven't succeeded yet.
+    blockers: int = 0  # How many of its `unmet` dependencies hold back all of its tasks.
     failure: tuple[Outcome, int | None, str] | None = None  # Of the first task that didn't succeed.
     attempt_counts: dict[int, AttemptCounts] | None = None
     grants: dict[GrantId, Grant] | None = None
-    dependants: dict[WorkloadId, None] | None = None
+    dependants: Dependants | None = None
     members: dict[WorkloadId, None] | None = None  # The work in a group.
     lost_after_s: float | None = None
     labels: dict[str, str] | None = None
+    array: ArrayTasks | None = None
+    unmet: Unmet | None = None
+    blocked: TaskSet | None = None  # The tasks that wait for dependencies of their own.
+    deadlines: dict[DeadlinePurpose, float] | None = None  # Only `begin`, until that time has come.
+
+    @property
+    def seq(self) -> int:
+        return self.submitted
+
+    @property
+    def begin_at(self) -> float | None:
+        """The time before which it may not start, while that is ahead."""
+        return self.deadlines["begin"] if self.deadlines else None
 
     @property
     def label(self) -> str:
@@ -211,7 +226,7 @@ class Workload:
     @property
     def startable(self) -> int:
         """How many tasks could start now, given room."""
-        if self.on_hold or self.blockers:
+        if self.on_hold or self.blockers or self.deadlines:
             return 0
         if self.throttle is None:
             return self.waiting_tasks
@@ -231,7 +246,31 @@ class Workload:
 
     def unfinished_among(self, indexes: Iterable[int]) -> set[int]:
         asked = set(indexes)
-        return asked.intersection(self.granted_indexes()).union(self.unstarted.among(asked))
+        blocked = filter(self.blocked.holds, asked) if self.blocked else ()
+        return asked.intersection(self.granted_indexes()).union(self.unstarted.among(asked), blocked)
+
+    def unfinished_tasks(self) -> TaskSet:
+        ranges = [*self.unstarted, *(self.blocked or ()), *TaskSet.of(self.granted_indexes())]
+        return TaskSet(joined(sorted(ranges, key=lambda each: each.start)))
+
+    def has_started(self) -> bool:
+        """Whether each of its tasks has started at some time, or has ended."""
+        grants, tried = (self.grants or {}).values(), self.attempt_counts or {}
+        if self.shape.kind == "group":
+            return any(grant.bundles_in("committed") for grant in grants)
+        if self.blocked or not all(index in tried for index in self.unstarted.in_order()):
+            return False
+        tasks = (each for grant in reversed(grants) for each in grant.tasks.items())  # The newest start last.
+        return all(index in tried for (owner, index), state in tasks if owner == self.id and state == "granted")
+
+    def milestone_of(self, index: int) -> Milestone | None:
+        """How far one task of an array has got. It is None if the task has never started."""
+        states = {grant.tasks.get((self.id, index)) for grant in (self.grants or {}).values()}
+        if "started" in states or index in (self.attempt_counts or ()):
+            return "started"
+        if "granted" in states or self.unstarted.holds(index) or (self.blocked and self.blocked.holds(index)):
+            return None
+        return self.array.outcome_of(index) if self.array else None
 
     def never_started_among(self, indexes: Iterable[int]) -> set[int]:
         """Those that are sure not to have begun. Of a task that a node was told to start, only that node knows."""

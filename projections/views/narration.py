@@ -12,7 +12,7 @@ from ...events.values.amounts import format_amounts
 from ...events.values.arrays import count_tasks
 from ...events.values.durations import format_duration
 from ..state.cluster import Cluster
-from .text import labels_text
+from .text import dependency_text, indexes_text, labels_text
 
 _LONGEST_VALUE = 200
 _UNTOLD = {"seq", "time", "pass", "crc", "cause", "type", "workload", "name", "incarnation", "client", "each"}
@@ -82,6 +82,8 @@ class Narrator:
                 return {
                     "labels": labels_text(event.get("labels", {})),
                     "bundles": _bundles(event["bundles"]),
+                    "dependencies": ", ".join(map(dependency_text, event.get("dependencies", ()))),
+                    "begin_at": format_time(event["begin_at"]) if "begin_at" in event else "",
                     "program": program.get("function") or shlex.join(program.get("command", ())),
                     "array": f"{count_tasks(event['array']):,} tasks" if "array" in event else "",
                     "time_s": format_duration(event["time_s"]) if "time_s" in event else "",
@@ -94,6 +96,8 @@ class Narrator:
                     "index": str(event["index"] or ""),
                     "flavors": ",".join(name for name in dict.fromkeys(event["flavors"].values()) if name != "default"),
                 }
+            case "task.ended" if "spans" in event:
+                return {"spans": indexes_text(event["spans"])}
             case "bundle.placed":
                 return {"spots": " ".join(map(_placement, event["spots"]))}
             case "grant.reinstated":

@@ -121,6 +121,8 @@ class Projection:
                 totals.count(self._changes.totals, event, None)
             case "workload.parked" | "workload.updated" | "workload.cancelled" | "task.requeued" | "task.ended":
                 self._note(event["workload"], event)
+            case "workload.requeued" | "workload.signalled":
+                pass  # Only what follows from them shows.
             case "lease.extended":
                 self._touch_grant(event["grant"])
                 for workload_id in event["tasks"]:
@@ -167,6 +169,8 @@ class Projection:
             case _:
                 assert_never(event)
         apply(self.cluster, event)
+        for workload in self.cluster.unblocked:
+            self._touch(workload.id)
 
     def _note(self, workload_id: WorkloadId, event: Event) -> None:
         """Count an event, and note it in the record of a workload, unless that has ended."""
@@ -180,8 +184,6 @@ class Projection:
         record = self.records[workload.id]
         self._counts[record["queue"], record["state"]] -= 1
         self._note(workload.id, event)
-        for dependant in (workload.dependants or {}).keys() & self.cluster.workloads.keys():
-            self._touch(dependant)
         self._finish(record)
 
     def _touch_node(self, name: str) -> None:

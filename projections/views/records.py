@@ -30,6 +30,14 @@ class RunRecord(TypedDict):
     ending: NotRequired[Ending]
 
 
+class EndingRecord(TypedDict):
+    """Why some tasks of an array failed or were cancelled."""
+
+    indexes: list[Span]
+    exit_code: int | None
+    reason: str | None
+
+
 class Wait(TypedDict):
     reason: Reason | None  # None once it has room, and is about to start.
     text: str
@@ -57,6 +65,11 @@ class WorkloadRecord(TypedDict):
     ended_runs: list[RunRecord]  # Only the latest. An array's earlier tasks ran on some of `ran_on`.
     tasks: NotRequired[dict[str, int]]  # An array's `total`, and how many are in each state.
     failed_indexes: NotRequired[list[Span]]
+    cancelled_indexes: NotRequired[list[Span]]
+    unfinished_indexes: NotRequired[list[Span]]
+    blocked_indexes: NotRequired[list[Span]]  # Those of the unfinished that wait for dependencies of their own.
+    task_endings: NotRequired[list[EndingRecord]]  # Only the latest.
+    index: NotRequired[int]  # Only in the record of one task, which `task_record` makes of its array's.
     shape: NotRequired[str]  # While it is queued: the key of the `Wait` that all of its shape share.
     waits: NotRequired[Wait]  # Stored only if the reason is its own. Else a reader looks up `shape`.
 

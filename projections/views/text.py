@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from ...events.log import LoggedDependency, dependencies_of
 from ...events.moments import format_window
 from ...events.signals import exit_code_if_unhandled
 from ...events.values.amounts import all_in_units
@@ -31,6 +32,17 @@ def indexes_text(spans: list[Span]) -> str:
     )
 
 
+def dependency_text(dependency: LoggedDependency) -> str:
+    """Write a dependency with the id of its job, such as `12`, `12[7] (its end)` or `12 (task by task)`."""
+    awaited = dependency["workload"] + (f"[{dependency['index']}]" if "index" in dependency else "")
+    notes = [
+        {"succeeded": "", "ended": "its end", "failed": "its failure", "started": "its start"}[dependency["until"]],
+        "task by task" * ("each" in dependency),
+        f"for task {dependency['for_index']}" if "for_index" in dependency else "",
+    ]
+    return f"{awaited} ({', '.join(filter(None, notes))})" if any(notes) else awaited
+
+
 def labels_text(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in labels.items())
 
@@ -47,6 +59,7 @@ def unhandled_warning(record: WorkloadRecord) -> str | None:
 
 
 _INTERNAL = frozenset(("submission", "open_runs", "ended_runs", "ended_seq", "ran_on", "shape"))
+_INTERNAL |= {"cancelled_indexes", "unfinished_indexes", "blocked_indexes", "task_endings"}
 
 
 def described(record: WorkloadRecord) -> dict[str, object]:
@@ -66,6 +79,8 @@ def described(record: WorkloadRecord) -> dict[str, object]:
         signal=program.get("signal"),
         lost_after_s=submission.get("lost_after_s"),
         after=submission.get("after", []),
+        dependencies=dependencies_of(submission),
+        begin_at=submission.get("begin_at"),
         runs=runs_of(record),
     )
     if "failed_indexes" in record:

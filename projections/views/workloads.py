@@ -8,8 +8,10 @@ import orjson
 
 from ...events import log
 from ...events.values.arrays import Span, count_tasks
+from ..fold.workloads import tasks_ended_by
 from ..state.cluster import Cluster
-from ..state.waits import REASON_OF, own_waits, silence_of
+from ..state.task_sets import TaskSet
+from ..state.waits import REASON_OF, awaited_text, begin_text, own_waits, silence_of, unmet_dependencies
 from ..state.workloads import Grant, Workload
 from .records import RunRecord, Wait, WorkloadRecord
 
@@ -60,7 +62,7 @@ def recovered_record(workload: Workload) -> WorkloadRecord:
     given = {"name": workload.name, "user": workload.user, "labels": workload.labels, "throttle": workload.throttle}
     event.update({name: value for name, value in given.items() if value})
     event.update(program=orjson.loads(workload.program), retries=workload.retries, restarts=workload.restarts)
-    if (spans := _unfinished_spans(workload)) != [[0, 1, 1]] and spans:
+    if (spans := workload.unfinished_tasks().spans()) != [[0, 1, 1]] and spans:
         event["array"] = spans
     record = new_record(event)
     for grant in (workload.grants or {}).values():
@@ -69,13 +71,6 @@ def recovered_record(workload: Workload) -> WorkloadRecord:
         for rank in ranks:
             _open_runs(record, workload, grant, started, rank, grant.admitted_at)
     return record
-
-
-def _unfinished_spans(workload: Workload) -> list[Span]:
-    spans = sorted([span.start, span.stop, span.step] for span in workload.unstarted)
-    for index in workload.granted_indexes():
-        _add_span(spans, [index, index + 1, 1])
-    return spans
 
 
 def _add_span(spans: list[Span], span: Span) -> None:
@@ -192,11 +187,19 @@ def _grant_reinstated(record: WorkloadRecord, event: log.GrantReinstated) -> Non
 
 
 def _task_ended(record: WorkloadRecord, event: log.TaskEnded) -> None:
-    if "tasks" in record and event["outcome"] != "succeeded":
-        record["tasks"][event["outcome"]] += len(event["indexes"])
-        for index in event["indexes"] if event["outcome"] == "failed" else ():
-            _add_span(record["failed_indexes"], [index, index + 1, 1])
+    if "tasks" in record:
+        _note_unsuccessful(record, tasks_ended_by(event), event)
         _close_runs(record, [_run_key(index, None) for index in event["indexes"]], event["time"])
+
+
+def _note_unsuccessful(record: WorkloadRecord, tasks: TaskSet, event: log.TaskEnded | log.WorkloadEnded) -> None:
+    record["tasks"][event["outcome"]] += tasks.size
+    spans = record["failed_indexes"] if event["outcome"] == "failed" else record.setdefault("cancelled_indexes", [])
+    for span in tasks.spans():
+        _add_span(spans, span)
+    endings = record.setdefault("task_endings", [])
+    endings.append({"indexes": tasks.spans(), "exit_code": event["exit_code"], "reason": event.get("reason")})
+    del endings[:-RUNS_KEPT]
 
 
 def _ended(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadEnded) -> None:
@@ -207,11 +210,11 @@ def _ended(record: WorkloadRecord, cluster: Cluster, event: log.WorkloadEnded) -
     if record["open_runs"]:
         _close_runs(record, list(record["open_runs"]), event["time"])
     if "tasks" in record:
-        workload = cluster.workloads[record["id"]]
-        record["tasks"][event["outcome"]] += workload.unfinished
+        if (workload := cluster.workloads[record["id"]]).unfinished:
+            _note_unsuccessful(record, workload.unfinished_tasks(), event)
         _count_tasks(record, 0)
-        for span in _unfinished_spans(workload) if event["outcome"] == "failed" else ():
-            _add_span(record["failed_indexes"], span)
+        record.pop("unfinished_indexes", None)
+        record.pop("blocked_indexes", None)
 
 
 def note(record: WorkloadRecord, cluster: Cluster, event: log.Event) -> None:
@@ -255,6 +258,8 @@ def refresh(record: WorkloadRecord, cluster: Cluster) -> None:
     record["state"] = "running" if record["open_runs"] or between_tasks else "pending"
     if "tasks" in record:
         _count_tasks(record, workload.unfinished)
+        record["unfinished_indexes"] = workload.unfinished_tasks().spans()
+        record["blocked_indexes"] = workload.blocked.spans() if workload.blocked else []
     record.pop("shape", None)
     record.pop("waits", None)
     if workload.turn:
@@ -262,14 +267,14 @@ def refresh(record: WorkloadRecord, cluster: Cluster) -> None:
     elif cluster.nodes.silent and (silence := silence_of(workload)):
         record["waits"] = {"reason": None, "text": silence}
     elif record["state"] == "pending" or (workload.on_hold and workload.waiting_tasks):
-        record["waits"] = _own_wait(record, workload, cluster)
+        record["waits"] = _own_wait(workload, cluster)
 
 
 def shape_id(key: bytes) -> str:
     return blake2b(key, digest_size=8).hexdigest()
 
 
-def _own_wait(record: WorkloadRecord, workload: Workload, cluster: Cluster) -> Wait:
+def _own_wait(workload: Workload, cluster: Cluster) -> Wait:
     """What a workload that isn't in its shape's line waits for."""
     match wait := next(own_waits(workload), None):
         case None:
@@ -277,10 +282,11 @@ def _own_wait(record: WorkloadRecord, workload: Workload, cluster: Cluster) -> W
         case "hold":
             text = "It is held until it is released."
         case "dependency":
-            awaited = filter(None, map(cluster.workloads.get, record["submission"].get("after", ())))
-            first = next((each.label for each in awaited), None)
-            others = f" and {workload.blockers - 1:,} more" if workload.blockers > 1 else ""
-            text = f"Waits for {first}{others}." if first else "Waits for other jobs."
+            others = sum(map(len, (workload.unmet or {}).values())) - 1
+            first = awaited_text(cluster, next(unmet_dependencies(workload)))
+            text = f"Waits for {first}{f' and {others:,} more' if others else ''}."
+        case "begin":
+            text = begin_text(workload)
         case "throttle":
             text = f"It runs at most {workload.throttle} tasks at once."
         case "lost_bundles":

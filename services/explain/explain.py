@@ -73,7 +73,7 @@ def summary(cluster: Cluster, shape: Shape) -> str:
         case "group":
             group = cluster.workloads[shape.requirements["group"]]
             return outage_in_group(cluster, shape) or f"Waits for room in {group.label}."
-        case "held" | "dependency":
+        case "held" | "dependency" | "begin":
             return queue_trouble(cluster, shape) or ""
         case _:
             assert_never(parking.reason)

@@ -7,7 +7,7 @@ from ...events.values.amounts import format_amounts
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import room_of
-from ...projections.state.waits import REASON_OF, OwnWait, own_waits
+from ...projections.state.waits import REASON_OF, OwnWait, awaited_text, begin_text, own_waits, unmet_dependencies
 from ...projections.state.workloads import Queue, Shape, Workload
 from ..admission.assess import assess
 from ..admission.backfill import Reservation, Reservations
@@ -60,9 +60,9 @@ def _own(cluster: Cluster, workload: Workload, wait: OwnWait) -> Obstacle:
         case "hold":
             return {"reason": reason, "text": "It is on hold.", "wakes": f"`cohortq release {workload.id}`"}
         case "dependency":
-            before = [each for each in cluster.workloads.values() if each.dependants and workload.id in each.dependants]
-            text = f"It runs after {listed(each.label for each in before)}."
-            return {"reason": reason, "text": text, "wakes": "their success", "workloads": [w.id for w in before]}
+            return dependency_obstacle(cluster, workload)
+        case "begin":
+            return {"reason": reason, "text": begin_text(workload), "wakes": "that time"}
         case "throttle":
             text = f"It runs at most {workload.throttle} tasks at once."
             return {"reason": reason, "text": text, "wakes": "the end of one of its tasks", "workloads": [workload.id]}
@@ -76,6 +76,17 @@ def _own(cluster: Cluster, workload: Workload, wait: OwnWait) -> Obstacle:
             return {**lost, "text": f"It lost {len(grant.lost_bundles())} of its bundles. {lost['text']}"}
         case _:
             assert_never(wait)
+
+
+def dependency_obstacle(cluster: Cluster, workload: Workload, index: int | None = None) -> Obstacle:
+    """The unmet dependencies of a workload, or of one task of it."""
+    unmet = list(unmet_dependencies(workload, index))
+    return {
+        "reason": "dependency",
+        "text": f"It runs after {listed(dict.fromkeys(awaited_text(cluster, each, index) for each in unmet))}.",
+        "wakes": "their success" if all(each.until == "succeeded" for each in unmet) else "that",
+        "workloads": list(dict.fromkeys(each.awaited for each in unmet)),
+    }
 
 
 def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:

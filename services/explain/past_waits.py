@@ -8,6 +8,7 @@ from typing import NotRequired, TypedDict
 from ...events.ids import WorkloadId
 from ...events.log import Event, Reason
 from ...projections.fold import apply
+from ...projections.fold.workloads import tasks_ended_by
 from ...projections.state.cluster import Cluster
 from ...projections.state.waits import wait_reason
 from ...projections.state.workloads import Workload
@@ -53,31 +54,55 @@ def no_waits() -> Waits:
     return {"starts": [], "preemptions": [], "requeues": [], "waiting_s": {}}
 
 
-def waits_of(workload_id: WorkloadId, cluster: Cluster, events: Iterable[Event]) -> Waits:
-    """Account for a workload's waits, by folding the events into `cluster`, which is from before its submission."""
+def waits_of(workload_id: WorkloadId, cluster: Cluster, events: Iterable[Event], index: int | None = None) -> Waits:
+    """Account for the waits of a workload, or of one task, by folding the events into `cluster`.
+
+    That is the state from before the submission.
+    """
     waits = no_waits()
     reason: Reason | None = None
     for _, grouped in groupby(events, itemgetter("pass")):
         logged = list(grouped)
         if reason:
             # A wait after an admission, as for a victim's exit, is added to that admission's.
-            admitted = waits["starts"] and cluster.workloads[workload_id].granted
+            admitted = index is None and waits["starts"] and cluster.workloads[workload_id].granted
             spent = waits["starts"][-1]["waited_s"] if admitted else waits["waiting_s"]
             spent[reason] = round(spent.get(reason, 0) + logged[0]["time"] - cluster.now, 3)
         for event in logged:
             leased = event["type"] == "lease.extended" and workload_id in event["tasks"]
-            if leased or event.get("workload") == workload_id:
-                _note(waits, cluster, workload_id, event, logged)
+            is_ours = leased or event.get("workload") == workload_id
+            if is_ours and (index is None or _is_about_task(cluster, event, workload_id, index)):
+                _note(waits, cluster, workload_id, event, logged, of_task=index is not None)
             apply(cluster, event)
         if "ended" in waits:
             break
-        reason = _reason(cluster.workloads[workload_id]) if workload_id in cluster.workloads else None
+        reason = _reason(cluster.workloads[workload_id], index) if workload_id in cluster.workloads else None
     return waits
 
 
-def _note(waits: Waits, cluster: Cluster, workload_id: WorkloadId, event: Event, logged: list[Event]) -> None:
+def _is_about_task(cluster: Cluster, event: Event, workload_id: WorkloadId, index: int) -> bool:
+    """Whether an event about a workload starts one task of it, sends it back, or fails or cancels it."""
+    match event["type"]:
+        case "workload.admitted" | "grant.reinstated":
+            return event["index"] == index
+        case "lease.extended":
+            return index in event["tasks"][workload_id]
+        case "workload.preempted":
+            return (workload_id, index) in cluster.grants[event["grant"]].tasks
+        case "task.requeued":
+            return index in event["indexes"]
+        case "task.ended":
+            return tasks_ended_by(event).holds(index)
+        case "workload.ended":
+            return bool(cluster.workloads[workload_id].unfinished_among([index]))
+    return False
+
+
+def _note(
+    waits: Waits, cluster: Cluster, workload_id: WorkloadId, event: Event, logged: list[Event], *, of_task: bool
+) -> None:
     seq, time = event["seq"], event["time"]
-    if event["type"] in _STARTS and not cluster.workloads[workload_id].granted:
+    if event["type"] in _STARTS and (of_task or not cluster.workloads[workload_id].granted):
         start: PastStart = {"seq": seq, "time": time, "waited_s": waits["waiting_s"]}
         if 0 <= (offset := event["cause"] - logged[0]["seq"]) < len(logged):
             start["let_in_by"] = logged[offset]
@@ -91,11 +116,15 @@ def _note(waits: Waits, cluster: Cluster, workload_id: WorkloadId, event: Event,
         )
     elif event["type"] == "task.requeued":
         waits["requeues"].append({"seq": seq, "time": time, "reason": event["reason"]})
-    elif event["type"] == "workload.ended":
+    elif event["type"] == "workload.ended" or (of_task and event["type"] == "task.ended"):
         waits["ended"] = event
 
 
-def _reason(workload: Workload) -> Reason | None:
-    """Why it waits. An array that has a task running doesn't count as waiting."""
+def _reason(workload: Workload, index: int | None) -> Reason | None:
+    """Why it waits, or one task of it. An array that has a task running doesn't count as waiting."""
+    if index is not None:
+        if workload.blocked and workload.blocked.holds(index):
+            return "dependency"
+        return wait_reason(workload) if workload.unstarted.holds(index) else None
     grants = (workload.grants or {}).values()
     return wait_reason(workload) if all(each.awaiting_exit or None in each.placements for each in grants) else None

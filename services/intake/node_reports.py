@@ -130,6 +130,8 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
         return [cast("log.TaskStarted", {**report, "indexes": indexes, "node": node.name})]
     if report["type"] == "task.finished":
         finished: log.TaskFinished = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
+        if grant.stopped == "requeued":  # A job that requeues itself may exit before its node has the order to stop it.
+            finished["ending"] = "stopped"
         return [finished]
     workload = report["workload"]
     if grant.ranks is not None:  # A gang can't take one rank back, as the others may run.

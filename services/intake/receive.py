@@ -133,7 +133,8 @@ def _affordable_warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
 def _warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
     """What keeps a workload that was just submitted from ever running."""
     if (workload := pass_.cluster.workloads.get(workload_id)) is None:
-        return f"has failed. {pass_.events[-1].get('reason')}"
+        failed = pass_.cluster.ended[workload_id].outcome == "failed"
+        return f"{'has failed' if failed else 'is cancelled'}. {pass_.events[-1].get('reason')}"
     shape = workload.shape
     if reason := affinity_failure(pass_.cluster, shape):
         return f"will fail{'' if workload.turn else ' unless this changes before its turn'}. {reason}"

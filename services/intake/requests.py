@@ -11,7 +11,8 @@ from . import quota_changes
 from .cordons import cordon_fact, uncordon_fact
 from .node_reports import known_node
 from .submission import EACH_HINT, known_job, submission_fact
-from .updates import check_owner, update_fact
+from .task_requests import cancellation_fact, requeue_fact, signal_fact
+from .updates import update_fact
 
 
 def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Fact]:
@@ -34,7 +35,7 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
     cluster = pass_.cluster
     match request:
         case requests.Submit():
-            fact = submission_fact(cluster, request)
+            fact = submission_fact(cluster, pass_.now, request)
             receipt["workload"] = fact["workload"]
             if request.each and any("{}" in word and word != "{}" for word in request.command or ()):
                 receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
@@ -42,13 +43,17 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
                 pass_.environments[fact["workload"]] = request.env
             return fact
         case requests.Cancel():
-            pass_.intake_work += _work_of_finding_tasks(cluster, request.workload, by_index=bool(request.indexes))
-            return _cancelled(cluster, request, receipt)
+            return cancellation_fact(pass_, request, receipt)
+        case requests.Requeue():
+            return requeue_fact(pass_, request, receipt)
+        case requests.SendSignal():
+            return signal_fact(pass_, request, receipt)
         case requests.Update():
             return update_fact(cluster, pass_.now, _unfinished(cluster, request.workload, receipt), request, receipt)
         case requests.FinishExternal():
-            pass_.intake_work += _work_of_finding_tasks(cluster, request.workload, by_index=False)
-            return _finished(cluster, request, receipt)
+            workload = _unfinished(cluster, request.workload, receipt)
+            pass_.intake_work += len(workload.grants or ()) // 8
+            return _finished(workload, request)
         case requests.ApplyQuotas():
             pass_.intake_work += _work_of_checking_quotas(cluster)
             return _applied(cluster, request, receipt)
@@ -77,14 +82,6 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
     raise TypeError(f"There is no case for {type(request).__name__}.")
 
 
-def _work_of_finding_tasks(cluster: Cluster, job: str, by_index: bool) -> int:
-    """What it costs to look through a job's tasks, which the size of a request doesn't show."""
-    workload_id = cluster.resolve(job)
-    if workload_id is None or (workload := cluster.workloads.get(workload_id)) is None:
-        return 0
-    return workload.granted + len(workload.unstarted) // 8 if by_index else len(workload.grants or ()) // 8
-
-
 def _work_of_checking_quotas(cluster: Cluster) -> int:
     return len(cluster.quotas.queues) + 10 * len(cluster.quotas.cohorts)
 
@@ -96,28 +93,7 @@ def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:
     return cluster.workloads[workload_id]
 
 
-def _cancelled(cluster: Cluster, request: requests.Cancel, receipt: Receipt) -> log.Fact | None:
-    """Check a cancellation. The job may just have ended, which no producer can rule out, so that is no error."""
-    workload_id = receipt["workload"] = known_job(cluster, request.workload)
-    if (workload := cluster.workloads.get(workload_id)) is None:
-        receipt["notices"] = [f"Job {request.workload} had already ended: {cluster.ended[workload_id].outcome}."]
-        return None
-    check_owner(workload, request.user, request.force, "cancel it")
-    fact: log.WorkloadCancelled = {"type": "workload.cancelled", "workload": workload_id}
-    if request.user:
-        fact["user"] = request.user
-    if request.only_unstarted and request.indexes is None:
-        raise Refused("only_unstarted chooses among tasks. Name them with `indexes`.")
-    if request.indexes is not None:
-        among = workload.never_started_among if request.only_unstarted else workload.unfinished_among
-        fact["indexes"] = sorted(among({*request.indexes}))
-        if not fact["indexes"]:
-            return None
-    return fact
-
-
-def _finished(cluster: Cluster, request: requests.FinishExternal, receipt: Receipt) -> log.Fact:
-    workload = _unfinished(cluster, request.workload, receipt)
+def _finished(workload: Workload, request: requests.FinishExternal) -> log.Fact:
     if workload.shape.kind != "external":
         raise Refused(f"{workload.label} is not external, so only its node can say that it finished.")
     running = (

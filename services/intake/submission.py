@@ -9,19 +9,21 @@ from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.requests import Submit
 from ...events.signals import parse_signal
 from ...events.values.amounts import MILLI, Amounts, format_amounts, kinds_of
-from ...events.values.arrays import count_tasks, parse_array
+from ...events.values.arrays import check_index, count_tasks, find_task, job_part, not_for_one_task, parse_array
 from ...events.values.durations import format_duration
 from ...events.workload_specs import DEFAULT_RESTARTS, Kind, Program, WarningSignal
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Workload
+from .dependencies import add_waits
 
 # A line is never put inside an argument, which may be a script that would run it as code.
 EACH_HINT = """To use a line inside an argument, write sh -c '… --lr="$1"' sh {}"""
 
 _FLAGGED: tuple[Kind, ...] = ("group", "external", "actor", "rq")
+_WAITS = frozenset({*(field for field in Submit.model_fields if field.startswith("after")), "singleton", "begin"})
 
 
-def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
+def submission_fact(cluster: Cluster, now: float, request: Submit) -> log.WorkloadSubmitted:
     """The event that logs a submission, or else a refusal. Fields that have their default are left out."""
     kind = _kind(request)
     bundles = _bundles(request, kind)
@@ -66,8 +68,8 @@ def submission_fact(cluster: Cluster, request: Submit) -> log.WorkloadSubmitted:
         if group or kind == "external":
             raise Refused(f"lost_after: {'its group decides that' if group else 'external work has no node'}.")
         fact["lost_after_s"] = request.lost_after
-    if request.after:
-        fact["after"] = list(dict.fromkeys(known_job(cluster, job) for job in request.after))
+    if not _WAITS.isdisjoint(request.model_fields_set):
+        add_waits(cluster, now, fact, request, lambda job: known_task(cluster, job))
     if request.held:
         fact["held"] = True
     if request.client:
@@ -99,9 +101,20 @@ def _add_placement(fact: log.WorkloadSubmitted, request: Submit, group: Workload
 
 def known_job(cluster: Cluster, job: str) -> WorkloadId:
     if (workload_id := cluster.resolve(job)) is None:
+        if (task := find_task(job, cluster.resolve)) and cluster.array_of(task[0]):
+            raise not_for_one_task(job)
         recent = (name for name, _ in zip(reversed(cluster.names), range(200), strict=False))
         raise Refused(f"There is no job {job}.") if job.isdecimal() else unknown("job", job, recent)
     return workload_id
+
+
+def known_task(cluster: Cluster, job: str) -> tuple[WorkloadId, int | None]:
+    """The id of a job, and if `job` names one task of it, that task's index."""
+    if cluster.resolve(job) is None and (task := find_task(job, cluster.resolve)):
+        array = cluster.array_of(task[0])
+        check_index(job_part(job), array.spans if array else None, task[1])
+        return task
+    return known_job(cluster, job), None
 
 
 def known_priority(cluster: Cluster, priority: int | str) -> int | str:

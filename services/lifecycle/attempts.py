@@ -9,9 +9,11 @@ from ...events import log
 from ...events.ids import WorkloadId
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
+from ...projections.state.task_sets import TaskSet
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider, Pass
-from .endings import EVICTIONS, end_if_done, end_tasks, requeue_evicted, requeue_tasks, stop
+from .dependencies import stranded_by
+from .endings import EVICTIONS, end_if_done, end_stranded, end_tasks, requeue_evicted, requeue_tasks, stop
 
 _Budget = Literal["retry", "restart", "nothing"]
 # What another attempt spends, by how the last one ended.
@@ -51,6 +53,8 @@ def _finish(cluster: Cluster, event: log.TaskFinished, record: Callable[[log.Tas
         return
     last = grant.failure or event
     if log.is_success(last) or grant.stopped == "finished":
+        if workload.dependants:
+            end_stranded(decider, stranded_by(cluster, workload, "succeeded", TaskSet.of(indexes)))
         end_if_done(decider, workload)
     elif grant.stopped in EVICTIONS and (last.get("ending") == "stopped" or grant.shape.two_phase):
         requeue_evicted(decider, workload, indexes, EVICTIONS[grant.stopped])

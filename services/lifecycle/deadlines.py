@@ -30,7 +30,7 @@ def on_deadline_reached(pass_: Pass, fact: log.DeadlineReached) -> None:
 
 
 def _on_grant_deadline(decider: Decider, grant: Grant, purpose: DeadlinePurpose) -> None:
-    assert purpose != "maintenance" and purpose != "last_start"
+    assert purpose != "maintenance" and purpose != "last_start" and purpose != "begin"
     if grant.stopped and purpose != "patience":
         return
     match purpose:

@@ -10,8 +10,10 @@ from ...events import log
 from ...events.ids import WorkloadId
 from ...projections.state.cluster import Cluster, PendingEnding
 from ...projections.state.nodes import Node
+from ...projections.state.task_sets import TaskSet
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider, Pass
+from .dependencies import Stranded, stranded_by
 from .launch import by_node
 
 # The stops after which work runs again at no cost to it, and what its owner is told.
@@ -19,7 +21,9 @@ EVICTIONS: dict[log.StopReason | None, str] = {
     "preempted": "It was preempted.",
     "drained": "Its node or queue was drained.",
     "returned": "Its group gave up its bundle.",
+    "requeued": "It was requeued on request.",
 }
+_INDEXES_LISTED = 1000  # When more tasks than this fail on a dependency at once, their event has spans.
 
 
 def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | None = None, rule: str = "") -> None:
@@ -56,7 +60,7 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
 
 def order_stops(pass_: Pass, grant: Grant, node: Node) -> None:
     """Order a node to stop a grant if that was stopped, or else those of its tasks that were cancelled."""
-    if grant.stopped in EVICTIONS:
+    if grant.stopped in EVICTIONS and grant.stopped != "requeued":  # A job may ask for that when it is warned.
         pass_.order(node, {"order": "stop", "grant": grant.id, "warn": True})
     elif grant.stopped:
         pass_.order(node, {"order": "stop", "grant": grant.id})
@@ -114,8 +118,11 @@ def return_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: s
 
 
 def requeue_evicted(decider: Decider, workload: Workload, indexes: list[int], reason: str) -> None:
-    """Have tasks that were preempted or drained wait again, at no cost. With `restarts` at 0 they fail instead."""
-    if workload.restarts:
+    """Have tasks that were preempted or drained wait again, at no cost. With `restarts` at 0 they fail instead.
+
+    A requeue that was asked for goes through even then.
+    """
+    if workload.restarts or reason == EVICTIONS["requeued"]:
         requeue_tasks(decider, workload, indexes, reason, attempted=True)
     else:
         end_tasks(decider, workload, indexes, "failed", None, f"{reason} With restarts at 0, it never starts twice.")
@@ -147,23 +154,40 @@ def requeue_tasks(
 def end_tasks(
     decider: Decider, workload: Workload, indexes: list[int], outcome: log.Outcome, exit_code: int | None, reason: str
 ) -> None:
-    """Fail or cancel tasks for good, and end their workload if they were its last."""
+    """Fail or cancel tasks for good, and what waits for them. End their workload if they were its last."""
+    end_stranded(decider, _end_some(decider, workload, TaskSet.of(indexes), outcome, exit_code, reason, indexes))
+
+
+def _end_some(
+    decider: Decider,
+    workload: Workload,
+    tasks: TaskSet,
+    outcome: log.Outcome,
+    exit_code: int | None,
+    reason: str,
+    indexes: list[int],
+) -> list[Stranded]:
+    """End tasks, and return what that strands. With no `indexes`, they are logged as spans."""
+    event: log.TaskEnded = {
+        "type": "task.ended",
+        "workload": workload.id,
+        "indexes": indexes,
+        "outcome": outcome,
+        "exit_code": exit_code,
+        "reason": reason,
+    }
+    if not indexes:
+        event["spans"] = tasks.spans()
     decider.pass_.triggers.leaving_line(workload, decider.cause)
-    decider.decide(
-        {
-            "type": "task.ended",
-            "workload": workload.id,
-            "indexes": indexes,
-            "outcome": outcome,
-            "exit_code": exit_code,
-            "reason": reason,
-        }
-    )
-    decider.cluster.meter.work += len(indexes) // 2 + len(workload.unstarted) // 8
+    decider.decide(event)
+    decider.cluster.meter.work += len(indexes or tasks) // 2 + len(workload.unstarted) // 8
     decider.pass_.has_moved_work = True
     if outcome == "cancelled":
         _stop_void_tasks(decider, workload, indexes)
-    end_if_done(decider, workload)
+    stranded = list(stranded_by(decider.cluster, workload, outcome, tasks))
+    if workload.failure and not workload.unfinished:
+        stranded += _end_whole(decider, workload, *workload.failure)
+    return stranded
 
 
 def end_if_done(decider: Decider, workload: Workload) -> None:
@@ -174,43 +198,43 @@ def end_if_done(decider: Decider, workload: Workload) -> None:
 def end_workload(
     decider: Decider, workload: Workload, outcome: log.Outcome, exit_code: int | None, reason: str
 ) -> None:
-    """End a workload. The work in a group ends before it, and unless it succeeded, its dependants fail after it.
+    """End a workload. The work in a group ends before it, and what waited for another outcome ends after it."""
+    if stranded := _end_whole(decider, workload, outcome, exit_code, reason):
+        end_stranded(decider, stranded)
 
-    What the pass has no budget left for is postponed, and the next passes end that before they do anything else.
+
+def _end_whole(
+    decider: Decider, workload: Workload, outcome: log.Outcome, exit_code: int | None, reason: str
+) -> list[Stranded]:
+    """End a workload, and return what that strands. A group whose work the pass couldn't end yet is postponed."""
+    if workload.members:
+        end_workloads(decider, workload.members, "failed", f"Its group {workload.label} was removed.")
+    if workload.members:
+        decider.pass_.pending_endings.setdefault(workload.id, PendingEnding(outcome, reason, decider.cause))
+    elif workload.id in decider.cluster.workloads:
+        _end_one(decider, workload, outcome, exit_code, reason)
+        if workload.dependants:
+            return list(stranded_by(decider.cluster, workload, outcome, None))
+    return []
+
+
+def end_stranded(decider: Decider, stranded: Iterable[Stranded]) -> None:
+    """End work whose dependencies can't be met, and in turn what waits for that.
+
+    Whole workloads that the pass has no budget left for are postponed. The next passes end those before all else.
     """
-    pass_, workloads = decider.pass_, decider.cluster.workloads
-    failing: deque[tuple[WorkloadId, PendingEnding]] = deque()
-    while True:
-        if workload.members:
-            end_workloads(decider, workload.members, "failed", f"Its group {workload.label} was removed.")
-        if workload.members:
-            pass_.pending_endings.setdefault(workload.id, PendingEnding(outcome, reason, decider.cause))
-        elif workload.id in workloads:
-            _end_one(decider, workload, outcome, exit_code, reason)
-            if workload.dependants:
-                failing += _release_dependants(decider, workload, outcome)
-        while failing and failing[0][0] not in workloads:
-            failing.popleft()
-        if not failing:
-            return
-        if pass_.has_spent():
-            _postpone(pass_, failing)
-            return
-        workload_id, (outcome, reason, _) = failing.popleft()
-        workload, exit_code = workloads[workload_id], None
-
-
-def _release_dependants(
-    decider: Decider, ended: Workload, outcome: log.Outcome
-) -> Iterable[tuple[WorkloadId, PendingEnding]]:
-    """Wake the dependants of a workload that succeeded. Those of any other are returned, as they must fail."""
-    cluster, dependants = decider.cluster, ended.dependants or {}
-    cluster.meter.work += len(dependants) // 4
-    if outcome != "succeeded":
-        return zip(dependants, repeat(PendingEnding("failed", dependency_failure(ended.label, outcome), decider.cause)))
-    for dependant in filter(None, map(cluster.workloads.get, dependants)):
-        decider.wake(dependant.shape)
-    return ()
+    pass_, queue = decider.pass_, deque(stranded)
+    while queue:
+        workload_id, tasks, outcome, reason = queue.popleft()
+        if (workload := decider.cluster.workloads.get(workload_id)) is None:
+            continue
+        if tasks is None and pass_.has_spent():
+            _postpone(pass_, [(workload_id, PendingEnding(outcome, reason, decider.cause))])
+        elif tasks is None:
+            queue += _end_whole(decider, workload, outcome, None, reason)
+        elif workload.blocked and (tasks := workload.blocked.within(tasks)):  # Another dependency may have ended some.
+            indexes = list(tasks.indexes()) if tasks.size <= _INDEXES_LISTED else []
+            queue += _end_some(decider, workload, tasks, outcome, None, reason, indexes)
 
 
 def end_workloads(decider: Decider, workload_ids: Iterable[WorkloadId], outcome: log.Outcome, reason: str) -> None:
@@ -258,10 +282,6 @@ def postponed_endings(pass_: Pass) -> list[log.PostponedEndings]:
         }
         for ending, alike in groupby(new, itemgetter(1))
     ]
-
-
-def dependency_failure(label: str, outcome: log.Outcome) -> str:
-    return f"It was to run after {label}, which {'failed' if outcome == 'failed' else 'was cancelled'}."
 
 
 def _end_one(decider: Decider, workload: Workload, outcome: log.Outcome, exit_code: int | None, reason: str) -> None:

@@ -7,10 +7,12 @@ from ..passes.current import Pass
 from . import nodes, quotas, silence, welcome
 from .attempts import on_task_finished, wake_after_release
 from .deadlines import on_deadline_reached
-from .endings import dependency_failure, end_tasks, end_workload, end_workloads
+from .dependencies import stranded_from_the_start
+from .endings import end_stranded, end_tasks, end_workload, end_workloads
 from .groups import give_up_bundles
 from .launch import commit
 from .maintenance import on_windows_changed
+from .running import on_requeued, on_signalled
 from .time_limits import on_limit_changed
 
 
@@ -27,6 +29,10 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             _on_updated(pass_, fact)
         case "workload.cancelled":
             _on_cancelled(pass_, fact)
+        case "workload.requeued":
+            on_requeued(pass_, fact)
+        case "workload.signalled":
+            on_signalled(pass_, fact)
         case "client.left":
             _on_client_left(pass_, fact)
         case "lease.returned":
@@ -66,11 +72,8 @@ def _on_submitted(pass_: Pass, fact: log.WorkloadSubmitted) -> None:
     workload = cluster.workloads[fact["workload"]]
     cluster.meter.work += 10 + len(fact["bundles"])
     pass_.triggers.expire_shields(workload.shape.queue, decider.cause)
-    for workload_id in fact.get("after", ()):
-        if (ended := cluster.ended.get(workload_id)) and ended.outcome != "succeeded":
-            reason = dependency_failure(ended.name or f"job {workload_id}", ended.outcome)
-            end_workload(decider, workload, "failed", None, reason)
-            return
+    if workload.unmet:
+        end_stranded(decider, stranded_from_the_start(cluster, workload))
     if workload.turn and workload.shape.waiting.first() is workload:  # Behind another of its shape, it needs no try.
         decider.wake(workload.shape)
 

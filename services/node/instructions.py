@@ -103,6 +103,15 @@ class StopProcess(NamedTuple):
     warn: bool = False
 
 
+class SignalProcess(NamedTuple):
+    """Send a signal to the running task's main process, or to all of its processes."""
+
+    launch: Launch
+    task: Task
+    signal: str
+    all_processes: bool
+
+
 class LimitTime(NamedTuple):
     """End the running task once it has run this long since its start. This replaces any earlier limit.
 
@@ -163,6 +172,7 @@ Instruction = (
     RunTasks
     | Recall
     | StopProcess
+    | SignalProcess
     | LimitTime
     | Release
     | Alarm

@@ -12,7 +12,7 @@ from typing import Literal
 from ...events import reports
 from ...events.ids import GrantId, TaskId
 from ...events.log import Ending
-from ...events.orders import NODE_PROTOCOL, LimitOrder, Order, PrepareOrder, StartOrder, StopOrder
+from ...events.orders import NODE_PROTOCOL, LimitOrder, Order, PrepareOrder, SignalOrder, StartOrder, StopOrder
 from . import instructions as do
 from .instructions import CommandRecord, Launch, StopRequest, Task
 from .report_queue import ReportQueue
@@ -106,6 +106,8 @@ class Machine:
                 self._stop(order)
             case "limit":
                 self._change_time_limit(order)
+            case "signal":
+                self._signal(order)
             case "prepare":
                 self._prepare(order)
             case "commit" | "return":
@@ -173,6 +175,11 @@ class Machine:
             launch.changed_time_s[order["workload"]] = order["time_s"]
             if launch.running and launch.running.workload == order["workload"]:
                 self.instructions.append(do.LimitTime(launch, launch.running, order["time_s"]))
+
+    def _signal(self, order: SignalOrder) -> None:
+        for launch in self._grants.get(order["grant"], ()):
+            if (task := launch.running) and task.workload == order["workload"] and task.number in order["indexes"]:
+                self.instructions.append(do.SignalProcess(launch, task, order["signal"], order["all_processes"]))
 
     def _stop(self, order: StopOrder) -> None:
         indexes = set(order.get("indexes", ()))

@@ -163,6 +163,10 @@ class Pass:
         cluster.meter.work += _WORK_OF_EVENT
         apply(cluster, logged)
         self.events.append(logged)
+        for unblocked in cluster.unblocked:
+            cluster.meter.work += 1
+            if unblocked.turn:
+                self.agenda.wake(unblocked.shape, cause or cluster.seq)
 
 
 class Decider:

@@ -79,7 +79,8 @@ def _tasks(cluster: Cluster) -> Iterator[str]:
     running = Counter(workload_id for workload_id, _ in granted)
     for workload in cluster.workloads.values():
         is_over = not workload.unfinished and workload.id not in cluster.pending_endings
-        if is_over or workload.unfinished != sum(map(len, workload.unstarted)) + running[workload.id]:
+        waiting = sum(map(len, [*workload.unstarted, *(workload.blocked or ())]))
+        if is_over or workload.unfinished != waiting + running[workload.id]:
             yield f"Job {workload.id} counts {workload.unfinished} unfinished tasks, which isn't what waits and runs."
         if workload.startable and workload.shape.parking is None and not cluster.paused:
             yield f"Job {workload.id} waits, but is not parked."

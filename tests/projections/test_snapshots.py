@@ -36,7 +36,7 @@ REBUILT = {
     "Queue": "preempts weight parent height flavors_of quota kept ceiling inactive group_of line infeasible reserver",
     "Shape": "kind bundles request references waiting waiting_tasks running queue_position "
     "bundle_kinds slot on_nodes two_phase",
-    "Workload": "submitted waiting_tasks unfinished granted members",
+    "Workload": "submitted waiting_tasks unfinished granted members blockers dependants",
     "Grant": "charge",
     "BundlePlacement": "bundle",
     "KeyedHeap": "members _heap",

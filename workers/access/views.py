@@ -17,9 +17,11 @@ from ...events.transport.connection import LONGEST_BLOCK_S, Link
 from ...events.transport.keys import Keys
 from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
+from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
 from ...projections.views.loans import with_loans
 from ...projections.views.records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, WorkloadRecord, WorkloadState
 from ...projections.views.selection import has_labels
+from ...projections.views.tasks import task_record
 from .presence import START_UP_S, is_present
 
 T = TypeVar("T")
@@ -112,11 +114,23 @@ class Views:
         self.catch_up()
         if record := self.find(job):
             return record
+        if (task := find_task(job, self.find)) and "tasks" in task[0]:
+            raise not_for_one_task(job)
         names = (name.decode() for name, _ in islice(self._redis.hscan_iter(self.keys.names, count=1000), 2000))
         hint = (
             " Only `cohortq events` knows of jobs that ended long ago." if job.isdecimal() else suggestion(job, names)
         )
         raise Refused(f"There is no job {job!r}.{hint}")
+
+    def job_or_task(self, job: str) -> WorkloadRecord:
+        """As `workload`, but `job` may also name one task of an array. That task's record has an `index`."""
+        self.catch_up()
+        if record := self.find(job):
+            return record
+        if task := find_task(job, self.find):
+            check_index(job_part(job), task[0]["submission"].get("array"), task[1])
+            return task_record(*task)
+        return self.workload(job)
 
     def submission(self, record: WorkloadRecord) -> WorkloadSubmitted:
         """The event that submitted a workload, with its `each`."""

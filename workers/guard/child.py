@@ -115,6 +115,15 @@ class Child:
         self._was_warned = True
         if self._terms and self._terms.get("warn_srun"):
             return signal_named("srun", number)
-        with suppress(PermissionError):
-            os.kill(self._pid, number)
+        return self.send_signal(self._warning[0])
+
+    def send_signal(self, name: str, *, all_processes: bool = False) -> bool:
+        """Signal the main process, or the whole tree. Returns False if this system has no such signal."""
+        if not (number := getattr(signal, f"SIG{name}", None)):
+            return False
+        if all_processes:
+            signal_tree(self._pid, number)
+        elif self._exit["code"] is None:  # Once it is reaped, its id may be another process's.
+            with suppress(PermissionError):
+                os.kill(self._pid, number)
         return True

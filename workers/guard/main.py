@@ -176,6 +176,8 @@ class Guard:
         match receive_message(worker)[0]:
             case {"say": "stop", "grace_s": grace_s, "warn": warn}:
                 child.stop("stopped", grace_s, warn=warn)
+            case {"say": "signal", "name": name, "all_processes": all_processes}:
+                child.send_signal(name, all_processes=all_processes)
             case {"say": "limit", "time_s": time_s}:
                 child.limit_time(time_s)
             case {"say": "adopt", "protocol": protocol} if protocol == GUARD_PROTOCOL:

@@ -69,6 +69,14 @@ class StopMessage(TypedDict):
     warn: bool  # Send the child's warning signal, if it has one, in the place of SIGTERM.
 
 
+class SignalMessage(TypedDict):
+    """Send a signal to the child, or to its whole tree."""
+
+    say: Literal["signal"]
+    name: str  # Such as "USR1".
+    all_processes: bool
+
+
 class LimitMessage(TypedDict):
     """Change the child's time limit, which still counts from its start."""
 

@@ -293,6 +293,9 @@ class Incarnation:
                 self._runners[launch.order["kind"]].recall(self.slots[launch])
             case do.StopProcess(launch, grace_s, warn) if launch.tasks and (process := self.slots[launch].process):
                 process.stop(grace_s, warn=warn)
+            case do.SignalProcess(launch, task, name, all_processes) if launch.running is task:
+                if process := self.slots[launch].process:
+                    process.send_signal(name, all_processes=all_processes)
             case do.LimitTime(launch, task, time_s) if launch.running is task:
                 self._limit_time(launch, task, time_s)
             case do.Release(launch):

@@ -23,6 +23,7 @@ _WAITED_FOR = {
     "order": "behind other work",
     "group": "for its group",
     "dependency": "for jobs that it runs after",
+    "begin": "for its time to begin",
     "held": "on hold",
 }
 _PAST_SHOWN = 10
@@ -48,12 +49,13 @@ def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> No
     if as_json:
         say_json(answer)
         return
-    label = job_label(answer["id"], answer["name"])
+    label = job_label(answer["id"], answer["name"], answer["index"])
     moment = f", at {format_time(answer['time'])} (after event {answer['seq']})" if at and answer["time"] else ""
     say("\n".join([f"{label}{moment}:", *_present(answer), *_past(answer)]))
     if not answer["obstacles"] and (seq := _end_of_longest_wait(answer)):
         source = ["--from", file] if file else []
-        say(f"  To see who held it up: {shlex.join(['cohortq', 'why', answer['id'], '--at', str(seq), *source])}")
+        named = answer["id"] if answer["index"] is None else f"{answer['id']}[{answer['index']}]"
+        say(f"  To see who held it up: {shlex.join(['cohortq', 'why', named, '--at', str(seq), *source])}")
 
 
 def _present(answer: Why) -> Iterator[str]:
@@ -90,7 +92,9 @@ def _end_of_longest_wait(answer: Why) -> int | None:
     """The `seq` of the last event before the job's longest wait ended, at which `why` shows what held it up."""
     waits = [(start["waited_s"], start.get("let_in_by")) for start in answer["starts"]]
     waits.append((answer["waiting_s"], answer.get("ended")))
-    ends = [(sum(waited.values()), end["pass"] - 1) for waited, end in waits if end and waited.keys() - {"held"}]
+    ends = [
+        (sum(waited.values()), end["pass"] - 1) for waited, end in waits if end and waited.keys() - {"held", "begin"}
+    ]
     return max(max(ends)[1], int(answer["id"])) if ends else None
 
 

@@ -67,8 +67,9 @@ def inert(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def job_label(workload_id: str, name: str | None) -> str:
-    return f"{name} (job {workload_id})" if name else f"Job {workload_id}"
+def job_label(workload_id: str, name: str | None, index: int | None = None) -> str:
+    task = "" if index is None else f"[{index}]"
+    return f"{name}{task} (job {workload_id})" if name else f"Job {workload_id}{task}"
 
 
 def say(text: str) -> None:

@@ -15,7 +15,7 @@ from ...simulation import Run
 from ..verify import unstamped
 
 # How the types begin of the facts that the rerun plays again.
-_ARRIVALS = ("workload.submitted", "workload.updated", "quotas.", "node.")
+_ARRIVALS = ("workload.submitted", "workload.updated", "workload.requeued", "quotas.", "node.")
 _INTERRUPTIONS = ("stopped", "lost", "node_fault")
 
 

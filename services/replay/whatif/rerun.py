@@ -139,7 +139,7 @@ class Rerun:
                 return [join_of(node)] if node else []
             case "workload.submitted":
                 return self._submission(fact)
-            case "workload.updated" | "workload.cancelled":
+            case "workload.updated" | "workload.cancelled" | "workload.requeued":
                 if (workload := self._workload_for(fact["workload"])) is None:
                     return []
                 if fact["type"] == "workload.cancelled":
@@ -167,6 +167,9 @@ class Rerun:
             fact["group"] = group.id
         if "after" in fact:
             fact["after"] = [ids[each] for each in fact["after"] if each in ids]
+        if "dependencies" in fact:
+            known = (each for each in fact["dependencies"] if each["workload"] in ids)
+            fact["dependencies"] = [{**each, "workload": ids[each["workload"]]} for each in known]
         ids[recorded["workload"]], self._recorded_ids[workload_id] = workload_id, recorded["workload"]
         yield fact
 
@@ -235,7 +238,7 @@ def _back_in_service(node: Node, recorded: log.NodeJoined | log.NodeReachable) -
 
 
 def _unfinished(workload: Workload) -> Iterator[int]:
-    return chain(workload.granted_indexes(), workload.unstarted.in_order())
+    return chain(workload.granted_indexes(), workload.unstarted.in_order(), *(workload.blocked or ()))
 
 
 def _cancellation(workload: Workload, indexes: set[int]) -> Iterator[Fact]:

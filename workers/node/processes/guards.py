@@ -15,7 +15,7 @@ import psutil
 from ....services.node.instructions import CommandRecord
 from ... import guard as guard_package
 from ...guard.journal import append_line, open_journal
-from ...guard.messages import AdoptMessage, LimitMessage, StopMessage, send_json
+from ...guard.messages import AdoptMessage, LimitMessage, SignalMessage, StopMessage, send_json
 from ...guard.process_tree import descendants
 from .exits import Exit
 from .guard_folder import GuardFolder
@@ -69,7 +69,7 @@ class GuardHandle:
         started.process = process
         return started
 
-    def say(self, message: StopMessage | LimitMessage | AdoptMessage) -> None:
+    def say(self, message: StopMessage | SignalMessage | LimitMessage | AdoptMessage) -> None:
         if self.connection:
             with suppress(ConnectionError):  # Its death shows when its socket is read.
                 send_json(self.connection, orjson.dumps(message))
@@ -126,6 +126,10 @@ class GuardedProcess:
         self.stopping = True
         if self.guard:
             self.guard.say({"say": "stop", "grace_s": grace_s, "warn": warn})
+
+    def send_signal(self, name: str, *, all_processes: bool) -> None:
+        if self.guard:
+            self.guard.say({"say": "signal", "name": name, "all_processes": all_processes})
 
     def limit_time(self, time_s: float) -> None:
         if self.guard and time_s != self.time_s:

@@ -31,6 +31,9 @@ class Process(Protocol):
         With `warn`, a command that has a warning signal gets that in the place of SIGTERM.
         """
 
+    def send_signal(self, name: str, *, all_processes: bool) -> None:
+        """Send a signal, such as "USR1", to it or to its whole tree. It does nothing to an ended process."""
+
     def limit_time(self, time_s: float) -> None:
         """Change a command's time limit, which counts from its start."""
 

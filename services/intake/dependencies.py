@@ -1,0 +1,98 @@
+"""Checking what a submission is to wait for, and writing it as the log holds it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ...events import limits, log
+from ...events.errors import Refused
+from ...events.ids import WorkloadId
+from ...events.moments import parse_time_ahead
+from ...events.requests import Submit
+from ...events.values.arrays import check_index
+from ...projections.state.cluster import Cluster
+from ...projections.state.task_sets import TaskSet
+
+FindTask = Callable[[str], tuple[WorkloadId, int | None]]  # From a JOB to its id, and its index if it is one task.
+
+
+def add_waits(cluster: Cluster, now: float, fact: log.WorkloadSubmitted, request: Submit, find: FindTask) -> None:
+    """Add a submission's dependencies, and its time to begin."""
+    after: dict[WorkloadId, None] = {}
+    others: list[log.LoggedDependency] = []
+    for dependency in _dependencies(cluster, fact, request, find):
+        if dependency == {"workload": dependency["workload"], "until": "succeeded"}:
+            after[dependency["workload"]] = None
+        else:
+            others.append(dependency)
+    if after:
+        fact["after"] = list(after)
+    if others:
+        fact["dependencies"] = others
+    if request.begin is not None:
+        with _about("begin"):
+            fact["begin_at"] = parse_time_ahead(request.begin, now)
+
+
+@contextmanager
+def _about(field: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"{field}: {error}") from None
+
+
+def _dependencies(
+    cluster: Cluster, fact: log.WorkloadSubmitted, request: Submit, find: FindTask
+) -> Iterator[log.LoggedDependency]:
+    by_condition: dict[log.Condition, list[str] | None] = {
+        "succeeded": request.after,
+        "ended": request.after_any,
+        "failed": request.after_failure,
+        "started": request.after_start,
+    }
+    for until, jobs in by_condition.items():
+        yield from (_on(*find(job), until) for job in dict.fromkeys(jobs or ()))
+    for job in dict.fromkeys(request.after_each or ()):
+        with _about("after_each"):
+            yield _on_each(cluster, fact, job, *find(job))
+    tasks = TaskSet.of_spans(fact.get("array", ())) if request.after_by_index else TaskSet()
+    for index, jobs in (request.after_by_index or {}).items():
+        with _about("after_by_index"):
+            if not tasks.holds(index):
+                check_index("this job", fact.get("array"), index)
+            for job in dict.fromkeys(jobs):
+                yield _on(*find(job), "succeeded") | {"for_index": index}
+    if request.singleton:
+        with _about("singleton"):
+            yield from (_on(namesake, None, "ended") for namesake in _namesakes(cluster, fact))
+
+
+def _on(workload_id: WorkloadId, index: int | None, until: log.Condition) -> log.LoggedDependency:
+    dependency: log.LoggedDependency = {"workload": workload_id, "until": until}
+    return dependency if index is None else {**dependency, "index": index}
+
+
+def _on_each(
+    cluster: Cluster, fact: log.WorkloadSubmitted, job: str, workload_id: WorkloadId, index: int | None
+) -> log.LoggedDependency:
+    if index is not None or (array := cluster.array_of(workload_id)) is None:
+        raise Refused(f"{job} is not an array. To run after it, use --after.")
+    if "array" not in fact:
+        raise Refused(f"only an array can follow {job} task by task. Give it --array, or use --after.")
+    if (missing := TaskSet.of_spans(fact["array"]).first_missing_from(TaskSet.of_spans(array.spans))) is not None:
+        raise Refused(f"{job} has no task {missing} for this job's task {missing} to run after.")
+    return {"workload": workload_id, "until": "succeeded", "each": True}
+
+
+def _namesakes(cluster: Cluster, fact: log.WorkloadSubmitted) -> list[WorkloadId]:
+    """The unfinished jobs that have a submission's name and user."""
+    if "name" not in fact:
+        raise Refused("it waits for jobs of the same name, so give it a --name.")
+    name, user = fact["name"], fact.get("user")
+    found = [each.id for each in cluster.workloads.values() if each.name == name and each.user == user]
+    if len(found) > limits.NAMESAKES_OF_SINGLETON:
+        raise Refused(
+            f"{len(found):,} jobs named {name!r} are unfinished, and the limit is {limits.NAMESAKES_OF_SINGLETON:,}. "
+            "Use --after-any with the last of them."
+        )
+    return found
