@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 MESSAGE_BYTES = 64 << 20
+INBOX_BYTES = 256 << 20  # Of one user's inbox on a shared cluster. While it holds more, Redis lets nothing be added.
 EVENTS_IN_MESSAGE = 10_000
 MESSAGE_WEIGHT = 1_100_000  # See `weight_of`. It leaves room for a million lines of `each`.
 NESTING = 64

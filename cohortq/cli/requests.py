@@ -7,7 +7,6 @@ from ..events.errors import Refused
 from ..events.orders import Receipt
 from ..events.transport.connection import Link
 from ..events.transport.streams import Sender
-from ..workers.access.submitter import user_name
 from .render.terminal import notice
 
 RawEvent = dict[str, Any]
@@ -15,9 +14,9 @@ RawEvent = dict[str, Any]
 _REQUESTS_IN_MESSAGE = 500  # Few enough that the scheduler's pass stays short.
 
 
-def signed(requests: Sequence[RawEvent]) -> list[RawEvent]:
+def signed(link: Link, requests: Sequence[RawEvent]) -> list[RawEvent]:
     """The requests with `user` set to this user, unless they name one."""
-    signature = {"user": user_name()}
+    signature = {"user": link.user}
     return [signature | request for request in requests]
 
 
@@ -25,7 +24,7 @@ def ask(link: Link, requests: Sequence[RawEvent]) -> Iterator[Receipt]:
     """Send requests, and yield each one's receipt once it is durably accepted or refused."""
     sender = Sender(link)
     for start in range(0, len(requests), _REQUESTS_IN_MESSAGE):
-        yield from sender.ask(signed(requests[start : start + _REQUESTS_IN_MESSAGE]))["receipts"]
+        yield from sender.ask(signed(link, requests[start : start + _REQUESTS_IN_MESSAGE]))["receipts"]
 
 
 def demand(link: Link, requests: Sequence[RawEvent]) -> list[Receipt]:

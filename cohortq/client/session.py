@@ -15,11 +15,11 @@ from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.transport.connection import Link, connect
 from ..events.transport.urls import redacted
+from ..workers.access.accounts import with_own_keys
 from ..workers.access.calls import open_clients
 from ..workers.access.calls.storage import context_key, keys_of
 from ..workers.access.locate import check_cluster, open_cluster
 from ..workers.access.presence import Presence
-from ..workers.access.submitter import user_name
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
 from .mailbox import Mailbox
@@ -40,13 +40,13 @@ class Session:
 
     def __init__(self, link: Link, given_url: str | None = None) -> None:
         check_cluster(link, logger.warning)
-        self.link = link
+        self.link = link = with_own_keys(link)
         self.address = redacted(link.url), link.keys.cluster
         self.outbox = Outbox(link)
         self.id = self.outbox.sender.id
-        self.signature = {"user": user_name(), "client": self.id}
+        self.signature = {"user": link.user, "client": self.id}
         self._presence = ExitStack()
-        self._presence.enter_context(Presence(link, self.id, self.id))
+        self._presence.enter_context(Presence(link, self.id))
         self.contexts = Contexts(self.id, given_url)
         self.accepting = True
         self.cancels_unanswered = False  # A `cancel` timed out, and nothing has been heard of it since.

@@ -1,8 +1,10 @@
 """Connections to the Redis server of a cluster."""
 
+import getpass
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import hiredis
@@ -12,7 +14,8 @@ from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError
 
 from ..errors import Refused
-from .keys import Keys
+from .keys import Keys, keys_for
+from .sign_in import SignIn
 from .urls import RedisAddress, parse_url, redacted
 
 SOCKET_TIMEOUT_S = 10.0  # A connection that is silent for this long is given up, so blocking reads must be shorter.
@@ -35,6 +38,23 @@ class Link:
     keys: Keys
     url: str = field(default="", repr=False)
     troubles: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # See `Retrier`.
+    renew: Callable[[], str] | None = field(default=None, repr=False, compare=False)  # See `SignIn`.
+
+    @property
+    def user(self) -> str:
+        """The caller's name. An account proves it. With the admin account it is what this process says of itself."""
+        try:
+            return self.keys.account or getpass.getuser()
+        except (KeyError, OSError):  # A container may run under an id that has no name.
+            return str(os.getuid())
+
+    def of(self, owner: str | None) -> "Link":
+        """This link, with `keys.of(owner)`."""
+        return replace(self, keys=self.keys.of(owner))
+
+    def another(self) -> "Link":
+        """A link like this one, with connections of its own."""
+        return connect(self.url, self.keys.cluster, self.renew).of(self.keys.owner)
 
     def read(
         self, cursors: Mapping[str, bytes | str], count: int, block_s: float = 0, *, urgent: bool = False
@@ -127,8 +147,8 @@ class _Sentinels(redis.Sentinel):
             raise MasterNotFoundError(f"No sentinel names a working primary for {service_name!r}{told}") from None
 
 
-def connect(url: str, cluster: str = "default") -> Link:
-    """A link to a cluster. Nothing is sent yet.
+def connect(url: str, cluster: str = "default", renew: Callable[[], str] | None = None) -> Link:
+    """A link to a cluster. Nothing is sent yet. An account's URL names its cluster itself, and can be renewed.
 
     A failed command is never repeated for you, as only its caller knows whether that is safe.
     """
@@ -139,14 +159,20 @@ def connect(url: str, cluster: str = "default") -> Link:
         raise Refused(
             f"The socket_timeout of {redacted(url)!r} must be above {LONGEST_BLOCK_S:g} s, a read's longest wait."
         )
+    keys = keys_for(options.get("username", ""), cluster, options["db"])
+    if keys.account:
+        options["redis_connect_func"] = SignIn(options.get("password", ""), renew)
     server = _through_sentinel(address, options) if address.service else redis.Redis(**options)
     server.get_connection_kwargs()["command_packer"] = _Packer()
-    return Link(server, Keys(cluster, options["db"]), url)
+    return Link(server, keys, url, renew=renew)
+
+
+def sentinel_options(options: dict[str, Any]) -> dict[str, Any]:
+    """The sentinels are reached with the primary's credentials and TLS."""
+    return options | {"db": 0, "socket_timeout": 1, "socket_connect_timeout": 1}
 
 
 def _through_sentinel(address: RedisAddress, options: dict[str, Any]) -> redis.Redis:
-    """The sentinels are reached with the primary's credentials and TLS."""
-    theirs = options | {"db": 0, "socket_timeout": 1, "socket_connect_timeout": 1}
-    sentinels: Any = _Sentinels(address.sentinels, sentinel_kwargs=theirs)
+    sentinels: Any = _Sentinels(address.sentinels, sentinel_kwargs=sentinel_options(options))
     server: redis.Redis = sentinels.master_for(address.service, **options)
     return server

@@ -24,8 +24,10 @@ from redis.exceptions import (
     TryAgainError,
 )
 
+from .. import limits
 from ..errors import CohortqError, Refused, Unreachable
 from .connection import SOCKET_TIMEOUT_S, Link
+from .sign_in import AccountAway
 from .urls import redacted
 
 T = TypeVar("T")
@@ -58,6 +60,10 @@ _CODES_OF_CLASSES: dict[type[Exception], str] = {
 }
 _WRAPPERS = re.compile(r"(?s)^.* of pipeline caused error: |^Transaction discarded because of: ")
 _DENIED_IN_SCRIPT = "ACL failure in script", "The user executing the script can't"
+_RIGHTS_OF_ACCOUNT = (
+    "An account may read the log and the views, use its own keys, and add to its own inbox while that holds under "
+    f"{limits.INBOX_BYTES >> 20} MiB that the scheduler hasn't read."
+)
 
 logger = logging.getLogger("cohortq")
 
@@ -138,7 +144,8 @@ def first_contact(link: Link, act: Callable[[], T], patience_s: float = inf) -> 
         try:
             return act()
         except redis.RedisError as error:
-            if _passing_state(error) == _OUT_OF_REACH or time.monotonic() >= give_up_at:
+            is_silent = _passing_state(error) == _OUT_OF_REACH and not isinstance(error, AccountAway)
+            if is_silent or time.monotonic() >= give_up_at:
                 raise explained(error, link) from None
             retrier.wait_out(error)
 
@@ -171,6 +178,8 @@ def explained(error: Exception, link: Link | None = None) -> CohortqError:
         return error if isinstance(error, CohortqError) else CohortqError(f"{said[:1].upper()}{said[1:]}.")
     if state := _OUT_OF_REACH if isinstance(error, redis.AuthenticationError) else _passing_state(error):
         return Unreachable(f"{server} {state}: {said}.")
+    if is_denial(error) and link and link.keys.account:
+        return Refused(f"Redis denies {link.keys.account} this: {said}. {_RIGHTS_OF_ACCOUNT}")
     if is_denial(error):
         return Refused(f"{server} denies this user {_lacking_right(said)}.")
     if _is_of_cluster_mode(error):

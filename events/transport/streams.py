@@ -13,6 +13,7 @@ from .. import limits
 from ..codec import Position, position_of
 from ..errors import Refused, Unreachable
 from ..orders import Receipt, Reply
+from ..users import sender_id
 from .connection import Command, Link, checked, size_bytes, xread
 from .retry import Retrier, first_contact, is_full
 from .slices import SLICE_BYTES
@@ -59,7 +60,7 @@ class Sender:
 
     def __init__(self, link: Link, prefix: str = "producer-", count_ttl_s: int = MAILBOX_TTL_S) -> None:
         self.link = link
-        self.id = prefix + token_hex(8)
+        self.id = sender_id(prefix + token_hex(8), link.keys.owner)
         self.count = 0
         self._count_ttl_s = count_ttl_s
         self._mail_cursor = b"0"

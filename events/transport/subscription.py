@@ -25,7 +25,9 @@ class Subscription:
     close it and make a new one. One thread at a time may use it.
     """
 
-    def __init__(self, link: Link, *channels: str | bytes, silence_s: float = SILENCE_S) -> None:
+    def __init__(
+        self, link: Link, *channels: str | bytes, pattern: str | None = None, silence_s: float = SILENCE_S
+    ) -> None:
         self._pubsub: Any = link.redis.pubsub()
         self._silence_s = silence_s
         self._unread: deque[Published] = deque()
@@ -33,6 +35,9 @@ class Subscription:
         try:
             self._pubsub.subscribe(*channels)
             self._read_until("subscribe")
+            if pattern:
+                self._pubsub.psubscribe(pattern)
+                self._read_until("psubscribe")
         except BaseException:
             self.close()
             raise
@@ -80,20 +85,22 @@ class Subscription:
         if not (reply := self._pubsub.get_message(timeout=timeout_s)):
             return None
         self._heard_at = time.monotonic()
-        if reply["type"] == "message":
+        if reply["type"] in ("message", "pmessage"):
             self._unread.append(Published(reply["channel"], reply["data"]))
         return str(reply["type"])
 
 
 class Subscriber:
-    """While entered, a thread stays subscribed to a channel, and calls `take_turn` again and again.
+    """While entered, a thread stays subscribed to a channel and a pattern, and calls `take_turn` again and again.
 
     After an error it subscribes anew, through any outage, and what was published meanwhile is lost. Entering waits for
     the first try, and raises if Redis denies our user the channel.
     """
 
-    def __init__(self, link: Link, channel: str, take_turn: Callable[[Subscription], None]) -> None:
-        self._link, self._channel, self._take_turn = link, channel, take_turn
+    def __init__(
+        self, link: Link, channel: str, take_turn: Callable[[Subscription], None], pattern: str | None = None
+    ) -> None:
+        self._link, self._channel, self._take_turn, self._pattern = link, channel, take_turn, pattern
         self._tried = threading.Event()
         self._leaving = threading.Event()
         self._denial: Exception | None = None
@@ -113,7 +120,7 @@ class Subscriber:
         retrier = Retrier(self._link, background=True, stop=self._leaving)
         while not self._leaving.is_set():
             try:
-                with closing(Subscription(self._link, self._channel)) as subscription:
+                with closing(Subscription(self._link, self._channel, pattern=self._pattern)) as subscription:
                     self._tried.set()
                     while not self._leaving.is_set():
                         self._take_turn(subscription)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
 
 from ..errors import Refused, suggestion
 
@@ -107,6 +107,15 @@ def _options(parts: SplitResult) -> dict[str, Any]:
     if not options.get("ssl") and (idle := next((name for name in options if name.startswith("ssl_")), None)):
         raise Refused(f"Its option {idle} would do nothing without TLS. Add ssl=true.")
     return options
+
+
+def with_credentials(url: str, username: str, password: str) -> str:
+    """The same address for another user. Nothing that names or proves the first is left in it."""
+    parts = urlsplit(url)
+    personal = "username", "password", "client_name", "ssl_certfile", "ssl_keyfile", "ssl_password"
+    query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] not in personal], safe="/")
+    place = parts.netloc.rpartition("@")[2] + parts.path + (query and "?" + query)
+    return f"{parts.scheme}://{quote(username, safe='+')}:{quote(password, safe='')}@{place}"
 
 
 def redacted(url: str) -> str:

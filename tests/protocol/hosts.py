@@ -64,7 +64,7 @@ class Client(Host):
     def main(self):
         sender = Sender(self.link)
         self.id = sender.id
-        with Presence(self.link, sender.id, sender.id):
+        with Presence(self.link, sender.id):
             while events := self.requests.get():
                 self._asking = True
                 for event in events:

@@ -128,6 +128,9 @@ class Store:
         for subscription in self.subscribers[channel.decode()]:
             subscription.messages.append({"type": "message", "channel": channel, "data": message})
 
+    def pubsub(self, _, *channels):
+        return [word for channel in channels for word in (channel, len(self.subscribers[channel.decode()]))]
+
     def expire(self, *_):
         pass
 

@@ -1,17 +1,20 @@
 """Who is alive, and who is stalled. None of this is in the log.
 
 A *presence* is a subscription, which Redis drops with its process. It holds even while that process is too busy to run
-a thread. A *heartbeat* is a message each second, which stops when a process is paused or cut off. A process that is
+a thread. A *heartbeat* is a node's message each second, which stops when it is paused or cut off. A process that is
 alive but makes no progress says so with a second presence, which needs no write and so works when Redis takes none.
 """
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
-from ...events.transport.connection import Link
+from ...events.transport.connection import Command, Link
+from ...events.transport.keys import Keys
 from ...events.transport.subscription import Subscriber, Subscription
+from ...events.users import owner_of_sender
 
 HEARTBEAT_S = 1.0
 STALLED = "stalled:"  # Before its own name, the second presence of a stalled process.
@@ -22,10 +25,10 @@ class Presence(Subscriber):
     """While entered, a thread keeps `name` present, through any outage, and sends the heartbeats of `sender`."""
 
     def __init__(self, link: Link, name: str, sender: str | None = None) -> None:
-        super().__init__(link, link.keys.presence(name), self._beat)
+        super().__init__(link, link.keys.own_presence(name), self._beat)
         self.sender = sender  # Can be changed at any time. With None, no heartbeat is sent.
         self.is_stalled: Callable[[], bool] = lambda: False  # Asked at each beat, and can be changed too.
-        self._stalled_channel = link.keys.presence(STALLED + name)
+        self._stalled_channel = link.keys.own_presence(STALLED + name)
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -51,6 +54,15 @@ def is_present(link: Link, name: str) -> bool:
 def count_present(link: Link, name: str) -> int:
     subscribers: Any = link.redis.pubsub_numsub(link.keys.presence(name))
     return int(subscribers[0][1])
+
+
+def asking_for_clients(keys: Keys, clients: Iterable[str]) -> Command:
+    """The command that asks which of these clients are present. `clients_present` takes its reply."""
+    return "PUBSUB", "NUMSUB", *(keys.of(owner_of_sender(client)).own_presence(client) for client in clients)
+
+
+def clients_present(clients: Iterable[str], reply: list[Any]) -> set[str]:
+    return set(compress(clients, reply[1::2]))
 
 
 def present(link: Link, prefix: str) -> list[str]:

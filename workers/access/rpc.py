@@ -2,6 +2,9 @@
 
 A question is JSON, and must be safe to repeat. An answer is a line of JSON followed by raw bytes. Asking for the next
 chunk acknowledges the last, so the reader sets the pace and can go on after any outage.
+
+Each account asks, and is answered, on channels of its own. So the channel proves who asks, and the server puts that in
+the question as `asker`: a user's name, or None for the admin account. Whoever answers must check what they may see.
 """
 
 import time
@@ -14,8 +17,9 @@ import redis
 
 from ...events.errors import Unreachable
 from ...events.transport.connection import LONGEST_BLOCK_S, Link
+from ...events.transport.keys import Keys, glob_escaped
 from ...events.transport.retry import RETRY_S, Retrier
-from ...events.transport.subscription import Subscriber, Subscription
+from ...events.transport.subscription import Published, Subscriber, Subscription
 
 CHUNK_BYTES = 512 << 10  # Far below what Redis buffers for a subscriber before it hangs up.
 ANSWER_S = 3.0
@@ -40,9 +44,10 @@ class RpcServer(Subscriber):
     """While entered, a thread answers the questions that are put to `name`, through any outage."""
 
     def __init__(self, link: Link, name: str, answer: Callable[[RpcRequest], RpcResponse | None]) -> None:
-        super().__init__(link, link.keys.channel("questions", name), self._serve)
+        of_users = link.keys.channel("user", "*", "questions", glob_escaped(name))
+        super().__init__(link, link.keys.channel("questions", name), self._serve, of_users)
         self._answer = answer
-        self._held: list[tuple[float, bytes]] = []  # Unanswered questions, each with when it must be answered.
+        self._held: list[tuple[float, Published]] = []  # Unanswered questions, each with when it must be answered.
 
     def _serve(self, questions: Subscription) -> None:
         question = questions.receive(_LOOK_AGAIN_S if self._held else LONGEST_BLOCK_S)
@@ -50,16 +55,20 @@ class RpcServer(Subscriber):
             return
         now, held, self._held = time.monotonic(), self._held, []  # After an error, the askers ask again.
         if question:
-            held.append((now + HOLD_S, question.data))
+            held.append((now + HOLD_S, question))
         self._held = [(until, asked) for until, asked in held if not self._settle(asked, may_hold=now < until)]
 
-    def _settle(self, asked: bytes, may_hold: bool) -> bool:
+    def _settle(self, asked: Published, may_hold: bool) -> bool:
         """Answer a question, or return False to hold it a while longer."""
+        keys = self._link.keys
         try:
-            question = orjson.loads(asked)
-            reply_to, number = question["reply"], question["number"]
+            asker = keys.owner_of_channel(asked.channel.decode())
+            question = orjson.loads(asked.data) | {"asker": asker}
+            reply_to, number = question["reply"], int(question["number"]) % (1 << 63)
+            if not str.startswith(reply_to, keys.of(asker).own_channel("answers", "")):
+                return True
             answer = self._answer(question)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
             return True  # It is no question of ours.
         except OSError as error:
             answer = RpcResponse({"error": str(error)})
@@ -75,7 +84,8 @@ class RpcClient:
 
     def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S) -> None:
         self._link, self._patience_s = link, patience_s
-        self._channel = link.keys.channel("answers", token_hex(8))
+        self._keys = Keys(link.keys.cluster, link.keys.database, link.keys.account)  # Whatever its owner.
+        self._channel = self._keys.own_channel("answers", token_hex(8))
         self._answers: Subscription | None = None
         self._asked = 0
 
@@ -111,7 +121,7 @@ class RpcClient:
             self._answers = Subscription(self._link, self._channel)
         self._asked += 1
         message = orjson.dumps(question | {"number": self._asked, "reply": self._channel})
-        listeners: Any = self._link.redis.publish(self._link.keys.channel("questions", name), message)
+        listeners: Any = self._link.redis.publish(self._keys.own_channel("questions", name), message)
         if listeners <= besides:
             return None
         give_up_at = time.monotonic() + ANSWER_S

@@ -1,6 +1,5 @@
 """What work takes along from the process that submits it: its environment, umask, niceness and resource limits."""
 
-import getpass
 import os
 import resource
 from functools import lru_cache
@@ -28,13 +27,6 @@ _UNLIMITED = "unlimited"
 _LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR")
 # When the submitter is itself a job, these describe that job and not the new one.
 _OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "COHORTQ_ALLOCATION", "OMP_NUM_THREADS")
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        return str(os.getuid())
 
 
 def portable_environment() -> dict[str, str]:

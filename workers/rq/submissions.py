@@ -21,7 +21,7 @@ from ...events.transport.connection import Link
 from ...projections.state.cluster import Cluster
 from ..access.calls.storage import context_key, payload_key
 from ..access.calls.wire import PYTHON_VERSION, Context, pack
-from ..access.submitter import portable_environment, user_name
+from ..access.submitter import portable_environment
 from .application import Application
 from .job_options import job_options_in
 from .slot import perform
@@ -48,7 +48,7 @@ class SubmissionBuilder:
         self._link, self._application, self._options, self._serializer = link, application, options, serializer
         self._queue_names: list[str] = []
         self._leads: dict[str, dict[str, int]] = {}  # By RQ queue and ticket, for jobs that were put in front.
-        self._user = user_name()
+        self._user = link.user
         path = list(map(os.path.abspath, sys.path))
         self._context = pack(tuple(Context(sys.executable, os.getcwd(), path, portable_environment(), PYTHON_VERSION)))
         self._call = pack([(pickle.dumps(partial(perform, application.to_json())), b"")])

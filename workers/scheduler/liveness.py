@@ -1,4 +1,4 @@
-"""Renewing the leader's lease, and finding the nodes and clients whose heartbeats have stopped."""
+"""Renewing the leader's lease, and finding the nodes whose heartbeats have stopped and the clients that are gone."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ from ...events.values.durations import parse_duration
 from ...projections.state.cluster import Cluster
 from ...services.lifecycle.silence import facts_of_silence
 from ..access.health import Progress
-from ..access.presence import HEARTBEAT_S, is_present
+from ..access.presence import HEARTBEAT_S, asking_for_clients, clients_present
 from ..access.settings import setting
 from .election import LEADER_TTL_S, Term
 
@@ -45,7 +45,11 @@ class Silences:
         if now - self._now > LEADER_TTL_S:
             self._heard_at.clear()
         self._now = now
-        self._heard_at.update(dict.fromkeys(senders, now))
+        self.note_present(senders)
+
+    def note_present(self, senders: Iterable[str]) -> None:
+        """Count these as heard just now. A client is judged by its presence, which holds while its code hogs Python."""
+        self._heard_at.update(dict.fromkeys(senders, self._now))
 
     def longer_than(self, timeout_s: float, senders: Iterable[str]) -> list[str]:
         return [each for each in senders if self._now - self._heard_at.setdefault(each, self._now) > timeout_s]
@@ -92,13 +96,13 @@ class Watch:
             raise self._failure
         self._progress.made()
         self._progress.expect()
+        clients = list(cluster.clients)
+        reply = self._link.call(*asking_for_clients(self._link.keys, clients)) if clients else []
         with self._lock:
+            self._silences.note_present(clients_present(clients, reply))
             facts, dismissed = self._silences.sweep(cluster, now)
-            silent_clients = self._silences.longer_than(CLIENT_TIMEOUT_S, cluster.clients)
-        # A client whose own code hogs the interpreter sends no heartbeat, but stays present.
-        facts += [
-            {"type": "client.left", "client": each} for each in silent_clients if not is_present(self._link, each)
-        ]
+            gone = self._silences.longer_than(CLIENT_TIMEOUT_S, clients)
+        facts += [{"type": "client.left", "client": each} for each in gone]
         return facts, dismissed
 
     def _listen(self) -> None:

@@ -85,7 +85,7 @@ class JobSpec:
         from ...workers.access.history import latest_state
 
         cluster, _ = latest_state(link)
-        rehearsal = dry_run(cluster, signed(self.quotas + self.jobs))
+        rehearsal = dry_run(cluster, signed(link, self.quotas + self.jobs))
         self._accepted(rehearsal.receipts)
         return rehearsal
 

@@ -49,10 +49,10 @@ def test_a_heartbeat_from_an_incarnation_that_the_log_does_not_know_is_dismissed
     assert [event["type"] for event in scheduled.events()] == ["term.started"]
 
 
-def test_a_client_has_left_only_when_it_is_both_silent_and_absent(scheduled):
+def test_a_client_has_left_only_when_it_is_absent(scheduled):
     link = scheduled.link
-    with Presence(link, "client-busy"), Presence(link, "reconnecting", "client-beating"):
-        for client in ("client-busy", "client-beating", "client-killed"):
+    with Presence(link, "client-busy"):
+        for client in ("client-busy", "client-killed"):
             group = scheduled.submit(reserve=True, bundles=[{"cpu": 1}], client=client)
         assert scheduled.outcome(group)
         assert [event["client"] for event in scheduled.events("client.left")] == ["client-killed"]

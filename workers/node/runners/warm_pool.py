@@ -4,6 +4,7 @@ from asyncio import TimerHandle
 from collections.abc import Hashable
 from typing import Any, Generic, Protocol, TypeVar
 
+from ...access.presence import asking_for_clients, clients_present
 from .protocol import Host
 
 WARM_IDLE_S = 60.0
@@ -59,11 +60,10 @@ class Pool(Generic[W]):
         clients = list({warm.client for warm in self.idle() if warm.client})
 
         def sweep(replies: list[Any]) -> None:
-            listeners = replies[0][1::2] if isinstance(replies[0], list) else []
-            gone = {client for client, count in zip(clients, listeners, strict=False) if not count}
+            gone = set(clients) - clients_present(clients, replies[0]) if isinstance(replies[0], list) else set()
             for warm in self.idle():
                 if warm.client in gone or self._idle[warm.key][warm] < self._host.loop.time() - WARM_IDLE_S:
                     self.retire(warm)
             self._sweep = self._host.loop.call_later(SWEEP_S, self._retire_unneeded) if self._idle else None
 
-        self._host.fetch([("PUBSUB", "NUMSUB", *map(self._host.link.keys.presence, clients))], sweep)
+        self._host.fetch([asking_for_clients(self._host.link.keys, clients)], sweep)
