@@ -30,6 +30,7 @@ COMMANDS = {
         ("nodes", "listings", "List nodes and what is free on them"),
         ("queues", "listings", "List queues, their quotas and their use"),
         ("why", "why", "Say why a job waits, or waited"),
+        ("usage", "usage", "Total CPU-hours and GPU-hours by user, queue or label"),
         ("events", "events", "Print the log, or export it"),
         ("replay", "replay", "Show the past, verify it, or rerun it under other quotas"),
         ("simulate", "simulate", "Play scenarios or a trace, with no cluster"),

@@ -30,7 +30,7 @@ _COLOURS = {
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Text for stdout. None is shown as a dash, and a column named STATE is coloured."""
-    lines = [list(headers), *([_one_line(cell) for cell in row] for row in rows)]
+    lines = [list(headers), *([one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     if sys.stdout.isatty():
         widths = _narrowed(widths, shutil.get_terminal_size().columns - len(_GAP) * (len(widths) - 1))
@@ -47,7 +47,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def fields(pairs: Iterable[tuple[str, object]]) -> str:
     """Labelled values, one a line and never cut. Those that are None are left out."""
-    shown = [(label, _one_line(value)) for label, value in pairs if value is not None]
+    shown = [(label, one_line(value)) for label, value in pairs if value is not None]
     width = max(len(label) for label, _ in shown)
     return "\n".join(_styled(label.ljust(width), bold=True) + _GAP + value for label, value in shown)
 
@@ -58,7 +58,7 @@ def _styled(text: str, colour: str | None = None, *, bold: bool = False) -> str:
     return text
 
 
-def _one_line(cell: object) -> str:
+def one_line(cell: object) -> str:
     return "-" if cell is None or cell == "" else inert(str(cell)).replace("\n", "\\n").replace("\t", "\\t")
 
 
