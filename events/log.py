@@ -12,6 +12,7 @@ from .ids import GrantId, WorkloadId
 from .quota_specs import ObjectKind, Quotas, Taint
 from .values.amounts import Amounts
 from .values.arrays import Span
+from .values.used import Used
 from .workload_specs import Program, Requirements
 
 LOG_FORMAT = 2  # Raise it when an event changes its form, and have `upcast` convert the old form.
@@ -458,7 +459,8 @@ class TaskFinished(Envelope):
     exit_code: int | None
     node: NotRequired[str]
     rank: NotRequired[int]
-    seconds: NotRequired[float]  # How long they ran, in all.
+    seconds: NotRequired[float]  # How long they ran, in all,
+    used: NotRequired[Used]  # and what they used.
     ending: NotRequired[Ending]
     reason: NotRequired[str]
 

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic can't va
 
 from .ids import GrantId, WorkloadId
 from .log import Ending
+from .values.used import Used
 
 
 class _ValidatedAs(NamedTuple):
@@ -123,7 +124,8 @@ class Returned(_AboutTasks):
 class Finished(_AboutTasks):
     type: Literal["task.finished"]
     exit_code: Annotated[int, _ValidatedAs("Int32")] | None
-    seconds: NotRequired[Annotated[float, _ValidatedAs("Seconds")]]  # How long they ran, in all.
+    seconds: NotRequired[Annotated[float, _ValidatedAs("Seconds")]]  # How long they ran, in all,
+    used: NotRequired[Annotated[Used, _ValidatedAs("UsedFigures")]]  # and what they used.
     ending: NotRequired[Ending]
     reason: NotRequired[_Text]
 

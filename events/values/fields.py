@@ -11,6 +11,7 @@ from ..errors import Refused, suggestion
 from ..quota_specs import Taint, Toleration
 from .amounts import GPU, MILLI, PODS, Amounts, parse_amounts
 from .durations import parse_duration
+from .used import UsedFigure
 
 
 class Model(BaseModel):
@@ -107,6 +108,7 @@ WorkloadLabels = Annotated[
 Count = Annotated[int, Field(ge=0, le=1 << 53)]
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 Seconds = Annotated[float, Field(ge=0, le=limits.DURATION_S)]
+UsedFigures = dict[UsedFigure, Count | Annotated[float, Field(ge=0, le=1 << 53)]]
 Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
 Bundle = Annotated[Amounts, BeforeValidator(_bundle, dict[str, float | str])]
 Capacity = Annotated[Amounts, BeforeValidator(_capacity, dict[str, float | str])]

@@ -118,6 +118,8 @@ class Narrator:
         readable = {"indexes": ""} if event.get("indexes") == [0] else {}
         if event["type"] == "task.finished" and "seconds" in event:
             readable["seconds"] = f"{event['seconds']:.3f}"
+        if event["type"] == "task.finished" and "used" in event:
+            readable["used"] = ",".join(f"{name}:{figure}" for name, figure in event["used"].items())
         return readable
 
 

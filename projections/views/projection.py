@@ -18,6 +18,7 @@ from . import totals
 from .cluster import node_record, queue_record
 from .loans import with_loans
 from .records import NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState
+from .used import add_used
 from .workloads import new_record, note, recovered_record, refresh, shape_id
 
 # How many finished records are kept. Calls have their own limit, or a minute of them would displace all jobs.
@@ -39,6 +40,13 @@ class FinishedRef(NamedTuple):
     state: WorkloadState
     has_environment: bool
     payload: str | None  # Only for detached work. A client deletes its other payloads itself.
+
+
+class _Exiting(NamedTuple):
+    """A workload that has ended, as by a cancellation, whose processes have yet to exit and report what they used."""
+
+    record: WorkloadRecord
+    grants: set[GrantId]
 
 
 @dataclass(slots=True)
@@ -70,6 +78,7 @@ class Projection:
         self.names: dict[str, str] = {}
         # Oldest first. Calls and RQ jobs are under True, and all other workloads under False.
         self._finished: dict[bool, deque[FinishedRef]] = {False: deque(), True: deque()}
+        self._exiting: dict[WorkloadId, _Exiting] = {}
         self._counts: Counter[tuple[str, WorkloadState]] = Counter()
         self._changes = ViewChanges()
         self._touched: dict[WorkloadId, WorkloadState | None] = {}  # By id, the state that the store has.
@@ -90,11 +99,17 @@ class Projection:
 
     def _restore(self, stored: Iterable[WorkloadRecord]) -> None:
         finished = []
+        grants_of: dict[WorkloadId, set[GrantId]] = {}
+        for grant in self.cluster.grants.values():
+            for workload_id in grant.indexes_by_workload("void"):
+                grants_of.setdefault(workload_id, set()).add(grant.id)
         for record in stored:
             if (name := record["name"]) and int(record["id"]) > int(self.names.get(name, 0)):
                 self.names[name] = record["id"]
             if record["ended_seq"]:
                 finished.append((record["ended_seq"], record["kind"] in _CALLS, _finished_ref(record)))
+                if record["id"] in grants_of:
+                    self._exiting[record["id"]] = _Exiting(record, grants_of[record["id"]])
             else:
                 self.records[record["id"]] = record
                 self._counts[record["queue"], record["state"]] += 1
@@ -173,10 +188,15 @@ class Projection:
             self._touch(workload.id)
 
     def _note(self, workload_id: WorkloadId, event: Event) -> None:
-        """Count an event, and note it in the record of a workload, unless that has ended."""
+        """Count an event, and note it in the record of a workload. One that has ended only learns what it used."""
         if workload := self.cluster.workloads.get(workload_id):
             totals.count(self._changes.totals, event, workload)
             note(self._touch(workload_id), self.cluster, event)
+        elif event["type"] == "task.finished" and workload_id in self._exiting:
+            record = self._exiting[workload_id].record
+            add_used(record, event.get("used"), event.get("seconds", 0))
+            self.records[workload_id] = record
+            self._touched.setdefault(workload_id, record["state"])
 
     def _end(self, event: WorkloadEnded) -> None:
         if not (workload := self.cluster.workloads.get(event["workload"])):
@@ -184,6 +204,8 @@ class Projection:
         record = self.records[workload.id]
         self._counts[record["queue"], record["state"]] -= 1
         self._note(workload.id, event)
+        if workload.grants:
+            self._exiting[workload.id] = _Exiting(record, set(workload.grants))
         self._finish(record)
 
     def _touch_node(self, name: str) -> None:
@@ -239,6 +261,7 @@ class Projection:
     def _forget(self, finished_ref: FinishedRef) -> None:
         changes = self._changes
         self.records.pop(finished_ref.id, None)
+        self._exiting.pop(finished_ref.id, None)
         changes.each.pop(finished_ref.id, None)
         stored_state = self._touched.pop(finished_ref.id, None)
         changes.forgotten.append(finished_ref._replace(state=stored_state) if stored_state else finished_ref)
@@ -267,6 +290,7 @@ class Projection:
         for record, _ in changes.workloads:
             if record["ended_seq"]:
                 del self.records[record["id"]]
+        self._exiting = {key: each for key, each in self._exiting.items() if cluster.grants.keys() & each.grants}
         for name in {record["queue"] for record, _ in changes.workloads}:
             self._touched_queues.update(queue.name for queue in [book.queue_behind(name)] if queue)
         if self._quotas_or_nodes_changed or len(book.queues) != len(self._stored_queues):

@@ -6,6 +6,7 @@ from ...events.ids import WorkloadId
 from ...events.log import Ending, Reason, WorkloadSubmitted
 from ...events.quota_specs import QueueStrategy, Taint
 from ...events.values.arrays import Span
+from ...events.values.used import Used
 from ...events.workload_specs import Kind
 
 WorkloadState = Literal["pending", "running", "succeeded", "failed", "cancelled"]
@@ -70,6 +71,9 @@ class WorkloadRecord(TypedDict):
     blocked_indexes: NotRequired[list[Span]]  # Those of the unfinished that wait for dependencies of their own.
     task_endings: NotRequired[list[EndingRecord]]  # Only the latest.
     index: NotRequired[int]  # Only in the record of one task, which `task_record` makes of its array's.
+    used: NotRequired[Used]  # By all its runs that have ended,
+    ran_s: NotRequired[float]  # and how long those ran, in all. `with_running_use` adds the open runs to both,
+    gpu_idle_s: NotRequired[float]  # and says for how long the GPUs of all of those have been idle.
     shape: NotRequired[str]  # While it is queued: the key of the `Wait` that all of its shape share.
     waits: NotRequired[Wait]  # Stored only if the reason is its own. Else a reader looks up `shape`.
 

@@ -81,6 +81,7 @@ def described(record: WorkloadRecord) -> dict[str, object]:
         after=submission.get("after", []),
         dependencies=dependencies_of(submission),
         begin_at=submission.get("begin_at"),
+        used={name: figure for name, figure in record.get("used", {}).items() if name != "gpu_readings"} or None,
         runs=runs_of(record),
     )
     if "failed_indexes" in record:

@@ -13,6 +13,7 @@ from ...events import reports
 from ...events.ids import GrantId, TaskId
 from ...events.log import Ending
 from ...events.orders import NODE_PROTOCOL, LimitOrder, Order, PrepareOrder, SignalOrder, StartOrder, StopOrder
+from ...events.values.used import Used
 from . import instructions as do
 from .instructions import CommandRecord, Launch, StopRequest, Task
 from .report_queue import ReportQueue
@@ -238,6 +239,7 @@ class Machine:
         seconds: float,
         ending: Ending | None = None,
         reason: str | None = None,
+        used: Used | None = None,
     ) -> None:
         if not launch.tasks.pop(task[:2], None):
             return
@@ -249,7 +251,7 @@ class Machine:
         elif ending == "node_fault":
             self.probed(reason or "The node can't start a job.")
             self._recall(launch)
-        self._report_finish(launch, task, code, seconds, ending, reason)
+        self._report_finish(launch, task, code, seconds, ending, reason, used)
         self._release_if_empty(launch)
 
     def tasks_returned(self, launch: Launch, tasks: Iterable[Task]) -> None:
@@ -263,13 +265,20 @@ class Machine:
                 )
             else:  # A gang can't take one rank back, as the others may run.
                 ending = launch.stop_requests[task[:2]].ending if task[:2] in launch.stop_requests else "lost"
-                self._report_finish(launch, task, None, 0, ending, None)
+                self._report_finish(launch, task, None, 0, ending, None, None)
             self.outbox.urgent = True
             self._release_if_empty(launch)
         self._signal_if_due(launch)
 
     def _report_finish(
-        self, launch: Launch, task: Task, code: int | None, seconds: float, ending: Ending | None, reason: str | None
+        self,
+        launch: Launch,
+        task: Task,
+        code: int | None,
+        seconds: float,
+        ending: Ending | None,
+        reason: str | None,
+        used: Used | None,
     ) -> None:
         report: reports.Finished = {
             "type": "task.finished",
@@ -279,6 +288,8 @@ class Machine:
             "exit_code": code,
             "seconds": seconds,
         }
+        if used:
+            report["used"] = used
         if ending:
             report["ending"] = ending
         if reason:

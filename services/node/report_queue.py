@@ -1,6 +1,7 @@
 """Reports that wait to be sent, merged where one can speak for many tasks."""
 
 from ...events.reports import Join, Report, TaskReport
+from ...events.values.used import combine_used
 
 
 class ReportQueue:
@@ -34,6 +35,8 @@ class ReportQueue:
             (self._starts if report["type"] == "task.started" else self._others).append(report)
         else:
             merged["indexes"] += report["indexes"]
+            if report["type"] == "task.finished" and "used" in report and merged["type"] == "task.finished":
+                merged["used"] = combine_used(merged.get("used", {}), report["used"])
         if seconds and merged["type"] == "task.finished":
             merged["seconds"] = round(merged.get("seconds", 0) + seconds, 6)
 

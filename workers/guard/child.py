@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from math import inf
 
+from .gauge import Gauge
 from .memory import tree_bytes
 from .messages import ChildSpec, ExitMessage, WaitMessage
 from .process_tree import LEFTOVER_GRACE_S, signal_named, signal_tree
@@ -24,6 +25,7 @@ class Child:
     def __init__(self, pid: int, spec: ChildSpec) -> None:
         self._pid, self._terms, self._memory_limit_bytes = pid, spec["terms"], spec["memory_bytes"]
         self._started_at = time.monotonic()
+        self.gauge = Gauge()
         self._exit: ExitMessage = {"code": None, "seconds": 0, "ending": None, "reason": None, "memory_bytes": []}
         self._measure_at = self._started_at + MEASURE_MEMORY_EVERY_S if self._memory_limit_bytes else inf
         self._warn_at = self._time_out_at = self._give_up_at = self._kill_at = inf
@@ -60,13 +62,17 @@ class Child:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
     def next_duty_at(self) -> float:
-        return min(self._measure_at, self._warn_at, self._time_out_at, self._give_up_at, self._kill_at)
+        limits_at = self._measure_at, self._warn_at, self._time_out_at, self._give_up_at, self._kill_at
+        return min(self.gauge.due_at, *limits_at)
 
     def do_duties(self) -> None:
         """Do whatever is due."""
         now = time.monotonic()
+        if now >= self.gauge.due_at:
+            self.gauge.sample()
         if now >= self._measure_at and (limit_bytes := self._memory_limit_bytes):
             if (used_bytes := tree_bytes(os.getpid(), limit_bytes)) > limit_bytes:
+                self.gauge.note_memory(used_bytes)
                 self._exit["memory_bytes"] = [used_bytes, limit_bytes]
                 self.stop("memory", 0)
             self._measure_at = time.monotonic() + MEASURE_MEMORY_EVERY_S
@@ -88,7 +94,8 @@ class Child:
         """Collect the processes that have ended. Returns the child's exit once none of its tree is left."""
         main_has_just_ended = False
         try:
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+                self.gauge.note_reaped(reaped[2])
                 if reaped[0] == self._pid:
                     code, main_has_just_ended = os.waitstatus_to_exitcode(reaped[1]), True
                     self._exit["code"] = code if code >= 0 else 128 - code
@@ -96,6 +103,7 @@ class Child:
             if sys.platform != "linux":
                 signal_tree(self._pid, signal.SIGKILL)
             self._exit["seconds"] = time.monotonic() - self._started_at
+            self._exit["used"] = self.gauge.used()
             return self._exit
         if main_has_just_ended:
             self._terminate()

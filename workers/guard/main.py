@@ -12,7 +12,6 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from math import inf
 
 from .child import Child
 from .diagnosis import crlf_problem
@@ -24,7 +23,6 @@ from .shared_output import SharedOutput
 from .spawn import Spawner, Unstartable
 
 _DISK_TRUSTED_S = 0.25  # After a successful check of the disk, children start with no new one for this long.
-_LONGEST_WAIT_S = 86_400.0  # Some systems refuse a much longer timeout.
 _SURVIVED = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "PIPE", "XFSZ")}
 
 
@@ -154,7 +152,7 @@ class Guard:
         """Copy output, enforce limits and obey the worker, until no process of the child's tree is left."""
         while True:
             due_at, contact = child.next_duty_at(), (self.worker or self.listener).fileno()
-            wait_s = None if due_at == inf else min(max(due_at - time.monotonic(), 0), _LONGEST_WAIT_S)
+            wait_s = max(due_at - time.monotonic(), 0)
             watched = [self.child_exits, contact, *(output.watched_fds if output else ())]
             ready, _, _ = select.select(watched, (), (), wait_s)
             for fd in ready:
@@ -182,6 +180,10 @@ class Guard:
                 child.limit_time(time_s)
             case {"say": "adopt", "protocol": protocol} if protocol == GUARD_PROTOCOL:
                 child.gain_worker()
+            case {"say": "measure", "gpu_memory_bytes": memory_bytes, "gpu_busy": busy}:
+                child.gauge.note_gpus(memory_bytes, busy)
+                with suppress(ConnectionError):
+                    send_json(worker, json.dumps(child.gauge.so_far()).encode())
             case {"say": "ask"}:
                 with suppress(ConnectionError):
                     send_json(worker, json.dumps(child.patience_left()).encode())

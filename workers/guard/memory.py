@@ -11,13 +11,20 @@ def tree_bytes(guard: int, limit_bytes: int) -> int:
     Counting shared pages once is slow, so it is done only if the quick sum is above the limit.
     """
     pids = descendants(guard)
-    resident = sum(_sum_of(f"/proc/{pid}/status", b"RssAnon:", b"RssShmem:") for pid in pids)
+    resident = sum(sum(_sizes(f"/proc/{pid}/status", b"RssAnon:", b"RssShmem:")) for pid in pids)
     if resident <= limit_bytes:
         return resident
-    return sum(_sum_of(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") for pid in pids)
+    return sum(sum(_sizes(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:")) for pid in pids)
 
 
-def _sum_of(path: str, *fields: bytes) -> int:
+def resident_peak_and_files(pid: int) -> list[int]:
+    """The most bytes that a process has had in memory, mapped files included, and the size of those files now."""
+    return _sizes(f"/proc/{pid}/status", b"VmHWM:", b"RssFile:")
+
+
+def _sizes(path: str, *fields: bytes) -> list[int]:
+    """The bytes that a file of /proc gives for each field. They are 0 for a process that has ended."""
+    found: dict[bytes, bytes] = {}
     with suppress(OSError), open(path, "rb") as lines:
-        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(fields))
-    return 0
+        found = dict(line.split()[:2] for line in lines if line.startswith(fields))
+    return [int(found.get(field, 0)) << 10 for field in fields]

@@ -9,7 +9,7 @@ import marshal
 import socket
 from collections.abc import Callable
 from json.encoder import encode_basestring
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 # The version of the JSON messages and of the journal. Raise it when a worker from after a change can't adopt the guards
 # from before it. It is in the names of a guard's files, so a worker knows it before it reads or says anything.
@@ -104,21 +104,39 @@ class WaitMessage(TypedDict):
     grace_s: float
 
 
+class MeasureMessage(TypedDict):
+    """Asks what the child has used so far, and passes on a reading of its GPUs. None is a figure that is unknown."""
+
+    say: Literal["measure"]
+    gpu_memory_bytes: int | None
+    gpu_busy: float | None
+
+
+class MeasuredMessage(TypedDict):
+    """The guard's answer to that."""
+
+    so_far: dict[str, float]
+    seconds: float  # For how long the child had run when it was measured.
+    gpu_idle_s: float
+
+
 class ExitMessage(TypedDict):
-    """The guard's only message to a worker: the child and all its descendants have ended."""
+    """The only message that a guard sends unasked: the child and all its descendants have ended."""
 
     code: int | None
     seconds: float
     ending: str | None
     reason: str | None
     memory_bytes: list[int]  # If it held too much memory, how much that was, and its limit. Otherwise it is empty.
+    used: NotRequired[dict[str, float]]  # Unless it never ran. See `Gauge.used`.
 
 
 def encode_exit(exit: ExitMessage) -> bytes:
     """The message as JSON. `json.dumps` would add a few percent to the cost of a short command."""
     code, ending, reason = exit["code"], exit["ending"], exit["reason"]
+    used = ",".join([f'"{name}":{figure}' for name, figure in exit.get("used", {}).items()])
     return (
-        f'{{"code":{"null" if code is None else code},"seconds":{exit["seconds"]:.6f},'
+        f'{{"code":{"null" if code is None else code},"seconds":{exit["seconds"]:.6f},"used":{{{used}}},'
         f'"ending":{encode_basestring(ending) if ending else "null"},'
         f'"reason":{encode_basestring(reason) if reason else "null"},"memory_bytes":{exit["memory_bytes"]}}}'
     ).encode(errors="replace")

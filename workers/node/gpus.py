@@ -104,6 +104,17 @@ class Gpus:
             fault=self._nvml_fault or " ".join(faults) or None,
         )
 
+    def memory_and_load(self, numbers: list[int]) -> tuple[int | None, float | None]:
+        """The bytes in use on these GPUs together, and their mean load from 0 to 1, as far as NVML tells them."""
+        handles = [device.handle for number, device in enumerate(self._devices) if number in numbers]
+        memory_bytes = load = None
+        if handles and None not in handles:
+            with suppress(pynvml.NVMLError):
+                memory_bytes = sum(pynvml.nvmlDeviceGetMemoryInfo(handle).used for handle in handles)
+            with suppress(pynvml.NVMLError):
+                load = sum(pynvml.nvmlDeviceGetUtilizationRates(each).gpu for each in handles) / len(handles) / 100
+        return memory_bytes, load
+
     def _detect(self) -> list[_Device]:
         try:
             pynvml.nvmlInit()

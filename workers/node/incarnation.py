@@ -67,7 +67,8 @@ class NodeSlot:
         self._incarnation.writes_wait = True
         if self.process and self.order["kind"] == "command":
             self._incarnation.ended_commands.append(self.process)
-        self._incarnation.tell(Machine.task_finished, self._launch, task, code, seconds, ending, reason)
+        used = self.process.charge_task() if self.process else None
+        self._incarnation.tell(Machine.task_finished, self._launch, task, code, seconds, ending, reason, used)
 
     def returned(self, tasks: Sequence[Task]) -> None:
         self._incarnation.tell(Machine.tasks_returned, self._launch, tasks)

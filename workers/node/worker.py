@@ -22,9 +22,11 @@ from ...services.node.machine import Machine
 from ..access.output import Attempt
 from ..access.presence import Presence
 from ..access.rpc import RpcClient, RpcRequest, RpcResponse, RpcServer
+from ..access.running_use import PUBLISH_USE_EVERY_S
 from .gpus import Gpus
 from .hardware import detect_cpu_and_memory
 from .incarnation import Incarnation, attempt_of_task
+from .measuring import MEASURE_EVERY_S, measure_tasks, publish_measurements
 from .network import own_address
 from .output.files import OutputFiles, history_id
 from .output.server import answer_about_output
@@ -203,7 +205,11 @@ class Worker:
                     monitor(incarnation)
                 time.sleep(every_s)
 
-        monitors = [(self._sweep_output, SWEEP_OUTPUT_EVERY_S)]
+        monitors: list[tuple[Callable[[Incarnation], None], float]] = [
+            (self._sweep_output, SWEEP_OUTPUT_EVERY_S),
+            (measure_tasks, MEASURE_EVERY_S),
+            (publish_measurements, PUBLISH_USE_EVERY_S),
+        ]
         for monitor in monitors + ([(self._look_at_gpus, LOOK_AT_GPUS_EVERY_S)] if self._gpus.real else []):
             threading.Thread(target=repeat, args=monitor, name=f"cohortq{monitor[0].__name__}", daemon=True).start()
 

@@ -11,6 +11,7 @@ import click
 from ...events.errors import unknown
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, WorkloadState
 from ...projections.views.text import described
+from ...workers.access.running_use import with_latest_use
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, label_filter, url_option
 from ..render.records import job_details, jobs_table, nodes_table, queues_table
@@ -118,7 +119,8 @@ def show(job: str, as_json: bool) -> None:
 
     Example: cohortq show train
     """
-    record = Views(given_cluster()).workload(job)
+    link = given_cluster()
+    record = with_latest_use(link, Views(link).workload(job))
     if as_json:
         say_json(described(record))
     else:

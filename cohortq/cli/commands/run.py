@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, TextIO
 
 import click
@@ -14,6 +15,7 @@ import click
 from ...events.transport.connection import Link
 from ...projections.views.records import WorkloadRecord, runs_of
 from ...projections.views.text import unhandled_warning
+from ...projections.views.used import request_advice
 from ...workers.access.output import Attempt, NodeAway, OutputReader
 from ...workers.access.views import Views
 from ..jobspec.flags import job_options
@@ -23,6 +25,8 @@ from ..render.following import WaitTeller, attempt_of, exit_code, fate, label, s
 from ..render.progress import show_progress
 from ..render.terminal import Unwritable, notice, on_stop_signals, say
 from ..requests import ask
+
+_ADVICE_LINES = 6
 
 
 @click.command(cls=JobCommand)
@@ -53,9 +57,17 @@ def run(command: list[str], file: str | None, as_json: bool, **flags: Any) -> No
         _cancel(link, ids)
         relay.finish()
         raise SystemExit(128 + stopped.number) from None
+    _advise(records)
     if as_json:
         say_jobs(records)
     raise SystemExit(next(filter(None, map(exit_code, records)), 0))
+
+
+def _advise(records: Sequence[WorkloadRecord]) -> None:
+    """Say which requests were far off what the jobs used."""
+    lines = (f"cohortq: {label(record)} {advice}" for record in records for advice in request_advice(record))
+    for line in islice(lines, _ADVICE_LINES):
+        notice(line)
 
 
 class _Stopped(BaseException):

@@ -10,6 +10,7 @@ from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, 
 from ...events.values.durations import format_duration
 from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
 from ...projections.views.text import clauses, indexes_text, labels_text, unhandled_warning, window_text
+from ...projections.views.used import used_lines
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -102,6 +103,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "queue": record["queue"],
             "priority": record["priority"],
             "resources": asks,
+            **dict(used_lines(record)),
             "time limit": _time_limit(record),
             "signal": _warning(record),
             "lost after": format_duration(submission["lost_after_s"]) if "lost_after_s" in submission else None,

@@ -34,6 +34,11 @@ int nvmlDeviceGetName(Handle gpu, char *name, unsigned size) {
 
 int nvmlDeviceGetMemoryInfo(Handle gpu, unsigned long long total_free_used[3]) {
     total_free_used[0] = total_free_used[1] = 1 << 30;
-    total_free_used[2] = 0;
+    total_free_used[2] = 1 << 20;
+    return state_of(gpu);
+}
+
+int nvmlDeviceGetUtilizationRates(Handle gpu, unsigned percent_of_cores_and_memory[2]) {
+    percent_of_cores_and_memory[0] = percent_of_cores_and_memory[1] = 40;
     return state_of(gpu);
 }

@@ -89,11 +89,16 @@ def test_a_gpu_that_is_lost_later_is_out_until_it_answers_again_and_one_that_hid
     assert gpus.readings() == (set(), set(), None)
 
 
+def stub_nvml(folder):
+    """Build the stub library, and return the environment in which a worker loads it."""
+    library, source = folder / "libnvidia-ml.so.1", Path(__file__).with_name("stub_nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f'-DFOLDER="{folder}"', "-o", library, source], check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
 @pytest.mark.skipif(not shutil.which("cc"), reason="The stub library needs a C compiler.")
 def test_with_a_stub_library_a_lost_gpu_gets_no_job_and_nodes_and_status_say_why(make_cluster, tmp_path):
-    library, source = tmp_path / "libnvidia-ml.so.1", Path(__file__).with_name("stub_nvml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f'-DFOLDER="{tmp_path}"', "-o", library, source], check=True)
-    cluster = make_cluster(nodes=0, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    cluster = make_cluster(nodes=0, env=stub_nvml(tmp_path))
     cli = cluster.cli
     cli.env.pop("CUDA_VISIBLE_DEVICES", None)
     (tmp_path / "lost0").touch()

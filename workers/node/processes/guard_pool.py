@@ -101,6 +101,7 @@ class GuardPool:
         for entry in entries:
             process = GuardedProcess(lambda _: None)
             process.on_reported = partial(self._on_reported, guard)
+            process.use.note_exit(entry.get("exit", {}).get("used"))
             if guard.connection and entry is entries[-1] and "exit" not in entry:
                 guard.pid, guard.child, process.guard = entry["guard"], process, guard
             found.append(
@@ -197,6 +198,9 @@ class GuardPool:
 
     def _on_readable(self, guard: GuardHandle, connection: socket.socket) -> None:
         exit, _ = receive_message(connection, orjson.loads)
+        if exit and "so_far" in exit and guard.child:
+            guard.child.use.note_answer(exit)
+            return
         child, guard.child = guard.child, None
         if exit and guard.process:
             if guard.recorded < JOURNAL_COMMANDS:
@@ -211,6 +215,7 @@ class GuardPool:
                 guard.process.wait()
         if child:
             child.guard = None
+            child.use.note_exit(exit and exit.get("used"))
             child.on_exit(Exit.from_guard(exit))
 
     def _on_reported(self, guard: GuardHandle) -> None:

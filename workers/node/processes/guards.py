@@ -12,13 +12,15 @@ from typing import Self
 import orjson
 import psutil
 
+from ....events.values.used import Used
 from ....services.node.instructions import CommandRecord
 from ... import guard as guard_package
 from ...guard.journal import append_line, open_journal
-from ...guard.messages import AdoptMessage, LimitMessage, SignalMessage, StopMessage, send_json
+from ...guard.messages import AdoptMessage, LimitMessage, MeasureMessage, SignalMessage, StopMessage, send_json
 from ...guard.process_tree import descendants
 from .exits import Exit
 from .guard_folder import GuardFolder
+from .use import ProcessUse
 
 # Loads the guard's package by itself, with none of the rest of cohortq.
 _BOOT = """import sys
@@ -69,7 +71,7 @@ class GuardHandle:
         started.process = process
         return started
 
-    def say(self, message: StopMessage | SignalMessage | LimitMessage | AdoptMessage) -> None:
+    def say(self, message: StopMessage | SignalMessage | LimitMessage | AdoptMessage | MeasureMessage) -> None:
         if self.connection:
             with suppress(ConnectionError):  # Its death shows when its socket is read.
                 send_json(self.connection, orjson.dumps(message))
@@ -121,6 +123,7 @@ class GuardedProcess:
         self.guard: GuardHandle | None = None  # None once it has ended.
         self.time_s: float | None = None  # The time limit that its guard is known to have.
         self.on_reported: Callable[[], None] | None = None  # Set while its guard's journal must keep it.
+        self.use = ProcessUse()
 
     def stop(self, grace_s: float, *, warn: bool = False) -> None:
         self.stopping = True
@@ -135,6 +138,14 @@ class GuardedProcess:
         if self.guard and time_s != self.time_s:
             self.time_s = time_s
             self.guard.say({"say": "limit", "time_s": time_s})
+
+    def measure(self, gpu_memory_bytes: int | None, gpu_busy: float | None) -> None:
+        if self.guard and not self.use.is_asked:  # Or questions to a paused guard would fill its socket, and block us.
+            self.use.is_asked = True
+            self.guard.say({"say": "measure", "gpu_memory_bytes": gpu_memory_bytes, "gpu_busy": gpu_busy})
+
+    def charge_task(self) -> Used | None:
+        return self.use.charge_while_warm(self.guard.pid) if self.guard else self.use.charge_at_exit()
 
     def forget(self) -> None:
         on_reported, self.on_reported = self.on_reported, None

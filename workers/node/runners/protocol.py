@@ -13,9 +13,11 @@ from ....events.errors import CohortqError
 from ....events.log import Ending
 from ....events.orders import StartOrder
 from ....events.transport.connection import Command, Link
+from ....events.values.used import Used
 from ....services.node.instructions import CommandRecord, Task
 from ...guard.messages import CommandTerms
 from ..processes.exits import Exit
+from ..processes.use import ProcessUse
 
 T = TypeVar("T")
 
@@ -24,6 +26,7 @@ class Process(Protocol):
     """A child under a guard, which ends its whole tree when it exits or is stopped."""
 
     stopping: bool  # Whether `stop` was called.
+    use: ProcessUse
 
     def stop(self, grace_s: float, *, warn: bool = False) -> None:
         """Send SIGTERM, and SIGKILL after the grace. Its `on_exit` follows. It does nothing to an ended process.
@@ -36,6 +39,12 @@ class Process(Protocol):
 
     def limit_time(self, time_s: float) -> None:
         """Change a command's time limit, which counts from its start."""
+
+    def measure(self, gpu_memory_bytes: int | None, gpu_busy: float | None) -> None:
+        """Add a reading of its GPUs to what it has used, and have `use` brought up to date soon."""
+
+    def charge_task(self) -> Used | None:
+        """What to report as used by a task of it that has just ended."""
 
     def forget(self) -> None:
         """Drop the record of a command that has ended, once Redis has its report. Calling it again does nothing."""
