@@ -18,7 +18,7 @@ from . import totals
 from .cluster import node_record, queue_record
 from .loans import with_loans
 from .records import NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState
-from .used import add_used
+from .used import note_used
 from .workloads import new_record, note, recovered_record, refresh, shape_id
 
 # How many finished records are kept. Calls have their own limit, or a minute of them would displace all jobs.
@@ -194,7 +194,7 @@ class Projection:
             note(self._touch(workload_id), self.cluster, event)
         elif event["type"] == "task.finished" and workload_id in self._exiting:
             record = self._exiting[workload_id].record
-            add_used(record, event.get("used"), event.get("seconds", 0))
+            note_used(record, event)
             self.records[workload_id] = record
             self._touched.setdefault(workload_id, record["state"])
 

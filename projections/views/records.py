@@ -1,5 +1,6 @@
 """The records that views are made of. They are plain JSON: ids are strings, and times are seconds since the epoch."""
 
+from collections.abc import Mapping
 from typing import Literal, NotRequired, TypedDict
 
 from ...events.ids import WorkloadId
@@ -29,6 +30,8 @@ class RunRecord(TypedDict):
     ended_at: NotRequired[float]
     exit_code: NotRequired[int | None]
     ending: NotRequired[Ending]
+    used: NotRequired[Used]  # Only in an array, and not for short tasks whose ends were reported together.
+    ran_s: NotRequired[float]
 
 
 class EndingRecord(TypedDict):
@@ -138,3 +141,8 @@ class QueueRecord(TypedDict):
 def runs_of(record: WorkloadRecord) -> list[RunRecord]:
     """A workload's runs: those that ended, and then those that go on."""
     return [*record["ended_runs"], *record["open_runs"].values()]
+
+
+def has_labels(labels: Mapping[str, str] | None, wanted: Mapping[str, str]) -> bool:
+    """Whether a workload's labels include all that are wanted."""
+    return wanted.items() <= (labels or {}).items()

@@ -5,11 +5,7 @@ from collections.abc import Collection, Mapping
 from ...events.ids import GrantId
 from ...events.log import Event
 from ..state.cluster import Cluster
-
-
-def has_labels(labels: Mapping[str, str] | None, wanted: Mapping[str, str]) -> bool:
-    """Whether a workload's labels include all that are wanted."""
-    return wanted.items() <= (labels or {}).items()
+from .records import has_labels
 
 
 class Selection:

@@ -2,6 +2,7 @@
 
 from ...events.values.arrays import Span
 from .records import FINISHED, WorkloadRecord, WorkloadState, runs_of
+from .used import add_used
 
 
 def task_state(array: WorkloadRecord, index: int) -> WorkloadState:
@@ -38,6 +39,10 @@ def task_record(array: WorkloadRecord, index: int | None) -> WorkloadRecord:
         "ended_runs": [run for run in array["ended_runs"] if run["index"] == index],
     }
     del task["tasks"], task["failed_indexes"]
+    task.pop("used", None)
+    task.pop("ran_s", None)
+    for run in task["ended_runs"]:
+        add_used(task, run.get("used"), run.get("ran_s", 0))
     if state != "pending":
         task.pop("waits", None)
     elif _among(array.get("blocked_indexes", []), index) and task.get("waits", {}).get("reason") != "dependency":

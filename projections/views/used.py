@@ -5,6 +5,7 @@ from math import ceil
 from typing import TypedDict
 
 from ...events.ids import GrantId, WorkloadId
+from ...events.log import TaskFinished
 from ...events.values.amounts import MILLI, format_amount
 from ...events.values.durations import format_duration
 from ...events.values.used import Used, combine_used
@@ -31,6 +32,17 @@ class RunningUse(TypedDict):
     seconds: float
     used: Used
     gpu_idle_s: float | None  # For how long its GPUs have computed nothing, if they are measured.
+
+
+def note_used(record: WorkloadRecord, event: TaskFinished) -> None:
+    """Add what attempts used to a record in which their runs have been closed."""
+    add_used(record, event.get("used"), seconds := event.get("seconds", 0))
+    if "used" in event and "tasks" in record and len(event["indexes"]) == 1:
+        reported = event["grant"], event["indexes"][0], event.get("rank")
+        for run in reversed(record["ended_runs"]):
+            if (run["grant"], run["index"], run.get("rank")) == reported:
+                run["used"], run["ran_s"] = event["used"], seconds
+                return
 
 
 def add_used(record: WorkloadRecord, used: Used | None, seconds: float) -> None:

@@ -14,7 +14,7 @@ from ..state.task_sets import TaskSet
 from ..state.waits import REASON_OF, awaited_text, begin_text, own_waits, silence_of, unmet_dependencies
 from ..state.workloads import Grant, Workload
 from .records import RunRecord, Wait, WorkloadRecord
-from .used import add_used
+from .used import note_used
 
 RUNS_KEPT = 100
 
@@ -137,7 +137,6 @@ def _task_started(record: WorkloadRecord, cluster: Cluster, event: log.TaskStart
 
 
 def _task_finished(record: WorkloadRecord, cluster: Cluster, event: log.TaskFinished) -> None:
-    add_used(record, event.get("used"), event.get("seconds", 0))
     rank, now = event.get("rank"), event["time"]
     keys = {_run_key(index, rank): index for index in event["indexes"]}
     unreported = [index for key, index in keys.items() if key not in record["open_runs"]]
@@ -148,6 +147,7 @@ def _task_finished(record: WorkloadRecord, cluster: Cluster, event: log.TaskFini
         run["exit_code"] = event["exit_code"]
         if "ending" in event:
             run["ending"] = event["ending"]
+    note_used(record, event)
 
 
 def _bundles_committed(record: WorkloadRecord, cluster: Cluster, event: log.BundlesCommitted) -> None:

@@ -7,6 +7,7 @@ import pytest
 from cohortq.events.codec import Position
 from cohortq.projections import snapshot
 from cohortq.projections.views.projection import Projection
+from cohortq.projections.views.tasks import task_record
 from cohortq.projections.views.text import described
 from cohortq.projections.views.used import request_advice, used_lines, with_running_use
 from cohortq.services.explain.explain import summary
@@ -43,6 +44,7 @@ def test_cpu_time_is_summed_over_attempts_and_tasks_and_the_peaks_are_the_highes
     story.finish("job", seconds=0, used={"cpu_s": 0.5, "peak_memory_bytes": GI})
     used = {"cpu_s": 60, "peak_memory_bytes": 3 * GI, "peak_gpu_memory_bytes": 8 * GI, "gpu_busy": 0.8}
     assert described(story.record())["used"] == used
+    assert [task_record(story.record(), index)["used"]["cpu_s"] for index in (0, 1)] == [45.5, 14.5]
     assert dict(used_lines(story.record())) == {
         "cpu time": "1m, or 1.50 of its 2 cpu on average",
         "peak memory": "3Gi of its 4Gi",

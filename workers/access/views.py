@@ -19,8 +19,15 @@ from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
 from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
 from ...projections.views.loans import with_loans
-from ...projections.views.records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, WorkloadRecord, WorkloadState
-from ...projections.views.selection import has_labels
+from ...projections.views.records import (
+    FINISHED,
+    UNFINISHED,
+    NodeRecord,
+    QueueRecord,
+    WorkloadRecord,
+    WorkloadState,
+    has_labels,
+)
 from ...projections.views.tasks import task_record
 from .presence import START_UP_S, is_present
 
