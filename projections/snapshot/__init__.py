@@ -57,5 +57,13 @@ def load(data: bytes) -> Snapshot:
         raise DamagedLog(f"The snapshot can't be read: {error!r}.") from error
 
 
+def copy_of_unfinished(cluster: Cluster) -> Cluster:
+    """A copy to play forward. It leaves out the names and the ended workloads, which only new requests refer to."""
+    tables = capture(cluster)
+    rows = [row._replace(latest_by_name={}, spent_keys={}) for row in tables.cluster]
+    text = orjson.dumps(to_columns(tables._replace(cluster=rows, endings=())))  # So that the two share nothing.
+    return restore(from_columns(orjson.loads(text), is_older=False))
+
+
 def _checksum(position: Position, body: bytes) -> int:
     return zlib.crc32(body, zlib.crc32(b"%d %d" % position))

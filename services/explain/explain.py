@@ -14,6 +14,15 @@ from .obstacles import obstacles, queue_trouble
 from .outages import outage, outage_in_group
 from .shortages import impossibility
 
+_STOPS: dict[log.StopReason, str] = {
+    "preempted": "It was preempted",
+    "drained": "It was stopped as its node or queue is drained",
+    "cancelled": "It was cancelled",
+    "failed": "It was stopped as part of it failed",
+    "lost": "It was stopped as one of its nodes was lost",
+    "returned": "It was stopped as its group gave up its bundle",
+}
+
 
 class Explanation(TypedDict):
     reason: log.Reason | None  # As the log has it. The first obstacle has this reason too.
@@ -48,8 +57,8 @@ def _progress(workload: Workload) -> str:
         return "It is yet to be tried."
     if silence := silence_of(workload):
         return silence
-    if all(stops := [grant.stopped for grant in grants]):
-        return f"It was stopped ({stops[0]}), and is exiting."
+    if all(stops := [grant.stopped for grant in grants]) and stops[0]:
+        return f"{_STOPS[stops[0]]}, and is exiting."
     if workload.shape.two_phase and any(grant.bundles_in("placed") for grant in grants):
         return "It is admitted, and its nodes are preparing."
     return "It is running."

@@ -9,15 +9,20 @@ from ...events.ids import WorkloadId
 from ...events.log import Reason
 from ...events.values.amounts import Amounts, all_in_units
 from ...projections.state.cluster import Cluster
-from ...projections.state.workloads import Grant
+from ...projections.state.workloads import Grant, Workload
 
 HOLDERS_NAMED = 5
 
 
-class Holder(TypedDict):
-    workload: str
+class Rival(TypedDict):
+    """Another job, which a job waited for or preempted."""
+
+    workload: WorkloadId
     name: str | None
     user: str | None
+
+
+class Holder(Rival):
     queue: str
     holds: dict[str, int | float]
 
@@ -30,11 +35,12 @@ class Obstacle(TypedDict):
     from_last_try: NotRequired[bool]  # The log names it, but it will go by itself once the other obstacles have.
     flavor: NotRequired[str]
     resource: NotRequired[str]
-    workloads: NotRequired[list[str]]  # Those that it waits for, or behind.
+    workloads: NotRequired[list[WorkloadId]]  # Those that it waits for, or behind.
     holders: NotRequired[list[Holder]]
     selector: NotRequired[dict[str, list[str]]]  # The labels that a node needs, its flavors' included.
     node: NotRequired[str]  # The only one that will do.
-    ruled_out: NotRequired[dict[str, int]]  # How many nodes each constraint rules out.
+    ruled_out: NotRequired[dict[str, int]]  # How many nodes each constraint rules out,
+    ruled_out_text: NotRequired[str]  # and the same in words, with their names.
 
 
 def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) -> list[Holder]:
@@ -52,6 +58,16 @@ def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) 
         holds = all_in_units(held[workload_id, queue])
         holders.append({"workload": workload_id, "name": name, "user": user, "queue": queue, "holds": holds})
     return holders
+
+
+def rival_of(workload: Workload) -> Rival:
+    return {"workload": workload.id, "name": workload.name, "user": workload.user}
+
+
+def label_of(cluster: Cluster, workload_id: WorkloadId) -> str:
+    """What to call a workload, which may have ended."""
+    known = cluster.workloads.get(workload_id) or cluster.ended.get(workload_id)
+    return (known and known.name) or f"job {workload_id}"
 
 
 def listed(words: Iterable[str]) -> str:

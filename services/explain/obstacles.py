@@ -64,7 +64,7 @@ def _own(cluster: Cluster, workload: Workload, wait: OwnWait) -> Obstacle:
         case "begin":
             return {"reason": reason, "text": begin_text(workload), "wakes": "that time"}
         case "throttle":
-            text = f"It runs at most {workload.throttle} tasks at once."
+            text = f"It runs at most {workload.throttle} task{'s' * (workload.throttle != 1)} at once."
             return {"reason": reason, "text": text, "wakes": "the end of one of its tasks", "workloads": [workload.id]}
         case "exit_of_others":
             text = "It is admitted, and waits for stopped work to exit."

@@ -1,7 +1,7 @@
 """The quota and room that a shape lacks, in words and numbers."""
 
-from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from ...events.errors import suggestion
 from ...events.quota_specs import DEFAULT_FLAVOR
@@ -13,12 +13,12 @@ from ...projections.state.workloads import Queue, Shape, Workload
 from ..admission.assess import TRY_WORK
 from ..admission.hypothetical import Hypothesis
 from ..placement.affinity import affinity_failure
-from ..placement.constraints import unmatched_key, untolerated
 from ..placement.flavors import combinations, matching_by_group, uncovered
 from ..placement.place import NodeRequest, can_place, could_ever_place, lacking_on_nodes, node_request_of
 from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
 from .outages import outage
+from .ruled_out import faults_in_words, ruled_out
 
 NO_SLOT = "It needs a slot: the nodes that have room for it already run as many tasks at once as they can."
 
@@ -136,10 +136,36 @@ def _no_quota(cluster: Cluster, queue: Queue, flavor_resource: FlavorResource, a
     text = f"It needs {asked} {_named(flavor_resource)}; {queue.name} has {own} of {of} free"
     if queue.parent:
         text += f", as it has lent {lent}" if unused > free else f" and may borrow {more} more"
+    text += "." + _kept_out_by_owners(cluster, queue, flavor_resource, amount)
     grants = [grant for each in queue.tree.queues for grant in each.grants.values() if flavor_resource in grant.charge]
     where = f"the cohort {queue.tree.root.name}" if queue.parent else queue.name
     wakes = f"the end of a job in {where}, or a change of its quotas"
-    return {**obstacle, "text": f"{text}.", "wakes": wakes, "holders": holders_of(cluster, grants, [resource])}
+    return {**obstacle, "text": text, "wakes": wakes, "holders": holders_of(cluster, grants, [resource])}
+
+
+def _kept_out_by_owners(cluster: Cluster, queue: Queue, flavor_resource: FlavorResource, amount: int) -> str:
+    """A sentence for work that must borrow, and couldn't even if all that ran were other queues' own quota."""
+    if amount <= queue.quota.get(flavor_resource, 0):
+        return ""
+    own_use = {
+        peer: min(peer.used.get(flavor_resource, 0), peer.quota.get(flavor_resource, 0)) if peer is not queue else 0
+        for peer in queue.tree.queues
+    }
+    with Hypothesis(cluster) as suppose:
+        for peer, amount_used in own_use.items():
+            suppose.charge(peer, {flavor_resource: amount_used - peer.used.get(flavor_resource, 0)})
+        if queue.fits({flavor_resource: amount}):
+            return ""
+    in_units = partial(format_amount, flavor_resource[1])
+    uses = listed(
+        f"{peer.name} uses {in_units(used)} of its {in_units(peer.quota[flavor_resource])}"
+        for peer, used in sorted(own_use.items(), key=lambda each: -each[1])
+        if used > peer.kept.get(flavor_resource, 0)
+    )
+    return (
+        f" It must borrow, and the owners' own use keeps it out: {uses}."
+        " Owners go before borrowers, so it waits for as long as they use that much."
+    )
 
 
 def _beyond_nodes(cluster: Cluster, shape: Shape, option: FlavorOption) -> Iterator[str]:
@@ -153,8 +179,8 @@ def _too_much_for_nodes(cluster: Cluster, node_request: NodeRequest) -> str:
     allowed = [node for node in cluster.nodes.by_name.values() if node.ready and node_request.allows(node)]
     cluster.meter.work += 100 + 2 * len(cluster.nodes.by_name) * len(node_request.kinds)
     if not allowed:
-        counts = ", ".join(f"{count} {why}" for why, count in _ruled_out(cluster, node_request).items())
-        return f"No node can take it ({counts})." if counts else "No node has joined."
+        faults = faults_in_words(ruled_out(cluster, node_request))
+        return f"No node can take it: {faults}." if faults else "No node has joined."
     for bundle in node_request.distinct_bundles:
         for name, amount in bundle.items():
             largest = max(allowed, key=lambda node: node.capacity.get(name, 0))
@@ -170,7 +196,9 @@ def _largest(allowed: list[Node], largest: Node, name: str, has: int) -> str:
     if has:
         return f"the largest node ({largest.name}) has {format_amount(name, has)}."
     known = {resource for node in allowed for resource, amount in node.capacity.items() if amount}
-    return f"the nodes that it may use have 0.{suggestion(name, known - {'cpu'} if name == GPU else known, cutoff=0.6)}"
+    return (
+        f"the nodes that it may use have none.{suggestion(name, known - {'cpu'} if name == GPU else known, cutoff=0.6)}"
+    )
 
 
 def _asked(node_request: NodeRequest) -> str:
@@ -178,7 +206,10 @@ def _asked(node_request: NodeRequest) -> str:
         return format_amounts(node_request.bundles[0])
     kinds = {format_amounts(node_request.bundles[numbers[0]]): len(numbers) for numbers in node_request.kinds}
     beside = f" beside its bundles on {listed(node.name for node in node_request.kept)}" if node_request.kept else ""
-    return f"{listed(f'{count} x ({kind})' for kind, count in kinds.items())} as {node_request.strategy}{beside}"
+    bundles = listed(
+        f"{count:,} bundles ({kind} each)" if count > 1 else f"1 bundle ({kind})" for kind, count in kinds.items()
+    )
+    return f"{bundles}, placed as {node_request.strategy}{beside}"
 
 
 def no_room(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> Obstacle:
@@ -192,8 +223,10 @@ def no_room(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> Obstac
 
 
 def _too_little_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
-    obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "ruled_out": _ruled_out(cluster, node_request)}
-    obstacle["selector"] = _labels(node_request)
+    faults = ruled_out(cluster, node_request)
+    obstacle: Obstacle = {"reason": "nodes", "text": "", "wakes": "", "selector": _labels(node_request)}
+    obstacle["ruled_out"] = {fault.name: len(names) for fault, names in faults.items()}
+    obstacle["ruled_out_text"] = faults_in_words(faults)
     reshaping, freeing = "a node that joins, grows or is uncordoned", "room that frees on such a node, or a new node"
     if node_request.pinned and node_request.preferred:
         obstacle["node"] = name = node_request.preferred.name
@@ -213,24 +246,3 @@ def _too_little_room(cluster: Cluster, node_request: NodeRequest) -> Obstacle:
     grants = {number: cluster.grants[number] for node in nodes for number in node.grants}
     holders = holders_of(cluster, [grant for grant in grants.values() if grant.queue], names)
     return {**obstacle, "text": text, "wakes": freeing, "holders": holders}
-
-
-def _ruled_out(cluster: Cluster, node_request: NodeRequest) -> dict[str, int]:
-    def first_fault(node: Node) -> str | None:
-        if not node.ready:
-            return node.state
-        if node_request.pinned and node is not node_request.preferred:
-            return "not its node"
-        if node.is_due_before(node_request.needed_until):
-            return "due for maintenance"
-        if key := unmatched_key(node_request.selector, node.labels):
-            return f"without {key}={'|'.join(node_request.selector[key])}"
-        if taint := untolerated(node.taints, node_request.tolerations):
-            return f"tainted {taint['key']}"
-        if not any(map(node.could_hold, node_request.distinct_bundles)):
-            return "too small"
-        if not any(map(node.fits, node_request.distinct_bundles)):
-            return "busy"
-        return None if node.free_slots(node_request.slot) > 0 else "out of slots"
-
-    return dict(Counter(filter(None, map(first_fault, cluster.nodes.by_name.values()))))

@@ -3,14 +3,16 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import groupby
-from statistics import fmean
-from typing import NamedTuple, TypedDict
+from itertools import count, groupby
+from statistics import fmean, median
+from typing import NamedTuple, NotRequired, TypedDict
 
 from ...events import limits
 from ...events.errors import Refused
 from ...events.quota_specs import QueueStrategy
+from ...projections.snapshot import copy_of_unfinished
 from ...projections.state.workloads import Workload
+from ..forecast.playing import forecast
 from .cluster import VirtualCluster
 from .nodes import Run
 
@@ -53,6 +55,8 @@ class Figures(TypedDict):
     worst_wait_s: float
     utilisation: float  # From 0 to 1, between the first submission and the last end.
     starts: dict[str, float]
+    forecasts: NotRequired[dict[str, float]]  # The start that was expected at a job's submission.
+    median_forecast_error_s: NotRequired[float | None]
 
 
 def looks_like_trace(text: str) -> bool:
@@ -77,7 +81,7 @@ def parse_trace(text: str, source: str) -> Trace:
 
 
 def left_out_notices(trace: Trace) -> list[str]:
-    return [f"Jobs left out as they {why}: {count:,}." for why, count in trace.left_out.items()]
+    return [f"Jobs left out as they {why}: {jobs:,}." for why, jobs in trace.left_out.items()]
 
 
 def _machine_size(text: str, source: str) -> int:
@@ -128,9 +132,12 @@ def _unplayable(job: Job, processors: int) -> str | None:
     return "request more processors than the machine has" if job.processors > processors else None
 
 
-def play_trace(trace: Trace, strategy: QueueStrategy) -> Figures:
+def play_trace(trace: Trace, strategy: QueueStrategy, forecast_every: int | None = None) -> Figures:
+    """With `forecast_every` at N, every Nth job that has to wait gets a forecast as it is submitted."""
     jobs = {f"job-{job.number}": job for job in sorted(trace.jobs, key=lambda job: job.submit_s)}
     starts: dict[Job, float] = {}
+    forecasts: dict[Job, float] = {}
+    waits = count(1)
 
     def run_of(workload: Workload, index: int) -> Run:
         job = jobs[workload.label]
@@ -142,9 +149,21 @@ def play_trace(trace: Trace, strategy: QueueStrategy) -> Figures:
     virtual.publish({"type": "quotas.applied", "queues": {_QUEUE: queue}})
     for submit_s, arrivals in groupby(jobs.items(), key=lambda item: item[1].submit_s):
         virtual.advance(submit_s)
-        virtual.publish(*(_submission(name, job) for name, job in arrivals))
+        receipts = virtual.publish(*(_submission(name, job) for name, job in arrivals))
+        if forecast_every:
+            waiting = (
+                each for each in (virtual.cluster.workloads[r["workload"]] for r in receipts) if not each.granted
+            )
+            if asked := {each.id: jobs[each.label] for each in waiting if next(waits) % forecast_every == 0}:
+                expected = forecast(copy_of_unfinished(virtual.cluster), submit_s, asked)["starts"]
+                forecasts |= {job: expected[each] for each, job in asked.items() if each in expected}
     virtual.advance()
-    return _figures(trace, strategy, starts)
+    figures = _figures(trace, strategy, starts)
+    if forecast_every:
+        errors_s = [abs(start - starts[job]) for job, start in forecasts.items()]
+        figures["forecasts"] = {str(job.number): start for job, start in forecasts.items()}
+        figures["median_forecast_error_s"] = median(errors_s) if errors_s else None
+    return figures
 
 
 def _submission(name: str, job: Job) -> dict[str, object]:

@@ -39,5 +39,5 @@ def test_an_attempt_that_was_lost_and_came_back_with_its_node_is_still_printed(m
 
     monkeypatch.setattr(run, "Views", lambda _: SimpleNamespace(follow=follow))
     monkeypatch.setattr(run, "OutputReader", lambda _: nullcontext(SimpleNamespace(copy=copy)))
-    run._Relay(None, run.sys.stdout).follow("7", WaitTeller([]))
+    run._Relay(None, run.sys.stdout).follow("7", WaitTeller(None, []))
     assert capfd.readouterr() == ("the rest", "")

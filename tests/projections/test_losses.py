@@ -28,4 +28,4 @@ def test_a_victim_that_has_yet_to_exit_is_not_said_to_be_running():
     story = Story({"team": {"quota": {"cpu": 1}, "preempt": True}}, n1={"cpu": 1})
     story.submit("low", queue="team")
     story.submit("high", queue="team", priority=1)
-    assert explain(story.cluster, story.job("low").id)["text"] == "It was stopped (preempted), and is exiting."
+    assert explain(story.cluster, story.job("low").id)["text"] == "It was preempted, and is exiting."

@@ -21,6 +21,7 @@ from ..access.history.archive import ARCHIVE_FAULTS
 from ..access.history.follower import LogFollower
 from ..access.presence import Presence
 from ..access.views import PROJECTOR, Views
+from .answerer import Answerer
 from .archiver import Archiver
 from .memory import ALL_BUT_FULL, RedisMemory
 from .view_store import Diverged, ViewsTakenOver, ViewStore
@@ -47,8 +48,9 @@ def run_projector(link: Link, rebuild: bool = False) -> None:
                     _await_stall(link)
                 projector = Projector(link, archiver, rebuild)
                 rebuild = standing_by = False
-                while True:
-                    projector.advance(LONGEST_BLOCK_S)
+                with projector.answerer:
+                    while True:
+                        projector.advance(LONGEST_BLOCK_S)
             except ViewsTakenOver:
                 standing_by = True
                 logger.warning("Another projector writes the views. This one stands by.")
@@ -64,6 +66,7 @@ class Projector:
     def __init__(self, link: Link, archiver: Archiver, rebuild: bool = False) -> None:
         self._link, self._archiver, self._store = link, archiver, ViewStore(link)
         self._log = LogFollower(link, Position())
+        self.answerer = Answerer(link, lambda: self._projection.cluster)
         gc.collect()  # Frees the state of the projector before this one, whose objects refer to each other.
         if resumed := None if rebuild else self._resumed():
             self._projection, self._log.position = resumed
@@ -107,8 +110,10 @@ class Projector:
         folded = 0
         try:
             for events in self._log.catch_up(block_s):
-                for event in events:
-                    self._projection.apply(event)
+                with self.answerer.changing:
+                    for event in events:
+                        self._projection.apply(event)
+                    self.answerer.changing.notify()
                 if (folded := folded + len(events)) >= EVENTS_IN_WRITE:
                     break
         except ARCHIVE_FAULTS as fault:
@@ -131,7 +136,9 @@ class Projector:
             self._write()
 
     def _write(self) -> None:
-        self._store.write(self._projection.take_changes(summary), self.position)
+        with self.answerer.changing:  # Saying why a shape waits brings the state's indexes up to date.
+            changes = self._projection.take_changes(summary)
+        self._store.write(changes, self.position)
 
 
 def _make_room(link: Link, archiver: Archiver) -> None:

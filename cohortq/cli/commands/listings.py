@@ -14,6 +14,7 @@ from ...projections.views.text import described
 from ...workers.access.running_use import with_latest_use
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, label_filter, url_option
+from ..render.expected_start import estimates_of, notes_on
 from ..render.records import job_details, jobs_table, nodes_table, queues_table
 from ..render.terminal import exit_with_reader, notice, say_json
 
@@ -47,6 +48,7 @@ def _views() -> Views:
     metavar="N",
     help=f"At most N, or with 0 all. Default: {ROWS} in a table, and all with --json.",
 )
+@click.option("--start", is_flag=True, help="Add each waiting job's place in line, and an estimate of its start.")
 @click.option("-w", "--watch", is_flag=True, help="Show it again whenever it changes, until Ctrl-C.")
 @json_option
 @url_option
@@ -57,6 +59,7 @@ def list_jobs(
     user: str | None,
     labels: dict[str, str],
     limit: int | None,
+    start: bool,
     watch: bool,
     as_json: bool,
 ) -> None:
@@ -83,12 +86,17 @@ def list_jobs(
         return views.records(sorted(ids, key=int)), total
 
     for records, total in views.watch(read) if watch else [read()]:
+        estimates = estimates_of(views.link, records) if start else None
         if redraws:
             click.clear()
         if as_json:
-            say_json(list(map(described, records)))
+            say_json(
+                [{**described(each), **estimates[each["id"]]} if estimates else described(each) for each in records]
+            )
         else:
-            click.echo(jobs_table(records, time.time()))
+            click.echo(jobs_table(records, time.time(), estimates))
+            for text in notes_on(estimates) if estimates else ():
+                notice(text)
         if total > len(records):
             notice(f"{total - len(records):,} more are not shown. Narrow the list, or use --limit 0 for all.")
         elif not total and not as_json and wanted == UNFINISHED:

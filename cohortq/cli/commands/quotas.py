@@ -1,7 +1,5 @@
 """`cohortq apply` and `cohortq delete`: changing quota objects."""
 
-import time
-
 import click
 
 from ...events.errors import Refused
@@ -65,18 +63,16 @@ def _documents_of(file: str) -> list[Document]:
 
 def _rehearse(link: Link, request: RawEvent) -> tuple[Receipt, dict[str, list[str]]]:
     """What the scheduler would answer, and the workloads that it would touch."""
-    from ...services.dry_run import dry_run
-    from ...workers.access.history import latest_state
+    from ...workers.access.history.present import dry_run_now
 
-    cluster, _ = latest_state(link)
-    rehearsal = dry_run(cluster, [request], time.time())
+    rehearsal = dry_run_now(link, [request])
     effects = {
-        "admitted": [event["workload"] for event in rehearsal.admitted],
-        "preempted": [event["workload"] for event in rehearsal.stopped],
-        "failed": [event["workload"] for event in rehearsal.failed],
+        "admitted": [event["workload"] for event in rehearsal["admitted"]],
+        "preempted": [event["workload"] for event in rehearsal["stopped"]],
+        "failed": [event["workload"] for event in rehearsal["failed"]],
     }
-    return rehearsal.receipts[0], {
-        effect: [rehearsal.labels[workload] for workload in dict.fromkeys(workloads)]
+    return rehearsal["receipts"][0], {
+        effect: [rehearsal["labels"][workload] for workload in dict.fromkeys(workloads)]
         for effect, workloads in effects.items()
     }
 

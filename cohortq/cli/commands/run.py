@@ -47,7 +47,7 @@ def run(command: list[str], file: str | None, as_json: bool, **flags: Any) -> No
     try:
         with _signals_put_off():
             ids, notices = submission.send(link)
-        waits = WaitTeller(notices)
+        waits = WaitTeller(link, notices)
         if submission.from_file or submission.jobs[0].keys() & {"array", "each"}:
             records = show_progress(link, ids, waits, notice if as_json else say)
         else:

@@ -24,8 +24,14 @@ from ..render.terminal import notice, say, say_json
     type=click.Choice(get_args(QueueStrategy), case_sensitive=False),
     help="How a trace's jobs queue. Default: Backfill.",
 )
+@click.option(
+    "--forecasts",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Estimate the start of every Nth job of a trace that has to wait, and say how far off that was.",
+)
 @json_option
-def simulate(file: str, final: bool, strategy: QueueStrategy | None, as_json: bool) -> int:
+def simulate(file: str, final: bool, strategy: QueueStrategy | None, forecasts: int | None, as_json: bool) -> int:
     """Play scenarios (YAML or JSON Lines) or an SWF trace on a virtual clock.
 
     Exits 1 if a scenario's `expect` doesn't hold.
@@ -37,10 +43,12 @@ def simulate(file: str, final: bool, strategy: QueueStrategy | None, as_json: bo
     """
     text, source = read_text(file), source_name(file)
     if swf.looks_like_trace(text) or source.lower().endswith((".swf", ".swf.gz")):
-        _play_trace(swf.parse_trace(text, source), strategy or "Backfill", as_json)
+        _play_trace(swf.parse_trace(text, source), strategy or "Backfill", forecasts, as_json)
         return 0
     if strategy:
         raise Refused("--strategy is for SWF traces. In a scenario, set each queue's own strategy.")
+    if forecasts:
+        raise Refused("--forecasts is for SWF traces. The jobs of a scenario have no run times to foresee.")
     scenarios = [(document, *found) for document in parse_documents(text, source) for found in scenarios_in(document)]
     if not scenarios:
         raise Refused(f"{source} has no scenario.")
@@ -50,10 +58,10 @@ def simulate(file: str, final: bool, strategy: QueueStrategy | None, as_json: bo
     return 1 if differing else 0
 
 
-def _play_trace(trace: swf.Trace, strategy: QueueStrategy, as_json: bool) -> None:
+def _play_trace(trace: swf.Trace, strategy: QueueStrategy, forecast_every: int | None, as_json: bool) -> None:
     for text in swf.left_out_notices(trace):
         notice(text)
-    figures = swf.play_trace(trace, strategy)
+    figures = swf.play_trace(trace, strategy, forecast_every)
     if as_json:
         say_json(figures)
         return
@@ -62,6 +70,8 @@ def _play_trace(trace: swf.Trace, strategy: QueueStrategy, as_json: bool) -> Non
     say(f"mean wait              {format_duration(figures['mean_wait_s'])}")
     say(f"worst wait             {format_duration(figures['worst_wait_s'])}")
     say(f"utilisation            {figures['utilisation']:.1%}")
+    if (error_s := figures.get("median_forecast_error_s")) is not None:
+        say(f"expected starts        off by {format_duration(error_s)} at the median, of {len(figures['forecasts']):,}")
 
 
 def _play_scenario(document: Document, path: FieldPath, scenario: Scenario, *, final: bool, as_json: bool) -> bool:

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 @click.command(cls=JobCommand)
 @job_options
-@click.option("--dry-run", is_flag=True, help="Submit nothing. Say where it would run, or why it would wait.")
+@click.option(
+    "--dry-run", is_flag=True, help="Submit nothing. Say where it would run, or why and how long it would wait."
+)
 @url_option
 @json_option
 def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
@@ -27,11 +29,12 @@ def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, *
     submission = read_job_spec(command, file, flags)
     link = given_cluster(start=True)
     if dry_run:
-        rehearsal = submission.rehearse(link)
-        print_changes(rehearsal.receipts[0])
-        forecasts = list(_forecasts(rehearsal, len(submission.quotas)))
-        result: object = {"jobs": forecasts}
-        lines = [forecast["text"] for forecast in forecasts]
+        rehearsal = submission.rehearse(link, with_waits=True)
+        print_changes(rehearsal["receipts"][0])
+        fates = list(_fates(rehearsal, len(submission.quotas)))
+        starts = [fate["expected_start"] for fate in fates]
+        result: object = {"jobs": fates, "expected_start": min(filter(None, starts), default=None)}
+        lines = [fate["text"] for fate in fates]
     else:
         lines, _ = submission.send(link)
         result = {"id": lines[0], "ids": lines}
@@ -41,26 +44,34 @@ def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, *
         say("\n".join(lines))
 
 
-def _forecasts(rehearsal: "DryRun", first_job: int) -> Iterator[dict[str, Any]]:
+def _fates(rehearsal: "DryRun", first_job: int) -> Iterator[dict[str, Any]]:
     """What would become of each job, in the order of submission."""
-    labels, failures = rehearsal.labels, {ended["workload"]: ended.get("reason") for ended in rehearsal.failed}
+    labels, failures = rehearsal["labels"], {ended["workload"]: ended.get("reason") for ended in rehearsal["failed"]}
     nodes: dict[str, list[str]] = {}
     victims: dict[str, list[str]] = {}
-    for admitted in rehearsal.admitted:
+    for admitted in rehearsal["admitted"]:
         nodes.setdefault(admitted["workload"], []).extend(spot["node"] for spot in admitted["spots"])
-    for stopped in rehearsal.stopped:
+    for stopped in rehearsal["stopped"]:
         if stopped["type"] == "workload.preempted":
             victims.setdefault(stopped["by"], []).append(labels[stopped["workload"]])
-    for receipt in rehearsal.receipts[first_job:]:
+    for receipt in rehearsal["receipts"][first_job:]:
         job = receipt["workload"]
-        where, waits = list(dict.fromkeys(nodes.get(job, ()))), rehearsal.waiting.get(job)
+        where, waits = list(dict.fromkeys(nodes.get(job, ()))), rehearsal["waiting"].get(job)
+        start, place = (waits["expected_start"], waits["place_in_line"]) if waits else (None, None)
         if receipt.get("repeated"):
             text = f"Job {job} has this key already, so nothing would be submitted."
         elif job in failures:
             text = f"{labels[job]} would fail. {failures[job]}"
         elif waits:
-            text = f"{labels[job]} would wait. {waits['text']}"
+            text = f"{labels[job]} would wait. {waits['text']} {waits['estimate']}"
         else:
             preempting = f", preempting {', '.join(dict.fromkeys(victims[job]))}" if job in victims else ""
             text = f"{labels[job]} would {'run on ' + ', '.join(where) if where else 'be admitted'} now{preempting}."
-        yield {"nodes": where, "reason": waits and waits["reason"], "text": text}
+            start = rehearsal["time"]
+        yield {
+            "nodes": where,
+            "reason": waits and waits["reason"],
+            "text": text,
+            "expected_start": start,
+            "place_in_line": place,
+        }

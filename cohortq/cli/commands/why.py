@@ -10,7 +10,7 @@ from ...events.log import Event
 from ...events.moments import LATEST, format_time, parse_when
 from ...events.values.amounts import format_amounts, parse_amounts
 from ...events.values.durations import format_duration
-from ...services.explain.findings import Obstacle
+from ...services.explain.findings import Obstacle, Rival, listed
 from ...services.explain.past_waits import PastPreemption, PastStart
 from ...workers.access.history.why import Why, why
 from ..history import check_in_log, open_history
@@ -36,9 +36,10 @@ _PAST_SHOWN = 10
 @json_option
 @url_option
 def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> None:
-    """Say why JOB waits: what it lacks, who holds that, and what would wake it.
+    """Say why JOB waits: what it lacks, who holds that, whose turn it is, and when it is expected to start.
 
-    For a job that has started, say how long it waited for what, what let it in, and what sent it back.
+    For a job that has started, say how long it waited for what, who held it up, whom it preempted, and what sent it
+    back.
 
     Example: cohortq why train --at 03:10
     """
@@ -55,7 +56,7 @@ def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> No
     if not answer["obstacles"] and (seq := _end_of_longest_wait(answer)):
         source = ["--from", file] if file else []
         named = answer["id"] if answer["index"] is None else f"{answer['id']}[{answer['index']}]"
-        say(f"  To see who held it up: {shlex.join(['cohortq', 'why', named, '--at', str(seq), *source])}")
+        say(f"  For more on what held it up: {shlex.join(['cohortq', 'why', named, '--at', str(seq), *source])}")
 
 
 def _present(answer: Why) -> Iterator[str]:
@@ -64,15 +65,15 @@ def _present(answer: Why) -> Iterator[str]:
     for obstacle in answer["obstacles"]:
         yield f"  {obstacle['reason']}: {obstacle['text']}"
         yield from (f"    {line}" for line in _details(obstacle))
+    if answer["estimate"]:
+        yield f"  {answer['estimate']}"
 
 
 def _details(obstacle: Obstacle) -> Iterator[str]:
     for holder in obstacle.get("holders", ()):
-        who = job_label(holder["workload"], holder["name"])
-        whose = f" of {holder['user']}" if holder["user"] else ""
-        yield f"{who}{whose}, in {holder['queue']}, holds {format_amounts(parse_amounts(holder['holds']))}."
-    if ruled_out := obstacle.get("ruled_out"):
-        yield f"Nodes ruled out: {', '.join(f'{count} {fault}' for fault, count in ruled_out.items())}."
+        yield f"{_whose(holder)}, in {holder['queue']}, holds {format_amounts(parse_amounts(holder['holds']))}."
+    if (faults := obstacle.get("ruled_out_text")) and faults not in obstacle["text"]:
+        yield f"Nodes ruled out: {faults}."
     yield f"It is woken by {obstacle['wakes']}."
 
 
@@ -86,6 +87,8 @@ def _past(answer: Why) -> Iterator[str]:
         yield f"  ({len(lines) - _PAST_SHOWN} earlier steps are in --json.)"
     for _, time, text in lines[-_PAST_SHOWN:]:
         yield f"  {format_time(time)}  {text}"
+    if "ended" in answer and answer["held_up_by"]:
+        yield f"  Until it ended, it was held up by {listed(map(_whose, answer['held_up_by']))}."
 
 
 def _end_of_longest_wait(answer: Why) -> int | None:
@@ -99,16 +102,25 @@ def _end_of_longest_wait(answer: Why) -> int | None:
 
 
 def _started(start: PastStart) -> str:
-    waited = start["waited_s"]
-    if not waited:
-        return "Admitted at once."
-    split = ", ".join(f"{format_duration(seconds)} {_WAITED_FOR[reason]}" for reason, seconds in waited.items())
-    let_in = f" It was let in by {_event(start['let_in_by'])}." if "let_in_by" in start else ""
-    return f"Admitted after waiting {split}.{let_in}"
+    split = listed(f"{format_duration(seconds)} {_WAITED_FOR[reason]}" for reason, seconds in start["waited_s"].items())
+    sentences = [f"Admitted after waiting {split}." if split else "Admitted at once."]
+    if start["held_up_by"]:
+        sentences.append(f"It was held up by {listed(map(_whose, start['held_up_by']))}.")
+    if split and "let_in_by" in start:
+        sentences.append(f"It was let in by {_event(start['let_in_by'])}.")
+    if start["preempted"]:
+        sentences.append(f"It preempted {listed(map(_whose, start['preempted']))}.")
+    return " ".join(sentences)
+
+
+def _whose(rival: Rival) -> str:
+    job = f"{rival['name']} (job {rival['workload']})" if rival["name"] else f"job {rival['workload']}"
+    return f"{job} of {rival['user']}" if rival["user"] else job
 
 
 def _preempted(preemption: PastPreemption) -> str:
-    return f"Preempted by {preemption['by_label']} of {preemption['by_queue']}, under the rule {preemption['rule']}."
+    by = f"{preemption['by_label']} in the queue {preemption['by_queue']}"
+    return f"Preempted by {by}, under the rule {preemption['rule']}."
 
 
 def _event(event: Event) -> str:

@@ -79,14 +79,12 @@ class JobSpec:
         print_changes(receipts[0])
         return self._accepted(receipts), notices
 
-    def rehearse(self, link: Link) -> "DryRun":
+    def rehearse(self, link: Link, with_waits: bool = False) -> "DryRun":
         """Make a dry run on the cluster's present state, and raise if anything would be refused."""
-        from ...services.dry_run import dry_run
-        from ...workers.access.history import latest_state
+        from ...workers.access.history.present import dry_run_now
 
-        cluster, _ = latest_state(link)
-        rehearsal = dry_run(cluster, signed(link, self.quotas + self.jobs))
-        self._accepted(rehearsal.receipts)
+        rehearsal = dry_run_now(link, signed(link, self.quotas + self.jobs), with_waits)
+        self._accepted(rehearsal["receipts"])
         return rehearsal
 
     def _accepted(self, receipts: Sequence[Receipt]) -> list[str]:

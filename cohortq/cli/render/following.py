@@ -1,12 +1,15 @@
 """Following many jobs at once, and saying how they fare."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
+from ...events.transport.connection import Link
 from ...projections.views.records import FINISHED, RunRecord, WorkloadRecord
 from ...projections.views.text import described, indexes_text
 from ...workers.access.output import Attempt
 from ...workers.access.views import Views
+from .expected_start import tell_expected_start
 from .terminal import job_label, notice, say_json
 
 _PAUSE_S = 0.05
@@ -55,10 +58,14 @@ def fate(record: WorkloadRecord) -> str:
 
 
 class WaitTeller:
-    """Prints why a job waits whenever the reason changes, unless a notice at submission has said it already."""
+    """Prints why a job waits whenever the reason changes, unless a notice at submission has said it already.
 
-    def __init__(self, notices: Sequence[str]) -> None:
-        self._notices = notices
+    If the wait lasts, it also prints when the job is expected to start.
+    """
+
+    def __init__(self, link: Link, notices: Sequence[str]) -> None:
+        self._link, self._notices = link, notices
+        self._start_teller: threading.Thread | None = None
         self._reason: str | None = None
 
     def tell(self, record: WorkloadRecord) -> None:
@@ -67,6 +74,8 @@ class WaitTeller:
             self._reason = wait["reason"]
             if not any(text.endswith(wait["text"]) for text in self._notices):
                 notice(fate(record))
+            if not (self._start_teller and self._start_teller.is_alive()):
+                self._start_teller = tell_expected_start(self._link, record["id"])
 
     def start_over(self) -> None:
         self._notices, self._reason = (), None

@@ -1,16 +1,18 @@
 """Records as text for stdout, for the live views and for `replay`."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from operator import itemgetter
 
+from ...events.moments import format_time
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
 from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
 from ...projections.views.text import clauses, indexes_text, labels_text, unhandled_warning, window_text
 from ...projections.views.used import used_lines
+from ...services.forecast.estimates import Estimate
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -18,12 +20,22 @@ _RUNS_SHOWN = 20
 _COMMAND_SHOWN = 60
 
 
-def jobs_table(records: Iterable[WorkloadRecord], now: float) -> str:
+def jobs_table(records: Iterable[WorkloadRecord], now: float, estimates: Mapping[str, Estimate] | None = None) -> str:
     rows = (
-        (each["id"], _label(each), each["user"], each["queue"], each["state"], _elapsed(each, now), _detail(each))
+        (
+            *(each["id"], _label(each), each["user"], each["queue"], each["state"], _elapsed(each, now)),
+            *(_start(estimates[each["id"]]) if estimates else ()),
+            _detail(each),
+        )
         for each in records
     )
-    return table(("ID", "NAME", "USER", "QUEUE", "STATE", "TIME", "DETAIL"), rows)
+    start = ("PLACE", "EXPECTED START") if estimates else ()
+    return table(("ID", "NAME", "USER", "QUEUE", "STATE", "TIME", *start, "DETAIL"), rows)
+
+
+def _start(estimate: Estimate) -> tuple[int | None, str | None]:
+    start, is_waiting = estimate["expected_start"], estimate["estimate"] is not None
+    return estimate["place_in_line"], format_time(start) if start is not None else "unknown" if is_waiting else None
 
 
 def _command(record: WorkloadRecord) -> str | None:

@@ -198,7 +198,7 @@ def test_why_gives_the_numbers_and_the_holders():
     story.submit("theirs", queue="product", resources={"gpu": 2})
     story.submit("train", queue="research", resources={"gpu": 4})
     [obstacle] = explain(story.cluster, story.job("train").id)["obstacles"]
-    assert obstacle["text"] == "It needs 4 gpu; research has 1 of 2 free and may borrow 0 more."
+    assert obstacle["text"].startswith("It needs 4 gpu; research has 1 of 2 free and may borrow 0 more.")
     assert [(holder["name"], holder["holds"]) for holder in obstacle["holders"]] == [
         ("theirs", {"gpu": 2}),
         ("ours", {"gpu": 1}),
@@ -288,8 +288,33 @@ def test_a_dry_run_lists_what_would_be_admitted_and_preempted():
     story.submit("claimant", queue="owner")
     change = {"type": "quotas.applied", "queues": {"owner": queues["owner"] | {"reclaim": True}}}
     outcome = dry_run(story.cluster, [change])
-    assert outcome.receipts[0]["changes"] == ["queue owner: reclaim Never → Any"]
-    assert [outcome.labels[event["workload"]] for event in outcome.stopped + outcome.admitted] == [
+    assert outcome["receipts"][0]["changes"] == ["queue owner: reclaim Never → Any"]
+    assert [outcome["labels"][event["workload"]] for event in outcome["stopped"] + outcome["admitted"]] == [
         "borrower",
         "claimant",
     ]
+
+
+def text_of(story, name):
+    return explain(story.cluster, story.job(name).id)["text"]
+
+
+def test_a_borrower_is_told_when_the_owners_own_use_keeps_it_out():
+    queues = {name: {"cohort": "lab", "quota": {"gpu": gpus}} for name, gpus in [("owner", 4), ("ours", 1), ("guest", 0)]}
+    story = Story(queues, n1={"gpu": 8})
+    story.submit("theirs", queue="owner", resources={"gpu": 2})
+    story.submit("borrowed", queue="guest", resources={"gpu": 2})
+    story.submit("second", queue="ours", resources={"gpu": 3})
+    story.submit("wide", queue="ours", resources={"gpu": 4})
+    assert "the owners' own use keeps it out: owner uses 2 of its 4." in text_of(story, "wide")
+    assert "own use" not in text_of(story, "second")
+
+
+def test_the_nodes_that_can_not_take_a_job_are_named_in_a_sentence():
+    story = Story(n1={"cpu": 1}, n2={"cpu": 1}, n3={"cpu": 1})
+    story.publish(type="node.cordoned", node="n1")
+    story.submit("picky", selector={"disk": "ssd"})
+    story.submit("pinned", affinity={"node": "n1"})
+    assert text_of(story, "picky") == "No node can take it: n1 is cordoned; n2 and n3 lack the label disk=ssd."
+    [obstacle] = explain(story.cluster, story.job("pinned").id)["obstacles"]
+    assert obstacle["ruled_out_text"] == "it may run only on its own node, and n1 is cordoned"

@@ -125,3 +125,10 @@ def test_leased_tasks_run_back_to_back_and_a_long_one_holds_none_back():
     assert [workload.unfinished for workload in virtual.cluster.workloads.values()] == [1]
     assert any(event["type"] == "lease.extended" for event in virtual.events)
     assert not list(violations(virtual.cluster))
+
+
+def test_every_nth_job_that_has_to_wait_gets_a_forecast(played):
+    jobs = trace((0, 50, 4, 100), (1, 100, 4, 100), (2, 100, 4, 100), (3, 100, 4, 100), (4, 100, 4, 100))
+    figures = json.loads(played(jobs, "--json", "--forecasts", "2", name="a.swf").stdout)
+    assert figures["forecasts"] == {"3": 200, "5": 400}
+    assert figures["median_forecast_error_s"] == 50

@@ -1,6 +1,7 @@
 """Why a job waited at some moment, and how its earlier waits went, from the log alone."""
 
 import logging
+import time
 from math import inf
 from typing import Any
 
@@ -9,43 +10,45 @@ from ....events.ids import WorkloadId
 from ....events.moments import LATEST, When, format_time
 from ....events.values.arrays import check_index, find_task, job_part
 from ....projections.state.cluster import Cluster
-from ....services.explain.explain import Explanation, explain
-from ....services.explain.one_task import explain_task
 from ....services.explain.past_waits import Waits, no_waits, waits_of
+from ....services.standing import Standing, standing_of
 from .archive import ARCHIVE_FAULTS
 from .history import History, collector_paused
+from .live import LiveHistory
+from .present import standing_from_projector
 
 logger = logging.getLogger(__name__)
 
 
-class Why(Explanation, Waits):
-    id: str
-    name: str | None
-    index: int | None  # If one task of an array was asked about.
-    seq: int  # The last event that the answer takes into account.
-    time: float  # The moment that was asked for, or else that event's.
+class Why(Standing, Waits):
+    """All that `why` says of a job."""
 
 
 def why(history: History, job: str, when: When = LATEST) -> Why:
-    cluster = history.state_at(when).cluster
-    workload_id, index = _job_or_task(history, cluster, job, when)
-    workload, ended = cluster.workloads.get(workload_id), cluster.ended.get(workload_id)
-    explanation = explain(cluster, workload_id) if index is None else explain_task(cluster, workload_id, index)
-    waits = no_waits()
-    name = workload.name if workload else ended and ended.name
-    if int(workload_id) > cluster.seq:
+    standing = _standing(history, job, when)
+    workload_id, past_until, waits = standing["id"], standing.pop("past_until", None), no_waits()
+    if when.time < inf:
+        standing["time"] = when.time
+    if int(workload_id) > standing["seq"]:
         submitted: Any = next(history.events(int(workload_id) - 1))
-        name, moment = submitted.get("name"), f"{format_time(submitted['time'])} (event {workload_id})"
-        explanation["text"] = f"It had not been submitted yet. That came at {moment}."
-    elif int(workload_id) > history.origin_seq():
-        # Its past is folded again only up to its last start or requeue. A job that has only waited has no such past.
-        last_seq = max(workload.enqueued, *(workload.grants or [0])) if workload and index is None else cluster.seq
-        if last_seq > int(workload_id) or workload is None or workload.granted:
-            waits = _past_waits(history, workload_id, index, last_seq)
+        moment = f"{format_time(submitted['time'])} (event {workload_id})"
+        standing["name"] = submitted.get("name")
+        standing["text"] = f"It had not been submitted yet. That came at {moment}."
+    elif past_until and int(workload_id) > history.origin_seq():
+        waits = _past_waits(history, workload_id, standing["index"], past_until)
     if (end := waits.get("ended")) and (end["type"] == "workload.ended" or end["type"] == "task.ended"):
-        explanation["text"] = f"It has ended: {end['outcome']}. {end.get('reason', '')}".strip()
-    time = when.time if when.time < inf else cluster.now
-    return {"id": workload_id, "name": name, "index": index, "seq": cluster.seq, "time": time, **explanation, **waits}
+        standing["text"] = f"It has ended: {end['outcome']}. {end.get('reason', '')}".strip()
+    return {**standing, **waits}
+
+
+def _standing(history: History, job: str, when: When) -> Standing:
+    link = history.link if isinstance(history, LiveHistory) and when == LATEST else None
+    if link and (standing := standing_from_projector(link, job)):
+        return standing
+    with collector_paused():
+        cluster = history.state_at(when).cluster
+        now = when.time if when.time < inf else time.time() if link else cluster.now
+        return standing_of(cluster, *_job_or_task(history, cluster, job, when), now)
 
 
 def _past_waits(history: History, workload_id: WorkloadId, index: int | None, last_seq: int) -> Waits:

@@ -36,7 +36,7 @@ export function job(main) {
 const explanation = ({ obstacles }) =>
   obstacles.length > 0 && h(".why", {}, section("Why it waits", obstacles.map(obstacle)));
 
-function obstacle({ reason, text, wakes, holders = [], ruled_out = {} }) {
+function obstacle({ reason, text, wakes, holders = [], ruled_out_text: ruledOut }) {
   const holder = ({ workload, name, user, queue, holds }) =>
     h(
       "li",
@@ -44,7 +44,6 @@ function obstacle({ reason, text, wakes, holders = [], ruled_out = {} }) {
       h("a", { href: link("job", { job: workload }) }, name ?? `job ${workload}`),
       ` (${[user, queue].filter(Boolean).join(", ")}) holds ${format.amounts(holds)}`,
     );
-  const ruledOut = Object.entries(ruled_out).map(([constraint, nodes]) => `${format.count(nodes)} ${constraint}`);
   return h(
     ".obstacle",
     {},
@@ -54,20 +53,30 @@ function obstacle({ reason, text, wakes, holders = [], ruled_out = {} }) {
       "ul",
       {},
       holders.map(holder),
-      ruledOut.length > 0 && h("li", {}, `Nodes ruled out: ${ruledOut.join(", ")}.`),
+      Boolean(ruledOut) && !text.includes(ruledOut) && h("li", {}, `Nodes ruled out: ${ruledOut}.`),
       h("li", {}, `It is woken by ${wakes}.`),
     ),
   );
 }
 
 function pastWaits({ starts, preemptions, requeues }) {
-  const admission = ({ waited_s, let_in_by: cause }) => {
+  const rival = ({ workload, name, user }, at) => [
+    at > 0 && ", ",
+    h("a", { href: link("job", { job: workload }) }, name ?? `job ${workload}`),
+    user && ` of ${user}`,
+  ];
+  const sentence = (start, rivals) => rivals.length > 0 && [` ${start} `, rivals.map(rival), "."];
+  const admission = ({ waited_s, held_up_by, preempted, let_in_by: cause }) => {
     const split = Object.entries(waited_s).map(([reason, seconds]) => `${format.duration(seconds)} (${reason})`);
-    if (!split.length) return "Admitted at once.";
     const subject = cause?.workload
       ? [" of ", h("a", { href: link("job", { job: cause.workload }) }, `job ${cause.workload}`)]
       : cause?.node && ` of ${cause.node}`;
-    return [`Admitted after waiting ${split.join(", ")}.`, cause && [` It was let in by ${cause.type}`, subject, "."]];
+    return [
+      split.length ? `Admitted after waiting ${split.join(", ")}.` : "Admitted at once.",
+      sentence("It was held up by", held_up_by),
+      split.length > 0 && cause && [` It was let in by ${cause.type}`, subject, "."],
+      sentence("It preempted", preempted),
+    ];
   };
   const preemption = ({ by, by_label, by_queue, rule }) => [
     "Preempted by ",
