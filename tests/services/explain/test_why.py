@@ -300,7 +300,9 @@ def text_of(story, name):
 
 
 def test_a_borrower_is_told_when_the_owners_own_use_keeps_it_out():
-    queues = {name: {"cohort": "lab", "quota": {"gpu": gpus}} for name, gpus in [("owner", 4), ("ours", 1), ("guest", 0)]}
+    queues = {
+        name: {"cohort": "lab", "quota": {"gpu": gpus}} for name, gpus in [("owner", 4), ("ours", 1), ("guest", 0)]
+    }
     story = Story(queues, n1={"gpu": 8})
     story.submit("theirs", queue="owner", resources={"gpu": 2})
     story.submit("borrowed", queue="guest", resources={"gpu": 2})
