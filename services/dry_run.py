@@ -29,7 +29,9 @@ class DryRun(TypedDict):
     waiting: dict[WorkloadId, WouldWait]  # Those submitted that wouldn't start, if their waits were asked for.
 
 
-def dry_run(cluster: Cluster, events: Sequence[object], now: float = 0, with_waits: bool = False, account: str | None = None) -> DryRun:
+def dry_run(
+    cluster: Cluster, events: Sequence[object], now: float = 0, with_waits: bool = False, account: str | None = None
+) -> DryRun:
     """Decide on the events as the scheduler would if `account` sent them.
 
     This changes `cluster`, so throw it away afterwards.

@@ -32,4 +32,6 @@ def standing_of(cluster: Cluster, workload_id: WorkloadId, index: int | None, no
         from .forecast.playing import forecast  # Here, as it needs the whole core, which is slow to import.
 
         estimate = estimate_for(forecast(cluster, now, [workload_id], index), workload_id)
-    return Standing(id=workload_id, name=name, index=index, seq=seq, time=time, past_until=past_until, **explanation, **estimate)
+    return Standing(
+        id=workload_id, name=name, index=index, seq=seq, time=time, past_until=past_until, **explanation, **estimate
+    )

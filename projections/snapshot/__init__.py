@@ -61,7 +61,9 @@ def copy_of_unfinished(cluster: Cluster) -> Cluster:
     """A copy to play forward. It leaves out the names and the ended workloads, which only new requests refer to."""
     tables = capture(cluster)
     rows = [row._replace(latest_by_name={}, spent_keys={}) for row in tables.cluster]
-    text = orjson.dumps(to_columns(tables._replace(cluster=rows, endings=())))  # So that the two share nothing.
+    arrays = (each for each in tables.arrays if each.workload in cluster.workloads)
+    tables = tables._replace(cluster=rows, endings=(), arrays=arrays)
+    text = orjson.dumps(to_columns(tables))  # So that the two share nothing.
     return restore(from_columns(orjson.loads(text), is_older=False))
 
 

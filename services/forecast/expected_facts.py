@@ -71,7 +71,7 @@ class ExpectedFacts:
     def _expect(self, grant: Grant, now: float) -> None:
         if grant.awaiting_exit or grant.awaited_until is not None:
             return  # The core goes on with it: when others have exited, or when its patience ends.
-        at_once = grant.stopped or _unprepared(grant)
+        at_once = grant.stopped or _unprepared(grant) or self._awaited_starts(grant)
         self._plan(grant, now if at_once else max(now, expected_end(self._cluster, grant, now)))
 
     def _plan(self, grant: Grant, at: float) -> None:
@@ -80,8 +80,20 @@ class ExpectedFacts:
         self._due_at[grant] = at
         self._due.put((at, grant.id), grant)
 
+    def _awaited_starts(self, grant: Grant) -> list[log.TaskStarted]:
+        """The starts that are yet to be reported, and that other work may wait for. The rest would decide nothing."""
+        unreported = grant.indexes_by_workload("granted") if grant.launched and not grant.stopped else {}
+        return [
+            {"type": "task.started", "grant": grant.id, "workload": workload_id, "indexes": indexes}
+            for workload_id, indexes in unreported.items()
+            if self._cluster.workloads[workload_id].dependants
+        ]
+
     def _next_step(self, grant: Grant) -> Iterator[log.Fact]:
-        if grant.launched or not grant.shape.on_nodes:
+        if starts := self._awaited_starts(grant):
+            yield from starts
+            self._expect(grant, self._cluster.now)
+        elif grant.launched or not grant.shape.on_nodes:
             yield from _exits(grant)
         elif bundles := _unprepared(grant):
             for node, numbers in by_node(grant, bundles).items():

@@ -19,7 +19,11 @@ _WORK_OF_PASS = 20  # So that even passes which decide nothing use the budget up
 
 
 def forecast(
-    cluster: Cluster, now: float, jobs: Collection[WorkloadId] | None = None, index: int | None = None, budget: int = FORECAST_WORK
+    cluster: Cluster,
+    now: float,
+    jobs: Collection[WorkloadId] | None = None,
+    index: int | None = None,
+    budget: int = FORECAST_WORK,
 ) -> Forecast:
     """Play the cluster forward until `jobs` have started, or with None until all work has ended, within a budget.
 
