@@ -76,6 +76,12 @@ class Request(Model):
     user: Name | None = None
 
 
+class JobRequest(Request):
+    """A request about one workload."""
+
+    workload: Name = Field(description="An id, the name of one of the sender's own jobs, or USER/NAME.")
+
+
 class AffinityModel(Model):
     node: Name
     soft: bool = Field(False, description="Sets both spill flags.")
@@ -168,21 +174,19 @@ class Submit(Request):
         return (self.command[0] if self.command else self.payload) not in (None, VIRTUAL_PROGRAM)
 
 
-class Cancel(Request):
+class Cancel(JobRequest):
     """Cancel a workload, or some of its tasks. For a group, remove it."""
 
     type: Literal["workload.cancelled"]
-    workload: Name
     indexes: list[Count] | None = None
     only_unstarted: bool = Field(False, description="Of `indexes`, spare those that have run or that a node has.")
     force: bool = Field(False, description="Needed when `user` is not the workload's.")
 
 
-class Update(Request):
+class Update(JobRequest):
     """Hold, release or reprioritise a workload, or change its time limit."""
 
     type: Literal["workload.updated"]
-    workload: Name
     priority: Priority | None = None
     held: bool | None = None
     time: Annotated[str, BeforeValidator(_limit_or_change, float | str)] | None = Field(
@@ -191,31 +195,28 @@ class Update(Request):
     force: bool = Field(False, description="Needed for `time` when `user` is not the workload's.")
 
 
-class Requeue(Request):
+class Requeue(JobRequest):
     """Stop a workload's running tasks, or some of them, and have them start again. That spends no restart."""
 
     type: Literal["workload.requeued"]
-    workload: Name
     indexes: list[Count] | None = None
     force: bool = Field(False, description="Needed when `user` is not the workload's.")
 
 
-class SendSignal(Request):
+class SendSignal(JobRequest):
     """Send a signal to the main process of a command's running tasks, or of some of them."""
 
     type: Literal["workload.signalled"]
-    workload: Name
     signal: Name = Field(description="A name such as USR1, or a number.")
     indexes: list[Count] | None = None
     all_processes: bool = Field(False, description="Send it to every process of each task.")
     force: bool = Field(False, description="Needed when `user` is not the workload's.")
 
 
-class FinishExternal(Request):
+class FinishExternal(JobRequest):
     """Report the end of an external workload."""
 
     type: Literal["task.finished"]
-    workload: Name
     exit_code: Int32 = 0
     index: Count | None = None
 

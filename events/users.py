@@ -1,5 +1,7 @@
 """The names of users, as a shared cluster's keys, accounts and senders hold them."""
 
+import getpass
+import os
 import re
 
 from .errors import Refused
@@ -18,6 +20,14 @@ def check_user_name(name: str) -> str:
             "or parenthesis."
         )
     return name
+
+
+def local_user() -> str:
+    """The name that this process gives for its user."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return str(os.getuid())
 
 
 def sender_id(name: str, owner: str | None) -> str:

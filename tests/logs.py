@@ -1,7 +1,7 @@
 """Logs to test with, made by the real core on the virtual cluster."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 from itertools import groupby
 from operator import itemgetter
 
@@ -19,7 +19,7 @@ STRATEGIES = ("StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill")
 # The attributes that only serve to cache what the rest of the state implies, and the dicts whose order means nothing.
 CACHES = {"options", "by_priority", "could_hold", "_changed", "_filed", "_alike", "_with_free", "books_version"}
 CACHES |= {"meter", "unblocked"}
-_ONLY_LOOKED_UP = {"by_incarnation", "silent", "used", "preferring", "dependants"}
+_ONLY_LOOKED_UP = {"by_incarnation", "silent", "used", "preferring", "dependants", "keys"}
 
 
 def new_cluster(**options):
@@ -131,7 +131,7 @@ def portrait(root, visit=lambda record: None):
             return +value
         if isinstance(value, dict):
             return [mention(item) for item in value.items() if item[0] != "crc"] or mention(None)
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | deque):
             return type(value), list(map(mention, value))
         if id(value) not in numbers:
             numbers[id(value)] = len(found)

@@ -3,6 +3,7 @@
 from ..events.errors import Refused
 from ..events.moments import LATEST, When, past_the_end
 from ..events.transport.streams import log_head
+from ..events.users import local_user
 from ..workers.access.history import Export, History, LiveHistory
 from .options import given_cluster
 
@@ -15,6 +16,11 @@ def open_history(file: str | None) -> History:
     if not (export.origin_seq() or any(export.events())):
         raise Refused(f"{export.name} holds no events. Make an export with `cohortq events --json`.")
     return export
+
+
+def reader_of(history: History) -> str:
+    """The user whose own jobs a name means."""
+    return history.link.user if isinstance(history, LiveHistory) else local_user()
 
 
 def check_in_log(history: History, when: When) -> None:

@@ -1,7 +1,5 @@
 """Connections to the Redis server of a cluster."""
 
-import getpass
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +12,7 @@ from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError
 
 from ..errors import Refused
+from ..users import local_user
 from .keys import Keys, keys_for
 from .sign_in import SignIn
 from .urls import RedisAddress, parse_url, redacted
@@ -43,10 +42,7 @@ class Link:
     @property
     def user(self) -> str:
         """The caller's name. An account proves it. With the admin account it is what this process says of itself."""
-        try:
-            return self.keys.account or getpass.getuser()
-        except (KeyError, OSError):  # A container may run under an id that has no name.
-            return str(os.getuid())
+        return self.keys.account or local_user()
 
     def of(self, owner: str | None) -> "Link":
         """This link, with `keys.of(owner)`."""

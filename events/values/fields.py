@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from .. import limits
 from ..errors import Refused, suggestion
 from ..quota_specs import Taint, Toleration
+from ..users import check_user_name
 from .amounts import GPU, MILLI, PODS, Amounts, parse_amounts
 from .durations import parse_duration
 from .used import UsedFigure
@@ -73,17 +74,13 @@ def _capacity(written: object) -> Amounts:
     return amounts
 
 
-def _user_name(name: str) -> str:
-    return name
-
-
 def _users(written: object) -> object:
     """Read users and @groups from a list, or from text with commas between them, as an annotation holds them."""
     return [entry.strip() for entry in written.split(",")] if isinstance(written, str) else written
 
 
 def _user_or_group(entry: str) -> str:
-    return entry if entry.startswith("@") and entry != "@" else _user_name(entry)
+    return entry if entry.startswith("@") and entry != "@" else check_user_name(entry)
 
 
 def _bool_as_word(written: object) -> object:
@@ -94,7 +91,7 @@ Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH), AfterV
 Text = Annotated[
     str, Field(max_length=limits.TEXT_LENGTH), AfterValidator(_without_nul), BeforeValidator(_bool_as_word)
 ]
-UserName = Annotated[Name, AfterValidator(_user_name)]
+UserName = Annotated[Name, AfterValidator(check_user_name)]
 Users = Annotated[
     list[Annotated[Name, AfterValidator(_user_or_group)]],
     Field(max_length=limits.LISTED_USERS),

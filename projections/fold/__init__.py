@@ -109,7 +109,7 @@ def apply(cluster: Cluster, event: Event) -> None:
         case _:
             assert_never(event)
     if "key" in event:
-        cluster.spend_key(event["key"])
+        cluster.spend_key(event["key"], event.get("sender"))
 
 
 def fold(events: Iterable[Event], cluster: Cluster | None = None) -> Cluster:

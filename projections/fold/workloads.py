@@ -7,6 +7,7 @@ from ...events.values.amounts import GPU
 from ...events.values.arrays import count_tasks
 from ...events.workload_specs import DEFAULT_RESTARTS
 from ..state.cluster import ENDED_KEPT, Cluster, Ended, Pause, PendingEnding
+from ..state.names import drop_name, enter_name
 from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
@@ -53,7 +54,9 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         for resource, amount in shape.request.items():
             cluster.gpu_demand[resource] += amount
     if workload.name:
-        cluster.names[workload.name] = workload_id
+        enter_name(cluster.names, workload.name, workload.user, workload_id)
+    if workload.key:
+        enter_name(cluster.keys, workload.key, workload.user, workload_id)
     if "array" in event:
         workload.array = ArrayTasks(event["array"])
     if "after" in event or "dependencies" in event:
@@ -69,8 +72,6 @@ def add_workload(cluster: Cluster, workload: Workload) -> None:
     workload_id, shape = workload.id, workload.shape
     cluster.workloads[workload_id] = workload
     shape.waiting_tasks += workload.waiting_tasks
-    if workload.key:
-        cluster.live_keys[workload.key] = workload_id
     if workload.client and not workload.detached:
         cluster.clients.setdefault(workload.client, {})[workload_id] = None
     if "group" in shape.requirements and (group := cluster.workloads.get(shape.requirements["group"])):
@@ -185,7 +186,7 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
     if workload.grants:
         _void(workload, None)
     if workload.key:
-        cluster.spend_key(workload.key, cluster.live_keys.pop(workload.key))
+        cluster.spend_key(workload.key, workload.user, workload_id)
     if workload.client and not workload.detached:
         del cluster.clients[workload.client][workload_id]
         if not cluster.clients[workload.client]:
@@ -196,8 +197,7 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         and group.members
     ):
         del group.members[workload_id]
-    cluster.ended[workload_id] = Ended(workload.name, event["outcome"], workload.array)
-    if len(cluster.ended) > ENDED_KEPT:
-        oldest, (name, *_) = cluster.ended.popitem(last=False)
-        if name and cluster.names.get(name) == oldest:
-            del cluster.names[name]
+    cluster.ended[workload_id] = Ended(workload.name, event["outcome"], workload.user, workload.array)
+    for oldest in cluster.ended_ids.add(shape.requirements.get("owner"), workload_id, ENDED_KEPT):
+        if (forgotten := cluster.ended.pop(oldest)).name:
+            drop_name(cluster.names, forgotten.name, forgotten.user, only=oldest)

@@ -29,7 +29,9 @@ def capture(cluster: Cluster) -> schema.Tables:
         attempts=_attempts(cluster),
         dependencies=_dependencies(cluster),
         arrays=_arrays(cluster),
-        endings=(schema.StoredEnding(each, ended.name, ended.outcome) for each, ended in cluster.ended.items()),
+        endings=(
+            schema.StoredEnding(each, ended.name, ended.outcome, ended.user) for each, ended in cluster.ended.items()
+        ),
         grants=(_grant(grant, shape_rows) for grant in cluster.grants.values()),
         placements=_placements(cluster),
         lost_tasks=(
@@ -54,7 +56,9 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         shared=cluster.shared,
         users=cluster.users,
         latest_by_name=cluster.names,
-        spent_keys=dict(cluster.spent_keys),
+        keys=cluster.keys,
+        spent_keys={owner: [*keys] for owner, keys in cluster.spent_keys.by_owner.items()},
+        ended_ids={owner: [*ids] for owner, ids in cluster.ended_ids.by_owner.items()},
         gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
         last_start_at=(cluster.nodes.calendar.deadlines or {}).get("last_start"),
     )

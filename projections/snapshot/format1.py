@@ -74,9 +74,12 @@ def import_format_1(text: bytes) -> dict[str, StoredTable]:
     return {
         "cluster": _table(
             [cluster],
-            "seq rules spent_keys",
+            "seq rules",
             time="now",
-            latest_by_name="names",
+            latest_by_name=_names,
+            keys=_keys,
+            spent_keys=lambda _: _of_no_owner([(key, None) for key in cluster["spent_keys"]]),
+            ended_ids=lambda _: _of_no_owner(list(cluster["ended"])),
             gpu_demand=lambda _: {resource: str(amount) for resource, amount in cluster["gpu_demand"].items()},
         ),
         "pause": _table([cluster["paused"]] if cluster["paused"] else [], seq=0, workloads=1, queues=2, nodes=3),
@@ -241,3 +244,27 @@ class _Reader:
             case ["numbered", numbers]:
                 return map(self._objects.__getitem__, self._column(numbers))
         raise ValueError("an unknown kind of column")
+
+
+def _names(cluster: _Object) -> dict[str, dict[str, str]]:
+    """Format 1 didn't store whose an ended workload was, so it counts as one that names no user."""
+    uses = [(each, ended[0], None) for each, ended in cluster["ended"].items()]
+    uses += [(each, workload["name"], workload["user"]) for each, workload in cluster["workloads"].items()]
+    names: dict[str, dict[str, str]] = {name: {} for name in cluster["names"]}
+    for workload_id, name, user in sorted(uses, key=lambda use: int(use[0])):
+        if name in names:
+            names[name].pop(user or "", None)  # The latest comes last.
+            names[name][user or ""] = workload_id
+    return names
+
+
+def _keys(cluster: _Object) -> dict[str, dict[str, str]]:
+    """Nor did it store whose a spent key was."""
+    keys = {key: {"": workload_id} for key, workload_id in cluster["spent_keys"].items()}
+    for key, workload_id in cluster["live_keys"].items():
+        keys[key] = {cluster["workloads"][workload_id]["user"] or "": workload_id}
+    return keys
+
+
+def _of_no_owner(items: list[Any]) -> dict[str, list[Any]]:
+    return {"": items} if items else {}

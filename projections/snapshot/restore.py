@@ -19,6 +19,7 @@ from ..state.node_index import Nodes
 from ..state.nodes import LostTask, Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
 from ..state.quota_book import QuotaBook
+from ..state.remembered import Remembered
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Queue, Shape, Workload
@@ -62,9 +63,12 @@ def _cluster(tables: schema.Tables) -> Cluster:
     set_deadline(cluster, cluster.nodes.calendar, "last_start", record.last_start_at)
     cluster.names, cluster.node_timeout_s = record.latest_by_name, record.node_timeout_s
     cluster.shared, cluster.users = record.shared, record.users or cluster.users
-    cluster.spent_keys.update(record.spent_keys)
+    cluster.keys, cluster.ended_ids = record.keys, Remembered(record.ended_ids.items())
+    cluster.spent_keys = Remembered(
+        (owner, ((key, user) for key, user in keys)) for owner, keys in record.spent_keys.items()
+    )
     cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
-    cluster.ended.update((ending.id, Ended(ending.name, ending.outcome)) for ending in tables.endings)
+    cluster.ended.update((ending.id, Ended(ending.name, ending.outcome, ending.user)) for ending in tables.endings)
     for pause in tables.pause:
         to_try = tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes)
         cluster.paused = Pause(pause.seq, *to_try, pause.all_woken, tuple(pause.gangs))

@@ -29,8 +29,10 @@ class StoredCluster(NamedTuple):
     seq: int
     time: float
     rules: int
-    latest_by_name: dict[str, WorkloadId]  # The id of the latest workload of each name.
-    spent_keys: dict[str, WorkloadId | Literal[""]]  # Oldest first, each with the workload that it submitted, if any.
+    latest_by_name: dict[str, dict[str, WorkloadId]]  # For each name, the id of each user's latest workload.
+    keys: dict[str, dict[str, WorkloadId | Literal[""]]]  # For each key and user, the workload submitted, if any.
+    spent_keys: dict[str, list[tuple[str, str | None]]]  # By owner and oldest first, each key with its user.
+    ended_ids: dict[str, list[WorkloadId]]  # By owner and oldest first.
     gpu_demand: dict[str, str]  # In decimal, as these sums can pass 64 bits.
     last_start_at: float | None = None  # The deadline `last_start`.
     node_timeout_s: float = 10.0
@@ -190,6 +192,7 @@ class StoredEnding(NamedTuple):
     id: WorkloadId
     name: str | None
     outcome: Outcome
+    user: str | None = None
 
 
 class StoredGrant(NamedTuple):

@@ -1,24 +1,34 @@
 """The state that the log adds up to. A decision may depend on this, and on nothing else."""
 
 from collections import Counter, OrderedDict
+from functools import partial
+from itertools import islice
 from typing import Literal, NamedTuple, cast
 
 import orjson
 
+from ...events.errors import Refused
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome
+from ...events.users import ROOT
 from ...events.values.amounts import sum_of
+from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
 from ...events.workload_specs import Requirements
 from .deadlines import DeadlineKey, Timed
 from .keyed_heap import KeyedHeap
 from .meter import Meter
+from .names import ByNameAndUser, drop_name, enter_name, meant_by, no_such_name, resolve_name
 from .node_index import Nodes
 from .quota_book import QuotaBook
+from .remembered import Remembered
 from .task_sets import ArrayTasks
 from .waiting import Waiting
 from .workloads import Grant, Shape, Workload
 
 ENDED_KEPT = 100_000  # How many ended workloads can still be named in `after`, and how many spent keys are known.
+_NAMES_SUGGESTED = 200  # The latest, among which a similar one is looked for.
+
+KeyUse = WorkloadId | Literal[""]  # The workload that an event with a key submitted. Empty if it submitted none.
 
 _REQUIREMENTS = tuple(Requirements.__annotations__)
 
@@ -28,6 +38,7 @@ class Ended(NamedTuple):
 
     name: str | None
     outcome: Outcome
+    user: str | None
     array: ArrayTasks | None = None
 
 
@@ -57,7 +68,7 @@ class Cluster:
         self.rules = 0  # The version of the rules that the current term decides by.
         self.node_timeout_s = DEFAULT_NODE_TIMEOUT_S  # The current term's.
         self.shared = False  # Whether users must prove who they are, and work runs as its owner.
-        self.users: dict[str, list[str]] = {"root": []}  # Those with an account on a shared cluster, and their groups.
+        self.users: dict[str, list[str]] = {ROOT: []}  # Those with an account on a shared cluster, and their groups.
         self.paused: Pause | None = None
         # What passes had no budget left to end. No cycle runs until these have ended.
         self.pending_endings: OrderedDict[WorkloadId, PendingEnding] = OrderedDict()
@@ -66,10 +77,12 @@ class Cluster:
         self.workloads: dict[WorkloadId, Workload] = {}  # Those that haven't ended.
         self.shapes: dict[bytes, Shape] = {}
         self.grants: dict[GrantId, Grant] = {}
-        self.ended: OrderedDict[WorkloadId, Ended] = OrderedDict()
-        self.names: dict[str, WorkloadId] = {}  # The latest workload with each name.
-        self.live_keys: dict[str, WorkloadId] = {}  # The idempotency keys of workloads that haven't ended.
-        self.spent_keys: OrderedDict[str, WorkloadId | Literal[""]] = OrderedDict()  # Empty if it submitted none.
+        self.ended: dict[WorkloadId, Ended] = {}
+        self.ended_ids: Remembered[WorkloadId] = Remembered()  # Says which of `ended` to forget next.
+        self.names: ByNameAndUser[WorkloadId] = {}
+        self.keys: ByNameAndUser[KeyUse] = {}  # Idempotency keys.
+        # Those of `keys` that no unfinished workload has, each with its user.
+        self.spent_keys: Remembered[tuple[str, str | None]] = Remembered()
         self.gpu_demand: Counter[str] = Counter()  # The sum of all that GPU work has asked for, which guides packing.
 
         # Indexes of the above, so that an event costs only what it touches.
@@ -95,25 +108,49 @@ class Cluster:
 
     def is_admin(self, user: str) -> bool:
         """On a personal cluster, everyone is."""
-        return not self.shared or user == "root" or self.is_listed(user, self.quotas.admins)
+        return not self.shared or user == ROOT or self.is_listed(user, self.quotas.admins)
 
     def is_listed(self, user: str, listed: list[str]) -> bool:
         """Whether a list of users and @groups includes a user."""
         return user in listed or any(f"@{group}" in listed for group in self.users.get(user, ()))
 
-    def resolve(self, job: str) -> WorkloadId | None:
-        """The id of the workload, unfinished or lately ended, that has this id or name."""
-        return WorkloadId(job) if job in self.workloads or job in self.ended else self.names.get(job)
+    def resolve(self, job: str, user: str | None = None) -> WorkloadId | None:
+        """The id of the workload, unfinished or lately ended, that a user means by an id, NAME or USER/NAME."""
+        if job in self.workloads or job in self.ended:
+            return WorkloadId(job)
+        return resolve_name(job, user, self.names.get)
+
+    def known_job(self, job: str, user: str | None) -> WorkloadId:
+        """As `resolve`, but a job that isn't known is refused."""
+        if workload_id := self.resolve(job, user):
+            return workload_id
+        if (task := find_task(job, partial(self.resolve, user=user))) and self.array_of(task[0]):
+            raise not_for_one_task(job)
+        if job.isdecimal():
+            raise Refused(f"There is no job {job}.")
+        raise no_such_name(job, user, self.names.get(job), islice(reversed(self.names.items()), _NAMES_SUGGESTED))
+
+    def known_task(self, job: str, user: str | None) -> tuple[WorkloadId, int | None]:
+        """The id of a job, and if `job` names one task of it, that task's index."""
+        if self.resolve(job, user) is None and (task := find_task(job, partial(self.resolve, user=user))):
+            array = self.array_of(task[0])
+            check_index(job_part(job), array.spans if array else None, task[1])
+            return task
+        return self.known_job(job, user), None
 
     def array_of(self, workload_id: WorkloadId) -> ArrayTasks | None:
         """The tasks of an array that is unfinished or has lately ended."""
         known = self.workloads.get(workload_id) or self.ended.get(workload_id)
         return known.array if known else None
 
-    def spend_key(self, key: str, workload: WorkloadId | Literal[""] = "") -> None:
-        self.spent_keys[key] = workload
-        if len(self.spent_keys) > ENDED_KEPT:
-            self.spent_keys.popitem(last=False)
+    def earlier_use(self, key: str, user: str | None) -> KeyUse | None:
+        """What an earlier event did that had this user's key, or None if the key is new."""
+        return meant_by(user, self.keys.get(key))
+
+    def spend_key(self, key: str, user: str | None, workload: KeyUse = "") -> None:
+        enter_name(self.keys, key, user, workload)
+        for old_key, its_user in self.spent_keys.add(user if self.shared else None, (key, user), ENDED_KEPT):
+            drop_name(self.keys, old_key, its_user)
 
     def use_shape(self, event: Requirements) -> Shape:
         """Find or make the shape with these requirements, and count one more reference to it."""

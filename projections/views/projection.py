@@ -3,7 +3,7 @@
 An event only marks what it touches. Records are made when they are asked for, so many events cost one write.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, assert_never
@@ -13,6 +13,8 @@ from ...events.log import Event, WorkloadEnded
 from ...events.workload_specs import Kind
 from ..fold import apply
 from ..state.cluster import Cluster
+from ..state.names import ByNameAndUser, drop_name, enter_name
+from ..state.remembered import Remembered
 from ..state.workloads import Grant, Shape
 from . import totals
 from .cluster import node_record, queue_record
@@ -40,6 +42,7 @@ class FinishedRef(NamedTuple):
     state: WorkloadState
     has_environment: bool
     payload: str | None  # Only for detached work. A client deletes its other payloads itself.
+    owner: str | None  # Only on a shared cluster.
 
 
 class _Exiting(NamedTuple):
@@ -57,7 +60,7 @@ class ViewChanges:
     workloads: list[tuple[WorkloadRecord, WorkloadState | None]] = field(default_factory=list)
     forgotten: list[FinishedRef] = field(default_factory=list)
     each: dict[str, list[str] | None] = field(default_factory=dict)
-    names: dict[str, str | None] = field(default_factory=dict)
+    names: dict[str, dict[str, WorkloadId] | None] = field(default_factory=dict)
     waits: dict[str, Wait | None] = field(default_factory=dict)
     nodes: dict[str, NodeRecord | None] = field(default_factory=dict)
     queues: dict[str, QueueRecord | None] = field(default_factory=dict)
@@ -75,9 +78,9 @@ class Projection:
         """`stored` is what a store holds at the cluster's position. Without it, records are made from the cluster."""
         self.cluster = cluster or Cluster()
         self.records: dict[WorkloadId, WorkloadRecord] = {}
-        self.names: dict[str, str] = {}
-        # Oldest first. Calls and RQ jobs are under True, and all other workloads under False.
-        self._finished: dict[bool, deque[FinishedRef]] = {False: deque(), True: deque()}
+        self.names: ByNameAndUser[WorkloadId] = {}
+        # Calls and RQ jobs are under True, and all other workloads under False.
+        self._finished: dict[bool, Remembered[FinishedRef]] = {False: Remembered(), True: Remembered()}
         self._exiting: dict[WorkloadId, _Exiting] = {}
         self._counts: Counter[tuple[str, WorkloadState]] = Counter()
         self._changes = ViewChanges()
@@ -98,14 +101,14 @@ class Projection:
             self._restore(stored)
 
     def _restore(self, stored: Iterable[WorkloadRecord]) -> None:
-        finished = []
         grants_of: dict[WorkloadId, set[GrantId]] = {}
         for grant in self.cluster.grants.values():
             for workload_id in grant.indexes_by_workload("void"):
                 grants_of.setdefault(workload_id, set()).add(grant.id)
+        finished, named = [], []
         for record in stored:
-            if (name := record["name"]) and int(record["id"]) > int(self.names.get(name, 0)):
-                self.names[name] = record["id"]
+            if name := record["name"]:
+                named.append((int(record["id"]), name, record["user"], record["id"]))
             if record["ended_seq"]:
                 finished.append((record["ended_seq"], record["kind"] in _CALLS, _finished_ref(record)))
                 if record["id"] in grants_of:
@@ -113,8 +116,10 @@ class Projection:
             else:
                 self.records[record["id"]] = record
                 self._counts[record["queue"], record["state"]] += 1
+        for _, name, user, workload_id in sorted(named):
+            enter_name(self.names, name, user, workload_id)
         for _, is_call, finished_ref in sorted(finished):
-            self._finished[is_call].append(finished_ref)
+            self._keep(finished_ref, is_call)
 
     def apply(self, event: Event) -> None:
         """Mark what an event touches, and fold it. Cases are tried in order, so the most frequent come first."""
@@ -206,7 +211,7 @@ class Projection:
         self._note(workload.id, event)
         if workload.grants:
             self._exiting[workload.id] = _Exiting(record, set(workload.grants))
-        self._finish(record)
+        self._keep(_finished_ref(record), record["kind"] in _CALLS)
 
     def _touch_node(self, name: str) -> None:
         """Mark a node, and if it is silent, the workloads whose records say so."""
@@ -236,23 +241,24 @@ class Projection:
         self.records[workload_id], self._touched[workload_id] = record, None
         self._counts[record["queue"], record["state"]] += 1
         if name := record["name"]:
-            self.names[name] = self._changes.names[name] = workload_id
+            enter_name(self.names, name, record["user"], workload_id)
+            self._changes.names[name] = self.names[name]
         if each:
             self._changes.each[workload_id] = each
 
-    def _finish(self, record: WorkloadRecord) -> None:
-        is_call = record["kind"] in _CALLS
-        finished = self._finished[is_call]
-        finished.append(_finished_ref(record))
-        while len(finished) > (CALLS_KEPT if is_call else JOBS_KEPT):
-            self._forget(finished.popleft())
+    def _keep(self, finished_ref: FinishedRef, is_call: bool) -> None:
+        for oldest in self._finished[is_call].add(
+            finished_ref.owner, finished_ref, CALLS_KEPT if is_call else JOBS_KEPT
+        ):
+            self._forget(oldest)
 
     def forget_oldest(self) -> int:
-        """Forget the oldest tenth of the finished records ahead of their time, and return how many that was."""
+        """Forget up to a tenth of the finished records ahead of their time, and return how many that was."""
         oldest = [
-            finished.popleft()
+            finished_ref
             for finished in self._finished.values()
-            for _ in range(min(len(finished) // 10, len(finished) - FEWEST_KEPT))
+            if finished.count > FEWEST_KEPT
+            for finished_ref in finished.take_oldest(min(finished.count // 10, finished.count - FEWEST_KEPT))
         ]
         for finished_ref in oldest:
             self._forget(finished_ref)
@@ -265,9 +271,9 @@ class Projection:
         changes.each.pop(finished_ref.id, None)
         stored_state = self._touched.pop(finished_ref.id, None)
         changes.forgotten.append(finished_ref._replace(state=stored_state) if stored_state else finished_ref)
-        if finished_ref.name and self.names.get(finished_ref.name) == finished_ref.id:
-            del self.names[finished_ref.name]
-            changes.names[finished_ref.name] = None
+        if name := finished_ref.name:
+            drop_name(self.names, name, finished_ref.user, only=finished_ref.id)
+            changes.names[name] = self.names.get(name)
 
     def _refresh(self) -> None:
         if self._refreshed_seq == self.cluster.seq:
@@ -354,7 +360,9 @@ def _finished_ref(record: WorkloadRecord) -> FinishedRef:
     submission = record["submission"]
     program = submission.get("program", {})
     beside = program.get("env", False), program.get("payload") if submission.get("detached") else None
-    return FinishedRef(record["id"], record["name"], record["queue"], record["user"], record["state"], *beside)
+    return FinishedRef(
+        record["id"], record["name"], record["queue"], record["user"], record["state"], *beside, submission.get("owner")
+    )
 
 
 def _wait(cluster: Cluster, shape: Shape | None, summary: Summary) -> Wait | None:

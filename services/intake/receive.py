@@ -11,6 +11,7 @@ from ...events.errors import Refused, suggestion
 from ...events.ids import WorkloadId
 from ...events.log import EVENT_TYPES
 from ...events.orders import CLIENT_SENDER, NODE_SENDER, Receipt
+from ...events.users import ROOT
 from ...events.values.fields import first_problem
 from ..explain.obstacles import queue_trouble
 from ..explain.shortages import impossibility
@@ -87,7 +88,7 @@ def _receive(pass_: Pass, event: object, message: Message) -> Receipt:
         else:
             request = _validated(event, requests.REQUESTS)
             if pass_.cluster.shared:
-                request.user = message.account or request.user or "root"
+                request.user = message.account or request.user or ROOT
             facts = facts_of_request(pass_, request, receipt)
     except Refused as refusal:
         return _reject(pass_, str(refusal), event)

@@ -10,14 +10,14 @@ from ..passes.current import Pass
 from . import quota_changes
 from .cordons import cordon_fact, uncordon_fact
 from .node_reports import known_node
-from .submission import EACH_HINT, known_job, submission_fact
+from .submission import EACH_HINT, submission_fact
 from .task_requests import cancellation_fact, requeue_fact, signal_fact
 from .updates import update_fact
 
 
 def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Fact]:
     cluster, key = pass_.cluster, request.key
-    if key and (earlier := cluster.live_keys.get(key, cluster.spent_keys.get(key))) is not None:
+    if key and (earlier := cluster.earlier_use(key, request.user)) is not None:
         receipt["repeated"] = True
         if earlier:
             receipt["workload"] = earlier
@@ -49,9 +49,9 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
         case requests.SendSignal():
             return signal_fact(pass_, request, receipt)
         case requests.Update():
-            return update_fact(cluster, pass_.now, _unfinished(cluster, request.workload, receipt), request, receipt)
+            return update_fact(cluster, pass_.now, _unfinished(cluster, request, receipt), request, receipt)
         case requests.FinishExternal():
-            workload = _unfinished(cluster, request.workload, receipt)
+            workload = _unfinished(cluster, request, receipt)
             pass_.intake_work += len(workload.grants or ()) // 8
             return _finished(workload, request)
         case requests.ApplyQuotas():
@@ -86,10 +86,10 @@ def _work_of_checking_quotas(cluster: Cluster) -> int:
     return len(cluster.quotas.queues) + 10 * len(cluster.quotas.cohorts)
 
 
-def _unfinished(cluster: Cluster, job: str, receipt: Receipt) -> Workload:
-    workload_id = receipt["workload"] = known_job(cluster, job)
+def _unfinished(cluster: Cluster, request: requests.JobRequest, receipt: Receipt) -> Workload:
+    workload_id = receipt["workload"] = cluster.known_job(request.workload, request.user)
     if workload_id not in cluster.workloads:
-        raise Refused(f"Job {job} has already ended: {cluster.ended[workload_id].outcome}.")
+        raise Refused(f"Job {request.workload} has already ended: {cluster.ended[workload_id].outcome}.")
     return cluster.workloads[workload_id]
 
 

@@ -1,5 +1,7 @@
 """Checking a submission against the cluster, and writing it as the log holds it."""
 
+from functools import partial
+
 import orjson
 
 from ...events import limits, log
@@ -9,10 +11,11 @@ from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.requests import Submit
 from ...events.signals import parse_signal
 from ...events.values.amounts import MILLI, Amounts, format_amounts, kinds_of
-from ...events.values.arrays import check_index, count_tasks, find_task, job_part, not_for_one_task, parse_array
+from ...events.values.arrays import count_tasks, parse_array
 from ...events.values.durations import format_duration
 from ...events.workload_specs import DEFAULT_RESTARTS, Kind, Program, WarningSignal
 from ...projections.state.cluster import Cluster
+from ...projections.state.names import NO_USER, meant_by
 from ...projections.state.workloads import Workload
 from .dependencies import add_waits
 
@@ -69,7 +72,7 @@ def submission_fact(cluster: Cluster, now: float, request: Submit) -> log.Worklo
             raise Refused(f"lost_after: {'its group decides that' if group else 'external work has no node'}.")
         fact["lost_after_s"] = request.lost_after
     if not _WAITS.isdisjoint(request.model_fields_set):
-        add_waits(cluster, now, fact, request, lambda job: known_task(cluster, job))
+        add_waits(cluster, now, fact, request, partial(cluster.known_task, user=request.user))
     if request.held:
         fact["held"] = True
     if request.client:
@@ -97,24 +100,6 @@ def _add_placement(fact: log.WorkloadSubmitted, request: Submit, group: Workload
         fact["group"] = group.id
     if request.bundle is not None:
         fact["bundle"] = request.bundle
-
-
-def known_job(cluster: Cluster, job: str) -> WorkloadId:
-    if (workload_id := cluster.resolve(job)) is None:
-        if (task := find_task(job, cluster.resolve)) and cluster.array_of(task[0]):
-            raise not_for_one_task(job)
-        recent = (name for name, _ in zip(reversed(cluster.names), range(200), strict=False))
-        raise Refused(f"There is no job {job}.") if job.isdecimal() else unknown("job", job, recent)
-    return workload_id
-
-
-def known_task(cluster: Cluster, job: str) -> tuple[WorkloadId, int | None]:
-    """The id of a job, and if `job` names one task of it, that task's index."""
-    if cluster.resolve(job) is None and (task := find_task(job, cluster.resolve)):
-        array = cluster.array_of(task[0])
-        check_index(job_part(job), array.spans if array else None, task[1])
-        return task
-    return known_job(cluster, job), None
 
 
 def known_priority(cluster: Cluster, priority: int | str) -> int | str:
@@ -166,9 +151,11 @@ def _name(cluster: Cluster, request: Submit, kind: Kind) -> str | None:
         return None
     if name.isdecimal():
         raise Refused(f"name: {name} could be taken for a job's id. Put a letter in it.")
-    namesake = cluster.workloads.get(cluster.names[name]) if name in cluster.names else None
-    if namesake and (kind in ("actor", "group") or namesake.shape.kind in ("actor", "group")):
-        raise Refused(f"name: {name!r} is taken by job {namesake.id}, and the name of an actor or group is unique.")
+    by_user = cluster.names.get(name, {})
+    for latest in by_user.get(request.user or NO_USER), meant_by(request.user, by_user):
+        namesake = latest and cluster.workloads.get(latest)
+        if namesake and (kind in ("actor", "group") or namesake.shape.kind in ("actor", "group")):
+            raise Refused(f"name: {name!r} is taken by job {namesake.id}, and the name of an actor or group is unique.")
     return name
 
 
@@ -200,7 +187,7 @@ def _group(cluster: Cluster, request: Submit, kind: Kind, bundles: list[Amounts]
         if request.bundle is not None:
             raise Refused("bundle: it needs a `group`.")
         return None
-    if (workload_id := cluster.resolve(request.group)) is None:
+    if (workload_id := cluster.resolve(request.group, request.user)) is None:
         raise Refused(f"There is no group {request.group!r}.")
     if (group := cluster.workloads.get(workload_id)) is None:
         raise Refused(f"The group {request.group} was removed.")

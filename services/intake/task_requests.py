@@ -9,7 +9,6 @@ from ...events.signals import parse_signal_name
 from ...projections.state.workloads import Workload
 from ..lifecycle.running import running_tasks
 from ..passes.current import Pass
-from .submission import known_task
 from .updates import check_owner
 
 _Request = requests.Cancel | requests.Requeue | requests.SendSignal
@@ -64,7 +63,7 @@ def signal_fact(pass_: Pass, request: requests.SendSignal, receipt: Receipt) -> 
 
 def _subject(pass_: Pass, request: _Request, receipt: Receipt, action: str) -> tuple[Workload | None, list[int] | None]:
     """The workload of a request, and the tasks that it names, if any. With no workload, the job or task has ended."""
-    workload_id, index = known_task(pass_.cluster, request.workload)
+    workload_id, index = pass_.cluster.known_task(request.workload, request.user)
     receipt["workload"] = workload_id
     if index is not None and request.indexes is not None:
         raise Refused(f"indexes: {request.workload} names a task already.")
@@ -79,7 +78,7 @@ def _subject(pass_: Pass, request: _Request, receipt: Receipt, action: str) -> t
 
 def _outcome(pass_: Pass, request: _Request) -> log.Outcome:
     """That of the job or task which a request names, and which has ended."""
-    workload_id, index = known_task(pass_.cluster, request.workload)
+    workload_id, index = pass_.cluster.known_task(request.workload, request.user)
     array = pass_.cluster.array_of(workload_id)
     return array.outcome_of(index) if array and index is not None else pass_.cluster.ended[workload_id].outcome
 

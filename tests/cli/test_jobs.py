@@ -157,17 +157,17 @@ def test_submit_prints_only_the_id_and_warns_at_once_of_a_job_that_no_node_could
 
 def test_waiting_jobs_can_be_held_reordered_and_cancelled(make_cluster):
     cluster = make_cluster(nodes=0)
-    jobs = {name: cluster.submit("true", name=name, user="someone else") for name in ("a", "b", "c", "d")}
-    cluster.cli("priority", "a", "-5")
-    cluster.cli("hold", "c")
-    assert "--force" in cluster.cli.refusal("cancel", "d")
-    cluster.cli("cancel", "--force", "d")
+    jobs = {name: cluster.submit("true", name=name, user="bo") for name in ("a", "b", "c", "d")}
+    cluster.cli("priority", "bo/a", "-5")
+    cluster.cli("hold", "bo/c")
+    assert "--force" in cluster.cli.refusal("cancel", "bo/d")
+    cluster.cli("cancel", "--force", "bo/d")
 
     cluster.start_node("n1", "cpu=1")
 
-    cluster.cli("wait", "a", "b")
+    cluster.cli("wait", "bo/a", "bo/b")
     assert [started["workload"] for started in cluster.events("task.started")] == [jobs["b"], jobs["a"]]
-    done = cluster.cli("wait", "a", "d", check=False)
+    done = cluster.cli("wait", "bo/a", "bo/d", check=False)
     assert done.returncode == 1 and "was cancelled" in done.stderr
     assert "no job" in cluster.cli.refusal("wait", "nobody")
 

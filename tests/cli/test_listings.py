@@ -64,7 +64,7 @@ def test_the_table_is_bounded_and_json_is_complete(viewed, stage):
 
 
 def test_show_nodes_and_queues_say_it_in_words(viewed, stage):
-    assert "python 'a b.py'" in viewed.cli("show", "train").stdout
+    assert "python 'a b.py'" in viewed.cli("show", "ana/train").stdout
     assert "GPU 1 occupied by other processes" in viewed.cli("nodes").stdout
     rows = [line.split() for line in viewed.cli("queues").stdout.splitlines()]
     assert rows[-2:] == [
@@ -90,7 +90,7 @@ def test_a_rebuild_beside_a_running_projector_gives_the_same_views_and_the_first
     eventually(lambda: count_present(viewed.link, PROJECTOR) == 1)
     stage.finish("train")
     stage.write_to(viewed.link)
-    assert viewed.cli.json("show", "train")["state"] == "succeeded"
+    assert viewed.cli.json("show", "ana/train")["state"] == "succeeded"
 
 
 def test_the_projector_rides_out_a_restart_of_redis(viewed, stage, server):
@@ -144,10 +144,10 @@ def test_a_dead_node_has_nothing_free_and_keeps_only_a_users_cordon(viewed, stag
 
 def test_events_finds_the_latest_job_of_a_name_in_the_views_or_else_in_the_log(viewed, stage, monkeypatch):
     def found():
-        flags = "--job", "done", "--type", "workload.submitted", "--json", "--url", viewed.url
+        flags = "--job", "bo/done", "--type", "workload.submitted", "--json", "--url", viewed.url
         return json.loads(CliRunner().invoke(events, flags, catch_exceptions=False).stdout)["workload"]
 
-    again = stage.submit("done", queue="web")
+    again = stage.submit("done", queue="web", user="bo")
     stage.write_to(viewed.link)
     with monkeypatch.context() as patch:
         patch.delattr(History, "state_at")

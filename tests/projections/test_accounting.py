@@ -62,7 +62,7 @@ def test_work_counts_in_part_in_each_period_that_it_overlaps_and_its_wait_in_the
 
 def test_a_group_pays_for_the_bundles_that_it_has_and_the_work_in_it_for_nothing(stage):
     stage.submit("group", user="ana", reserve=True, resources={"gpu": 2}, replicas=2)
-    stage.submit("inside", user="bo", group="group", resources={"gpu": 1})
+    stage.submit("inside", user="bo", group="ana/group", resources={"gpu": 1})
     stage.wait(HOUR)
     stage.kill("n2")
     stage.wait(HOUR)

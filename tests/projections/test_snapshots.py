@@ -25,7 +25,8 @@ STATES = Path(__file__).parent.parent / "fixtures" / "format-1" / "states"
 # What `restore` works out again. `capture` must read any other attribute of the state.
 REBUILT = {
     "Calendar": "starts",
-    "Cluster": "live_keys grants_by_end",
+    "Cluster": "grants_by_end",
+    "Remembered": "count",
     "Waiting": "preferring reservers",
     "Nodes": "by_incarnation silent",
     "Node": "free zero_resource_grants used_slots",
@@ -149,6 +150,7 @@ def test_a_field_that_was_added_later_has_its_default_in_older_snapshots_only(mo
         id: str
         name: str | None
         outcome: str
+        user: str | None
         owner: str = "nobody"
 
     stored = contents_of(snapshot.dump(fold(random_log(1)), Position()))

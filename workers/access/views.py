@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 
 import orjson
 
-from ...events.errors import Refused, Unreachable, suggestion
+from ...events.errors import Refused, Unreachable
+from ...events.ids import WorkloadId
 from ...events.log import WorkloadSubmitted
 from ...events.transport.connection import LONGEST_BLOCK_S, Link
 from ...events.transport.keys import Keys
 from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
 from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
+from ...projections.state.names import no_such_name, resolve_name
 from ...projections.views.loans import with_loans
 from ...projections.views.records import (
     FINISHED,
@@ -109,32 +111,39 @@ class Views:
         if still_s > REPLY_TIMEOUT_S:
             raise Unreachable(f"The projector hasn't moved for {still_s:.0f} s, and {lag}. See `cohortq status`.")
 
-    def find(self, job: str) -> WorkloadRecord | None:
-        """The workload with this id, or else the latest with this name."""
-        field = job.encode(errors="surrogateescape")
-        stored, named = self._reads().hget(self.keys.workloads, field).hget(self.keys.names, field).execute()
-        found = self._parsed([stored]) if stored else self.records([orjson.loads(named)] if named else [])
-        return found[0] if found else None
+    def find(self, job: str, user: str | None = None) -> WorkloadRecord | None:
+        """The workload that a user means by an id, NAME or USER/NAME. With no user, NAME is anyone's latest."""
+        if stored := self._redis.hget(self.keys.workloads, job.encode(errors="surrogateescape")):
+            return self._parsed([stored])[0]
+        named = resolve_name(job, user, self._uses_of)
+        return next(iter(self.records([named] if named else [])), None)
+
+    def _find_own(self, job: str) -> WorkloadRecord | None:
+        return self.find(job, self.link.user)
+
+    def _uses_of(self, name: str) -> dict[str, WorkloadId] | None:
+        stored = self._redis.hget(self.keys.names, name.encode(errors="surrogateescape"))
+        return orjson.loads(stored) if stored else None
 
     def workload(self, job: str) -> WorkloadRecord:
-        """As `find`, but it catches up first, and refuses a job that isn't known."""
+        """As `find` for the caller, but it catches up first, and refuses a job that isn't known."""
         self.catch_up()
-        if record := self.find(job):
+        if record := self._find_own(job):
             return record
-        if (task := find_task(job, self.find)) and "tasks" in task[0]:
+        if (task := find_task(job, self._find_own)) and "tasks" in task[0]:
             raise not_for_one_task(job)
-        names = (name.decode() for name, _ in islice(self._redis.hscan_iter(self.keys.names, count=1000), 2000))
-        hint = (
-            " Only `cohortq events` knows of jobs that ended long ago." if job.isdecimal() else suggestion(job, names)
-        )
-        raise Refused(f"There is no job {job!r}.{hint}")
+        if job.isdecimal():
+            raise Refused(f"There is no job {job!r}. Only `cohortq events` knows of jobs that ended long ago.")
+        stored = islice(self._redis.hscan_iter(self.keys.names, count=1000), 2000)
+        known = ((name.decode(), orjson.loads(uses)) for name, uses in stored)
+        raise no_such_name(job, self.link.user, self._uses_of(job), known)
 
     def job_or_task(self, job: str) -> WorkloadRecord:
         """As `workload`, but `job` may also name one task of an array. That task's record has an `index`."""
         self.catch_up()
-        if record := self.find(job):
+        if record := self._find_own(job):
             return record
-        if task := find_task(job, self.find):
+        if task := find_task(job, self._find_own):
             check_index(job_part(job), task[0]["submission"].get("array"), task[1])
             return task_record(*task)
         return self.workload(job)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from ...events.codec import position_of
 from ...events.log import Event
 from ...projections.snapshot import Snapshot
+from ...projections.state.names import resolve_name
 from ...projections.views.projection import Projection
 from ...projections.views.records import FINISHED, UNFINISHED, NodeRecord, QueueRecord, WorkloadRecord, WorkloadState
 from ...services.explain.explain import summary
@@ -45,7 +46,7 @@ class ViewsAtMoment:
         return self._records
 
     def find(self, job: str) -> WorkloadRecord | None:
-        return self._by_id().get(job) or self._by_id().get(self._projection.names.get(job, ""))
+        return self._by_id().get(job) or self._by_id().get(resolve_name(job, None, self._projection.names.get) or "")
 
     def ids(self, states: Sequence[WorkloadState], *, limit: int | None) -> tuple[list[str], int]:
         ids = [workload_id for workload_id, record in reversed(self._by_id().items()) if record["state"] in states]

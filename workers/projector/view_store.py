@@ -17,7 +17,7 @@ from ..access.calls.storage import keys_of
 from ..access.environments import Environments
 from ..access.views import ViewKeys
 
-LAYOUT = b"1"  # Views of another layout are rebuilt.
+LAYOUT = b"2"  # Views of another layout are rebuilt.
 
 _IndexKey = tuple[WorkloadState, str, str | None]  # A state, a queue and a user.
 

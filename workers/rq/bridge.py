@@ -28,7 +28,7 @@ from ..access.history.follower import LogFollower
 from ..access.presence import Presence, worker_name
 from .application import Application
 from .arrivals import Arrivals
-from .handback import cancel_workloads, hand_back
+from .handback import cancel_workloads, hand_back, submitted_as
 from .slot_worker import WORKER_TTL_S
 from .submissions import BridgeOptions, SubmissionBuilder
 from .tickets import OPEN, TICKETS_PER_SCRIPT, Ticket, Tickets
@@ -99,10 +99,11 @@ class Bridge:
         self._submitted.clear()
         unsent = []
         for ticket in tickets:
-            if workload := cluster.live_keys.get(ticket.id):
+            workload = submitted_as(self._link, cluster, ticket)
+            if workload and workload in cluster.workloads:
                 self._submitted[workload] = ticket
-            elif (spent_by := cluster.spent_keys.get(ticket.id)) and (ended := cluster.ended.get(spent_by)):
-                reason = f"Its workload ended while no bridge ran. See `cohortq show {spent_by}`."
+            elif workload and (ended := cluster.ended.get(workload)):
+                reason = f"Its workload ended while no bridge ran. See `cohortq show {workload}`."
                 self._unrecorded.append((ticket, ended.outcome, reason))
             else:
                 unsent.append(ticket)
@@ -171,7 +172,8 @@ class Bridge:
             logger.info("RQ is %s.", "suspended, so waiting jobs go back to its queues" if suspended else "resumed")
             self.worker.set_state(state)
         if suspended and self._submitted:
-            hand_back(self._link, self.worker.queue_names(), {each.id: job for job, each in self._submitted.items()})
+            workloads = {each.id: job for job, each in self._submitted.items()}
+            hand_back(self._link, self.worker.queue_names(), lambda ticket: workloads.get(ticket.id))
         return suspended
 
     def _tick(self) -> None:

@@ -20,7 +20,7 @@ from ...workers.access.history.follower import follow_log
 from ...workers.access.history.history import LogBatch, collector_paused
 from ...workers.access.presence import is_present
 from ...workers.access.views import PROJECTOR, Views
-from ..history import check_in_log, open_history
+from ..history import check_in_log, open_history, reader_of
 from ..options import json_option, label_filter, url_option
 from ..render.terminal import exit_with_reader, say
 
@@ -115,10 +115,7 @@ def _find_job(history: History, job: str) -> str:
     if isinstance(history, LiveHistory) and is_present(history.link, PROJECTOR):
         with suppress(Refused, Unreachable):  # The log can be read without the views.
             return Views(history.link).workload(job)["id"]
-    cluster = history.state_at().cluster
-    if workload_id := cluster.resolve(job):
-        return workload_id
-    raise unknown("job", job, cluster.names)
+    return history.state_at().cluster.known_job(job, reader_of(history))
 
 
 def _start(history: History, first: When) -> Snapshot:

@@ -2,6 +2,7 @@
 
 import click
 
+from ...events import limits
 from ...events.errors import Refused
 from ...events.log import WorkloadSubmitted
 from ...events.quota_specs import Toleration
@@ -80,7 +81,13 @@ def _toleration(logged: Toleration) -> dict[str, object]:
 def _unmet(views: Views, submitted: WorkloadSubmitted) -> list[str]:
     """The dependencies that didn't succeed. They are given by name, so that a rerun of one takes its place."""
     dependencies = views.records(submitted.get("after", []))
-    return [each["name"] or each["id"] for each in dependencies if each["state"] != "succeeded"]
+    return [_full_name(each) for each in dependencies if each["state"] != "succeeded"]
+
+
+def _full_name(record: WorkloadRecord) -> str:
+    """USER/NAME, so that the caller's own job of that name doesn't take another user's place. Or else the id."""
+    name = f"{record['user']}/{record['name']}" if record["user"] else record["name"]
+    return name if name and record["name"] and len(name) <= limits.NAME_LENGTH else record["id"]
 
 
 def _only_failed(record: WorkloadRecord) -> RawEvent:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from typing import Any
 
 import click
@@ -81,13 +82,13 @@ def handback(queues: tuple[str, ...], as_json: bool) -> None:
 
     from ...workers.access.history import latest_state
     from ...workers.access.presence import is_present
-    from ...workers.rq.handback import hand_back
+    from ...workers.rq.handback import hand_back, submitted_as
 
     link, queues = given_cluster(), queues or ("default",)
     for worker in Worker.all(link.redis):
         if set(queues) & set(worker.queue_names()) and is_present(link, worker.name):
             raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")
-    given = hand_back(link, queues, latest_state(link).cluster.live_keys)
+    given = hand_back(link, queues, partial(submitted_as, link, latest_state(link).cluster))
     if as_json:
         say_json({"handed_back": given})
     else:

@@ -13,7 +13,7 @@ from ...events.values.durations import format_duration
 from ...services.explain.findings import Obstacle, Rival, listed
 from ...services.explain.past_waits import PastPreemption, PastStart
 from ...workers.access.history.why import Why, why
-from ..history import check_in_log, open_history
+from ..history import check_in_log, open_history, reader_of
 from ..options import json_option, url_option
 from ..render.terminal import job_label, say, say_json
 
@@ -46,7 +46,7 @@ def why_command(job: str, at: str | None, file: str | None, as_json: bool) -> No
     when = LATEST if at is None else parse_when(at)
     with open_history(file) as history:
         check_in_log(history, when)
-        answer = why(history, job, when)
+        answer = why(history, job, when, reader_of(history))
     if as_json:
         say_json(answer)
         return

@@ -83,9 +83,9 @@ def test_an_environment_stays_out_of_the_log(story):
 
 def test_another_user_s_job_is_cancelled_only_by_force(story):
     story.submit("job", queue="research", user="owner")
-    story.publish(type="workload.cancelled", workload="job", user="other")
+    story.publish(type="workload.cancelled", workload="owner/job", user="other")
     assert "belongs to owner" in story.receipt["error"]
-    story.publish(type="workload.cancelled", workload="job", user="other", force=True)
+    story.publish(type="workload.cancelled", workload="owner/job", user="other", force=True)
     assert story.outcome("job") == "cancelled"
 
 

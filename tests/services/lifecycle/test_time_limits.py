@@ -49,13 +49,13 @@ def test_a_limit_that_can_not_hold_is_refused():
         ("job", "-2h", {}, "no time"),
         ("job", -5, {}, "not a duration"),
         ("job", "++1h", {}, "not a duration"),
-        ("job", "3h", {"user": "bob"}, "belongs to ann"),
+        ("ann/job", "3h", {"user": "bob"}, "belongs to ann"),
         ("untimed", "+1h", {}, "has no limit"),
     ]
     for name, time, more, words in refusals:
         update(story, name, time, **more)
         assert words in story.receipt["error"]
-    update(story, "job", "4h", user="bob", force=True)
+    update(story, "ann/job", "4h", user="bob", force=True)
     assert story.grant("job").ends_at == 4 * HOUR
 
 

@@ -123,7 +123,10 @@ def test_an_external_job_that_ended_in_time_while_no_scheduler_ran_does_not_time
     leader = leading.Leader(term, *latest_state(fake_link))
     with pytest.raises(Done):
         leader.lead(WatchThatEndsTheTerm())
-    assert dict(latest_state(fake_link)[0].ended.values()) == {"reported": "succeeded", "silent": "failed"}
+    assert {each.name: each.outcome for each in latest_state(fake_link)[0].ended.values()} == {
+        "reported": "succeeded",
+        "silent": "failed",
+    }
 
 
 def test_the_clock_never_runs_behind_the_log():

@@ -33,6 +33,7 @@ LARGEST_MESSAGE_BYTES = 4 << 20  # Of a question or an answer. Redis hangs up on
 class _StandingQuestion(TypedDict):
     about: Literal["standing"]
     job: str
+    user: str | None  # Whose jobs a name means.
 
 
 class _DryRunQuestion(TypedDict):
@@ -49,9 +50,9 @@ class _ForecastQuestion(TypedDict):
 Question = _StandingQuestion | _DryRunQuestion | _ForecastQuestion
 
 
-def standing_from_projector(link: Link, job: str) -> "Standing | None":
+def standing_from_projector(link: Link, job: str, user: str | None = None) -> "Standing | None":
     """Why a job waits, and until when. None if the projector gives no answer, or doesn't know the job."""
-    return cast("Standing | None", _ask_projector(link, {"about": "standing", "job": job}))
+    return cast("Standing | None", _ask_projector(link, {"about": "standing", "job": job, "user": user}))
 
 
 def dry_run_now(link: Link, events: Sequence[object], with_waits: bool = False) -> "DryRun":
@@ -78,7 +79,7 @@ def answer(cluster: Cluster, question: Question, account: str | None) -> object:
 
     match question["about"]:
         case "standing":
-            workload_id = cluster.resolve(question["job"])
+            workload_id = cluster.resolve(question["job"], question["user"])
             return workload_id and standing_of(cluster, workload_id, None, time.time())
         case "dry_run":
             return dry_run(cluster, question["events"], time.time(), question["with_waits"], account)

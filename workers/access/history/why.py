@@ -2,10 +2,11 @@
 
 import logging
 import time
+from functools import partial
 from math import inf
 from typing import Any
 
-from ....events.errors import Refused, unknown
+from ....events.errors import Refused
 from ....events.ids import WorkloadId
 from ....events.moments import LATEST, When, format_time
 from ....events.values.arrays import check_index, find_task, job_part
@@ -24,8 +25,9 @@ class Why(Standing, Waits):
     """All that `why` says of a job."""
 
 
-def why(history: History, job: str, when: When = LATEST) -> Why:
-    standing = _standing(history, job, when)
+def why(history: History, job: str, when: When = LATEST, user: str | None = None) -> Why:
+    """Explain the job that a user means by `job`."""
+    standing = _standing(history, job, when, user)
     workload_id, past_until, waits = standing["id"], standing.pop("past_until", None), no_waits()
     if when.time < inf:
         standing["time"] = when.time
@@ -41,14 +43,14 @@ def why(history: History, job: str, when: When = LATEST) -> Why:
     return {**standing, **waits}
 
 
-def _standing(history: History, job: str, when: When) -> Standing:
+def _standing(history: History, job: str, when: When, user: str | None) -> Standing:
     link = history.link if isinstance(history, LiveHistory) and when == LATEST else None
-    if link and (standing := standing_from_projector(link, job)):
+    if link and (standing := standing_from_projector(link, job, user)):
         return standing
     with collector_paused():
         cluster = history.state_at(when).cluster
         now = when.time if when.time < inf else time.time() if link else cluster.now
-        return standing_of(cluster, *_job_or_task(history, cluster, job, when), now)
+        return standing_of(cluster, *_job_or_task(history, cluster, job, when, user), now)
 
 
 def _past_waits(history: History, workload_id: WorkloadId, index: int | None, last_seq: int) -> Waits:
@@ -62,19 +64,21 @@ def _past_waits(history: History, workload_id: WorkloadId, index: int | None, la
         return no_waits()
 
 
-def _job_or_task(history: History, cluster: Cluster, job: str, when: When) -> tuple[WorkloadId, int | None]:
-    if workload_id := cluster.resolve(job):
+def _job_or_task(
+    history: History, cluster: Cluster, job: str, when: When, user: str | None
+) -> tuple[WorkloadId, int | None]:
+    if workload_id := cluster.resolve(job, user):
         return workload_id, None
     latest = cluster if when == LATEST or not find_task(job, str) else history.state_at().cluster
-    for state in () if latest.resolve(job) else (cluster, latest):
-        if task := find_task(job, state.resolve):
+    for state in () if latest.resolve(job, user) else (cluster, latest):
+        if task := find_task(job, partial(state.resolve, user=user)):
             array = state.array_of(task[0])
             check_index(job_part(job), array.spans if array else None, task[1])
             return task
-    return _elsewhere_in_time(history, cluster, job, when), None
+    return _elsewhere_in_time(history, cluster, job, when, user), None
 
 
-def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When) -> WorkloadId:
+def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When, user: str | None) -> WorkloadId:
     """The id of a job that ended long before the moment, or came after it."""
     if job.isdecimal():
         event = next(history.events(int(job) - 1), None) if 0 < int(job) < 1 << 53 else None
@@ -82,6 +86,4 @@ def _elsewhere_in_time(history: History, cluster: Cluster, job: str, when: When)
             return event["workload"]
         raise Refused(f"There is no job {job}.")
     latest = cluster if when == LATEST else history.state_at().cluster
-    if workload_id := latest.resolve(job):
-        return workload_id
-    raise unknown("job", job, list(latest.names)[-2000:])
+    return latest.known_job(job, user)
