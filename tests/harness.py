@@ -16,6 +16,8 @@ import redis
 
 from cohortq.events.transport.connection import connect
 from cohortq.events.transport.streams import Sender
+from cohortq.events.transport.urls import with_credentials
+from cohortq.workers.access.accounts import password_of
 from cohortq.workers.access.history import LiveHistory
 from cohortq.workers.access.local.server import DURABLE, configuration, server_program
 
@@ -170,10 +172,10 @@ class LiveCluster:
         self.projector = None
         self.nodes = {}
 
-    def start(self, nodes=1, resources="cpu=2", schedulers=1, projector=True):
+    def start(self, nodes=1, resources="cpu=2", schedulers=1, projector=True, shared=False):
         """Start workers, and wait until a scheduler leads and the nodes (n1, n2, …) have joined."""
         for _ in range(schedulers):
-            self.start_scheduler()
+            self.start_scheduler(*["--shared"] * shared)
         if projector:
             self.start_projector()
         for number in range(1, nodes + 1):
@@ -184,8 +186,8 @@ class LiveCluster:
                 self.await_event("node.joined", node=name)
         return self
 
-    def start_scheduler(self, **options):
-        self.schedulers.append(self.cli.start("worker", "scheduler", **options))
+    def start_scheduler(self, *flags, **options):
+        self.schedulers.append(self.cli.start("worker", "scheduler", *flags, **options))
         return self.schedulers[-1]
 
     def start_projector(self, *flags, **options):
@@ -202,6 +204,12 @@ class LiveCluster:
     def publish(self, *events):
         """Send events as a producer, and return their receipts."""
         return Sender(self.link).ask(events, PATIENCE_S)["receipts"]
+
+    def token(self, user, groups=()):
+        """Give a user of a shared cluster an account, and return its URL."""
+        [receipt] = self.publish({"type": "user.identified", "name": user, "groups": groups})
+        assert "error" not in receipt, receipt["error"]
+        return with_credentials(self.url, self.link.keys.login(user), password_of(self.link, user))
 
     def submit(self, *command, **fields):
         """Publish a command with no directory or environment, and return its id. Far quicker than `cli.submit`."""

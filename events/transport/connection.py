@@ -24,6 +24,7 @@ SILENCE_S = 3.0
 URGENT_BLOCK_S = 2.0  # With `SILENCE_S`, how long a dead connection can hold up an urgent read.
 _SLOW_LINK_BYTES_PER_S = 128 << 10  # An answer isn't late while its command could still be on the way at this rate.
 _SEND_BYTES = 256 << 10  # A socket's timeout covers a whole send, so a large command is sent in pieces.
+_ALWAYS: dict[str, Any] = {"protocol": 2, "retry": Retry(NoBackoff(), 0)}  # The options that no URL can change.
 
 Command = Sequence[Any]  # Such as `("GET", key)`.
 Entry = tuple[bytes, dict[bytes, bytes]]
@@ -93,7 +94,7 @@ class Link:
         return replies
 
 
-def xread(cursors: Mapping[str, bytes | str], count: int, block_s: float = 0) -> Command:
+def xread(cursors: Mapping[Any, bytes | str], count: int, block_s: float = 0) -> Command:
     """The command that reads streams. Its reply pairs each stream with its entries, or is None if there are none."""
     block = ("BLOCK", max(1, round(min(block_s, LONGEST_BLOCK_S) * 1000))) if block_s > 0 else ()
     return "XREAD", "COUNT", count, *block, "STREAMS", *cursors, *cursors.values()
@@ -150,7 +151,7 @@ def connect(url: str, cluster: str = "default", renew: Callable[[], str] | None 
     """
     address = parse_url(url)
     usual = {"socket_timeout": SOCKET_TIMEOUT_S, "socket_connect_timeout": 3, "max_connections": 10_000}
-    options: dict[str, Any] = usual | address.options | {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
+    options: dict[str, Any] = usual | address.options | _ALWAYS
     if options["socket_timeout"] <= LONGEST_BLOCK_S:
         raise Refused(
             f"The socket_timeout of {redacted(url)!r} must be above {LONGEST_BLOCK_S:g} s, a read's longest wait."
@@ -163,12 +164,18 @@ def connect(url: str, cluster: str = "default", renew: Callable[[], str] | None 
     return Link(server, keys, url, renew=renew)
 
 
-def sentinel_options(options: dict[str, Any]) -> dict[str, Any]:
+def link_to_neighbour(link: Link, host: str, port: int) -> Link:
+    """A link to one of the sentinels or replicas behind a link that goes through Sentinel."""
+    options = _sentinel_options(parse_url(link.url).options) | _ALWAYS | {"host": host, "port": port}
+    return Link(redis.Redis(**options), link.keys)
+
+
+def _sentinel_options(options: dict[str, Any]) -> dict[str, Any]:
     """The sentinels are reached with the primary's credentials and TLS."""
     return options | {"db": 0, "socket_timeout": 1, "socket_connect_timeout": 1}
 
 
 def _through_sentinel(address: RedisAddress, options: dict[str, Any]) -> redis.Redis:
-    sentinels: Any = _Sentinels(address.sentinels, sentinel_kwargs=sentinel_options(options))
+    sentinels: Any = _Sentinels(address.sentinels, sentinel_kwargs=_sentinel_options(options))
     server: redis.Redis = sentinels.master_for(address.service, **options)
     return server

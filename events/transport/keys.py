@@ -1,6 +1,7 @@
 """The names of a cluster's Redis keys and channels."""
 
 import re
+from functools import lru_cache
 
 from ..errors import Refused
 from ..users import check_user_name
@@ -26,15 +27,12 @@ class Keys:
         self._channel_prefix = self.prefix + (f"db{database}:" if database else "")
         self.heartbeats = self.channel("heartbeats")  # Each message is a node's incarnation.
         self._own = ("user", self.owner) if self.owner else ()
-        self._of_others: dict[str, Keys] = {}
 
     def of(self, owner: str | None) -> "Keys":
         """The same names, but with this user's as the owner's. With None, they stay as they are."""
         if owner is None or owner == self.owner:
             return self
-        if owner not in self._of_others:
-            self._of_others[owner] = Keys(self.cluster, self.database, self.account, owner)
-        return self._of_others[owner]
+        return _keys(self.cluster, self.database, self.account, owner)
 
     def __call__(self, *parts: str | int) -> str:
         """The name of one of the cluster's keys that only one module uses."""
@@ -81,6 +79,9 @@ class Keys:
     def login(self, user: str) -> str:
         """The name under which Redis knows a user's account."""
         return f"cohortq+{self.cluster}+{user}"
+
+
+_keys = lru_cache(4096)(Keys)
 
 
 def keys_for(login: str, cluster: str, database: int) -> Keys:

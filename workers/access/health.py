@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import redis
 from redis.exceptions import NoPermissionError
 
-from ...events.transport.connection import Link
+from ...events.transport.connection import Link, checked
 from ...events.transport.retry import IN_CLUSTER_MODE, passes
+from .accounts import accounts
 from .local.server import OLDEST_MAJOR_VERSION
 from .presence import STALLED, present
 
@@ -132,6 +133,12 @@ class Load(NamedTuple):
 def load_of(link: Link) -> Load:
     counts: Any = link.redis.hmget(link.keys("load"), Load._fields)
     return Load(*(int(count or 0) for count in counts))
+
+
+def unread_messages(link: Link) -> int:
+    """How many entries wait for the scheduler, in all inboxes."""
+    inboxes = map(link.keys.inbox_of, (None, *accounts(link)))
+    return sum(checked(link.exchange([("XLEN", inbox) for inbox in inboxes])))
 
 
 def leader_of(link: Link) -> str | None:

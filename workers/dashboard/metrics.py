@@ -11,7 +11,7 @@ from ...events.transport.connection import Link
 from ...events.transport.streams import log_head
 from ...projections.views.records import NodeRecord, QueueRecord
 from ...projections.views.totals import WAIT_BOUNDS_S, Total, parsed
-from ..access.health import leader_of
+from ..access.health import leader_of, unread_messages
 from ..access.views import Views
 from .moment import ViewsAtMoment
 from .source import Source
@@ -49,7 +49,7 @@ def _lags(link: Link) -> Iterator[Metric]:
     projected, head = Views(link).position(), log_head(link).seq
     gauges = {
         "scheduler_leads": (int(leader_of(link) is not None), "1 while a scheduler leads."),
-        "scheduler_lag_messages": (link.redis.xlen(link.keys.inbox), "Messages that wait in the inbox."),
+        "scheduler_lag_messages": (unread_messages(link), "Messages that wait in the inbox."),
         "projector_lag_events": (max(0, head - projected), "Events of the log that the views lack."),
     }
     for name, (value, meaning) in gauges.items():

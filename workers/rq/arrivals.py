@@ -16,10 +16,9 @@ from rq import Queue
 from ...events.transport.connection import SOCKET_TIMEOUT_S, Link
 from ...events.transport.retry import passes
 from ...events.transport.subscription import Published, Subscription
+from ..access.keyspace import NOTIFICATIONS, announce_pushes
 
 logger = logging.getLogger(__name__)
-
-_SETTING = "notify-keyspace-events"
 
 
 class Arrivals:
@@ -27,10 +26,11 @@ class Arrivals:
 
     def __init__(self, link: Link, queues: Sequence[Queue]) -> None:
         self._redis: Any = link.redis
-        self._enable_notifications()
-        database = self._redis.get_connection_kwargs().get("db", 0)
+        if not link.keys.account:  # On a shared cluster, the scheduler has done so.
+            _enable_notifications(link)
+        database = link.keys.database
         self._queues = {f"__keyspace@{database}__:{queue.key}".encode(): queue.name for queue in queues}
-        self._marker = link.keys.channel("rq", "marker", token_hex(8))
+        self._marker = link.keys.own_channel("rq", "marker", token_hex(8))
         self._pushed_in_front: Counter[str] = Counter()
         self._pushed = False
         self._subscription = Subscription(link, *self._queues, self._marker, silence_s=SOCKET_TIMEOUT_S)
@@ -58,17 +58,15 @@ class Arrivals:
         if message.data == b"lpush":
             self._pushed_in_front[self._queues[message.channel]] += 1
 
-    def _enable_notifications(self) -> None:
-        try:
-            flags = self._redis.config_get(_SETTING).get(_SETTING, "")
-            if "K" not in flags or not {"l", "A"} & set(flags):
-                self._redis.config_set(_SETTING, flags + "Kl")
-                logger.info("Added Kl to Redis's %s, in order to hear of new jobs.", _SETTING)
-        except redis.ResponseError as error:
-            if passes(error):
-                raise
-            logger.warning(
-                "Redis doesn't let %s be set. Unless it includes Kl, jobs are taken once a second, and at_front "
-                "passes only those not yet taken.",
-                _SETTING,
-            )
+
+def _enable_notifications(link: Link) -> None:
+    try:
+        announce_pushes(link)
+    except redis.ResponseError as error:
+        if passes(error):
+            raise
+        logger.warning(
+            "Redis doesn't let %s be set. Unless it includes Kl, jobs are taken once a second, and at_front "
+            "passes only those not yet taken.",
+            NOTIFICATIONS,
+        )

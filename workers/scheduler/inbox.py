@@ -1,6 +1,10 @@
-"""Reading the inbox. It holds only what no pass has consumed, as a commit trims what it took."""
+"""Reading the inboxes. Each holds only what no pass has consumed, as a commit trims what it took.
+
+A personal cluster has one inbox, the admin account's. A shared one also has one for each user.
+"""
 
 from collections import deque
+from collections.abc import Collection, Iterable
 from math import inf
 from typing import Any, NamedTuple
 
@@ -11,21 +15,28 @@ from ...events.transport.connection import Entry, Link, checked, with_fields, xr
 from ...services.intake.receive import Message
 
 _ENTRIES_IN_READ = 1000
-BYTES_IN_READ = 4 << 20  # And so in a burst, which is a part of one read. An entry that is larger is read alone.
-_WEIGHT_OF_BURST = 250_000  # Some 2,000 ordinary events. A message that is heavier is a burst of its own.
+BYTES_IN_READ = 4 << 20  # An entry that is larger is read alone.
+_MOST_SHARES = 50  # The users' inboxes in one read share those limits, but each gets at least one such share.
+_WEIGHT_OF_BURST = 250_000  # Some 2,000 ordinary events. A burst ends with the entry that reaches this.
 TERMS_TO_FAIL = 4  # An entry that this many terms in a row began with, and didn't commit, is rejected.
 
-# XREAD can bound only the number of entries, and not their size. This also says whether it has read them all.
+# XREAD can bound only the number of entries, and not their size. For each inbox that has entries, this gives its place
+# among the keys, the entries, and whether they are all. No range can start after the highest id, hence the `pcall`.
 _READ = """
-local entries, from, room = {}, '-', tonumber(ARGV[2])
-while #entries < tonumber(ARGV[1]) do
-  local entry = redis.call('XRANGE', KEYS[1], from, '+', 'COUNT', 1)[1]
-  if not entry then return {entries, 1} end
-  for _, word in ipairs(entry[2]) do room = room - #word end
-  if room < 0 and #entries > 0 then break end
-  entries[#entries + 1], from = entry, '(' .. entry[1]
+local found = {}
+for place, inbox in ipairs(KEYS) do
+  local shares = inbox == ARGV[4] and 1 or tonumber(ARGV[3])
+  local entries, from, most, room, is_all = {}, '-', ARGV[1] / shares, ARGV[2] / shares, 0
+  while #entries < most do
+    local entry = redis[from == '-' and 'call' or 'pcall']('XRANGE', inbox, from, '+', 'COUNT', 1)[1]
+    if not entry then is_all = 1 break end
+    for _, word in ipairs(entry[2]) do room = room - #word end
+    if room < 0 and #entries > 0 then break end
+    entries[#entries + 1], from = entry, '(' .. entry[1]
+  end
+  if #entries > 0 then found[#found + 1] = {place, entries, is_all} end
 end
-return {entries, 0}
+return found
 """
 # Counts the terms in a row that began with one entry. Deleting first lets it run when Redis is full.
 _COUNT_TERM = """
@@ -44,8 +55,8 @@ class InboxEntry(NamedTuple):
     weight: int = 0
 
 
-class Inbox:
-    """Cuts the inbox into bursts, for one term.
+class Inboxes:
+    """Cuts the inboxes into bursts, for one term. They take turns, so a flood in one holds up no other.
 
     An entry may end every term that tries it, because Redis hangs up on its commit or the scheduler dies of it. So
     the terms that begin with one entry are counted. After one such term, entries are served one at a time until the
@@ -54,47 +65,87 @@ class Inbox:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._entries: deque[Entry] = deque()
-        self.taken_until = 0.0  # Every entry that was sent before this time has been taken.
+        # What is read and not yet taken, by account. The first has the next turn, and none is empty.
+        self._unserved: dict[str | None, deque[Entry]] = {}
+        self.taken_until = 0.0  # Every entry that nodes sent before this time has been taken.
+        self._first_entry_key = link.keys("first-entry")
         self._is_counted = False
         self._one_at_a_time = False
 
-    def take(self, block_s: float) -> list[InboxEntry]:
-        """The next burst, waiting up to `block_s` for it. The one before must have been committed."""
-        read_all = False
-        if not self._entries:
-            entries, read_all = self._read(block_s)
-            self._entries.extend(entries)
-            self._one_at_a_time = False
+    @property
+    def backlogged(self) -> list[str]:
+        """The users who have entries that no burst has had room for."""
+        return list(filter(None, self._unserved))
+
+    def take(self, block_s: float, users: Iterable[str] = ()) -> list[InboxEntry]:
+        """The next burst, waiting up to `block_s` for it. The one before must have been committed.
+
+        Besides the admin account's inbox, it looks in those of `users`.
+        """
+        self._one_at_a_time &= bool(self._unserved)
+        exhausted = [account for account in (None, *users) if account not in self._unserved]
+        read_all = bool(exhausted) and not self._one_at_a_time and self._read(exhausted, block_s)
         burst = self._next_burst()
-        # An entry's id starts with the time at which it was added, in milliseconds.
-        self.taken_until = inf if read_all and not self._entries else int(burst[-1].id.partition(b"-")[0]) / 1000
+        if read_all and None not in self._unserved:
+            self.taken_until = inf
+        elif last := next((entry for entry in reversed(burst) if entry.message.account is None), None):
+            self.taken_until = int(last.id.partition(b"-")[0]) / 1000  # An id starts with its time, in milliseconds.
+        elif self.taken_until == inf:
+            self.taken_until = 0.0
         return burst
+
+    def _read(self, accounts: list[str | None], block_s: float) -> bool:
+        """Read on in these inboxes. Returns whether the admin account's is among them, and has been read to its end."""
+        keys = self._link.keys
+        streams = list(map(keys.inbox_of, accounts))
+        wait = [xread(dict.fromkeys(streams, "0"), 1, block_s)] if block_s > 0 and not self._unserved else []
+        bounds = _ENTRIES_IN_READ, BYTES_IN_READ, min(len(streams), _MOST_SHARES), keys.inbox_of(None)
+        found = checked(self._link.exchange([*wait, ("EVAL", _READ, len(streams), *streams, *bounds)]))[-1]
+        self._unserved |= {accounts[place - 1]: deque(with_fields(entries)) for place, entries, _ in found}
+        return accounts[0] is None and all(is_all for place, _, is_all in found if place == 1)
 
     def _next_burst(self) -> list[InboxEntry]:
-        if self._entries and not self._is_counted:
-            self._is_counted = True
-            failed_terms = self._link.call("EVAL", _COUNT_TERM, 1, self._link.keys("first-entry"), self._entries[0][0])
-            self._one_at_a_time = failed_terms > 0
-            if failed_terms >= TERMS_TO_FAIL:
-                return [_given_up(parse(*self._entries.popleft()), failed_terms)]
+        if self._unserved and not self._is_counted:
+            self._one_at_a_time = self._put_suspect_first()
+        if self._unserved and (self._one_at_a_time or not self._is_counted):
+            self._is_counted, account = True, next(iter(self._unserved))
+            failed_terms = self._link.call("EVAL", _COUNT_TERM, 1, self._first_entry_key, self._next_of(account))
+            if self._one_at_a_time:
+                entry = self._take_from(account)
+                return [_given_up(entry, failed_terms) if failed_terms >= TERMS_TO_FAIL else entry]
         burst: list[InboxEntry] = []
         weight = 0
-        while self._entries and weight < _WEIGHT_OF_BURST and not (burst and self._one_at_a_time):
-            entry = parse(*self._entries[0])
-            if burst and entry.weight > _WEIGHT_OF_BURST:
-                break
-            self._entries.popleft()
-            burst.append(entry)
-            weight += entry.weight
+        while self._unserved and weight < _WEIGHT_OF_BURST:
+            # Nodes report on everyone's work, so their inbox has the first half of a burst to itself.
+            nodes_go_first = None in self._unserved and weight < _WEIGHT_OF_BURST // 2
+            burst.append(self._take_from(None if nodes_go_first else next(iter(self._unserved))))
+            weight += burst[-1].weight
         return burst
 
-    def _read(self, block_s: float) -> tuple[list[Entry], bool]:
-        stream = self._link.keys.inbox
-        wait = [xread({stream: "0"}, 1, block_s)] if block_s > 0 else []
-        replies = self._link.exchange([*wait, ("EVAL", _READ, 1, stream, _ENTRIES_IN_READ, BYTES_IN_READ)])
-        entries, read_all = checked(replies)[-1]
-        return with_fields(entries), bool(read_all)
+    def _take_from(self, account: str | None) -> InboxEntry:
+        """Take an inbox's next entry out, and give the turn to the next inbox."""
+        entries = self._unserved.pop(account)
+        entry = parse(*entries.popleft(), account)
+        if entries:
+            self._unserved[account] = entries
+        return entry
+
+    def _next_of(self, account: str | None) -> bytes:
+        return self._unserved[account][0][0] + b"@" + (account or "").encode()
+
+    def _put_suspect_first(self) -> bool:
+        """If the entry that the last term began with is still there, give it the first turn, and say so."""
+        suspect = (self._link.call("GET", self._first_entry_key) or b"").rpartition(b" ")[0]
+        for account, entries in self._unserved.items():
+            if self._next_of(account) == suspect:
+                self._unserved = {account: entries} | self._unserved
+                return True
+        return False
+
+
+def consumed_by(burst: Collection[InboxEntry]) -> dict[str | None, bytes]:
+    """The id of the last entry that a burst has of each account's inbox."""
+    return {entry.message.account: entry.id for entry in burst}
 
 
 def _given_up(entry: InboxEntry, failed_terms: int) -> InboxEntry:
@@ -107,7 +158,7 @@ def _given_up(entry: InboxEntry, failed_terms: int) -> InboxEntry:
     return InboxEntry(entry.id, reply_number, entry.message._replace(fault=fault))
 
 
-def parse(entry_id: bytes, fields: dict[bytes, bytes]) -> InboxEntry:
+def parse(entry_id: bytes, fields: dict[bytes, bytes], account: str | None = None) -> InboxEntry:
     """Read an entry. Anyone can append anything, so what is wrong with one is its `fault`, and is never raised."""
     sender = fields.get(b"sender", b"")[: limits.NAME_LENGTH].decode(errors="replace")
     number = fields.get(b"number", b"")
@@ -116,14 +167,15 @@ def parse(entry_id: bytes, fields: dict[bytes, bytes]) -> InboxEntry:
     try:
         events = _events_in(fields.get(b"event"))
     except ValueError as error:
-        return InboxEntry(entry_id, reply_number, Message(sender, [], f"Inbox entry {entry_id.decode()} {error}."))
+        fault = f"Inbox entry {entry_id.decode()} {error}."
+        return InboxEntry(entry_id, reply_number, Message(sender, [], fault, account))
     if (weight := limits.weight_of(events)) > limits.MESSAGE_WEIGHT:
         fault = (
             f"Inbox entry {entry_id.decode()} weighs {weight:,} or more, and the limit is {limits.MESSAGE_WEIGHT:,}. "
             "Split its events, or its lists of lines, bundles, indexes or quota objects, among several entries."
         )
-        return InboxEntry(entry_id, reply_number, Message(sender, events, fault))
-    return InboxEntry(entry_id, reply_number, Message(sender, events), weight)
+        return InboxEntry(entry_id, reply_number, Message(sender, events, fault, account))
+    return InboxEntry(entry_id, reply_number, Message(sender, events, None, account), weight)
 
 
 def _events_in(body: bytes | None) -> list[Any]:

@@ -4,21 +4,25 @@ import gc
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from math import inf
 from typing import NoReturn
 
 from ...events.codec import Position
 from ...events.log import LOG_FORMAT, Fact, TermStarted
 from ...events.orders import Order, Reply
+from ...events.users import owner_of_sender
 from ...projections.state.cluster import Cluster
 from ...services.lifecycle.protocol import cordons_of_other_versions
 from ...services.passes.current import RULES
 from ...services.scheduler import run_pass
 from ..access.health import Load
 from ..access.history import latest_state
+from .accounts import Accounts
+from .active_users import ActiveUsers
 from .commit import Commit
 from .election import Term
-from .inbox import Inbox, InboxEntry
+from .inbox import InboxEntry, Inboxes, consumed_by
 from .liveness import Watch
 
 logger = logging.getLogger(__name__)
@@ -47,16 +51,17 @@ def _steady_s() -> float:
 class Leader:
     """Runs the passes of one term. `cluster` is the state at `position`, the last event that it committed."""
 
-    def __init__(self, term: Term, cluster: Cluster, position: Position) -> None:
+    def __init__(self, term: Term, cluster: Cluster, position: Position, shares: bool = False) -> None:
+        """With `shares`, it makes the cluster a shared one, if it isn't already."""
         self.term = term
         self.cluster = cluster
         self.position = position
         self._clock = Clock(not_before=cluster.now)
         self._observes_from = 0.0
+        self._accounts = Accounts(term.link) if shares or cluster.shared else None
 
     def lead(self, watch: Watch) -> NoReturn:
         """Run passes until this scheduler is deposed or Redis fails, both of which raise."""
-        inbox, clock = Inbox(self.term.link), self._clock
         started: TermStarted = {
             "type": "term.started",
             "format": LOG_FORMAT,
@@ -64,13 +69,22 @@ class Leader:
             "scheduler": self.term.scheduler,
             "node_timeout_s": watch.node_timeout_s,
         }
-        self._observe(clock.now(), facts=[started, *cordons_of_other_versions(self.cluster)])
-        sweep_at = 0.0
+        if self._accounts:
+            started["shared"] = True
+        self._observe(self._clock.now(), facts=[started, *cordons_of_other_versions(self.cluster)])
+        with ActiveUsers(self.term.link) if self._accounts else nullcontext() as active_users:
+            self._serve_inboxes(watch, active_users)
+
+    def _serve_inboxes(self, watch: Watch, active_users: ActiveUsers | None) -> NoReturn:
+        inboxes, clock, sweep_at = Inboxes(self.term.link), self._clock, 0.0
         while True:
             deadline = max(self.cluster.next_deadline() or sweep_at, self._observes_from)
-            burst = inbox.take(block_s=min(deadline, sweep_at) - clock.now())
+            users = active_users.among(self.cluster.users) if active_users else ()
+            burst = inboxes.take(min(deadline, sweep_at) - clock.now(), users)
+            if active_users:
+                active_users.note(consumed_by(burst))
             now = clock.now()
-            may_observe, heard_until = now >= self._observes_from, min(now, inbox.taken_until)
+            may_observe, heard_until = now >= self._observes_from, min(now, inboxes.taken_until)
             if burst or (may_observe and now >= (self.cluster.next_deadline() or inf)):
                 self.serve(now, burst, heard_until if may_observe else None)
             if now >= sweep_at:
@@ -78,6 +92,8 @@ class Leader:
                 # While the inbox lags, what a silent node or client said last may still be unread.
                 if (facts or dismissed) and may_observe and heard_until > now - _LAG_IGNORED_S:
                     self._observe(now, facts=facts, dismissed=dismissed)
+                if self._accounts:
+                    self._accounts.sweep(inboxes.backlogged)
                 self._keep_collections_short()
                 sweep_at = now + _SWEEP_S
 
@@ -140,7 +156,7 @@ class Leader:
         outputs = run_pass(cluster, now, messages, heard_until=heard_until, facts=facts, bounded_intake=True)
         burst = burst[: len(outputs.receipts)]
 
-        commit = Commit(self.term, self.position, outputs.events, burst[-1].id if burst else b"0-0")
+        commit = Commit(self.term, self.position, outputs.events, consumed_by(burst))
         dismissals: dict[str, list[Order]] = {each: [{"order": "dismissed"}] for each in dismissed}
         for incarnation, orders in (dismissals | outputs.orders).items():
             commit.order(incarnation, orders, alive=incarnation in cluster.nodes.by_incarnation)
@@ -149,15 +165,25 @@ class Leader:
         for entry, receipts in zip(burst, outputs.receipts, strict=True):
             if entry.reply_number is not None:
                 reply = Reply(type="reply", number=entry.reply_number, receipts=receipts)
-                mail.setdefault(entry.message.sender, []).append(reply)
-        for sender in mail | outputs.mail:
-            commit.mail(sender, [*mail.get(sender, ()), *outputs.mail.get(sender, ())])
+                mail.setdefault(self._mailbox(entry.message.sender, entry.message.account), []).append(reply)
+        for client, events in outputs.mail.items():
+            mail.setdefault(self._mailbox(client), []).extend(events)
+        for mailbox, letters in mail.items():
+            commit.mail(mailbox, letters)
         if outputs.environments:
             commit.store_environments(outputs.environments)
         commit.store_load(Load(len(cluster.workloads), len(cluster.grants)))
         return commit, len(burst)
 
+    def _mailbox(self, sender: str, account: str | None = None) -> str:
+        """Where a sender reads its mail. Only an admin is believed to be a sender that is another user's."""
+        is_believed = account is None or self.cluster.is_admin(account)
+        owner = owner_of_sender(sender) if is_believed else None
+        return self.term.link.keys.of(owner or account).mailbox(sender)
+
     def _commit(self, commit: Commit) -> None:
+        for command in self._accounts.follow(self.cluster, commit.events) if self._accounts else ():
+            commit.write(*command)
         commit.send()
         self.position = commit.position
 

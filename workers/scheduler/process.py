@@ -15,6 +15,7 @@ from ..access.health import Progress, durability_of
 from ..access.history import HistoryCut, latest_state
 from ..access.history.follower import LogFollower
 from ..access.presence import Presence, worker_name
+from .accounts import check_fit_to_share
 from .election import LEADER_TTL_S, Deposed, Term
 from .leader import Leader
 from .liveness import Watch, node_timeout_s
@@ -25,8 +26,11 @@ _CLAIM_EVERY_S = LEADER_TTL_S / 8
 _YOUNG_OBJECTS = 50_000  # Most objects of a pass die at its end, so collecting garbage sooner is wasted.
 
 
-def run_scheduler(link: Link) -> NoReturn:
-    """Run for ever, through any outage. Only an unfit server, a right that is lacking or a damaged log ends it."""
+def run_scheduler(link: Link, shares: bool = False) -> NoReturn:
+    """Run for ever, through any outage. Only an unfit server, a right that is lacking or a damaged log ends it.
+
+    With `shares`, the cluster becomes a shared one. It then stays so under every scheduler.
+    """
     timeout_s, name = node_timeout_s(), worker_name("scheduler")
     gc.set_threshold(_YOUNG_OBJECTS)
     term, progress = Term(link, name), Progress()
@@ -42,13 +46,13 @@ def run_scheduler(link: Link) -> NoReturn:
                         progress.made()  # An outage is not this scheduler's stall, as terms that keep failing are.
                         raise
                     term = Term(link, name)
-                    _serve_term(term, timeout_s, progress)
+                    _serve_term(term, timeout_s, progress, shares)
         finally:
             with suppress(redis.RedisError):
                 term.resign()
 
 
-def _serve_term(term: Term, node_timeout_s: float, progress: Progress) -> NoReturn:
+def _serve_term(term: Term, node_timeout_s: float, progress: Progress, shares: bool) -> NoReturn:
     if reason := durability_of(term.link).unfit():
         raise Refused(reason)
     gc.unfreeze()
@@ -64,5 +68,7 @@ def _serve_term(term: Term, node_timeout_s: float, progress: Progress) -> NoRetu
         # The last leader can write no more, so the log has an end to catch up with.
         for events in log.catch_up():
             fold(events, cluster)
+        if shares or cluster.shared:
+            check_fit_to_share(term.link, cluster)
         logger.info("%s leads, from event %d.", term.scheduler, log.position.seq)
-        Leader(term, cluster, log.position).lead(watch)
+        Leader(term, cluster, log.position, shares).lead(watch)

@@ -5,7 +5,7 @@ import time
 from ...events.errors import CohortqError
 from ...events.transport.connection import Link, connect
 from ...events.transport.retry import reporting_errors
-from ..access.health import leader_of, load_of, stalls_of
+from ..access.health import leader_of, load_of, stalls_of, unread_messages
 from ..access.local.home import Home
 from ..access.presence import START_UP_S, present
 
@@ -34,6 +34,6 @@ def _why_count_may_be_stale(link: Link) -> str | None:
         return "No scheduler leads."
     if stalls_of(link).scheduler:
         return "The scheduler makes no progress."
-    if unread := link.redis.xlen(link.keys.inbox):
+    if unread := unread_messages(link):
         return f"The scheduler has yet to read {unread:,} of its messages."
     return None

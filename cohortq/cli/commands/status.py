@@ -18,7 +18,7 @@ from ...events.values.amounts import format_amount
 from ...projections.views.records import WindowRecord
 from ...projections.views.text import window_text
 from ...workers.access import incidents
-from ...workers.access.health import Durability, Stalls, durability_of, leader_of, load_of, stalls_of
+from ...workers.access.health import Durability, Stalls, durability_of, leader_of, load_of, stalls_of, unread_messages
 from ...workers.access.locate import led_clusters, never_led, open_cluster
 from ...workers.access.presence import START_UP_S, count_present, present
 from ...workers.access.views import PROJECTOR, Views
@@ -84,7 +84,7 @@ def _look(link: Link) -> Status:
             nodes=dict(Counter(node["state"] for node in nodes)),
             unfinished=load_of(link).workloads,
             seq=head,
-            scheduler_lag=link.redis.xlen(link.keys.inbox),
+            scheduler_lag=unread_messages(link),
             projector_lag=max(0, head - projected),
             durability=durability_of(link),
             incidents=incidents.recent(link),

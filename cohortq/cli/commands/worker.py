@@ -29,15 +29,18 @@ def worker() -> None:
 
 
 @worker.command("scheduler")
+@click.option(
+    "--shared", is_flag=True, help="Give each Unix user an account, and run work as its owner. It's for good."
+)
 @url_option
-def scheduler() -> None:
+def scheduler(shared: bool) -> None:
     """Decide what runs where. One leads, and any others stand by.
 
     Example: cohortq worker scheduler
     """
     from ...workers.scheduler.process import run_scheduler
 
-    run_scheduler(_link_until_signalled())
+    run_scheduler(_link_until_signalled(), shares=shared)
 
 
 @worker.command("projector")

@@ -1,10 +1,13 @@
 """A commit writes everything or nothing, and only for the leader."""
 
+from contextlib import closing
+
 import pytest
 import redis
 
 from cohortq.events.codec import Position
 from cohortq.events.transport.streams import log_head
+from cohortq.events.transport.subscription import Subscription
 from cohortq.workers.access.environments import Environments, parse_environment
 from cohortq.workers.access.health import leader_of
 from cohortq.workers.scheduler.commit import Commit
@@ -23,11 +26,11 @@ def elected(link, name="a"):
     return term
 
 
-def commit(term, after=Position(), count=1, consumed=b"0-0", time=1.0):  # noqa: B008
+def commit(term, after=Position(), count=1, consumed=None, time=1.0):  # noqa: B008
     events = [{"type": "deadline.reached", "seq": after.seq + 1 + n, "time": time} for n in range(count)]
-    made = Commit(term, after, events, consumed)
+    made = Commit(term, after, events, {None: consumed} if consumed else {})
     made.order("node-1", [{"order": "welcome"}], alive=True)
-    made.mail("producer-1", [{"type": "reply"}])
+    made.mail(term.link.keys.mailbox("producer-1"), [{"type": "reply"}])
     made.store_environments({"1": {"A": "b"}})
     return made
 
@@ -125,3 +128,11 @@ def test_a_full_redis_takes_no_message_yet_still_elects_and_commits(link):
     (made := commit(elected(link), consumed=taken)).send()
     commit(elected(link, "b"), after=made.position).send()
     assert log_head(link).seq == 2
+
+
+def test_a_user_who_trims_their_inbox_stops_nobody_but_an_entry_that_a_failover_lost_does(link):
+    made = Commit(elected(link), Position(), [{"type": "deadline.reached", "seq": 1}], {"alice": b"9-0"})
+    assert_refused(link, made, "the inbox")
+    with closing(Subscription(link, link.keys.heartbeats)):  # The leader's, so this is the server that it read.
+        made.send()
+    assert log_head(link).seq == 1

@@ -12,7 +12,7 @@ from cohortq.services import scheduler
 from cohortq.workers.access.history import LiveHistory, latest_state
 from cohortq.workers.scheduler import leader as leading
 from cohortq.workers.scheduler.election import Term
-from cohortq.workers.scheduler.inbox import Inbox
+from cohortq.workers.scheduler.inbox import Inboxes
 from cohortq.workers.scheduler.liveness import Silences
 
 
@@ -26,7 +26,9 @@ def served(link, *entries):
         link.redis.xadd(link.keys.inbox, fields)
     term = Term(link, "a")
     term.claim()
-    leading.Leader(term, Cluster(), Position()).serve(1.0, Inbox(link).take(block_s=0))
+    leader, inboxes = leading.Leader(term, Cluster(), Position()), Inboxes(link)
+    while burst := inboxes.take(block_s=0):
+        leader.serve(1.0, burst)
     assert link.redis.xlen(link.keys.inbox) == 0
     log = list(LiveHistory(link).events())
     return (
@@ -115,7 +117,7 @@ def test_an_external_job_that_ended_in_time_while_no_scheduler_ran_does_not_time
     external = {"type": "workload.submitted", "external": True, "time": 10}
     send(1, external | {"name": "reported"}, external | {"name": "silent"})
     (term := Term(fake_link, "first")).claim()
-    leading.Leader(term, Cluster(), Position()).serve(1.0, Inbox(fake_link).take(block_s=0))
+    leading.Leader(term, Cluster(), Position()).serve(1.0, Inboxes(fake_link).take(block_s=0))
     term.resign()
     send(5, {"type": "task.finished", "workload": "reported"})
 
