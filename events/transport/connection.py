@@ -166,7 +166,7 @@ def connect(url: str, cluster: str = "default", renew: Callable[[], str] | None 
 
 def link_to_neighbour(link: Link, host: str, port: int) -> Link:
     """A link to one of the sentinels or replicas behind a link that goes through Sentinel."""
-    options = _sentinel_options(parse_url(link.url).options) | _ALWAYS | {"host": host, "port": port}
+    options: dict[str, Any] = _sentinel_options(parse_url(link.url).options) | _ALWAYS | {"host": host, "port": port}
     return Link(redis.Redis(**options), link.keys)
 
 
