@@ -26,6 +26,7 @@ def _never_the_users_cluster(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("COHORTQ_")]:
             patch.delenv(name)
         patch.setenv("COHORTQ_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("COHORTQ_SHARED", str(tmp_path_factory.mktemp("shared")))
         yield
 
 

@@ -104,7 +104,8 @@ class Cli:
         self.folder = Path(folder)
         self.home = self.folder / "home"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("COHORTQ_")}
-        self.env |= {"COHORTQ_HOME": str(self.home)} | ({"COHORTQ_URL": url} if url else {})
+        self.env |= {"COHORTQ_HOME": str(self.home), "COHORTQ_SHARED": str(self.folder / "shared")}
+        self.env |= {"COHORTQ_URL": url} if url else {}
         self.started = []
 
     def wrapped(self, command, cwd=None):

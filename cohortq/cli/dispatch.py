@@ -37,8 +37,10 @@ COMMANDS = {
         ("dashboard", "dashboard", "Serve the web page and /metrics"),
     ],
     "Operate": [
-        ("up", "cluster", "Start the local cluster"),
-        ("down", "cluster", "Stop the local cluster"),
+        ("up", "cluster", "Start a cluster, your own or a shared one"),
+        ("down", "cluster", "Stop that cluster"),
+        ("whoami", "identity", "Say who the cluster takes you for"),
+        ("token", "identity", "Print or revoke a URL that acts as you"),
         ("status", "status", "Show the cluster's health"),
         ("worker", "worker", "Run one worker process"),
         ("apply", "quotas", "Set quotas from files"),

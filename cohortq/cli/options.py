@@ -23,7 +23,7 @@ url_option = click.option(
     metavar="URL",
     expose_value=False,
     callback=_remember_url,
-    help="The cluster's Redis. Default: COHORTQ_URL, or else the local cluster.",
+    help="The cluster's Redis. Default: COHORTQ_URL, or else this machine's cluster.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -35,7 +35,7 @@ def given_url() -> str | None:
 
 
 def given_cluster(*, start: bool = False) -> "Link":
-    """Connect to the cluster of `--url` or COHORTQ_URL, or else the local one, which `start` starts if it is down."""
+    """Connect to the cluster of `--url` or COHORTQ_URL, or else this machine's. For `start`, see `open_cluster`."""
     from ..workers.access.locate import check_cluster, open_cluster
 
     link = open_cluster(given_url(), start=start)

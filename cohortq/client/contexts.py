@@ -6,7 +6,6 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from ..events.errors import Refused
-from ..events.transport.urls import redacted
 from ..workers.access.calls.wire import PYTHON_VERSION, Context, pack
 from ..workers.access.submitter import current_umask, portable_environment
 
@@ -19,9 +18,7 @@ class PackedContext(NamedTuple):
 
 
 class Contexts:
-    def __init__(self, client: str, url: str | None) -> None:
-        """Calls get `url` as COHORTQ_URL, so that their own clients find the cluster, unless it has a password."""
-        self._cluster = {"COHORTQ_URL": url} if url and url == redacted(url) else {}
+    def __init__(self, client: str) -> None:
         self.names: set[str] = set()
         self._client = client
         self._umask = current_umask()
@@ -42,7 +39,7 @@ class Contexts:
             sys.executable,
             directory,
             list(map(str, seen[1])),
-            portable_environment() | self._cluster,
+            portable_environment(),
             python_version=PYTHON_VERSION,
             argv=list(map(str, sys.argv)),
             script=_script(),

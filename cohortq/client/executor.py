@@ -41,7 +41,7 @@ class _MapExecutor(futures.Executor):
 
 
 class Client(futures.Executor):
-    """Runs calls, actors and groups on the cluster at `url`, or at COHORTQ_URL, or else on the local one.
+    """Runs calls, actors and groups on the cluster at `url`, or at COHORTQ_URL, or else on this machine's.
 
     Threads can share it. Shutting down, and the end of the script, wait for its calls. Its actors and groups then end,
     unless they are detached.
@@ -54,7 +54,7 @@ class Client(futures.Executor):
         self._fields = submission_fields({})
         self._group: Submission | None = None
         self._is_view = self._is_shut_down = False
-        self._session = Session(open_cluster(url, start=True), url)
+        self._session = Session(open_cluster(url, start=True))
 
     def options(self, **options: Unpack[Options]) -> Self:
         """This client, with other options for its work. Shutting that down leaves this one open."""

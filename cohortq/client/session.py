@@ -18,7 +18,7 @@ from ..events.transport.urls import redacted
 from ..workers.access.accounts import with_own_keys
 from ..workers.access.calls import open_clients
 from ..workers.access.calls.storage import context_key, keys_of
-from ..workers.access.locate import check_cluster, open_cluster
+from ..workers.access.locate import check_cluster, is_in_job, open_cluster
 from ..workers.access.presence import Presence
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
@@ -38,16 +38,17 @@ class Session:
 
     _open: ClassVar[dict["Session", None]] = {}
 
-    def __init__(self, link: Link, given_url: str | None = None) -> None:
+    def __init__(self, link: Link) -> None:
         check_cluster(link, logger.warning)
         self.link = link = with_own_keys(link)
         self.address = redacted(link.url), link.keys.cluster
+        self._known_as = {self.address}  # Also the addresses in the handles that it was opened for.
         self.outbox = Outbox(link)
         self.id = self.outbox.sender.id
         self.signature = {"user": link.user, "client": self.id}
         self._presence = ExitStack()
         self._presence.enter_context(Presence(link, self.id))
-        self.contexts = Contexts(self.id, given_url)
+        self.contexts = Contexts(self.id)
         self.accepting = True
         self.cancels_unanswered = False  # A `cancel` timed out, and nothing has been heard of it since.
         self.callbacks = CallbackThread()
@@ -67,11 +68,20 @@ class Session:
     def reaching(cls, address: tuple[str, str]) -> "Session":
         """The session for an unpickled handle: this process's latest with that cluster, or else a new one."""
         for session in reversed(list(cls._open)):
-            if session.address == address and session.accepting and session._pid == os.getpid():
+            if address in session._known_as and session.accepting and session._pid == os.getpid():
                 return session
-        url, cluster = address
+        session = cls._open_for(*address)
+        session._known_as.add(address)
+        return session
+
+    @classmethod
+    def _open_for(cls, url: str, cluster: str) -> "Session":
         if "***" not in url:
-            return cls(connect(url, cluster))
+            try:
+                return cls(connect(url, cluster))
+            except Unreachable:
+                if not is_in_job():  # A job has a way of its own, where its submitter's doesn't work on this node.
+                    raise
         try:
             return cls(open_cluster())
         except Unreachable:

@@ -174,6 +174,7 @@ def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
         "order": "start",
         "grant": grant.id,
         "kind": shape.kind,
+        "queue": shape.requirements["queue"],
         "amounts": placement.bundle,
         "devices": placement.devices,
         "time_s": shape.requirements.get("time_s"),

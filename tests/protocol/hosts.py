@@ -104,7 +104,7 @@ class Node(Host):
             found, rejoin = self.guards.adopt(), True
             while rejoin:
                 machine = Machine({"tasks": 64, "zero_resource_tasks": 2})
-                life = Incarnation(self.name, self.link, machine, self.guards, gpus, files, self.presence)
+                life = Incarnation(self.name, self.link, machine, self.guards, gpus, files, self.presence, lambda _: {})
                 while found:
                     life.adopt(found.pop(0))
                 machine.join(join | {"boot": self.guards.boot()})

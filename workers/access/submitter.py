@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ...events import limits
 from ...events.errors import Refused
-from ...events.transport.urls import redacted
 
 if TYPE_CHECKING:
     from ..guard.messages import ProcessLimits
@@ -24,7 +23,9 @@ _RLIMITS: dict[str, int] = {  # Not every system has them all.
 }
 _UNLIMITED = "unlimited"
 
-_LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR")
+# The node sets these anew, for the job's own cluster and queue. The submitter's may hold a password or a token.
+_OF_A_CLUSTER = ("COHORTQ_URL", "COHORTQ_URL_FILE", "COHORTQ_SHARED", "COHORTQ_CLUSTER", "COHORTQ_QUEUE")
+_LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR", *_OF_A_CLUSTER)
 # When the submitter is itself a job, these describe that job and not the new one.
 _OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "COHORTQ_ALLOCATION", "OMP_NUM_THREADS")
 
@@ -32,7 +33,7 @@ _OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "COHORTQ_ALLOCATION", "OMP_NUM_THREA
 def portable_environment() -> dict[str, str]:
     """This process's variables, and its limits.
 
-    Left out are the variables that make sense only on this machine, that JSON can't hold, or that open the cluster.
+    Left out are the variables that make sense only on this machine, that JSON can't hold, or that lead to the cluster.
     """
     in_job = "COHORTQ_JOB" in os.environ
     left_behind = _LOCAL + _OF_A_JOB if in_job else _LOCAL
@@ -42,7 +43,6 @@ def portable_environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in left_behind
         and not name.startswith(prefixes_left_behind)
-        and not (name == "COHORTQ_URL" and value != redacted(value))
         and 0 < len(name) <= limits.NAME_LENGTH
         and is_utf8(name + value)
     } | limits_environment()

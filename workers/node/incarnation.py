@@ -56,6 +56,7 @@ class NodeSlot:
         self._defaults, self._fixed = slot_environment(
             launch.order, incarnation.name, incarnation.gpus.ids(launch.order["devices"])
         )
+        self._defaults |= incarnation.way_to_cluster(launch.order.get("owner"))
 
     def started(self, task: Task) -> None:
         self.started_at = self._incarnation.loop.time()
@@ -112,7 +113,9 @@ class Incarnation:
         gpus: Gpus,
         files: OutputFiles,
         presence: Presence,
+        way_to_cluster: Callable[[str | None], dict[str, str]],
     ) -> None:
+        self.way_to_cluster = way_to_cluster  # The variables by which an owner's jobs reach the cluster.
         self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, files
         self.loop = asyncio.get_running_loop()
         self.spawn, self._guards = guards.spawn, guards

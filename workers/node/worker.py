@@ -26,6 +26,7 @@ from ..access.running_use import PUBLISH_USE_EVERY_S
 from .gpus import Gpus
 from .hardware import detect_cpu_and_memory
 from .incarnation import Incarnation, attempt_of_task
+from .job_access import JobAccess
 from .measuring import MEASURE_EVERY_S, measure_tasks, publish_measurements
 from .network import own_address
 from .output.files import OutputFiles, history_id
@@ -70,6 +71,7 @@ class Worker:
         self._folder = settings.folder.absolute()
         self._guard_folders = GuardFolders(self._folder, self._name, link)
         self._presence = Presence(link, f"node:{self._name}")
+        self._job_access = JobAccess(link, self._folder, self._name)
         self._subscribers = ExitStack()
         self._incarnation: Incarnation | None = None
         self._has_contact = self._is_subscribed = self._leaving = False
@@ -101,7 +103,9 @@ class Worker:
         cpus = self._capacity["cpu"] // MILLI
         machine = Machine({"tasks": max(256, 2 * cpus), "zero_resource_tasks": min(max(32, 4 * cpus), 128)})
         files = OutputFiles(self._folder, history, self._name)
-        incarnation = Incarnation(self._name, self._link, machine, guards, self._gpus, files, self._presence)
+        incarnation = Incarnation(
+            self._name, self._link, machine, guards, self._gpus, files, self._presence, self._job_access.variables
+        )
         with closing(incarnation):
             self._incarnation = incarnation
             for command in found:
@@ -151,6 +155,7 @@ class Worker:
             self._has_contact = True
             self._on_contact()
             logger.info("Node %s offers %s.", self._name, format_amounts(self._capacity))
+        self._job_access.open()
         return _Contact(history_id(self._link), self._settings.address or own_address(self._link))
 
     def _join(self, incarnation: Incarnation, guards: GuardPool, contact: _Contact) -> None:

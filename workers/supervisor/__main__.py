@@ -1,6 +1,7 @@
 """A detached supervisor.
 
-Its arguments are COHORTQ_HOME, the cluster's name, its settings as JSON, the server program and the start lock.
+Its arguments are the cluster's kind (`local` or `shared`), its COHORTQ_HOME, its name, its settings as JSON, the server
+program and the start lock.
 """
 
 import os
@@ -16,12 +17,13 @@ from ..access.settings import log_to_stderr
 from .process import Supervisor
 
 
-def _main(root: str, cluster: str, settings: str, server_program: str, start_lock: str) -> None:
+def _main(kind: str, root: str, cluster: str, settings: str, server_program: str, start_lock: str) -> None:
     if os.fork():  # So that whoever started it has no child to reap.
         os._exit(0)
     log_to_stderr()
     try:
-        with Supervisor(Home(Path(root), cluster), StartSettings.from_json(settings), server_program) as supervisor:
+        home = Home(Path(root), cluster, shared=kind == "shared")
+        with Supervisor(home, StartSettings.from_json(settings), server_program) as supervisor:
             os.close(int(start_lock))
             _answer(READY)
             supervisor.supervise()

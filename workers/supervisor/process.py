@@ -21,10 +21,12 @@ from ...events.transport.connection import connect
 from ...events.transport.streams import log_head
 from ...events.version import VERSION
 from ..access.history.follower import LogFollower
-from ..access.local.home import Home, locked, write_private
+from ..access.identity.serving import serve_identities
+from ..access.local.home import Home, locked, write_private, write_public
 from ..access.local.launch import KEEP_JOBS_SIGNAL
-from ..access.local.listening import bindable_port, reachable_address
+from ..access.local.listening import bindable_port, network_url, reachable_address
 from ..access.local.server import DURABLE, configuration
+from ..access.local.shared_folder import SharedFolder
 from ..access.local.start_settings import StartSettings
 from ..access.presence import is_present
 from ..access.views import PROJECTOR
@@ -55,7 +57,7 @@ class Supervisor:
 
     def __init__(self, home: Home, settings: StartSettings, server_program: str) -> None:
         self._home, self._settings, self._server_program = home, settings, server_program
-        self._ends_jobs = False
+        self._ends_jobs = self._serves_users = False
         self._idle_timeout_s = idle_timeout_s()
         self._children: list[SupervisedProcess] = []
         self._signals: SimpleQueue[int] = SimpleQueue()
@@ -116,6 +118,7 @@ class Supervisor:
         for path, text in (home.pid_file, str(os.getpid())), (home.version_file, VERSION):
             write_private(path, text)
             stack.callback(path.unlink, missing_ok=True)
+        stack.callback(self._close_to_users)
         self._group = stack.enter_context(start_watchdog()).pid
 
         self._start_server()
@@ -130,11 +133,26 @@ class Supervisor:
         if self._settings.node:
             self._await_join_behind_old_reports()
         # The scheduler stops first, so it starts nothing while the node stops, and never finds the node silent.
-        self._start_worker(own_url, "scheduler")
+        self._start_worker(own_url, "scheduler", *(["--shared"] if home.shared else []))
         self._await_events(head, {"term.started", "node.joined"} if self._settings.node else {"term.started"})
         self._await(lambda: is_present(self._link, PROJECTOR))
+        if home.shared:
+            self._open_to_users(home.shared)
         self._settings.remember_in(home)
         write_private(home.url_file, home.server_url(listens=bool(self._settings.host)))
+
+    def _open_to_users(self, folder: SharedFolder) -> None:
+        serve_identities(self._link, folder)
+        self._serves_users = True
+        if host := self._settings.host:
+            write_public(folder.address_file, network_url(host, self._settings.port))
+        else:
+            folder.address_file.unlink(missing_ok=True)
+
+    def _close_to_users(self) -> None:
+        """With no socket, commands say at once that the cluster is down. With a dead one, they wait for a restart."""
+        if self._home.shared and self._serves_users:
+            self._home.shared.identity_socket.unlink(missing_ok=True)
 
     def _server_answers(self) -> bool:
         with suppress(redis.BusyLoadingError):
@@ -178,9 +196,12 @@ class Supervisor:
         if host := self._settings.host:
             self._settings = replace(self._settings, port=bindable_port(host, self._settings.port))
         home, settings, path = self._home, self._settings, self._home.socket_path()
-        options = DURABLE | {"port": settings.port, "unixsocket": path, "unixsocketperm": 600, "loglevel": "warning"}
+        options: dict[str, object] = {**DURABLE, "port": settings.port, "unixsocket": path, "loglevel": "warning"}
+        options["unixsocketperm"] = 666 if home.shared else 600
         if settings.host:
-            options |= {"bind": settings.host, "requirepass": home.password()}
+            options["bind"] = settings.host
+        if settings.host or home.shared:
+            options["requirepass"] = home.password()
         write_private(home.folder / "redis.conf", configuration(options))
         lock = self._stack.enter_context(locked(home.server_lock))
         home.server_log_file.touch(0o600)
@@ -190,6 +211,8 @@ class Supervisor:
 
     def _start_worker(self, url: str, role: str, *flags: str) -> SupervisedProcess:
         place = {"COHORTQ_URL": url, "COHORTQ_HOME": str(self._home.root), "COHORTQ_CLUSTER": self._home.cluster}
+        if self._home.shared:
+            place["COHORTQ_SHARED"] = str(self._home.root)
         command = [sys.executable, "-P", "-m", "cohortq", "worker", role, *flags]
         environment = os.environ | self._settings.variables | place
         return self._start_child(role, command, env=environment, stdout=subprocess.DEVNULL)

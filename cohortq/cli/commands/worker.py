@@ -10,7 +10,7 @@ from ...events.transport.retry import first_contact
 from ...events.values.amounts import parse_size
 from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.local.home import data_folder
-from ...workers.access.locate import open_cluster
+from ...workers.access.locate import open_for_worker
 from ...workers.access.settings import log_to_stderr
 from ..options import blaming, given_url, url_option
 from ..render.terminal import on_stop_signals
@@ -104,7 +104,7 @@ def node(
         keep_output_bytes=keep_bytes,
         max_output_bytes=max_bytes,
     )
-    link = open_cluster(given_url())
+    link = open_for_worker(given_url())
     run_node(link, settings, on_contact=lambda: notice_if_never_led(link))
 
 
@@ -114,6 +114,6 @@ worker.add_command(rq_worker)
 def _link_until_signalled() -> Link:
     """For a worker that has nothing to finish: it can end at any point. It waits out only later outages."""
     on_stop_signals(lambda *_: sys.exit(0))
-    link = open_cluster(given_url())
+    link = open_for_worker(given_url())
     first_contact(link, link.redis.ping)
     return link

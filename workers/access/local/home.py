@@ -11,12 +11,13 @@ from urllib.parse import quote
 
 from ....events.errors import Refused
 from ....events.transport.keys import Keys
+from .shared_folder import SharedFolder
 
 _LONGEST_SOCKET_PATH_BYTES = 100
 
 
-def cluster_name() -> str:
-    return Keys(os.environ.get("COHORTQ_CLUSTER") or "default").cluster
+def cluster_name(usual: str | None = None) -> str:
+    return Keys(os.environ.get("COHORTQ_CLUSTER") or usual or "default").cluster
 
 
 def data_folder() -> Path:
@@ -39,17 +40,29 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
 
 def write_private(path: Path, text: str) -> None:
     """Replace a file atomically with one that only its owner can read."""
+    _replace(path, text, 0o600)
+
+
+def write_public(path: Path, text: str) -> None:
+    """Replace a file atomically with one that everyone can read, whatever the umask."""
+    _replace(path, text, 0o644)
+
+
+def _replace(path: Path, text: str, mode: int) -> None:
     draft = path.with_name(path.name + ".new")
     draft.touch(0o600)
     draft.write_text(text)
+    draft.chmod(mode)
     draft.replace(path)
 
 
 class Home:
-    """The folder of one local cluster, and the files in it."""
+    """The folder of one local cluster, and the files in it. The `root` of a shared one is its COHORTQ_SHARED."""
 
-    def __init__(self, root: Path, cluster: str) -> None:
+    def __init__(self, root: Path, cluster: str, *, shared: bool = False) -> None:
         self.root = root
+        self.shared = SharedFolder(root) if shared else None
+        self.kind = "shared" if shared else "local"  # What messages call the cluster.
         self.cluster = cluster
         self.folder = folder = root / "local" / cluster
         self.supervisor_lock = folder / "supervisor.lock"
@@ -67,6 +80,10 @@ class Home:
     @classmethod
     def of_user(cls) -> "Home":
         return cls(data_folder(), cluster_name())
+
+    @classmethod
+    def in_shared(cls, folder: SharedFolder) -> "Home":
+        return cls(folder.path, cluster_name(folder.cluster()), shared=True)
 
     @contextmanager
     def starting_or_stopping(self, *, wait: bool = True) -> Iterator[int]:
@@ -111,8 +128,8 @@ class Home:
         self.used_mark.touch(0o600)
 
     def server_url(self, *, listens: bool) -> str:
-        """The URL of the server's socket. One that also listens for other machines has a password."""
-        credentials = f":{quote(self.password(), safe='')}@" if listens else ""
+        """The URL of the server's socket. One that other users or machines can reach has a password."""
+        credentials = f":{quote(self.password(), safe='')}@" if listens or self.shared else ""
         return f"unix://{credentials}{quote(str(self.socket_path()))}"
 
     def password(self) -> str:
@@ -122,10 +139,15 @@ class Home:
         return self.password_file.read_text().strip()
 
     def socket_path(self) -> Path:
-        """The server's socket: in the cluster's folder, or in a private one under /tmp if that path is too long."""
-        path = self.folder / "redis.sock"
+        """The server's socket: in the cluster's folder, or in a private one under /tmp if that path is too long.
+
+        A shared cluster's is where every user can reach it.
+        """
+        path = self.shared.server_socket if self.shared else self.folder / "redis.sock"
         if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH_BYTES:
             return path
+        if self.shared:
+            raise Refused(f"{self.root} is too long a path for a socket. Shorten COHORTQ_SHARED.")
         short = Path(f"/tmp/cohortq-{os.getuid()}")
         short.mkdir(0o700, exist_ok=True)
         if (found := short.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:

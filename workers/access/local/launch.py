@@ -31,7 +31,7 @@ def start_detached(home: Home, settings: StartSettings, lock: int, *, transient:
     The supervisor shares the caller's `lock` until it is up, so a caller that is interrupted lets in no second one.
     """
     prepare(home, transient=transient)
-    arguments = [str(home.root), home.cluster, settings.to_json(), server_program(), str(lock)]
+    arguments = [home.kind, str(home.root), home.cluster, settings.to_json(), server_program(), str(lock)]
     home.log_file.touch(0o600)
     with home.log_file.open("a") as log:
         outcome = subprocess.run(

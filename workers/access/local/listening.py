@@ -49,9 +49,13 @@ def reachable_address(host: str) -> str:
     return str(min(addresses, key=lambda each: (each.is_loopback, each.is_link_local), default=host))
 
 
+def network_url(host: str, port: int, password: str = "") -> str:
+    """The URL by which other machines reach a server that listens there."""
+    address, credentials = reachable_address(host), password and f":{quote(password, safe='')}@"
+    return f"redis://{credentials}{f'[{address}]' if ':' in address else address}:{port}"
+
+
 def join_line(host: str, port: int, password: str, cluster: str) -> str:
     """The shell command that makes another machine a node. The password stays out of its arguments."""
-    address = reachable_address(host)
-    url = f"redis://:{quote(password, safe='')}@{f'[{address}]' if ':' in address else address}:{port}"
     named = "" if cluster == "default" else f" COHORTQ_CLUSTER={cluster}"
-    return f"COHORTQ_URL={url}{named} cohortq worker node"
+    return f"COHORTQ_URL={network_url(host, port, password)}{named} cohortq worker node"

@@ -16,6 +16,8 @@ def slot_environment(order: StartOrder, node: str, gpu_ids: list[str]) -> tuple[
     """What a slot's tasks get unless their submitter says otherwise, and what they get in any case."""
     defaults = {name: os.environ[name] for name in _FROM_NODE if name in os.environ}
     defaults["OMP_NUM_THREADS"] = str(max(1, order["amounts"].get("cpu", 0) // MILLI))
+    if "queue" in order:
+        defaults["COHORTQ_QUEUE"] = order["queue"]
     defaults["PYTHONUNBUFFERED"] = "1"  # Or Python, seeing no terminal, would hold lines back, and a stop lose them.
     fixed = {
         "COHORTQ_NODE": node,

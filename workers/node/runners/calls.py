@@ -53,7 +53,7 @@ class CallRunner:
 
     def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
         task = lease[0].task
-        key = task.program.get("context"), *slot.order["amounts"].items()
+        key = task.program.get("context"), slot.order.get("queue"), *slot.order["amounts"].items()
         if not (warm := self.pool.take(key)):
             for outdated in self.pool.idle():
                 if task.client and outdated.client == task.client and outdated.context_name != key[0]:
