@@ -34,6 +34,13 @@ AMOUNT = 1 << 62
 SMALLEST_MEMORY_BYTES = 1 << 20  # No process runs in less, so a smaller request has lost its unit.
 DURATION_S = 100 * 365 * 86_400
 
+# For each user of a shared cluster.
+WORKLOADS_OF_USER = 100_000  # Unfinished ones.
+BYTES_OF_USER = 256 << 20  # The `size_bytes` of those. As much again is kept of those that have ended.
+SHAPES_OF_USER = 10_000
+REJECTIONS_OF_USER = 1000  # That are logged in one period. The others are only answered.
+REJECTION_PERIOD_S = 600
+
 
 _CONTAINERS = dict, list
 

@@ -231,6 +231,7 @@ class WorkloadSubmitted(Envelope, Requirements):
     held: NotRequired[bool]
     client: NotRequired[str]  # It is told how the workload fares. Its leaving ends the workload, unless detached.
     detached: NotRequired[bool]
+    size_bytes: NotRequired[int]  # What it counts as, towards its owner's limit.
 
 
 class WorkloadUpdated(Envelope):

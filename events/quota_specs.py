@@ -69,6 +69,8 @@ class QueueSpec(MemberSpec):
     max_time_s: float | None
     min_run_s: float  # How long this queue's work runs before it can be preempted.
     grace_s: float  # From SIGTERM to SIGKILL.
+    users: NotRequired[list[str]]  # Who may submit to it: users, and groups after an @. Without it, all may.
+    max_priority: NotRequired[int]  # The highest that they may give.
 
 
 class LocalQueueSpec(TypedDict):

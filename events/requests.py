@@ -25,7 +25,7 @@ from .values.fields import (
     WorkloadLabels,
     any_case,
 )
-from .workload_specs import DEFAULT_RESTARTS, Spread
+from .workload_specs import DEFAULT_RESTARTS, EnvironmentParts, Spread
 
 VIRTUAL_PROGRAM = "virtual"  # The command or payload of a scenario's workload that names none. It starts no process.
 
@@ -65,6 +65,15 @@ def _text_or_number(written: object) -> object:
     return written
 
 
+def _names_without_values(written: object) -> object:
+    """Refuse NAME=VALUE as a name before any other check can quote it, as a rejection is public."""
+    if isinstance(written, dict) and "=" in "".join(map(str, written)):
+        name = next(str(name) for name in written if "=" in str(name)).partition("=")[0]
+        raise Refused(f"the name {name[:80]!r} is followed by `=`, which no name can hold")
+    return written
+
+
+Variables = Annotated[dict[Name, Text], BeforeValidator(_names_without_values)]
 Priority = Annotated[int | Name, BeforeValidator(_priority)]
 OneOrMore = BeforeValidator(_listed, list[str] | str)
 Jobs = Annotated[list[Name], Field(max_length=limits.DEPENDENCIES), OneOrMore]
@@ -122,7 +131,11 @@ class Submit(Request):
 
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_arguments)] | None = None
     chdir: Text | None = None
-    env: dict[Name, Text] | None = Field(None, description="The whole environment. It stays out of the log.")
+    env: Variables | None = Field(None, description="Its variables. They stay out of the log, and with its record.")
+    inherited_env: Variables | None = Field(
+        None,
+        description="More variables, over which `env` wins. They go when it succeeds, or else 7 days after its end.",
+    )
     array: str | None = Field(None, description="Indexes, such as 0-499%8.")
     each: Annotated[list[Text], Field(min_length=1, max_length=limits.ARRAY_TASKS)] | None = None
     throttle: Annotated[Count, Field(ge=1)] | None = None
@@ -169,6 +182,12 @@ class Submit(Request):
                     f"A number alone is bytes: for megabytes write {asked}M, and for gigabytes {asked}G.",
                 )
         return self
+
+    def environment_parts(self) -> EnvironmentParts:
+        parts: EnvironmentParts = {} if self.inherited_env is None else {"inherited": self.inherited_env}
+        if self.env is not None:
+            parts["given"] = self.env
+        return parts
 
     def _starts_a_process(self) -> bool:
         return (self.command[0] if self.command else self.payload) not in (None, VIRTUAL_PROGRAM)

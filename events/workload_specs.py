@@ -8,6 +8,9 @@ from .values.amounts import Amounts
 
 Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+# The variables that a job took along from its submitter, and those that were given on purpose, which win.
+EnvironmentPart = Literal["inherited", "given"]
+EnvironmentParts = dict[EnvironmentPart, dict[str, str]]
 
 DEFAULT_RESTARTS = 3
 
@@ -51,6 +54,7 @@ class Program(TypedDict, total=False):
     command: list[str]
     chdir: str
     env: bool  # Whether it has an environment, which is stored apart from the log.
+    env_parts: list[EnvironmentPart]  # Those that it has. The first release stored the two as one.
     signal: WarningSignal
     # It runs as Slurm's batch jobs do: with Slurm's variables, and on rank 0 alone, while other ranks hold their nodes.
     batch: Literal["job", "array"]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..events.errors import FewSuggestions
 from ..events.log import DeadlineReached, Event, Fact
 from ..events.orders import Order, Receipt
+from ..events.workload_specs import EnvironmentParts
 from ..projections.state.cluster import Cluster
 from .cycle.cycle import schedule
 from .intake.receive import Message, receive
@@ -23,7 +24,7 @@ class Outputs(NamedTuple):
     receipts: list[list[Receipt]]  # For each message, one for each of its events.
     orders: dict[str, list[Order]]  # By the incarnation of their node.
     mail: dict[str, list[Event]]  # By client.
-    environments: dict[str, dict[str, str]]  # By workload.
+    environments: dict[str | None, dict[str, EnvironmentParts]]  # By owner and workload.
 
 
 def run_pass(

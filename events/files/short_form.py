@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 from ..errors import Refused
 from ..quota_specs import DEFAULT_FLAVOR, DEFAULT_GRACE_S, QueueSpec, QueueStrategy, QuotaSpec, plain_queue
 from ..values.amounts import MILLI, Amounts, format_amount, parse_amounts
-from ..values.fields import BadField, Duration, Name, UserName, Users, any_case
+from ..values.fields import BadField, Duration, Int32, Name, UserName, Users, any_case
 from .sections import Section, TimeLimit, Weight, context_of
 
 
@@ -21,12 +21,14 @@ Quota = Annotated[Amounts, BeforeValidator(_quota)]
 
 
 class Timing(Section):
-    """A queue's rules about time, which a manifest sets through annotations."""
+    """A queue's rules about time and about its users, which a manifest sets through annotations."""
 
     default_time: TimeLimit | None = None
     max_time: TimeLimit | None = None
     min_run_time: Duration = 0.0
     grace: Duration = DEFAULT_GRACE_S
+    users: Users | None = None
+    max_priority: Int32 | None = None
 
     @model_validator(mode="after")
     def _default_within_max(self) -> Self:
@@ -36,13 +38,18 @@ class Timing(Section):
 
     def timed_queue(self) -> QueueSpec:
         """A queue with these rules, and defaults for all else."""
-        return {
+        spec: QueueSpec = {
             **plain_queue(),
             "default_time_s": self.default_time,
             "max_time_s": self.max_time,
             "min_run_s": self.min_run_time,
             "grace_s": self.grace,
         }
+        if self.users is not None:
+            spec["users"] = self.users
+        if self.max_priority is not None:
+            spec["max_priority"] = self.max_priority
+        return spec
 
 
 class ShortQueue(Timing):

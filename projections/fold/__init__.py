@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import assert_never
 
 from ...events.log import Event
-from ..state.cluster import Cluster
+from ..state.cluster import Cluster, Rejections
 from . import deadlines, grants, maintenance, nodes, quotas, updates, workloads
 
 
@@ -44,7 +44,7 @@ def apply(cluster: Cluster, event: Event) -> None:
             grants.bundles_returned(cluster, event)
         case "grant.ended":
             grants.grant_ended(cluster, event)
-        case "workload.cancelled" | "client.left" | "bundle.refused" | "event.rejected" | "token.revoked":
+        case "workload.cancelled" | "client.left" | "bundle.refused" | "token.revoked":
             pass  # These change nothing themselves. The decisions that follow from them do.
         case "workload.requeued" | "workload.signalled":
             pass  # Nor do these.
@@ -104,6 +104,10 @@ def apply(cluster: Cluster, event: Event) -> None:
             cluster.rules = event["rules"]
             cluster.node_timeout_s = event.get("node_timeout_s", cluster.node_timeout_s)
             cluster.shared |= event.get("shared", False)
+        case "event.rejected":
+            if cluster.shared and "sender" in event:
+                since, count = cluster.recent_rejections(event["sender"], cluster.now)
+                cluster.rejections[event["sender"]] = Rejections(since, count + 1)
         case "user.identified":
             cluster.users[event["name"]] = event["groups"]
         case _:

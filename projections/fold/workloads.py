@@ -16,6 +16,8 @@ from .deadlines import clear_deadlines, set_deadline
 from .dependencies import add_dependencies, drop_dependencies, meet_dependencies
 from .maintenance import watch_last_start
 
+_RESOURCES_IN_DEMAND = 1024  # Users can make up any number of names of resources, and demand is never forgotten.
+
 
 def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     workload_id, seq = event["workload"], event["seq"]
@@ -48,11 +50,14 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     )
     if "lost_after_s" in event:
         workload.lost_after_s = event["lost_after_s"]
+    if "size_bytes" in event:
+        workload.size_bytes = event["size_bytes"]
     if "labels" in event:
         workload.labels = event["labels"]
     if GPU in shape.request:
         for resource, amount in shape.request.items():
-            cluster.gpu_demand[resource] += amount
+            if resource in cluster.gpu_demand or len(cluster.gpu_demand) < _RESOURCES_IN_DEMAND:
+                cluster.gpu_demand[resource] += amount
     if workload.name:
         enter_name(cluster.names, workload.name, workload.user, workload_id)
     if workload.key:
@@ -72,6 +77,8 @@ def add_workload(cluster: Cluster, workload: Workload) -> None:
     workload_id, shape = workload.id, workload.shape
     cluster.workloads[workload_id] = workload
     shape.waiting_tasks += workload.waiting_tasks
+    if "owner" in shape.requirements:
+        cluster.unfinished_of.count(workload, shape.requirements["owner"], 1)
     if workload.client and not workload.detached:
         cluster.clients.setdefault(workload.client, {})[workload_id] = None
     if "group" in shape.requirements and (group := cluster.workloads.get(shape.requirements["group"])):
@@ -183,6 +190,8 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         cluster.waiting.line_up(workload, leave=True)
     shape.waiting_tasks -= workload.waiting_tasks
     cluster.release_shape(shape)
+    if owner := shape.requirements.get("owner"):
+        cluster.unfinished_of.count(workload, owner, -1)
     if workload.grants:
         _void(workload, None)
     if workload.key:
@@ -198,6 +207,6 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
     ):
         del group.members[workload_id]
     cluster.ended[workload_id] = Ended(workload.name, event["outcome"], workload.user, workload.array)
-    for oldest in cluster.ended_ids.add(shape.requirements.get("owner"), workload_id, ENDED_KEPT):
+    for oldest in cluster.ended_ids.add(owner, workload_id, ENDED_KEPT):
         if (forgotten := cluster.ended.pop(oldest)).name:
             drop_name(cluster.names, forgotten.name, forgotten.user, only=oldest)

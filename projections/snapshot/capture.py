@@ -55,6 +55,7 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         node_timeout_s=cluster.node_timeout_s,
         shared=cluster.shared,
         users=cluster.users,
+        rejections={user: (past.since, past.events) for user, past in cluster.rejections.items()},
         latest_by_name=cluster.names,
         keys=cluster.keys,
         spent_keys={owner: [*keys] for owner, keys in cluster.spent_keys.by_owner.items()},
@@ -164,6 +165,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         begin_at=workload.begin_at,
         lost_after_s=workload.lost_after_s,
         labels=workload.labels,
+        size_bytes=workload.size_bytes,
     )
 
 

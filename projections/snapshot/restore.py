@@ -13,7 +13,7 @@ from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
 from ..fold.workloads import add_workload
 from ..state.calendar import Window
-from ..state.cluster import Cluster, Ended, Pause, PendingEnding
+from ..state.cluster import Cluster, Ended, Pause, PendingEnding, Rejections
 from ..state.dependencies import Dependency
 from ..state.node_index import Nodes
 from ..state.nodes import LostTask, Node, Room, room_of
@@ -63,6 +63,7 @@ def _cluster(tables: schema.Tables) -> Cluster:
     set_deadline(cluster, cluster.nodes.calendar, "last_start", record.last_start_at)
     cluster.names, cluster.node_timeout_s = record.latest_by_name, record.node_timeout_s
     cluster.shared, cluster.users = record.shared, record.users or cluster.users
+    cluster.rejections = {user: Rejections(*past) for user, past in (record.rejections or {}).items()}
     cluster.keys, cluster.ended_ids = record.keys, Remembered(record.ended_ids.items())
     cluster.spent_keys = Remembered(
         (owner, ((key, user) for key, user in keys)) for owner, keys in record.spent_keys.items()
@@ -195,7 +196,7 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
             waiting_tasks,
         )
         workload.lost_after_s = record.lost_after_s
-        workload.labels = record.labels
+        workload.labels, workload.size_bytes = record.labels, record.size_bytes
         if record.failure:
             outcome, exit_code, reason = record.failure
             workload.failure = outcome, exit_code, reason

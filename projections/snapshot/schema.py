@@ -38,6 +38,7 @@ class StoredCluster(NamedTuple):
     node_timeout_s: float = 10.0
     shared: bool = False
     users: dict[str, list[str]] | None = None  # The groups of each.
+    rejections: dict[str, tuple[float, int]] | None = None  # By user: since when, and how many.
 
 
 class StoredPause(NamedTuple):
@@ -155,6 +156,7 @@ class StoredWorkload(NamedTuple):
     labels: dict[str, str] | None = None
     blocked: list[Span] | None = None
     begin_at: float | None = None
+    size_bytes: int = 0
 
 
 class StoredArray(NamedTuple):

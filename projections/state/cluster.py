@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, cast
 
 import orjson
 
+from ...events import limits
 from ...events.errors import Refused
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome
@@ -61,6 +62,26 @@ class PendingEnding(NamedTuple):
     cause: int
 
 
+class Rejections(NamedTuple):
+    """How many of a user's events were logged as rejected in the period that began with the first of them."""
+
+    since: float
+    events: int
+
+
+class UnfinishedByOwner:
+    """What each user of a shared cluster has unfinished."""
+
+    def __init__(self) -> None:
+        self.workloads: Counter[str] = Counter()
+        self.size_bytes: Counter[str] = Counter()
+        self.shapes: Counter[str] = Counter()
+
+    def count(self, workload: Workload, owner: str, sign: int) -> None:
+        self.workloads[owner] += sign
+        self.size_bytes[owner] += sign * workload.size_bytes
+
+
 class Cluster:
     def __init__(self) -> None:
         self.seq = 0  # Of the last event,
@@ -69,6 +90,7 @@ class Cluster:
         self.node_timeout_s = DEFAULT_NODE_TIMEOUT_S  # The current term's.
         self.shared = False  # Whether users must prove who they are, and work runs as its owner.
         self.users: dict[str, list[str]] = {ROOT: []}  # Those with an account on a shared cluster, and their groups.
+        self.rejections: dict[str, Rejections] = {}  # By sender, on a shared cluster.
         self.paused: Pause | None = None
         # What passes had no budget left to end. No cycle runs until these have ended.
         self.pending_endings: OrderedDict[WorkloadId, PendingEnding] = OrderedDict()
@@ -87,6 +109,7 @@ class Cluster:
 
         # Indexes of the above, so that an event costs only what it touches.
         self.waiting = Waiting()
+        self.unfinished_of = UnfinishedByOwner()
         self.clients: dict[str, dict[WorkloadId, None]] = {}  # The workloads that end when each client leaves.
         self.awaiting_exit: dict[GrantId, Grant] = {}  # Admitted, but stopped work may still be in their place.
         self.exiting: dict[GrantId, Grant] = {}  # Stopped, but their processes are still there.
@@ -113,6 +136,10 @@ class Cluster:
     def is_listed(self, user: str, listed: list[str]) -> bool:
         """Whether a list of users and @groups includes a user."""
         return user in listed or any(f"@{group}" in listed for group in self.users.get(user, ()))
+
+    def recent_rejections(self, user: str, now: float) -> Rejections:
+        past = self.rejections.get(user)
+        return past if past and now < past.since + limits.REJECTION_PERIOD_S else Rejections(now, 0)
 
     def resolve(self, job: str, user: str | None = None) -> WorkloadId | None:
         """The id of the workload, unfinished or lately ended, that a user means by an id, NAME or USER/NAME."""
@@ -152,9 +179,12 @@ class Cluster:
         for old_key, its_user in self.spent_keys.add(user if self.shared else None, (key, user), ENDED_KEPT):
             drop_name(self.keys, old_key, its_user)
 
+    def has_shape(self, event: Requirements) -> bool:
+        return _shape_key(event) in self.shapes
+
     def use_shape(self, event: Requirements) -> Shape:
         """Find or make the shape with these requirements, and count one more reference to it."""
-        key = orjson.dumps([*map(event.get, _REQUIREMENTS)])
+        key = _shape_key(event)
         shape = self.shapes.get(key)
         if shape is None:
             requirements = cast(Requirements, {name: event.get(name) for name in _REQUIREMENTS if name in event})
@@ -162,6 +192,8 @@ class Cluster:
             shape = self.shapes[key] = Shape(key, requirements, event["kind"], bundles, sum_of(bundles))
             self._bind(shape)
             self.waiting.add_shape(shape)
+            if "owner" in requirements:
+                self.unfinished_of.shapes[requirements["owner"]] += 1
         shape.references += 1
         return shape
 
@@ -170,6 +202,8 @@ class Cluster:
         if not shape.references:
             del self.shapes[shape.key]
             self.waiting.remove_shape(shape)
+            if "owner" in shape.requirements:
+                self.unfinished_of.shapes[shape.requirements["owner"]] -= 1
 
     def _bind(self, shape: Shape) -> None:
         """Look up the queue and the priority that a shape names, under the present quotas."""
@@ -191,3 +225,7 @@ class Cluster:
         for shape, (parking, reserved_seq, queue) in before.items():
             if parking and (shape.queue is queue or parking.reason == "held"):
                 self.waiting.park(shape, parking, reserved_seq or self.seq)
+
+
+def _shape_key(event: Requirements) -> bytes:
+    return orjson.dumps([*map(event.get, _REQUIREMENTS)])

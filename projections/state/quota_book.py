@@ -41,6 +41,10 @@ class QuotaBook:
     def flavor(self, name: str) -> FlavorSpec:
         return self.flavors.get(name, PLAIN_FLAVOR)
 
+    def priority_of(self, priority: int | str) -> int:
+        """The number that a priority, or a priority class that exists, stands for."""
+        return priority if isinstance(priority, int) else self.priority_classes[priority]
+
     def default_priority(self) -> int | str:
         """The priority of work that names none: the lowest class with `globalDefault`, as in Kubernetes, or else 0."""
         if not self.global_defaults:

@@ -35,3 +35,7 @@ class Remembered(Generic[T]):
         taken = [items.popleft() for _ in range(min(count, (len(items) + 1) // 2))]
         self.count -= len(taken)
         return taken
+
+    def take_oldest_of(self, owner: str) -> T:
+        self.count -= 1
+        return self.by_owner[owner].popleft()

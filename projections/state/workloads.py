@@ -205,6 +205,7 @@ class Workload:
     members: dict[WorkloadId, None] | None = None  # The work in a group.
     lost_after_s: float | None = None
     labels: dict[str, str] | None = None
+    size_bytes: int = 0  # What it counts as, towards its owner's limit.
     array: ArrayTasks | None = None
     unmet: Unmet | None = None
     blocked: TaskSet | None = None  # The tasks that wait for dependencies of their own.

@@ -3,11 +3,13 @@
 An event only marks what it touches. Records are made when they are asked for, so many events cost one write.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple, assert_never
 
+from ...events import limits
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import Event, WorkloadEnded
 from ...events.workload_specs import Kind
@@ -27,6 +29,7 @@ from .workloads import new_record, note, recovered_record, refresh, shape_id
 JOBS_KEPT = 100_000
 CALLS_KEPT = 20_000
 FEWEST_KEPT = 100  # Of each, however short of room the store is, so that whoever waits for a job sees how it ended.
+INHERITED_KEPT_S = 7 * 86_400  # How long a job that didn't succeed keeps the variables that it inherited, for a rerun.
 _CALLS: tuple[Kind, ...] = ("call", "rq")
 
 Summary = Callable[[Cluster, Shape], str]
@@ -42,7 +45,9 @@ class FinishedRef(NamedTuple):
     state: WorkloadState
     has_environment: bool
     payload: str | None  # Only for detached work. A client deletes its other payloads itself.
-    owner: str | None  # Only on a shared cluster.
+    owner: str | None  # Only on a shared cluster,
+    size_bytes: int  # and so is this.
+    ended_at: float
 
 
 class _Exiting(NamedTuple):
@@ -59,6 +64,7 @@ class ViewChanges:
     # Each record, with the state under which the store has it now, or None if it is new.
     workloads: list[tuple[WorkloadRecord, WorkloadState | None]] = field(default_factory=list)
     forgotten: list[FinishedRef] = field(default_factory=list)
+    losing_inherited: list[FinishedRef] = field(default_factory=list)  # Their inherited variables are to go.
     each: dict[str, list[str] | None] = field(default_factory=dict)
     names: dict[str, dict[str, WorkloadId] | None] = field(default_factory=dict)
     waits: dict[str, Wait | None] = field(default_factory=dict)
@@ -81,6 +87,8 @@ class Projection:
         self.names: ByNameAndUser[WorkloadId] = {}
         # Calls and RQ jobs are under True, and all other workloads under False.
         self._finished: dict[bool, Remembered[FinishedRef]] = {False: Remembered(), True: Remembered()}
+        self._finished_bytes: Counter[str | None] = Counter()  # By owner.
+        self._with_inherited: OrderedDict[WorkloadId, FinishedRef] = OrderedDict()  # Ended ones, oldest first.
         self._exiting: dict[WorkloadId, _Exiting] = {}
         self._counts: Counter[tuple[str, WorkloadState]] = Counter()
         self._changes = ViewChanges()
@@ -120,6 +128,7 @@ class Projection:
             enter_name(self.names, name, user, workload_id)
         for _, is_call, finished_ref in sorted(finished):
             self._keep(finished_ref, is_call)
+        self._changes.losing_inherited.clear()  # Those of successes went in the write that stored their records.
 
     def apply(self, event: Event) -> None:
         """Mark what an event touches, and fold it. Cases are tried in order, so the most frequent come first."""
@@ -247,10 +256,26 @@ class Projection:
             self._changes.each[workload_id] = each
 
     def _keep(self, finished_ref: FinishedRef, is_call: bool) -> None:
-        for oldest in self._finished[is_call].add(
-            finished_ref.owner, finished_ref, CALLS_KEPT if is_call else JOBS_KEPT
-        ):
+        """Keep a finished record, and forget those that then pass the limits."""
+        if finished_ref.has_environment or finished_ref.payload:
+            if finished_ref.state == "succeeded":
+                self._changes.losing_inherited.append(finished_ref)
+            else:
+                self._with_inherited[finished_ref.id] = finished_ref
+        finished, owner = self._finished[is_call], finished_ref.owner
+        for oldest in finished.add(owner, finished_ref, CALLS_KEPT if is_call else JOBS_KEPT):
             self._forget(oldest)
+        if owner:
+            self._finished_bytes[owner] += finished_ref.size_bytes
+            while self._finished_bytes[owner] > limits.BYTES_OF_USER and len(finished.by_owner[owner]) > 1:
+                self._forget(finished.take_oldest_of(owner))
+
+    def expire_inherited(self, now: float) -> bool:
+        """Have the inherited variables removed of jobs that ended long enough ago. Returns whether there were any."""
+        ended = self._with_inherited.values()
+        expired = list(takewhile(lambda each: each.ended_at + INHERITED_KEPT_S <= now, ended))
+        self._changes.losing_inherited += [self._with_inherited.pop(each.id) for each in expired]
+        return bool(expired)
 
     def forget_oldest(self) -> int:
         """Forget up to a tenth of the finished records ahead of their time, and return how many that was."""
@@ -267,6 +292,8 @@ class Projection:
     def _forget(self, finished_ref: FinishedRef) -> None:
         changes = self._changes
         self.records.pop(finished_ref.id, None)
+        self._with_inherited.pop(finished_ref.id, None)
+        self._finished_bytes[finished_ref.owner] -= finished_ref.size_bytes
         self._exiting.pop(finished_ref.id, None)
         changes.each.pop(finished_ref.id, None)
         stored_state = self._touched.pop(finished_ref.id, None)
@@ -359,9 +386,17 @@ class Projection:
 def _finished_ref(record: WorkloadRecord) -> FinishedRef:
     submission = record["submission"]
     program = submission.get("program", {})
-    beside = program.get("env", False), program.get("payload") if submission.get("detached") else None
     return FinishedRef(
-        record["id"], record["name"], record["queue"], record["user"], record["state"], *beside, submission.get("owner")
+        record["id"],
+        record["name"],
+        record["queue"],
+        record["user"],
+        record["state"],
+        program.get("env", False),
+        program.get("payload") if submission.get("detached") else None,
+        submission.get("owner"),
+        submission.get("size_bytes", 0),
+        record["ended_at"] or 0,
     )
 
 

@@ -58,6 +58,13 @@ def flavor_notices(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
             yield f"The queue {name} admits nothing until the flavor {flavor} is applied.{suggestion(flavor, known)}"
 
 
+def personal_cluster_notices(quotas: Quotas) -> Iterator[str]:
+    """Say which settings do nothing until a cluster is shared."""
+    given = {*quotas, *(key for spec in quotas.get("queues", {}).values() for key in spec)}
+    if idle := [key for key in ("admins", "rq_user", "users", "max_priority") if key in given]:
+        yield f"This cluster is personal, so all are admins. Until it is shared, these do nothing: {', '.join(idle)}."
+
+
 def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
     for kind, noun in NOUNS.items():
         known = objects(book, kind) if kind in quotas else {}
@@ -83,6 +90,8 @@ def _flat(written: object) -> dict[str, object]:
         return {"value": written}
     spec = cast(QueueSpec, written)  # Every other kind has some of a queue's keys, or keys that need no rewording.
     flat = {name.replace("_", " "): value for name, value in spec.items() if name not in ("quotas", "groups", "open")}
+    if "users" in spec:
+        flat["users"] = f"[{', '.join(spec['users'])}]"
     if "weight" in spec:
         flat |= {"weight": f"{spec['weight'] / 1000:g}", "cohort": flat.pop("parent")}
     for group in spec.get("groups", ()):

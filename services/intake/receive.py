@@ -9,10 +9,12 @@ from pydantic import BaseModel, ValidationError
 from ...events import limits, requests
 from ...events.errors import Refused, suggestion
 from ...events.ids import WorkloadId
-from ...events.log import EVENT_TYPES
+from ...events.log import EVENT_TYPES, EventRejected
 from ...events.orders import CLIENT_SENDER, NODE_SENDER, Receipt
 from ...events.users import ROOT
+from ...events.values.durations import format_duration
 from ...events.values.fields import first_problem
+from ...projections.state.cluster import Cluster
 from ..explain.obstacles import queue_trouble
 from ..explain.shortages import impossibility
 from ..lifecycle.reactions import record_fact
@@ -24,6 +26,7 @@ from .requests import facts_of_request
 M = TypeVar("M", bound=BaseModel)
 
 WORK_OF_MESSAGE = 300_000  # As `Meter` counts it.
+_MORE_WORK_OF_CLIENT = 4 * WORK_OF_MESSAGE
 
 
 class Message(NamedTuple):
@@ -45,41 +48,69 @@ def receive(pass_: Pass, message: Message, bounded: bool) -> list[Receipt]:
     If `bounded`, the rest of a message that has caused too much work is refused, for its sender to send again.
     """
     if message.fault is not None:
-        return [_reject(pass_, message.fault)] * max(1, len(message.events))
+        return [_reject(pass_, message, message.fault)] * max(1, len(message.events))
     receipts: list[Receipt] = []
     meter = pass_.cluster.meter
     give_up_at = meter.work + pass_.intake_work + WORK_OF_MESSAGE if bounded else inf
     for event in message.events:
-        if meter.work + pass_.intake_work > give_up_at and _may_be_refused_unread(event, message.sender):
+        if (excess := meter.work + pass_.intake_work - give_up_at) > 0 and _is_refused_unread(event, message, excess):
             unread = len(message.events) - len(receipts)
             reason = f"Its message has caused all the work that one may, so its last {unread:,} events weren't read."
-            refusal = _reject(pass_, f"{reason} Send them again.")
+            refusal = _reject(pass_, message, f"{reason} Send them again.")
             return receipts + [refusal | {"unread": True}] * unread
         receipts.append(_receive(pass_, event, message))
     return receipts
 
 
-def _may_be_refused_unread(event: object, sender: str) -> bool:
-    """Whether an event's cost depends on the cluster, which its weight can't show.
+def _is_refused_unread(event: object, message: Message, excess_work: float) -> bool:
+    """Past a message's budget, those events are whose cost depends on the cluster, which their weight can't show.
 
-    Nodes and Python clients don't send an event twice, and keep their messages short instead.
+    Nodes and Python clients don't send an event twice, and keep their messages short instead. Any user can pose as a
+    client, though, so a user's client only gets a larger budget.
     """
     kind = event.get("type") if isinstance(event, dict) else None
-    return kind not in ("workload.submitted", "client.left") and not sender.startswith((NODE_SENDER, CLIENT_SENDER))
+    if kind in ("workload.submitted", "client.left") or message.is_from_node:
+        return False
+    if message.sender.startswith(CLIENT_SENDER):
+        return message.account is not None and excess_work > _MORE_WORK_OF_CLIENT
+    return True
 
 
-def _reject(pass_: Pass, reason: str, event: object = None) -> Receipt:
+def _reject(pass_: Pass, message: Message, reason: str, event: object = None) -> Receipt:
     """Log a rejection. It has the event's name and key, by which a producer that gets no receipt can find it."""
-    reason = reason[: limits.REASON_LENGTH].encode(errors="replace").decode()
+    reason = _loggable(reason, limits.REASON_LENGTH)
     fields = event if isinstance(event, dict) else {}
     marks = [f"{field} {fields[field][:200]!r}" for field in ("name", "key") if isinstance(fields.get(field), str)]
-    record_fact(pass_, {"type": "event.rejected", "reason": f"{reason} ({', '.join(marks)})" if marks else reason})
+    fact: EventRejected = {"type": "event.rejected", "reason": f"{reason} ({', '.join(marks)})" if marks else reason}
+    if sender := _sender_of_rejected(pass_.cluster, message, fields.get("user")):
+        fact["sender"] = sender
+    if message.account:  # A user's flood of bad events must not push the others' history out of the log.
+        left = limits.REJECTIONS_OF_USER - pass_.cluster.recent_rejections(message.account, pass_.now).events
+        if left <= 0:
+            return {"error": reason}
+        if left == 1:
+            fact["reason"] += f" For up to {format_duration(limits.REJECTION_PERIOD_S)}, no more of theirs are logged."
+    record_fact(pass_, fact)
     return {"error": reason}
+
+
+def _sender_of_rejected(cluster: Cluster, message: Message, claimed: object) -> str | None:
+    if message.account or message.is_from_node:
+        return message.account
+    if claimed and isinstance(claimed, str):
+        return _loggable(claimed, limits.NAME_LENGTH)
+    return ROOT if cluster.shared else None
+
+
+def _loggable(text: str, length: int) -> str:
+    return text[:length].encode(errors="replace").decode()
 
 
 def _receive(pass_: Pass, event: object, message: Message) -> Receipt:
     if limits.is_too_deep(event):
-        return _reject(pass_, f"An event may nest lists and objects {limits.NESTING} deep, and this one nests deeper.")
+        return _reject(
+            pass_, message, f"An event may nest lists and objects {limits.NESTING} deep, and this one nests deeper."
+        )
     receipt: Receipt = {}
     try:
         if message.is_from_node:
@@ -87,11 +118,9 @@ def _receive(pass_: Pass, event: object, message: Message) -> Receipt:
             facts = facts_of_report(pass_.cluster, report, message.sender)
         else:
             request = _validated(event, requests.REQUESTS)
-            if pass_.cluster.shared:
-                request.user = message.account or request.user or ROOT
-            facts = facts_of_request(pass_, request, receipt)
+            facts = facts_of_request(pass_, request, message.account, receipt)
     except Refused as refusal:
-        return _reject(pass_, str(refusal), event)
+        return _reject(pass_, message, str(refusal), event)
     for fact in facts:
         record_fact(pass_, fact)
         if fact["type"] == "workload.submitted" and (warning := _affordable_warning(pass_, fact["workload"])):

@@ -10,19 +10,27 @@ from ..passes.current import Pass
 from . import quota_changes
 from .cordons import cordon_fact, uncordon_fact
 from .node_reports import known_node
+from .permissions import check_own_client, check_right, settle_sender
+from .queue_rules import check_submission, check_update
 from .submission import EACH_HINT, submission_fact
 from .task_requests import cancellation_fact, requeue_fact, signal_fact
 from .updates import update_fact
+from .user_limits import check_room_for, check_room_for_a_shape, size_of
 
 
-def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -> list[log.Fact]:
+def facts_of_request(pass_: Pass, request: requests.Request, account: str | None, receipt: Receipt) -> list[log.Fact]:
+    """`account` is the user through whose inbox the request came, or None for the admin account."""
     cluster, key = pass_.cluster, request.key
+    is_admin = settle_sender(cluster, request, account)
     if key and (earlier := cluster.earlier_use(key, request.user)) is not None:
         receipt["repeated"] = True
         if earlier:
             receipt["workload"] = earlier
         return []
-    fact = _fact(pass_, request, receipt)
+    check_right(cluster, request, is_admin)
+    if account and isinstance(request, requests.Submit):
+        check_own_client(request)
+    fact = _fact(pass_, request, is_admin, receipt)
     if fact and key:
         fact["key"] = key
     if fact and request.user:
@@ -30,18 +38,12 @@ def facts_of_request(pass_: Pass, request: requests.Request, receipt: Receipt) -
     return [fact] if fact else []
 
 
-def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact | None:
+def _fact(pass_: Pass, request: requests.Request, is_admin: bool, receipt: Receipt) -> log.Fact | None:
     """The fact that a request amounts to, or None if it changes nothing. News for its sender goes in `receipt`."""
     cluster = pass_.cluster
     match request:
         case requests.Submit():
-            fact = submission_fact(cluster, pass_.now, request)
-            receipt["workload"] = fact["workload"]
-            if request.each and any("{}" in word and word != "{}" for word in request.command or ()):
-                receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
-            if request.env is not None:
-                pass_.environments[fact["workload"]] = request.env
-            return fact
+            return _submitted(pass_, request, is_admin, receipt)
         case requests.Cancel():
             return cancellation_fact(pass_, request, receipt)
         case requests.Requeue():
@@ -49,7 +51,7 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
         case requests.SendSignal():
             return signal_fact(pass_, request, receipt)
         case requests.Update():
-            return update_fact(cluster, pass_.now, _unfinished(cluster, request, receipt), request, receipt)
+            return _updated(pass_, request, is_admin, receipt)
         case requests.FinishExternal():
             workload = _unfinished(cluster, request, receipt)
             pass_.intake_work += len(workload.grants or ()) // 8
@@ -71,6 +73,8 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
             return uncordon_fact(cluster, request, receipt)
         case requests.Leave():
             return {"type": "client.left", "client": request.client} if request.client in cluster.clients else None
+        case requests.IdentifyUser() | requests.RevokeToken() if not cluster.shared:
+            raise Refused("This cluster is personal, so it has no accounts or tokens. `cohortq up --shared` has them.")
         case requests.IdentifyUser():
             groups = sorted({*request.groups})
             is_news = cluster.users.get(request.name) != groups
@@ -80,6 +84,31 @@ def _fact(pass_: Pass, request: requests.Request, receipt: Receipt) -> log.Fact 
                 raise Refused(f"{request.name} has no account on this cluster, and so no token.")
             return {"type": "token.revoked", "name": request.name}
     raise TypeError(f"There is no case for {type(request).__name__}.")
+
+
+def _submitted(pass_: Pass, request: requests.Submit, is_admin: bool, receipt: Receipt) -> log.Fact:
+    cluster = pass_.cluster
+    fact = submission_fact(cluster, pass_.now, request)
+    check_submission(cluster, fact, is_admin)
+    if "owner" in fact:
+        fact["size_bytes"] = size_of(fact, request)
+        check_room_for(cluster, fact)
+    receipt["workload"] = fact["workload"]
+    if request.each and any("{}" in word and word != "{}" for word in request.command or ()):
+        receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
+    if parts := request.environment_parts():
+        pass_.environments.setdefault(fact.get("owner"), {})[fact["workload"]] = parts
+    return fact
+
+
+def _updated(pass_: Pass, request: requests.Update, is_admin: bool, receipt: Receipt) -> log.Fact:
+    cluster = pass_.cluster
+    workload = _unfinished(cluster, request, receipt)
+    fact = update_fact(cluster, pass_.now, workload, request, receipt)
+    check_update(cluster, workload, request, fact, is_admin)
+    if not is_admin and ("priority" in fact or "time_s" in fact):
+        check_room_for_a_shape(cluster, workload.shape.requirements["owner"])
+    return fact
 
 
 def _work_of_checking_quotas(cluster: Cluster) -> int:
@@ -121,6 +150,7 @@ def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) 
     quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
     quota_changes.check_cohorts(cluster.quotas, quotas)
     receipt["notices"] += quota_changes.flavor_notices(cluster.quotas, quotas)
+    receipt["notices"] += () if cluster.shared else quota_changes.personal_cluster_notices(quotas)
     receipt["changes"] = list(quota_changes.changes(cluster.quotas, quotas))
     return log.quotas_applied_fact(quotas) if receipt["changes"] else None
 

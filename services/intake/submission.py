@@ -18,6 +18,7 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.names import NO_USER, meant_by
 from ...projections.state.workloads import Workload
 from .dependencies import add_waits
+from .queue_rules import within_max_priority
 
 # A line is never put inside an argument, which may be a script that would run it as code.
 EACH_HINT = """To use a line inside an argument, write sh -c '… --lr="$1"' sh {}"""
@@ -47,10 +48,10 @@ def submission_fact(cluster: Cluster, now: float, request: Submit) -> log.Worklo
             fact["owner"] = request.user
     if request.labels:
         fact["labels"] = request.labels
-    if priority := _priority(cluster, request.priority):
+    if priority := _priority(cluster, request, queue):
         fact["priority"] = priority
     _add_placement(fact, request, group)
-    if time_s := request.time if group else allowed_time_s(cluster, queue, request.time):
+    if time_s := request.time or (None if group else _default_time_s(cluster, queue)):
         fact["time_s"] = time_s
     elif not request.restarts and kind != "external":
         fact["uninterruptible"] = True
@@ -108,8 +109,11 @@ def known_priority(cluster: Cluster, priority: int | str) -> int | str:
     return priority
 
 
-def _priority(cluster: Cluster, named: int | str | None) -> int | str:
-    return cluster.quotas.default_priority() if named is None else known_priority(cluster, named)
+def _priority(cluster: Cluster, request: Submit, queue: str) -> int | str:
+    if request.priority is None:
+        return within_max_priority(cluster, queue, cluster.quotas.default_priority())
+    priority = known_priority(cluster, request.priority)
+    return within_max_priority(cluster, queue, priority) if request.rq else priority  # The bridge chose an RQ job's.
 
 
 def _kind(request: Submit) -> Kind:
@@ -172,14 +176,9 @@ def _queue(cluster: Cluster, written: str | None) -> str:
     raise unknown("queue", name, known or [DEFAULT_QUEUE])
 
 
-def allowed_time_s(cluster: Cluster, name: str, time_s: float | None) -> float | None:
-    """The time limit that work gets in a queue, given the one that it asks for. One above `max_time` is refused."""
-    if (queue := cluster.quotas.queue_behind(name)) is None:
-        return time_s
-    most_s = queue.spec["max_time_s"]
-    if time_s and most_s and time_s > most_s:
-        raise Refused(f"time: {format_duration(time_s)} is above the {format_duration(most_s)} that {name} allows.")
-    return time_s or queue.spec["default_time_s"] or most_s
+def _default_time_s(cluster: Cluster, name: str) -> float | None:
+    queue = cluster.quotas.queue_behind(name)
+    return queue.spec["default_time_s"] or queue.spec["max_time_s"] if queue else None
 
 
 def _group(cluster: Cluster, request: Submit, kind: Kind, bundles: list[Amounts]) -> Workload | None:
@@ -188,7 +187,8 @@ def _group(cluster: Cluster, request: Submit, kind: Kind, bundles: list[Amounts]
             raise Refused("bundle: it needs a `group`.")
         return None
     if (workload_id := cluster.resolve(request.group, request.user)) is None:
-        raise Refused(f"There is no group {request.group!r}.")
+        whose = f" of {request.user}. For another user's, write USER/NAME" if request.group in cluster.names else ""
+        raise Refused(f"There is no group {request.group!r}{whose}.")
     if (group := cluster.workloads.get(workload_id)) is None:
         raise Refused(f"The group {request.group} was removed.")
     if group.shape.kind != "group":
@@ -210,8 +210,6 @@ def _group(cluster: Cluster, request: Submit, kind: Kind, bundles: list[Amounts]
 
 
 def _program(request: Submit) -> Program:
-    if request.env and (bad := next((name for name in request.env if "=" in name), None)):
-        raise Refused(f"env: the name {bad.partition('=')[0]!r} is followed by `=`, which no name can hold.")
     program: Program = {}
     if request.command:
         program["command"] = request.command
@@ -227,8 +225,8 @@ def _program(request: Submit) -> Program:
         program["context"] = request.context
     if request.function:
         program["function"] = request.function
-    if request.env is not None:
-        program["env"] = True
+    if parts := request.environment_parts():
+        program["env"], program["env_parts"] = True, [*parts]
     return program
 
 

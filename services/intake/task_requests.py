@@ -9,7 +9,7 @@ from ...events.signals import parse_signal_name
 from ...projections.state.workloads import Workload
 from ..lifecycle.running import running_tasks
 from ..passes.current import Pass
-from .updates import check_owner
+from .permissions import check_forced
 
 _Request = requests.Cancel | requests.Requeue | requests.SendSignal
 _Fact = TypeVar("_Fact", log.WorkloadCancelled, log.WorkloadRequeued, log.WorkloadSignalled)
@@ -70,7 +70,7 @@ def _subject(pass_: Pass, request: _Request, receipt: Receipt, action: str) -> t
     indexes = request.indexes if index is None else [index]
     if (workload := pass_.cluster.workloads.get(workload_id)) is None:
         return None, indexes
-    check_owner(workload, request.user, request.force, action)
+    check_forced(workload, request, action)
     # What it costs to look through the job's tasks, which the size of a request doesn't show.
     pass_.intake_work += workload.granted + len(workload.unstarted) // 8 if indexes else len(workload.grants or ()) // 8
     return (workload if index is None or workload.unfinished_among([index]) else None), indexes

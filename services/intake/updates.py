@@ -13,7 +13,8 @@ from ...events.workload_specs import Program
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant, Workload
 from ..explain.findings import listed
-from .submission import allowed_time_s, known_priority
+from .permissions import check_forced
+from .submission import known_priority
 
 
 def update_fact(
@@ -25,9 +26,9 @@ def update_fact(
     if request.priority is not None:
         fact["priority"] = known_priority(cluster, request.priority)
     if request.time is not None:
-        check_owner(workload, request.user, request.force, "change its time limit")
+        check_forced(workload, request, "change its time limit")
         fact["time_s"] = time_s = _new_limit_s(workload, request.time)
-        _check_limit(cluster, now, workload, time_s)
+        _check_limit(now, workload, time_s)
         receipt["notices"] = [
             f"{workload.label} now has a time limit of {format_duration(time_s)}.",
             *_window_in_the_way(workload, time_s),
@@ -40,11 +41,6 @@ def update_fact(
             f"{workload.label} is running, and goes on. The hold keeps only new starts back."
         )
     return fact
-
-
-def check_owner(workload: Workload, user: str | None, force: bool, action: str) -> None:
-    if user and workload.user and user != workload.user and not force:
-        raise Refused(f"{workload.label} belongs to {workload.user}. Use --force to {action}.")
 
 
 def _new_limit_s(workload: Workload, written: str) -> float:
@@ -61,10 +57,8 @@ def _new_limit_s(workload: Workload, written: str) -> float:
     return time_s
 
 
-def _check_limit(cluster: Cluster, now: float, workload: Workload, time_s: float) -> None:
-    requirements, limit = workload.shape.requirements, format_duration(time_s)
-    if "group" not in requirements:  # As at its submission, work in a group is bounded by the group's own limit.
-        allowed_time_s(cluster, requirements["queue"], time_s)
+def _check_limit(now: float, workload: Workload, time_s: float) -> None:
+    limit = format_duration(time_s)
     ran_s = max((now - grant.started_at for grant in _running(workload)), default=0)
     if ran_s >= time_s:
         raise Refused(

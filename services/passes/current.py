@@ -6,6 +6,7 @@ from typing import Final, Self, cast
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import Decision, Event, Fact, workload_of
 from ...events.orders import Order, StartOrder
+from ...events.workload_specs import EnvironmentParts
 from ...projections.fold import apply
 from ...projections.state.cluster import Cluster, Pause, PendingEnding
 from ...projections.state.nodes import Node
@@ -45,7 +46,7 @@ class Pass:
         self.events: list[Event] = []
         self.orders: dict[str, list[Order]] = {}  # By incarnation.
         self.mail: dict[str, list[Event]] = {}  # By client.
-        self.environments: dict[str, dict[str, str]] = {}  # By workload.
+        self.environments: dict[str | None, dict[str, EnvironmentParts]] = {}  # By owner and workload.
 
         self.last_fact = 0  # Its `seq`, or 0 while none is logged.
         self.triggers = Triggers()

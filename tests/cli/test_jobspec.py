@@ -50,7 +50,7 @@ def test_a_job_gets_the_environment_less_what_only_holds_here(monkeypatch):
     local = {"DISPLAY": ":0", "SSH_AUTH_SOCK": "/s", "TMPDIR": "/t", "COHORTQ_URL": "redis://:pw@h", "ODD": "\udcff"}
     for name, value in (local | {"KEPT": "yes"}).items():
         monkeypatch.setenv(name, value)
-    assert job("--", "true").env.keys() & {*local, "KEPT"} == {"KEPT"}
+    assert job("--", "true").inherited_env.keys() & {*local, "KEPT"} == {"KEPT"}
     clean = job("--clean-env", "--env", "A=b=c", "--env", "TMPDIR", "--", "true").env
     assert clean.pop("COHORTQ_LIMITS") and clean == {"A": "b=c", "TMPDIR": "/t"}
 

@@ -25,8 +25,9 @@ STATES = Path(__file__).parent.parent / "fixtures" / "format-1" / "states"
 # What `restore` works out again. `capture` must read any other attribute of the state.
 REBUILT = {
     "Calendar": "starts",
-    "Cluster": "grants_by_end",
+    "Cluster": "unfinished_of grants_by_end",
     "Remembered": "count",
+    "UnfinishedByOwner": "workloads size_bytes shapes",
     "Waiting": "preferring reservers",
     "Nodes": "by_incarnation silent",
     "Node": "free zero_resource_grants used_slots",

@@ -1,8 +1,10 @@
 """A cluster with no nodes behind it: a test plays each node's part, so it can be slow, refuse or die."""
 
+from cohortq.events.log import LOG_FORMAT
 from cohortq.events.orders import NODE_PROTOCOL, NODE_SENDER
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services.intake.receive import Message
+from cohortq.services.passes.current import RULES
 from cohortq.services.replay.invariants import violations
 from cohortq.services.scheduler import run_pass
 
@@ -12,7 +14,7 @@ class Story:
 
     def __init__(self, queues=None, **nodes):
         self.cluster, self.now = Cluster(), 0.0
-        self._checked = True
+        self._checked, self._account = True, None
         if queues:
             self.publish(type="quotas.applied", queues=queues)
         for name, resources in nodes.items():
@@ -33,8 +35,20 @@ class Story:
         self._checked = False
         return self
 
+    def share(self, **users):
+        """Make the cluster a shared one, with these users, each with a list of groups."""
+        self.fact(type="term.started", format=LOG_FORMAT, rules=RULES, scheduler="s1", shared=True)
+        self.send([{"type": "user.identified", "name": name, "groups": groups} for name, groups in users.items()])
+        return self
+
+    def by(self, account):
+        """Send the next message through this user's inbox."""
+        self._account = account
+        return self
+
     def send(self, events, sender=""):
-        [self.receipts] = self._pass(Message(sender, events)).receipts
+        message, self._account = Message(sender, events, account=self._account), None
+        [self.receipts] = self._pass(message).receipts
         self.receipt = self.receipts[-1]
 
     def publish(self, **event):

@@ -64,7 +64,8 @@ class Archiver:
         resting = position.seq == self._looked_seq
         self._look_at, self._looked_seq = time.monotonic() + LOOK_EVERY_S, position.seq
         nearly_full = self._memory.is_fuller_than(NEARLY_FULL)
-        self._archive_log(cluster, position, resting, pressed=nearly_full and self._memory.has_a_large_log())
+        pressed = (nearly_full and self._memory.has_a_large_log()) or (cluster.shared and self._memory.has_a_huge_log())
+        self._archive_log(cluster, position, resting, pressed)
         if nearly_full:
             self._memory.drop_ended_environments(cluster, position)
         return nearly_full

@@ -13,7 +13,7 @@ import redis
 from ...events.codec import Position
 from ...events.transport.connection import Link
 from ...projections.state.cluster import Cluster
-from ..access.environments import Environments
+from ..access.environments import removing_all_ended
 from ..access.history import LiveHistory
 
 # Shares of `maxmemory`.
@@ -21,6 +21,7 @@ NEARLY_FULL = 0.8  # Above this, the log and then environments go.
 ALL_BUT_FULL = 0.9  # Above this, records go too.
 LARGE_LOG = 0.01  # Archiving a smaller log early would cost a snapshot, and free next to nothing.
 
+HUGE_LOG_BYTES = 512 << 20  # One user's large submissions can make it that, long before it has too many events.
 REST_PER_SCAN = 10  # After a scan of the environments, the next one waits this many times as long as it took.
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class RedisMemory:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._redis: Any = link.redis
-        self._history, self._environments = LiveHistory(link), Environments(link.keys)
+        self._history = LiveHistory(link)
         self._next_scan_at = 0.0
         self._emptied_at = Position()  # No job that had ended by this event has an environment left.
 
@@ -49,14 +50,21 @@ class RedisMemory:
         except redis.ResponseError:
             return False
 
+    def has_a_huge_log(self) -> bool:
+        """Whether the log should leave Redis even if that has no `maxmemory`."""
+        try:
+            return bool((self._redis.memory_usage(self._link.keys.log, 0) or 0) > HUGE_LOG_BYTES)
+        except redis.ResponseError:
+            return False
+
     def drop_ended_environments(self, cluster: Cluster, position: Position) -> None:
         """Remove the environments of ended jobs, oldest first, until Redis is no longer nearly full."""
         began = time.monotonic()
         if began < self._next_scan_at or position == self._emptied_at or not self._is_in_redis(position):
             return
-        ended = self._environments.ended_jobs(self._link, position.seq, cluster.workloads)
+        removals = removing_all_ended(self._link, cluster)
         self._next_scan_at = time.monotonic() + REST_PER_SCAN * (time.monotonic() - began)
-        for number, command in enumerate(self._environments.removing(ended)):
+        for number, command in enumerate(removals):
             if not self.is_fuller_than(NEARLY_FULL):
                 return
             if number == 0:

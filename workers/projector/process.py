@@ -92,7 +92,7 @@ class Projector:
         """Replace the views with those of the earliest state, from this event on, that the archive can still give."""
         cluster, self._log.position = self._log.history.earliest_readable(from_seq)
         logger.info("Building the views from event %d.", self.position.seq + 1)
-        self._store.clear(self.position.seq, cluster.workloads)
+        self._store.clear(cluster)
         self._projection = Projection(cluster)
         self._write()
         if self.position.seq > self._log.history.origin_seq():
@@ -120,7 +120,7 @@ class Projector:
             logger.warning("%s", fault)
             self._start_afresh(self.position.seq + 1)
         began = time.monotonic()
-        if folded:
+        if self._projection.expire_inherited(time.time()) or folded:
             self._write()
         write_s = time.monotonic() - began
         if self._archiver.keep(self._projection.cluster, self.position):

@@ -1,6 +1,6 @@
 """Writing the views to Redis. Each write is one transaction, which holds the position that it brings them to."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from secrets import token_hex
@@ -11,10 +11,11 @@ import redis
 
 from ...events.codec import Position
 from ...events.transport.connection import Link
+from ...projections.state.cluster import Cluster
 from ...projections.views.projection import FinishedRef, ViewChanges
 from ...projections.views.records import WorkloadRecord, WorkloadState
-from ..access.calls.storage import keys_of
-from ..access.environments import Environments
+from ..access.calls.storage import context_key, keys_of
+from ..access.environments import Environments, removing_all_ended
 from ..access.views import ViewKeys
 
 LAYOUT = b"2"  # Views of another layout are rebuilt.
@@ -39,7 +40,7 @@ class ViewStore:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._redis: Any = link.redis
-        self._keys, self._environments = ViewKeys(link.keys), Environments(link.keys)
+        self._keys = ViewKeys(link.keys)
         self._owner_key, self._token = link.keys("views-owner"), token_hex(8).encode()
         self._redis.set(self._owner_key, self._token)
         self.position = self._stored_position()
@@ -72,14 +73,15 @@ class ViewStore:
             except redis.WatchError:  # Or the connection broke, and the write's fate is unknown.
                 raise Diverged from None
 
-    def clear(self, origin_seq: int, unfinished: Container[str]) -> None:
-        """Drop the views, and the environments of workloads that a rebuild from `origin_seq` will never meet."""
+    def clear(self, origin: Cluster) -> None:
+        """Drop the views, and the environments of workloads that a rebuild from this state will never meet."""
         views = list(self._redis.scan_iter(self._keys.prefix + "*", count=5000))
-        ended = self._environments.ended_jobs(self._link, origin_seq, unfinished) if origin_seq else []
+        removals = list(removing_all_ended(self._link, origin)) if origin.seq else []
         with self._transaction() as transaction:
             if views:
                 transaction.unlink(*views)
-            self._remove_environments(transaction, ended)
+            for command in removals:
+                transaction.execute_command(*command)
         self.position = None
 
     def write(self, changes: ViewChanges, position: Position) -> None:
@@ -95,19 +97,22 @@ class ViewStore:
             self._refile(transaction, changes)
             for name, added in changes.totals.items():
                 transaction.hincrby(keys.totals, name, added)
-            self._remove_what_is_kept_beside(transaction, changes.forgotten)
+            self._remove_what_is_kept_beside(transaction, changes.losing_inherited, only_inherited=True)
+            self._remove_what_is_kept_beside(transaction, changes.forgotten, only_inherited=False)
             transaction.xadd(keys.position, {**position._asdict(), "layout": LAYOUT}, maxlen=1, approximate=False)
         self.position = position
 
-    def _remove_what_is_kept_beside(self, transaction: Any, forgotten: list[FinishedRef]) -> None:
-        """A job's environment, and the payload of detached work, last as long as its record."""
-        self._remove_environments(transaction, [each.id for each in forgotten if each.has_environment])
-        if keys := [key for each in forgotten if each.payload for key in keys_of(self._link.keys, each.payload)]:
-            transaction.unlink(*keys)
-
-    def _remove_environments(self, transaction: Any, jobs: Iterable[str]) -> None:
-        for command in self._environments.removing(jobs):
-            transaction.execute_command(*command)
+    def _remove_what_is_kept_beside(self, transaction: Any, ended: list[FinishedRef], only_inherited: bool) -> None:
+        """Remove jobs' environments and what detached work has stored, or only the variables that they inherited."""
+        by_owner: dict[str | None, list[FinishedRef]] = {}
+        for finished_ref in ended:
+            by_owner.setdefault(finished_ref.owner, []).append(finished_ref)
+        for owner, owned in by_owner.items():
+            keys, jobs = self._link.keys.of(owner), [each.id for each in owned if each.has_environment]
+            for command in Environments(keys).removing(jobs, only_inherited=only_inherited):
+                transaction.execute_command(*command)
+            for payload in filter(None, (each.payload for each in owned)):
+                transaction.unlink(*([context_key(keys, payload)] if only_inherited else keys_of(keys, payload)))
 
     def _refile(self, transaction: Any, changes: ViewChanges) -> None:
         leaving: dict[_IndexKey, list[str]] = {}

@@ -11,6 +11,7 @@ from ...events.log import Event
 from ...events.orders import Order
 from ...events.transport.connection import Command
 from ...events.transport.streams import MAILBOX_TTL_S
+from ...events.workload_specs import EnvironmentParts
 from ..access.environments import Environments
 from ..access.health import Load
 from .election import Deposed, Term
@@ -88,8 +89,9 @@ class Commit:
     def mail(self, mailbox: str, mail: Sequence[object]) -> None:
         self._writes_for_users += ("XADD", mailbox, "*", "mail", orjson.dumps(mail)), ("EXPIRE", mailbox, MAILBOX_TTL_S)
 
-    def store_environments(self, by_job: Mapping[str, Mapping[str, str]]) -> None:
-        self._writes_for_users += Environments(self._keys).storing(by_job)
+    def store_environments(self, by_owner: Mapping[str | None, Mapping[str, EnvironmentParts]]) -> None:
+        for owner, by_job in by_owner.items():
+            self._writes_for_users += Environments(self._keys.of(owner)).storing(by_job)
 
     def store_load(self, load: Load) -> None:
         self.write("HSET", self._keys("load"), "workloads", load.workloads, "grants", load.grants)

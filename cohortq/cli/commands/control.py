@@ -95,7 +95,7 @@ def priority(job: str, value: str, as_json: bool) -> None:
 @click.command()
 @_jobs_argument
 @click.option("--time", "limit", metavar="DURATION", required=True, help="The new limit, or a change: +2h, -30m.")
-@click.option("--force", is_flag=True, help="Change other users' jobs too.")
+@click.option("--force", is_flag=True, help="Change other users' jobs too. On a personal cluster, pass max_time.")
 @url_option
 @json_option
 def update(jobs: tuple[str, ...], limit: str, force: bool, as_json: bool) -> None:

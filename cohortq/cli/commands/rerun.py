@@ -10,12 +10,12 @@ from ...events.signals import format_signal
 from ...events.values.amounts import all_in_units
 from ...projections.views.records import FINISHED, WorkloadRecord
 from ...projections.views.text import indexes_text
-from ...workers.access.environments import Environments, parse_environment
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, url_option
 from ..render.following import label
 from ..render.terminal import say, say_json
 from ..requests import RawEvent, demand
+from ..rerun_environment import check_may_rerun, environment_of_rerun
 
 _KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
 
@@ -33,6 +33,7 @@ def rerun(job: str, failed: bool, as_json: bool) -> None:
     link = given_cluster()
     views = Views(link)
     record = views.workload(job)
+    check_may_rerun(link, record)
     if record["kind"] != "command":
         raise Refused(f"{label(record)} is not a command, so only its producer can run it again.")
     if record["state"] not in FINISHED:
@@ -41,13 +42,7 @@ def rerun(job: str, failed: bool, as_json: bool) -> None:
     request = _as_requested(submitted) | {"priority": record["priority"], "after": _unmet(views, submitted)}
     if failed:
         request |= _only_failed(record)
-    if submitted["program"].get("env"):
-        request["env"] = parse_environment(link.call(*Environments(link.keys).reading(record["id"])))
-        if request["env"] is None:
-            raise Refused(
-                f"{label(record)} can't be run again, as its environment is gone: those of ended jobs are dropped when "
-                "Redis is nearly full. Submit it anew."
-            )
+    request |= environment_of_rerun(link, record)
     [receipt] = demand(link, [request])
     if as_json:
         say_json({"id": receipt["workload"]})

@@ -109,7 +109,7 @@ class JobFlags:
     """The flags of `submit` or `run`, as fields of a submission."""
 
     fields: RawEvent  # Only what was typed.
-    inherited: dict[str, str]  # The submitter's variables, to which a file and --env add.
+    inherited: dict[str, str] | None  # The submitter's variables, to which a file and --env add. None if clean.
 
     def request(self, written: RawEvent) -> RawEvent:
         """The event that submits a job. Flags win over `written`, which wins over the submitter's own settings."""
@@ -127,7 +127,11 @@ class JobFlags:
             request["chdir"] = _absolute(request.get("chdir") or ".")
             with blaming("env"):
                 check_settable(self.fields.get("env", {}), gang=is_gang(request))
-            request["env"] = self.inherited | written.get("env", {}) | self.fields.get("env", {})
+            given = written.get("env", {}) | self.fields.get("env", {})
+            if self.inherited is None:  # Its limits then stay with its record, so that a rerun inherits nothing either.
+                request["env"] = limits_environment() | given
+            else:
+                request |= {"inherited_env": self.inherited | written.get("inherited_env", {}), "env": given or None}
         return request
 
     def reworded(self, error: str) -> str:
@@ -163,7 +167,7 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
         "env": dict(map(_variable, flags["env"])),
     }
     fields |= {field: value for field, value in given.items() if value}
-    return JobFlags(fields, limits_environment() if flags["clean_env"] else portable_environment())
+    return JobFlags(fields, None if flags["clean_env"] else portable_environment())
 
 
 def _resources(flags: dict[str, Any]) -> dict[str, str]:

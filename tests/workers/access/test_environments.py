@@ -11,8 +11,8 @@ from tests.harness import eventually
 from tests.logs import append, job, new_cluster, read_back
 
 
-def store(link, by_job):
-    for command in Environments(link.keys).storing(by_job):
+def store(link, by_job, part="given"):
+    for command in Environments(link.keys).storing({each: {part: variables} for each, variables in by_job.items()}):
         link.call(*command)
 
 

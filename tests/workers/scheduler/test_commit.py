@@ -31,7 +31,7 @@ def commit(term, after=Position(), count=1, consumed=None, time=1.0):  # noqa: B
     made = Commit(term, after, events, {None: consumed} if consumed else {})
     made.order("node-1", [{"order": "welcome"}], alive=True)
     made.mail(term.link.keys.mailbox("producer-1"), [{"type": "reply"}])
-    made.store_environments({"1": {"A": "b"}})
+    made.store_environments({None: {"1": {"given": {"A": "b"}}}})
     return made
 
 

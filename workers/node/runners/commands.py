@@ -17,7 +17,6 @@ _HOLD_NODE = ["/bin/sh", "-c", "trap '' HUP INT QUIT USR1 USR2 ALRM XCPU; exec /
 class CommandRunner:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._environments = Environments(host.link.keys)
         self._unbegun: dict[Slot, deque[Task]] = {}
 
     def run(self, slot: Slot) -> None:
@@ -33,7 +32,8 @@ class CommandRunner:
             self._next(slot, environments)
 
         if workloads:
-            self._host.fetch(list(map(self._environments.reading, workloads)), begin)
+            stored = Environments(self._host.link.keys.of(slot.order.get("owner")))
+            self._host.fetch(list(map(stored.reading, workloads)), begin)
         else:
             begin([])
 
