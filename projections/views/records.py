@@ -74,6 +74,7 @@ class WorkloadRecord(TypedDict):
     blocked_indexes: NotRequired[list[Span]]  # Those of the unfinished that wait for dependencies of their own.
     task_endings: NotRequired[list[EndingRecord]]  # Only the latest.
     index: NotRequired[int]  # Only in the record of one task, which `task_record` makes of its array's.
+    # Records that the first release stored lack these.
     used: NotRequired[Used]  # By all its runs that have ended,
     ran_s: NotRequired[float]  # and how long those ran, in all. `with_running_use` adds the open runs to both,
     gpu_idle_s: NotRequired[float]  # and says for how long the GPUs of all of those have been idle.

@@ -39,8 +39,7 @@ def task_record(array: WorkloadRecord, index: int | None) -> WorkloadRecord:
         "ended_runs": [run for run in array["ended_runs"] if run["index"] == index],
     }
     del task["tasks"], task["failed_indexes"]
-    task.pop("used", None)
-    task.pop("ran_s", None)
+    task["used"], task["ran_s"] = {}, 0
     for run in task["ended_runs"]:
         add_used(task, run.get("used"), run.get("ran_s", 0))
     if state != "pending":

@@ -49,7 +49,7 @@ def add_used(record: WorkloadRecord, used: Used | None, seconds: float) -> None:
     """Add runs to a workload's totals. Short calls may come with no figures, as a later call's include theirs."""
     record["ran_s"] = round(record.get("ran_s", 0) + seconds, 6)
     if used:
-        record["used"] = combine_used(record["used"], used) if "used" in record else used
+        record["used"] = combine_used(record["used"], used) if record.get("used") else used
 
 
 def with_running_use(record: WorkloadRecord, running: Iterable[RunningUse]) -> WorkloadRecord:

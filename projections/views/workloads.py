@@ -45,6 +45,8 @@ def new_record(event: log.WorkloadSubmitted) -> WorkloadRecord:
         "submission": submission,
         "open_runs": {},
         "ended_runs": [],
+        "used": {},
+        "ran_s": 0,
     }
     if "array" in event:
         states = dict.fromkeys(("pending", "running", "succeeded", "failed", "cancelled"), 0)
