@@ -1,7 +1,7 @@
 """What the node's state machine asks its driver to do. The driver answers by calling the machine's methods."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Ending
@@ -46,6 +46,7 @@ class CommandRecord(TypedDict):
     amounts: Amounts
     devices: list[int]
     grace_s: float
+    owner: NotRequired[str]
 
 
 @dataclass(slots=True, eq=False)
@@ -70,7 +71,7 @@ class Launch:
         return self.changed_time_s.get(task.workload, self.order["time_s"])
 
     def record(self, task: Task) -> CommandRecord:
-        return {
+        record: CommandRecord = {
             "grant": self.order["grant"],
             "workload": task.workload,
             "index": task.number,
@@ -80,6 +81,9 @@ class Launch:
             "devices": self.order["devices"],
             "grace_s": self.order["grace_s"],
         }
+        if "owner" in self.order:
+            record["owner"] = self.order["owner"]
+        return record
 
 
 class RunTasks(NamedTuple):

@@ -66,6 +66,8 @@ class Machine:
             "patience_s": (0, 0),
             "tasks": [{"workload": workload, "indexes": [index], "attempt": record["attempt"], "program": {}}],
         }
+        if "owner" in record:
+            order["owner"] = record["owner"]
         launch = self._add_launch(order, rank)
         [task] = launch.tasks.values()
         launch.running = task

@@ -13,6 +13,7 @@ class Guards:
 
     def __init__(self, world, node):
         self.world, self.node, self.folder = world, node, self
+        self.files = SimpleNamespace(stem=lambda attempt, owner: attempt, root="")
         self.running = []
         self.journal = []  # The processes that run, and those whose end Redis may not have yet.
         self.disk_full = False
@@ -24,7 +25,7 @@ class Guards:
     def forget_boot(self):
         self._boots += 1
 
-    def spawn(self, argv, environment, directory, on_exit, *, output, variables=None, memory_bytes=None, command=None):
+    def spawn(self, argv, environment, directory, on_exit, *, output, command=None, **_):
         if self.disk_full:
             self.node.process.call_later(0.01, on_exit, Exit(None, 0, "node_fault", "The disk is full."))
         elif output == "/probe":

@@ -99,12 +99,11 @@ class Node(Host):
         """It adopts, joins and serves, as `Worker` does."""
         join = {"type": "node.joined", "node": self.name, "resources": self.resources, "labels": self.labels}
         gpus = SimpleNamespace(ids=lambda devices: list(map(str, devices)))
-        files = SimpleNamespace(stem=lambda attempt: attempt, root="")
         with Presence(self.link, f"node:{self.name}") as self.presence:
             found, rejoin = self.guards.adopt(), True
             while rejoin:
                 machine = Machine({"tasks": 64, "zero_resource_tasks": 2})
-                life = Incarnation(self.name, self.link, machine, self.guards, gpus, files, self.presence, lambda _: {})
+                life = Incarnation(self.name, self.link, machine, self.guards, gpus, self.presence, lambda _: {})
                 while found:
                     life.adopt(found.pop(0))
                 machine.join(join | {"boot": self.guards.boot()})

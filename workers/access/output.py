@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from operator import ge
 from typing import NamedTuple, Self
 
+from ...events.errors import Refused
 from ...events.transport.connection import Link
-from .rpc import CHUNK_BYTES, RPC_TIMEOUT_S, RpcClient
+from .rpc import CHUNK_BYTES, RPC_TIMEOUT_S, RpcClient, RpcRequest, RpcResponse
 from .rpc import NoAnswer as NodeAway
 
 __all__ = ["Attempt", "NodeAway", "OutputReader"]
@@ -35,10 +36,13 @@ class _Chunks(NamedTuple):
 
 
 class OutputReader:
-    """Remembers how much of each attempt it has passed on. One thread at a time may use it."""
+    """Remembers how much of each attempt it has passed on. One thread at a time may use it.
 
-    def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S) -> None:
-        self._client = RpcClient(link, patience_s)
+    It reads the jobs of one `owner`, as their submissions name it, and raises `Refused` if the link's user may not.
+    """
+
+    def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S, *, owner: str | None = None) -> None:
+        self._client, self._owner = RpcClient(link, patience_s), owner
         self._offsets: dict[Attempt, Sequence[int]] = {}
 
     def __enter__(self) -> Self:
@@ -52,7 +56,7 @@ class OutputReader:
         sizes: dict[Attempt, int] = {}
         first, most = (0, TASKS_IN_ANSWER) if only_task is None else (only_task, 1)
         while True:
-            answer = self._client.ask(f"node {node}", {"workload": workload, "first_task": first, "most_tasks": most})
+            answer = self._ask(node, {"workload": workload, "first_task": first, "most_tasks": most})
             page = {Attempt(workload, *numbers): size for *numbers, size in answer.fields["sizes"]}
             sizes |= page
             if len(page) < most or only_task is not None:
@@ -84,6 +88,12 @@ class OutputReader:
 
     def _read(self, node: str, attempt: Attempt, offsets: Sequence[int], follow: bool) -> _Chunks:
         question = {"attempt": list(attempt), "offsets": list(offsets), "follow": follow}
-        fields, data, _ = self._client.ask(f"node {node}", question)
+        fields, data, _ = self._ask(node, question)
         split = fields["stdout_bytes"]
         return _Chunks(data[:split], data[split:], fields["offsets"], fields["sizes"], fields["running"])
+
+    def _ask(self, node: str, question: RpcRequest) -> RpcResponse:
+        answer = self._client.ask(f"node {node}", question | {"owner": self._owner})
+        if "refused" in answer.fields:
+            raise Refused(answer.fields["refused"])
+        return answer

@@ -115,7 +115,7 @@ class Answers:
         for run in runs_of(record):
             attempt = Attempt(record["id"], run["index"], run["attempt"], run.get("rank", 0))
             if run["node"] and query.get("run") == "-".join(map(str, attempt[1:])):
-                with OutputReader(link, LONG_POLL_S) as reader:
+                with OutputReader(link, LONG_POLL_S, owner=record["submission"].get("owner")) as reader:
                     out, err = reader.tail(run["node"], attempt, OUTPUT_BYTES)
                 return {"stdout": out.decode(errors="replace"), "stderr": err.decode(errors="replace")}
         raise Refused("That run is no longer on record. `cohortq logs` prints the output of all.")

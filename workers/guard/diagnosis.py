@@ -33,9 +33,23 @@ def crlf_problem(program: str) -> str | None:
 def why_it_cannot_run(program: str, error: OSError) -> str:
     if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC):
         path = find_file(program)
+        if not path and "/" in program and (closed := _closed_folder(program)):
+            return closed
         if cause := _problem_with_file(path, error) if path else _problem_with_name(program):
             return cause
     return f"{error.strerror}."
+
+
+def _closed_folder(path: str) -> str | None:
+    """Says which folder on the way to a file can't be entered, as is usual for a Python that root has installed."""
+    folder, real_path = "", os.path.realpath(path)
+    for name in real_path.split("/")[1:-1]:
+        if os.path.isdir(folder := f"{folder}/{name}") and not os.access(folder, os.X_OK):
+            return (
+                f"Permission denied: it needs {real_path[:999]}, and the job's user may not enter {folder[:999]}. "
+                "Install it where every user can read it, such as under /opt."
+            )
+    return None
 
 
 def _problem_with_name(program: str) -> str | None:
@@ -51,7 +65,7 @@ def _problem_with_file(path: str, error: OSError) -> str | None:
         return "it is a directory."
     if not os.access(path, os.X_OK):
         if os.stat(path).st_mode & 0o111:
-            return "Permission denied: the node's user may not execute it, or its file system is mounted noexec."
+            return "Permission denied: the job's user may not execute it, or its file system is mounted noexec."
         return f"Permission denied, as it is not executable. Run chmod +x {path[:999]}"
     if problem := crlf_problem(path):
         return problem
@@ -60,6 +74,8 @@ def _problem_with_file(path: str, error: OSError) -> str | None:
         return "a byte order mark hides its #! line. Save it as UTF-8 without one."
     if head.startswith(b"#!"):
         interpreter = b"".join(head[2:].partition(b"\n")[0].split()[:1]).decode(errors="replace")
+        if closed := _closed_folder(interpreter):
+            return closed
         trouble = "can't be run" if os.path.exists(interpreter) else "doesn't exist on this node"
         return f"its #! line names the interpreter {interpreter!r}, which {trouble}."
     if error.errno == errno.ENOEXEC:

@@ -3,8 +3,11 @@
 It is a subreaper, so a descendant that detaches itself still falls to it. Its stdin is a socket from the node worker,
 which closes however the worker ends. The guard then kills its child's whole tree, unless the child is a command: that
 runs on for its patience, and meanwhile a new worker can adopt the guard through its named socket.
+
+On a shared cluster a guard serves one user, and is that user: see `owner` and `warden`.
 """
 
+import errno
 import json
 import os
 import select
@@ -18,11 +21,15 @@ from .diagnosis import crlf_problem
 from .journal import append_line, open_journal
 from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, encode_exit, receive_message, send_json
 from .output import Output
+from .owner import Owner, OwnerSpec
 from .process_tree import adopt_orphans
 from .shared_output import SharedOutput
 from .spawn import Spawner, Unstartable
+from .warden import fork_under_warden
 
 _DISK_TRUSTED_S = 0.25  # After a successful check of the disk, children start with no new one for this long.
+_STUCK_S = 120  # How long an owner's guard may take to start a child, or to tidy up after one.
+_OWNERS_LIMITS = (errno.EAGAIN, errno.EDQUOT)  # On processes and on disk space. Other users don't share them.
 _SURVIVED = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "PIPE", "XFSZ")}
 
 
@@ -45,13 +52,21 @@ def _set_up_signals() -> int:
 
 
 class Guard:
-    def __init__(self, node: str, stem: str, listener: int, scratch: str, output_cap_bytes: int) -> None:
-        self.node, self.stem, self.scratch, self.output_cap_bytes = node, stem, scratch, output_cap_bytes
+    def __init__(
+        self, node: str, stem: str, listener: int, scratch_folder: str, output_cap_bytes: int, owner: OwnerSpec | None
+    ) -> None:
+        self.node, self.stem, self.scratch_folder, self.output_cap_bytes = node, stem, scratch_folder, output_cap_bytes
+        self.journal: int | None = None
+        self.owner: Owner | None = None
+        if owner:
+            fork_under_warden([listener])
+            self.journal = open_journal(stem)  # The owner couldn't.
+            self.owner = Owner(owner)
+        self.scratch = ""  # The present child's scratch folder.
         self.first_worker = socket.socket(fileno=0)
         self.worker: socket.socket | None = self.first_worker
         self.listener = socket.socket(fileno=listener)
         self.listener.set_inheritable(False)
-        self.journal: int | None = None
         self.spawner = Spawner({}, {})
         self.disk_trusted_until = 0.0
         self.null = os.open(os.devnull, os.O_RDWR)
@@ -72,10 +87,16 @@ class Guard:
         exit: ExitMessage
         if spec["inheritance"]:
             self.spawner = Spawner(**spec["inheritance"])
+        self.scratch = (
+            f"{self.scratch_folder}/cohortq-{os.urandom(8).hex()}"  # So that no other user can make it first.
+        )
+        self.die_if_stuck_for(_STUCK_S)
         try:
             try:
                 for fd in fds.values():
                     os.set_inheritable(fd, False)
+                if self.owner:
+                    self.owner.check_identity()
                 if spec["terms"] and self.journal is None:
                     self.journal = open_journal(self.stem)
                 self.check_disk()
@@ -92,8 +113,13 @@ class Guard:
         except OSError as error:
             reason = f"Node {self.node} can't start a job: {error}."
             exit = {"code": None, "seconds": 0, "ending": "node_fault", "reason": reason, "memory_bytes": []}
+            if self.owner and error.errno in _OWNERS_LIMITS:
+                exit["code"], exit["ending"] = 126, "unstartable"
+                exit["reason"] = f"{reason} Its owner has reached their limit of processes or of disk space there."
         else:
+            self.die_if_stuck_for(0)
             exit = self.watch(Child(pid, spec), output)
+            self.die_if_stuck_for(_STUCK_S)
             # With `#!/usr/bin/env python` and CRLF, the child does start: it is `env` that finds no "python\r".
             if exit["code"] == 127 and not exit["ending"] and (problem := crlf_problem(spec["argv"][0])):
                 exit["ending"] = "unstartable"
@@ -107,20 +133,34 @@ class Guard:
             with suppress(OSError):  # On a full disk, only a worker that is here now learns of the exit.
                 append_line(self.journal, b'{"exit":%b}' % encoded)
         self.leave(directory)
+        self.die_if_stuck_for(0)
         if self.worker:
             with suppress(ConnectionError):
                 send_json(self.worker, encoded)
 
+    def die_if_stuck_for(self, seconds: int) -> None:
+        """Have SIGALRM end an owner's guard after this long, or never for 0. The warden then ends the job.
+
+        Only `watch` enforces limits and obeys the worker, and a user can hold up the rest, as by a file that hangs.
+        """
+        if self.owner:
+            signal.alarm(seconds)
+
     def open_output(self, spec: ChildSpec) -> Output | None:
-        if spec["output"] and spec["runs_calls"]:
-            return SharedOutput(spec["output"], self.output_cap_bytes, self.scratch + ".stem")
-        return Output(spec["output"], self.output_cap_bytes) if spec["output"] else None
+        if not (stem := spec["output"]):
+            return None
+        if self.owner:
+            stem = self.owner.reachable(stem)
+        if spec["runs_calls"]:
+            return SharedOutput(stem, self.output_cap_bytes, self.scratch + ".stem")
+        return Output(stem, self.output_cap_bytes)
 
     def check_disk(self) -> None:
         """Raise an `OSError` if no file can be written."""
         if (now := time.monotonic()) >= self.disk_trusted_until:
-            os.makedirs(os.path.dirname(self.scratch), 0o700, exist_ok=True)
-            file = os.open(probe := self.scratch + ".probe", os.O_WRONLY | os.O_CREAT, 0o600)
+            os.makedirs(self.scratch_folder, 0o700, exist_ok=True)
+            folder = self.owner.output_folder if self.owner else self.scratch_folder
+            file = os.open(probe := f"{folder}/{os.path.basename(self.scratch)}.probe", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
                 os.write(file, bytes(4096))
             finally:
@@ -130,13 +170,15 @@ class Guard:
 
     def enter(self, directory: str | None) -> None:
         if not directory:
-            os.makedirs(self.scratch, 0o700, exist_ok=True)
+            os.makedirs(self.scratch, 0o700)
             os.chdir(self.scratch)
             return
         try:
             os.chdir(directory)
         except OSError as error:
             raise Unstartable(1, f"enter {directory[:999]}: {error.strerror}.") from None
+        if self.owner:
+            self.owner.check_directory()
 
     def leave(self, directory: str | None) -> None:
         os.chdir("/")

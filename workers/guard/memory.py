@@ -8,13 +8,22 @@ from .process_tree import descendants
 def tree_bytes(guard: int, limit_bytes: int) -> int:
     """The memory that a guard's descendants hold, less cached files.
 
-    Counting shared pages once is slow, so it is done only if the quick sum is above the limit.
+    Counting shared pages once is slow, so it is done only if the quick sum is above the limit. A process can keep
+    its user from doing so, and then its quick figure counts.
     """
     pids = descendants(guard)
-    resident = sum(sum(_sizes(f"/proc/{pid}/status", b"RssAnon:", b"RssShmem:")) for pid in pids)
+    resident = sum(map(_resident_bytes, pids))
     if resident <= limit_bytes:
         return resident
-    return sum(sum(_sizes(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:")) for pid in pids)
+    return sum(_proportional_bytes(pid) or _resident_bytes(pid) for pid in pids)
+
+
+def _resident_bytes(pid: int) -> int:
+    return sum(_sizes(f"/proc/{pid}/status", b"RssAnon:", b"RssShmem:"))
+
+
+def _proportional_bytes(pid: int) -> int:
+    return sum(_sizes(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:"))
 
 
 def resident_peak_and_files(pid: int) -> list[int]:

@@ -146,16 +146,16 @@ def send_spec(guard: socket.socket, spec: ChildSpec, fds: list[int]) -> None:
     _send(guard, _MARSHAL, marshal.dumps(spec), fds)  # type: ignore[arg-type]  # It takes a TypedDict as any dict.
 
 
-def send_json(peer: socket.socket, message: bytes) -> None:
-    _send(peer, _JSON, message, [])
+def send_json(peer: socket.socket, message: bytes, flags: int = 0) -> None:
+    _send(peer, _JSON, message, [], flags)
 
 
-def _send(peer: socket.socket, codec: bytes, body: bytes, fds: list[int]) -> None:
+def _send(peer: socket.socket, codec: bytes, body: bytes, fds: list[int], flags: int = 0) -> None:
     framed = codec + len(body).to_bytes(_SIZE_BYTES) + body
     if fds:
         framed = framed[socket.send_fds(peer, [framed], fds) :]
     if framed:
-        peer.sendall(framed)
+        peer.sendall(framed, flags)
 
 
 def receive_message(peer: socket.socket, parse_json: Callable[[bytes], Any] = json.loads) -> tuple[Any, list[int]]:

@@ -3,11 +3,15 @@
 Before a call, the child writes the path of those files where the guard can look it up when output comes. After the
 call, it waits until the guard has stored that output. A call that prints nothing thus costs two system calls, makes no
 file, and doesn't wake the guard. `call_process.prints` is the child's side.
+
+A call can do anything with the child's descriptors. That must neither block the guard nor have it write elsewhere.
 """
 
 import os
+import re
 import socket
 from binascii import crc32
+from contextlib import suppress
 
 from .output import Output
 
@@ -23,6 +27,7 @@ STORED = b"."  # The guard's answer.
 
 _CHECKSUM_BYTES = 4
 _LONGEST_RECORD_BYTES = 8192
+_ATTEMPT_PATH = re.compile(r"/{0}/{0}-{0}-{0}\Z".format("[0-9]{1,18}"))  # How each call's path ends.
 
 
 def stem_record(stem: str) -> bytes:
@@ -34,28 +39,38 @@ def stem_record(stem: str) -> bytes:
 class SharedOutput(Output):
     def __init__(self, stem: str, cap_bytes: int, scratch_file: str) -> None:
         """`stem` is for what the child prints before its first call."""
-        self._stem_file = os.open(scratch_file, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._stem_file = os.open(scratch_file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(scratch_file)
         os.write(self._stem_file, bytes(_LONGEST_RECORD_BYTES))  # So that the child needs no space on a full disk.
         super().__init__(stem, cap_bytes)
+        self._folder = os.path.dirname(os.path.dirname(stem))  # That of all workloads.
         self._socket, theirs = (end.detach() for end in socket.socketpair())
+        os.set_blocking(self._socket, False)
         self._said_copying = False
-        self._open_fds += self._stem_file, self._socket, theirs
-        self.child_fds |= dict(zip(PIPE_FDS, self._sources, strict=True)) | {GUARD_FD: theirs, STEM_FD: self._stem_file}
+        # Opened anew, as the child could switch a mere copy, and with it our own, to blocking.
+        pipes = [os.open(f"/dev/fd/{source}", os.O_RDONLY | os.O_NONBLOCK) for source in self._sources]
+        self._open_fds += self._stem_file, self._socket, theirs, *pipes
+        self.child_fds |= dict(zip(PIPE_FDS, pipes, strict=True)) | {GUARD_FD: theirs, STEM_FD: self._stem_file}
         self.watched_fds.append(self._socket)
 
     def on_readable(self, fd: int) -> None:
         if fd == self._socket:
-            os.read(fd, len(STORE_ALL))
+            with suppress(BlockingIOError):
+                if not os.read(fd, len(STORE_ALL)):
+                    self.watched_fds.remove(fd)
             self._drain()
-            os.write(fd, STORED)
+            self._tell_child(STORED)
             self._said_copying = False
             return
         if not self._said_copying:
-            os.write(self._socket, COPYING)
+            self._tell_child(COPYING)
             self._said_copying = True
         self._follow_child()
         self._copy(fd)
+
+    def _tell_child(self, word: bytes) -> None:
+        with suppress(OSError):  # It doesn't read its socket, or has shut it.
+            os.write(self._socket, word)
 
     def _drain(self) -> None:
         self._follow_child()
@@ -64,8 +79,9 @@ class SharedOutput(Output):
     def _follow_child(self) -> None:
         """Turn to the files of the call that the child has named last."""
         record = os.pread(self._stem_file, _LONGEST_RECORD_BYTES, 0)
-        stem = os.fsdecode(record[_CHECKSUM_BYTES:].partition(b"\0")[0])
-        if stem and stem != self._stem and record.startswith(stem_record(stem)):
+        named = os.fsdecode(record[_CHECKSUM_BYTES:].partition(b"\0")[0])
+        attempt = _ATTEMPT_PATH.search(named) if record.startswith(stem_record(named)) else None
+        if attempt and (stem := self._folder + attempt[0]) != self._stem:
             for writer in self._writers.values():
                 writer.close()
             self._stem = stem

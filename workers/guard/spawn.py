@@ -46,6 +46,8 @@ class Spawner:
         except OSError as error:
             if error.errno in _EXHAUSTED:
                 raise
+            if error.errno == errno.EACCES and "/" not in argv[0] and not find_file(argv[0]):
+                error = OSError(errno.ENOENT, os.strerror(errno.ENOENT))  # It was only a folder on PATH that is closed.
             code = 127 if isinstance(error, FileNotFoundError | NotADirectoryError) else 126
             raise Unstartable(code, f"run {argv[0][:999]!r}: {why_it_cannot_run(argv[0], error)}") from None
         except ValueError as error:

@@ -5,7 +5,9 @@ offset in the stream. Each time the tail is full, it replaces `PATH-older`, and 
 is always there to be followed, and a reader can tell from the offsets how much was dropped.
 """
 
+import errno
 import os
+import stat
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, Self
 
@@ -14,6 +16,14 @@ DISK_RESERVE_BYTES = 1 << 30  # Or a tenth of the disk, if that is less. With le
 _LAST_PART = 1 / 8  # and with less than this share of the reserve, nothing is written.
 _SMALL_FILE_BYTES = 64 << 10
 _OFFSET_BYTES = 8
+_READ_NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # The last, in case it is a named pipe.
+OVER_SHARE = "over-share"  # While a user's folder has a file of this name, each of their files is kept small too.
+
+
+def disk_room(folder: str) -> tuple[int, int]:
+    """The bytes that are free on a folder's disk, and how many of them output is to leave free."""
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize, min(DISK_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 10)
 
 
 class StreamWriter:
@@ -25,7 +35,7 @@ class StreamWriter:
         self._offset = 0  # How much the task has written, kept or not.
         self._file: int | None = None
         self._file_offset = 0  # Where the open file begins. It is 0 only for the first.
-        self._free_share = 1.0  # Of the reserve, when the disk was last looked at.
+        self._is_short_of_room = False  # When the disk was last looked at.
         self._look_again_at = 0  # An offset.
         if os.access(path, os.F_OK):  # A failover that lost writes can issue a workload's id twice.
             for suffix in "", TAIL, OLDER:
@@ -53,17 +63,16 @@ class StreamWriter:
 
     def _room(self) -> int:
         most = self._cap_bytes // (4 if self._file_offset else 2)
-        return (most if self._free_share >= 1 else min(most, _SMALL_FILE_BYTES)) - (self._offset - self._file_offset)
+        return (min(most, _SMALL_FILE_BYTES) if self._is_short_of_room else most) - (self._offset - self._file_offset)
 
     def _look_at_disk(self) -> None:
         if self._offset < self._look_again_at:
             return
         if not os.access(folder := os.path.dirname(self._path), os.F_OK):
             os.makedirs(folder, 0o700, exist_ok=True)
-        disk = os.statvfs(folder)
-        reserve_bytes = min(DISK_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 10)
-        self._free_share = disk.f_bavail * disk.f_frsize / reserve_bytes if reserve_bytes else 1.0
-        if self._free_share < _LAST_PART:
+        free_bytes, reserve_bytes = disk_room(folder)
+        self._is_short_of_room = free_bytes < reserve_bytes or os.access(f"{folder}/../{OVER_SHARE}", os.F_OK)
+        if free_bytes < reserve_bytes * _LAST_PART:
             raise OSError(0, "The node's disk is almost full")
         self._look_again_at = self._offset + _SMALL_FILE_BYTES
 
@@ -87,7 +96,10 @@ class _Part(NamedTuple):
 
 
 class StreamReader:
-    """A stream as it is at the moment of entering. Its task may go on writing meanwhile."""
+    """A stream as it is at the moment of entering. Its task may go on writing meanwhile.
+
+    Root reads users' files with it, so it takes neither a link nor anyone else's file for one of the stream's.
+    """
 
     def __init__(self, path: str) -> None:
         self.size = 0  # With what was dropped.
@@ -95,12 +107,16 @@ class StreamReader:
         self._parts: list[_Part] = []
 
     def __enter__(self) -> Self:
-        with ExitStack() as files:
+        path, name = os.path.split(self._path)
+        with ExitStack() as files, suppress(FileNotFoundError):
+            files.callback(os.close, folder := os.open(path, _READ_NO_LINK | os.O_DIRECTORY))
             for suffix in TAIL, OLDER, "":  # Newest first: a file is complete once a newer one exists.
                 with suppress(FileNotFoundError):
-                    files.callback(os.close, file := os.open(self._path + suffix, os.O_RDONLY))
-                    header_bytes = _OFFSET_BYTES if suffix else 0
-                    if (size := os.fstat(file).st_size - header_bytes) > 0:
+                    files.callback(os.close, file := os.open(name + suffix, _READ_NO_LINK, dir_fd=folder))
+                    found, header_bytes = os.fstat(file), _OFFSET_BYTES if suffix else 0
+                    if not stat.S_ISREG(found.st_mode) or found.st_uid != os.fstat(folder).st_uid:
+                        raise OSError(errno.EPERM, "The job didn't write this file", name + suffix)
+                    if (size := found.st_size - header_bytes) > 0:
                         begins_at = int.from_bytes(os.pread(file, header_bytes, 0))
                         self._parts.append(_Part(begins_at, begins_at + size, file, header_bytes))
             self._files = files.pop_all()

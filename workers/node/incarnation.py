@@ -26,10 +26,10 @@ from ..access.presence import Presence
 from ..guard.messages import CommandTerms
 from .gpus import Gpus
 from .network import address_toward, free_port
-from .output.files import OutputFiles
-from .processes.environment import only_holds_node, slot_environment
+from .processes.environment import only_holds_node, owners_environment, slot_environment
 from .processes.exits import Exit
 from .processes.guard_pool import FoundCommand, GuardPool
+from .processes.unix_accounts import UnixAccount
 from .runners.protocol import Process, Runner
 from .runners.registry import make_runner
 from .uplink import Uplink
@@ -57,6 +57,10 @@ class NodeSlot:
             launch.order, incarnation.name, incarnation.gpus.ids(launch.order["devices"])
         )
         self._defaults |= incarnation.way_to_cluster(launch.order.get("owner"))
+
+    def belongs_to(self, account: UnixAccount) -> None:
+        defaults, fixed = owners_environment(account)
+        self._defaults, self._fixed = self._defaults | defaults, self._fixed | fixed
 
     def started(self, task: Task) -> None:
         self.started_at = self._incarnation.loop.time()
@@ -90,7 +94,7 @@ class NodeSlot:
         }
 
     def output(self, task: Task) -> str:
-        return self._incarnation.files.stem(attempt_of_task(self._launch, task))
+        return self._incarnation.files.stem(attempt_of_task(self._launch, task), self.order.get("owner"))
 
 
 def attempt_of_task(launch: do.Launch, task: Task) -> Attempt:
@@ -111,12 +115,11 @@ class Incarnation:
         machine: Machine,
         guards: GuardPool,
         gpus: Gpus,
-        files: OutputFiles,
         presence: Presence,
         way_to_cluster: Callable[[str | None], dict[str, str]],
     ) -> None:
         self.way_to_cluster = way_to_cluster  # The variables by which an owner's jobs reach the cluster.
-        self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, files
+        self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, guards.files
         self.loop = asyncio.get_running_loop()
         self.spawn, self._guards = guards.spawn, guards
         self.is_open = False
@@ -128,6 +131,7 @@ class Incarnation:
         self._uplink = Uplink(link, self)
         self._loop_progress = Progress()
         self._runners: dict[Kind, Runner] = {}
+        self._awaiting_account: set[NodeSlot] = set()  # Their runners don't have them yet.
         self._alarms: dict[tuple[str, do.Launch | None], asyncio.TimerHandle] = {}
         self._ports: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
         self._writes: list[Command] = []
@@ -294,7 +298,7 @@ class Incarnation:
             case do.RunTasks(launch, tasks):
                 self._run(launch, tasks)
             case do.Recall(launch) if launch.tasks:
-                self._runners[launch.order["kind"]].recall(self.slots[launch])
+                self._recall(self.slots[launch])
             case do.StopProcess(launch, grace_s, warn) if launch.tasks and (process := self.slots[launch].process):
                 process.stop(grace_s, warn=warn)
             case do.SignalProcess(launch, task, name, all_processes) if launch.running is task:
@@ -333,12 +337,38 @@ class Incarnation:
 
     def _run(self, launch: do.Launch, tasks: list[Task]) -> None:
         slot = self.slots[launch] = NodeSlot(self, launch, tasks)
+        if "owner" in slot.order:
+            self._awaiting_account.add(slot)
+            self._guards.accounts.find(slot.order["owner"], partial(self._run_as, slot))
+        else:
+            self._hand_to_runner(slot)
+
+    def _run_as(self, slot: NodeSlot, account: UnixAccount | str) -> None:
+        """Run the slot's tasks as their owner, or fail them with the reason why the node can't."""
+        if slot not in self._awaiting_account or self.ended.done():
+            return
+        self._awaiting_account.remove(slot)
+        if isinstance(account, UnixAccount):
+            slot.belongs_to(account)
+            self._hand_to_runner(slot)
+        else:
+            for task in slot.tasks:
+                slot.finished(task, 126, 0, "unstartable", account)
+
+    def _recall(self, slot: NodeSlot) -> None:
+        if slot in self._awaiting_account:
+            self._awaiting_account.remove(slot)
+            slot.returned(slot.tasks)
+        else:
+            self._runners[slot.order["kind"]].recall(slot)
+
+    def _hand_to_runner(self, slot: NodeSlot) -> None:
         try:
-            if (kind := launch.order["kind"]) not in self._runners:
+            if (kind := slot.order["kind"]) not in self._runners:
                 self._runners[kind] = make_runner(kind, self)
             self._runners[kind].run(slot)
         except Exception as error:
-            for task in tasks:
+            for task in slot.tasks:
                 slot.finished(task, None, 0, "lost", f"Node {self.name} failed to run it: {error!r:.500}")
             raise
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from secrets import token_hex
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier, first_contact
 from ...events.values.amounts import GPU, MILLI, all_in_units, format_amounts
 from ...services.node.machine import Machine
+from ..access.accounts import is_admin
 from ..access.output import Attempt
 from ..access.presence import Presence
 from ..access.rpc import RpcClient, RpcRequest, RpcResponse, RpcServer
@@ -30,13 +32,14 @@ from .job_access import JobAccess
 from .measuring import MEASURE_EVERY_S, measure_tasks, publish_measurements
 from .network import own_address
 from .output.files import OutputFiles, history_id
+from .output.retention import Retention
 from .output.server import answer_about_output
 from .processes.guard_folder import GuardFolders, name_is_taken
 from .processes.guard_pool import FoundCommand, GuardPool
 from .settings import NodeSettings
 
 LOOK_AT_GPUS_EVERY_S = 5.0
-SWEEP_OUTPUT_EVERY_S = 300.0
+LOOK_AT_DISK_EVERY_S = 1.0
 
 logger = logging.getLogger("cohortq.node")
 
@@ -93,7 +96,8 @@ class Worker:
         history = self._guard_folders.last_history() or _NO_HISTORY
         while not self._leaving:
             folder, scratch = self._guard_folders.of_history(history), self._folder / "scratch"
-            with closing(GuardPool(loop, self._name, folder, scratch, self._settings.output_cap_bytes)) as guards:
+            files, cap_bytes = OutputFiles(self._folder, history, self._name), self._settings.output_cap_bytes
+            with closing(GuardPool(loop, self._name, folder, scratch, files, cap_bytes)) as guards:
                 found, ours = [] if history == _NO_HISTORY else guards.adopt(), history
                 while history == ours and not self._leaving:
                     history, found = await self._serve_incarnation(history, guards, found), []
@@ -102,9 +106,8 @@ class Worker:
         """Adopt, connect, join and serve, in that order. Returns the history that the cluster turned out to have."""
         cpus = self._capacity["cpu"] // MILLI
         machine = Machine({"tasks": max(256, 2 * cpus), "zero_resource_tasks": min(max(32, 4 * cpus), 128)})
-        files = OutputFiles(self._folder, history, self._name)
         incarnation = Incarnation(
-            self._name, self._link, machine, guards, self._gpus, files, self._presence, self._job_access.variables
+            self._name, self._link, machine, guards, self._gpus, self._presence, self._job_access.variables
         )
         with closing(incarnation):
             self._incarnation = incarnation
@@ -196,12 +199,18 @@ class Worker:
         if "rival_of" in question:
             is_exiting = self._leaving and self._incarnation and self._incarnation.ended.done()
             return None if question["rival_of"] == self._token or is_exiting else RpcResponse({})
-        return answer_about_output(question, self._incarnation.files, self._running) if self._incarnation else None
+        if not self._incarnation:
+            return None
+        return answer_about_output(question, self._incarnation.files, self._running, partial(is_admin, self._link))
 
-    def _running(self) -> set[Attempt]:
-        """The attempts that run here or wait to. Other threads call this, so it reads copies."""
+    def _running(self) -> dict[Attempt, str | None]:
+        """The attempts that run here or wait to, with their owners. Other threads call this, so it reads copies."""
         launches = self._incarnation.machine.launches() if self._incarnation else ()
-        return {attempt_of_task(launch, task) for launch in launches for task in list(launch.tasks.values())}
+        return {
+            attempt_of_task(launch, task): launch.order.get("owner")
+            for launch in launches
+            for task in list(launch.tasks.values())
+        }
 
     def _start_monitors(self, incarnation: Incarnation) -> None:
         def repeat(monitor: Callable[[Incarnation], None], every_s: float) -> None:
@@ -210,8 +219,14 @@ class Worker:
                     monitor(incarnation)
                 time.sleep(every_s)
 
+        retention = Retention(incarnation.files, self._settings.keep_output_s, self._settings.keep_output_bytes)
+
+        def sweep_output(incarnation: Incarnation) -> None:
+            if retention.is_due():
+                retention.sweep({incarnation.files.stem(*each) for each in self._running().items()})
+
         monitors: list[tuple[Callable[[Incarnation], None], float]] = [
-            (self._sweep_output, SWEEP_OUTPUT_EVERY_S),
+            (sweep_output, LOOK_AT_DISK_EVERY_S),
             (measure_tasks, MEASURE_EVERY_S),
             (publish_measurements, PUBLISH_USE_EVERY_S),
         ]
@@ -224,7 +239,3 @@ class Worker:
         filled, failed, fault = self._gpus.readings()
         incarnation.tell_from_thread(Machine.gpus_measured, filled, ours)
         incarnation.tell_from_thread(Machine.gpus_checked, failed, fault)
-
-    def _sweep_output(self, incarnation: Incarnation) -> None:
-        running = set(map(incarnation.files.stem, self._running()))
-        incarnation.files.sweep(self._settings.keep_output_s, self._settings.keep_output_bytes, running)

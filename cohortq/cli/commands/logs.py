@@ -39,7 +39,7 @@ def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: i
     _check_choice(record, index, None if follow and record["state"] not in FINISHED else attempt, rank)
     if record["state"] == "pending" and not record["ran_on"]:
         notice(f"Job {job} hasn't started yet.")
-    with OutputReader(link, NODE_PATIENCE_S) as reader:
+    with OutputReader(link, NODE_PATIENCE_S, owner=record["submission"].get("owner")) as reader:
         printer = _Printer(reader, index, attempt, rank, {} if as_json else None)
         printer.print_news(record)
         while follow and record["state"] not in FINISHED:

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 import click
 
+from ...events.errors import Refused
 from ...events.transport.connection import Link
 from ...projections.views.records import WorkloadRecord, runs_of
 from ...projections.views.text import unhandled_warning
@@ -124,7 +125,7 @@ class _Relay:
                     notice(f"{label(record)} starts attempt {attempts}, on {run['node']}.{why}")
                 if (attempt := attempt_of(record, run)) not in self._threads:
                     self._threads[attempt] = threading.Thread(
-                        target=self._copy, args=(run["node"], attempt), daemon=True
+                        target=self._copy, args=(run["node"], attempt, record["submission"].get("owner")), daemon=True
                     )
                     self._threads[attempt].start()
             if record["state"] == "pending" and "waits" in record:
@@ -147,12 +148,14 @@ class _Relay:
         for thread in self._threads.values():
             thread.join()
 
-    def _copy(self, node: str, attempt: Attempt) -> None:
+    def _copy(self, node: str, attempt: Attempt, owner: str | None) -> None:
         stdout, stderr = (partial(_write, stream.fileno()) for stream in (self._stdout, sys.stderr))
-        with OutputReader(self._link) as reader:
+        with OutputReader(self._link, owner=owner) as reader:
             while True:
                 try:
                     return reader.copy(node, attempt, stdout, stderr, follow=True)
+                except Refused as error:
+                    return notice(f"cohortq: {error}")
                 except NodeAway:
                     if attempt.number != self._latest:
                         return notice(f"cohortq: {node} doesn't answer, so some of the output may be missing.")

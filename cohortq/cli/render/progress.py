@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from ...events.errors import Refused
 from ...events.transport.connection import Link
 from ...events.values.durations import format_duration
 from ...projections.views.records import FINISHED, WorkloadRecord
@@ -112,7 +113,8 @@ def _stderr_tail(link: Link, record: WorkloadRecord) -> list[str]:
     def keep(chunk: bytes) -> None:
         tail[:] = (tail + chunk)[-_TAIL_BYTES:]
 
-    with suppress(NodeAway), OutputReader(link, patience_s=0) as reader:
+    owner = record["submission"].get("owner")
+    with suppress(NodeAway, Refused), OutputReader(link, patience_s=0, owner=owner) as reader:
         for node, attempt in _failed_attempts(record):
             reader.copy(node, attempt, lambda _: None, keep)
             if tail:

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from cohortq.events.transport.connection import connect
+from cohortq.workers.node.output.files import OutputFiles
 from cohortq.workers.node.processes.guard_folder import GuardFolders
 from cohortq.workers.node.processes.guard_pool import GuardPool
 from tests.harness import eventually
@@ -18,7 +19,8 @@ class Bench:
         self.guards = self.new_pool()
 
     def new_pool(self, history="h"):
-        return GuardPool(self.loop, "n1", self.folders.of_history(history), self.folder / "scratch", 1 << 20)
+        files = OutputFiles(self.folder, history, "n1")
+        return GuardPool(self.loop, "n1", self.folders.of_history(history), self.folder / "scratch", files, 1 << 20)
 
     def start(self, *argv, directory="", environment=None, **options):
         self.exit = self.loop.create_future()

@@ -11,6 +11,7 @@ from cohortq.workers.access.file_transfer import FileServer, fetch
 from cohortq.workers.access.output import Attempt, NodeAway, OutputReader
 from cohortq.workers.access.rpc import CHUNK_BYTES, RpcServer
 from cohortq.workers.node.output.files import OutputFiles
+from cohortq.workers.node.output.retention import Retention
 from cohortq.workers.node.output.server import answer_about_output
 
 
@@ -27,8 +28,12 @@ def write(files, attempt, data, stream=".out", age_s=0):
     os.utime(path, (time.time() - age_s,) * 2)
 
 
+def is_admin(asker):
+    return asker in (None, "carol")
+
+
 def serving(link, files, running=()):
-    return RpcServer(link, "node n1", lambda question: answer_about_output(question, files, lambda: running))
+    return RpcServer(link, "node n1", lambda question: answer_about_output(question, files, lambda: running, is_admin))
 
 
 def test_binary_output_arrives_whole_through_a_restart_of_redis_and_is_never_stored_there(server, files):
@@ -96,11 +101,11 @@ def test_output_goes_by_age_and_then_oldest_first_by_size_but_not_while_it_is_wr
     for task, age_s in enumerate([5000, 4000, 300, 200, 100]):
         write(files, Attempt("7", task), bytes(100_000), age_s=age_s)
     running = {files.stem(Attempt("7", 0))}
-    files.sweep(1000, 10**9, running)
+    Retention(files, 1000, 10**9).sweep(running)
     assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 2, 3, 4]
-    files.sweep(1000, 150_000, running)
+    Retention(files, 1000, 150_000).sweep(running)
     assert sorted(attempt.task for attempt in files.sizes("7", 0, 9)) == [0, 4]
-    files.sweep(0, 0, ())
+    Retention(files, 0, 0).sweep(())
     assert list(files.root.iterdir()) == []
 
 
@@ -109,8 +114,8 @@ def test_the_output_of_a_retired_name_is_swept_by_a_node_that_shares_its_folder(
     for node in files, retired, quiet:
         write(node, Attempt("7"), b"x", age_s=10**6)
         os.utime(node.root, (0, 0))
-    quiet.sweep(10**10, 10**9, ())
-    files.sweep(1000, 10**9, {files.stem(Attempt("7"))})
+    Retention(quiet, 10**10, 10**9).sweep(())
+    Retention(files, 1000, 10**9).sweep({files.stem(Attempt("7"))})
     assert not retired.root.exists()
     assert quiet.sizes("7", 0, 1) == files.sizes("7", 0, 1) == {Attempt("7"): 1}
 

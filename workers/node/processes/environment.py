@@ -1,6 +1,7 @@
 """The environment that a job gets."""
 
 import os
+import sys
 import time
 
 from ....events.orders import StartOrder
@@ -8,6 +9,7 @@ from ....events.values.amounts import MILLI
 from ....events.values.arrays import task_number
 from ....events.values.hostlists import format_hostlist
 from ....services.node.instructions import Task
+from .unix_accounts import UnixAccount
 
 _FROM_NODE = ("PATH", "HOME", "USER", "LOGNAME", "LANG")  # Nothing else of the worker's: its COHORTQ_URL is a secret.
 
@@ -38,6 +40,12 @@ def slot_environment(order: StartOrder, node: str, gpu_ids: list[str]) -> tuple[
             "PET_MASTER_PORT": str(gang["port"]),
         }
     return defaults, fixed
+
+
+def owners_environment(account: UnixAccount) -> tuple[dict[str, str], dict[str, str]]:
+    """What replaces the worker's own variables in those two, for work that runs as its owner."""
+    path = f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"  # The last has `cohortq`.
+    return {"PATH": path}, {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
 
 
 def task_environment(task: Task) -> dict[str, str]:

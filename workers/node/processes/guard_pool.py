@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from secrets import token_hex
 from typing import NamedTuple
 
 import orjson
@@ -19,12 +18,17 @@ from ....services.node.instructions import CommandRecord
 from ...access.submitter import LIMITS_VARIABLE, parse_limits
 from ...guard.journal import JOURNAL_SUFFIX, read_journal
 from ...guard.messages import GUARD_PROTOCOL, ChildSpec, CommandTerms, ExitMessage, receive_message, send_spec
+from ...guard.owner import OwnerSpec
 from ...guard.process_tree import LEFTOVER_GRACE_S
+from ..output.files import OutputFiles
 from .exits import Exit
 from .guard_folder import GuardFolder
 from .guards import GuardedProcess, GuardHandle
+from .unix_accounts import UnixAccount, UnixAccounts
 
 GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these exits.
+MOST_IDLE_GUARDS = 256  # With this many of other users, the start of a new guard ends the longest idle.
+OWNERS_SCRATCH = Path("/tmp")  # Users can't enter a root worker's own folder.
 JOURNAL_COMMANDS = 1000  # A guard with this many in its journal runs no more until that can be emptied.
 
 logger = logging.getLogger("cohortq.node")
@@ -39,15 +43,21 @@ class FoundCommand(NamedTuple):
 
 
 class GuardPool:
-    """A guard whose child has ended waits to run the next one."""
+    """A guard whose child has ended waits to run the next one of the same user."""
 
     def __init__(
-        self, loop: AbstractEventLoop, node: str, folder: GuardFolder, scratch: Path, output_cap_bytes: int
+        self,
+        loop: AbstractEventLoop,
+        node: str,
+        folder: GuardFolder,
+        scratch: Path,
+        files: OutputFiles,
+        output_cap_bytes: int,
     ) -> None:
-        self.folder = folder
+        self.folder, self.files, self.accounts = folder, files, UnixAccounts(loop, node)
         self._loop, self._node, self._scratch, self._output_cap_bytes = loop, node, scratch, output_cap_bytes
         self._all: set[GuardHandle] = set()
-        self._idle: list[GuardHandle] = []
+        self._idle: list[GuardHandle] = []  # The longest idle first.
         self._retirement: TimerHandle | None = None
 
     def adopt(self) -> list[FoundCommand]:
@@ -136,8 +146,9 @@ class GuardPool:
         except Refused as error:
             self._loop.call_soon(on_exit, Exit(126, 0, "unstartable", str(error)))
             return child
+        account = None if owner is None else self.accounts.last_found[owner]
         try:
-            chosen = child.guard = self._take_guard(command[0] if command else None)
+            chosen = child.guard = self._take_guard(account, command[0] if command else None)
         except (OSError, Refused) as error:
             self._loop.call_soon(on_exit, Exit(None, 0, "node_fault", f"Node {self._node} can't start a job: {error}."))
             return child
@@ -176,19 +187,34 @@ class GuardPool:
             for process in filter(None, ending):
                 process.wait(LEFTOVER_GRACE_S)
 
-    def _take_guard(self, record: CommandRecord | None) -> GuardHandle:
-        """An idle guard, or else a new one, with the record of the command that it is to run in its journal."""
-        if self._idle:
-            guard = self._idle.pop()
+    def _take_guard(self, account: UnixAccount | None, record: CommandRecord | None) -> GuardHandle:
+        """An idle guard of this user, or else a new one, with the record of the command to run in its journal."""
+        for place in reversed(range(len(self._idle))):
+            if self._idle[place].account == account:  # So once a user's groups change, they get new guards.
+                guard = self._idle.pop(place)
+                break
         else:
-            guard = GuardHandle.start(self.folder, self._node, self._scratch / token_hex(8), self._output_cap_bytes)
-            self._watch(guard)
+            guard = self._start_guard(account)
         try:
             if record:
                 guard.record(record)
         except OSError:
             guard.retire()  # Its folder may be gone, and a new guard's start makes that again.
             raise
+        return guard
+
+    def _start_guard(self, account: UnixAccount | None) -> GuardHandle:
+        if len(self._idle) >= MOST_IDLE_GUARDS:
+            self._idle.pop(0).retire()
+        owner: OwnerSpec | None = None
+        if account and not os.geteuid():  # Any other worker is that user already.
+            name, uid, gid, groups = account[:4]
+            output_folder = self.files.make_folder_of(name, uid, gid)
+            owner = {"name": name, "uid": uid, "gid": gid, "groups": list(groups), "output_folder": output_folder}
+        scratch = OWNERS_SCRATCH if owner else self._scratch
+        guard = GuardHandle.start(self.folder, self._node, scratch, self._output_cap_bytes, owner)
+        guard.account = account
+        self._watch(guard)
         return guard
 
     def _watch(self, guard: GuardHandle) -> None:
@@ -203,7 +229,9 @@ class GuardPool:
             return
         child, guard.child = guard.child, None
         if exit and guard.process:
-            if guard.recorded < JOURNAL_COMMANDS:
+            if exit["ending"] == "node_fault" and guard.account:
+                guard.retire()  # Its user's output folder may be gone, and a new guard's start makes that again.
+            elif guard.recorded < JOURNAL_COMMANDS:
                 self._keep_idle(guard)
         else:
             if child and child.on_reported:  # A guard can end just as it is adopted, with its exit written but unsent.

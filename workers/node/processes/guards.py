@@ -1,5 +1,6 @@
 """The node worker's handles on one guard, and on one child of it."""
 
+import json
 import os
 import socket
 import subprocess
@@ -17,21 +18,26 @@ from ....services.node.instructions import CommandRecord
 from ... import guard as guard_package
 from ...guard.journal import append_line, open_journal
 from ...guard.messages import AdoptMessage, LimitMessage, MeasureMessage, SignalMessage, StopMessage, send_json
+from ...guard.owner import OwnerSpec
 from ...guard.process_tree import descendants
 from .exits import Exit
 from .guard_folder import GuardFolder
+from .unix_accounts import UnixAccount
 from .use import ProcessUse
 
 # Loads the guard's package by itself, with none of the rest of cohortq.
-_BOOT = """import sys
-_, folder, node, stem, listener, scratch, output_cap_bytes = sys.argv
+_BOOT = """import json, sys
+_, folder, node, stem, listener, scratch, output_cap_bytes, owner = sys.argv
 sys.path.append(folder)
 from guard.main import Guard
-Guard(node, stem, int(listener), scratch, int(output_cap_bytes)).serve()"""
+Guard(node, stem, int(listener), scratch, int(output_cap_bytes), json.loads(owner)).serve()"""
 
 
 class GuardHandle:
-    """A guard that this worker has started or adopted. One that was adopted exits with its command."""
+    """A guard that this worker has started or adopted. One that was adopted exits with its command.
+
+    For a guard that has a warden, `pid` and `process` are the warden's.
+    """
 
     def __init__(self, stem: str, connection: socket.socket | None, pid: int) -> None:
         self.stem, self.pid = stem, pid
@@ -39,20 +45,23 @@ class GuardHandle:
         self.process: subprocess.Popen[bytes] | None = None  # None if it was adopted.
         self.child: GuardedProcess | None = None
         self.environment: dict[str, str] | None = None  # The last that it was sent, which it keeps for more children.
+        self.account: UnixAccount | None = None  # The one user whom it serves, on a shared cluster.
         self.idle_since = 0.0
         self.recorded = 0  # How many commands its journal has,
         self.unreported = 0  # and how many of those Redis doesn't know to have ended.
         self._journal: int | None = None
 
     @classmethod
-    def start(cls, folder: GuardFolder, node: str, scratch: Path, output_cap_bytes: int) -> Self:
+    def start(
+        cls, folder: GuardFolder, node: str, scratch: Path, output_cap_bytes: int, owner: OwnerSpec | None
+    ) -> Self:
         """Its named socket is made here, so that a later worker can connect even before the guard has loaded."""
         stem = folder.new_stem()
         try:
             with folder.listen(stem) as listener:
                 ours, theirs = socket.socketpair()
                 package_folder = os.path.dirname(guard_package.__path__[0])
-                arguments = package_folder, node, stem, listener.fileno(), scratch, output_cap_bytes
+                arguments = package_folder, node, stem, listener.fileno(), scratch, output_cap_bytes, json.dumps(owner)
                 with theirs:
                     process = subprocess.Popen(
                         [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *map(str, arguments)],
@@ -72,9 +81,14 @@ class GuardHandle:
         return started
 
     def say(self, message: StopMessage | SignalMessage | LimitMessage | AdoptMessage | MeasureMessage) -> None:
-        if self.connection:
-            with suppress(ConnectionError):  # Its death shows when its socket is read.
-                send_json(self.connection, orjson.dumps(message))
+        """Send a message. If the guard has left so many unread that this would block the node, its job is killed."""
+        try:
+            if self.connection:
+                send_json(self.connection, orjson.dumps(message), socket.MSG_DONTWAIT)
+        except ConnectionError:
+            pass  # Its death shows when its socket is read.
+        except BlockingIOError:
+            self.kill_leftovers()
 
     def record(self, command: CommandRecord) -> None:
         """Write in the journal that a command is about to begin."""
@@ -103,13 +117,16 @@ class GuardHandle:
         self.connection = self._journal = None
 
     def kill_leftovers(self) -> None:
-        """Kill what a guard that has just died has left: the processes of its session, and their descendants."""
-        leftovers = []
+        """Kill what a guard that has just died has left: the processes of its session, and their descendants.
+
+        A warden is spared, as it does the same, and also finds those that have left the session.
+        """
+        leftovers = set()
         for pid in psutil.pids():
             with suppress(OSError):
                 if os.getsid(pid) == self.pid:
-                    leftovers += [pid, *descendants(pid)]
-        for pid in leftovers:
+                    leftovers |= {pid, *descendants(pid)}
+        for pid in leftovers - {self.pid}:
             with suppress(psutil.Error):
                 psutil.Process(pid).kill()
 

@@ -66,6 +66,7 @@ class CommandRunner:
             environments[task.workload],
             task.program.get("chdir"),
             exited,
+            owner=slot.order.get("owner"),
             variables=variables,
             output=slot.output(task),
             memory_bytes=slot.order["amounts"].get("memory"),
