@@ -11,13 +11,15 @@ from ..events.errors import suggestion
 from ..events.log import Event
 from ..events.transport.connection import Command
 from ..workers.access.calls import pickles
-from ..workers.access.calls.wire import Call, Fate, pack
+from ..workers.access.calls.from_users import encode
+from ..workers.access.calls.wire import Call, Fate
 from .callbacks import ClientFuture
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
 from .session import Session
 from .submissions import Submission, describe_end
 
+_SMALL_CALL_BYTES = 1024  # A smaller call takes less of Redis's memory than its future takes of the client's.
 _numbers = count(1)  # For calls to any actor. The number 0 stands for a constructor.
 
 
@@ -38,12 +40,15 @@ class ActorState(Submission):
         future: Future[Any] = ClientFuture(self.session.callbacks)
         future.set_running_or_notify_cancel()  # An actor's calls can't be taken back.
         number, outbox = next(_numbers), self.session.outbox
-        call = pack((self.session.id, number, (pickled_name, arguments)))
+        call = encode((self.session.id, number, (pickled_name, arguments)))
         with outbox.lock:
             outbox.make_room(len(call))
             self.session.require_open()
             self.futures[number] = future
             if not self.has_ended:
+                if len(call) > _SMALL_CALL_BYTES:
+                    outbox.note_stored(future, len(call))
+                    Future.add_done_callback(future, outbox.note_freed)
                 outbox.call_actor(
                     self.key, call, ActorCall(lambda: number in self.futures, partial(self._fail, number))
                 )
@@ -103,12 +108,13 @@ class Actor:
         return method
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._state.session.address, self._state.await_id(), self._state.key)
+        session = self._state.session
+        return _unpickled, (session.address, self._state.await_id(), self._state.key, session.link.keys.owner)
 
     def __repr__(self) -> str:
         return f"<cohortq.Actor {self._state.fields.get('name') or self._state.id or '(being submitted)'}>"
 
 
-def _unpickled(address: tuple[str, str], workload_id: str, payload: str) -> Actor:
+def _unpickled(address: tuple[str, str], workload_id: str, payload: str, owner: str | None = None) -> Actor:
     """Stored pickles refer to this function by its name."""
-    return Actor(Session.reaching(address).attach(ActorState, workload_id, payload))
+    return Actor(Session.reaching(address).for_actors_of(owner).attach(ActorState, workload_id, payload))

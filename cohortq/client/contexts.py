@@ -6,7 +6,8 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from ..events.errors import Refused
-from ..workers.access.calls.wire import PYTHON_VERSION, Context, pack
+from ..workers.access.calls.from_users import encode_context
+from ..workers.access.calls.wire import PYTHON_VERSION, Context
 from ..workers.access.submitter import current_umask, portable_environment
 
 
@@ -46,7 +47,7 @@ class Contexts:
         )
         name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
         self.names.add(name)
-        self._latest = latest = seen, PackedContext(name, pack(tuple(context)))
+        self._latest = latest = seen, PackedContext(name, encode_context(context))
         return latest[1]
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 import orjson
 
 from ..events.errors import Refused
+from ..events.log import WorkloadSubmitted
 from ..events.workload_specs import Kind, Spread
 from ..projections.views.records import FINISHED
 from ..workers.access.calls import pickles
@@ -126,19 +127,21 @@ class Client(futures.Executor):
 
     def get_actor(self, name: str) -> Actor:
         """A handle to the actor with this name or id, whichever client made it."""
-        return Actor(self._session.attach(ActorState, *self._find("actor", name)))
+        submitted = self._find("actor", name)
+        session = self._session.for_actors_of(submitted.get("owner"))
+        return Actor(session.attach(ActorState, submitted["workload"], submitted["program"]["payload"]))
 
     def get_group(self, name: str) -> Group:
         """A handle to the group with this name or id, whichever client made it."""
-        return Group(self._session.attach(GroupState, *self._find("group", name)))
+        return Group(self._session.attach(GroupState, self._find("group", name)["workload"]))
 
-    def _find(self, kind: Kind, name: str) -> tuple[str, str | None]:
+    def _find(self, kind: Kind, name: str) -> WorkloadSubmitted:
         record = Views(self._open_session().link).workload(name)
         if record["kind"] != kind:
             raise Refused(f"{name!r} is no {kind}: its kind is {record['kind']}.")
         if record["state"] in FINISHED:
             raise Refused(f"The {kind} {name!r} has ended.")
-        return record["id"], record["submission"].get("program", {}).get("payload")
+        return record["submission"]
 
     def kill(self, work: Actor | CallFuture[Any]) -> None:
         """End a call even if it is running, or an actor, with no restart.

@@ -82,7 +82,7 @@ class Mailbox:
 
     def _take_results(self, results: list[CallResult]) -> None:
         for payload, number, fate, body in results:
-            key = referred_key(body)
+            key = referred_key(self._link.keys, body)
             if not (submission := self.by_key.get(payload)):
                 self.unneeded += [key] if key else []
             elif key or self._lane.holds(submission):
@@ -92,7 +92,7 @@ class Mailbox:
 
     def _download_result(self, submission: Submission, number: int, fate: Fate, body: bytes) -> None:
         """Pass on a result that is large, or that had to wait for one."""
-        if not (key := referred_key(body)):
+        if not (key := referred_key(self._link.keys, body)):
             submission.on_result(number, fate, body)
             return
         try:

@@ -22,10 +22,11 @@ from ..events.transport.connection import Command, Link, checked, size_bytes
 from ..events.transport.retry import Retrier, explained, is_full, passes
 from ..events.transport.slices import SLICE_BYTES, SideLane, in_bounded_runs, upload
 from ..events.transport.streams import FULL, Sender, encode_message, is_always_taken, send_bounded
+from ..workers.access.calls.from_users import encode, read_actor_call
 from ..workers.access.calls.storage import KEPT_S, calls_key, referred_key, upload_aside
-from ..workers.access.calls.wire import pack, unpack
 
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
+STORED_BYTES = 1 << 30  # So do they on a shared cluster, while Redis holds more than this for their unfinished calls.
 _EVENTS_IN_MESSAGE = 1000
 # A client numbers its writes, to learn which of them a failover lost. An expired count would look like a loss.
 WRITES_KEPT_S = 86_400
@@ -125,6 +126,8 @@ class Outbox:
         self._lane = SideLane()
         self._uploading_bytes = self._uploads_begun = self._uploads_done = 0
         self.call_values: dict[str, ActorCall] = {}  # The large calls to actors that are in Redis, by key.
+        self._stored: dict[Hashable, int] = {}  # On a shared cluster, the bytes of each unfinished payload and call.
+        self._stored_bytes = 0
         self._append_numbers = count(1)
         self._written = 0
         self._remembered: list[_Write] = []
@@ -135,9 +138,26 @@ class Outbox:
 
     def make_room(self, size_bytes: int) -> None:
         """Wait until there is room for more unsent bytes, and count them."""
-        while self._load.size_bytes + self._uploading_bytes > WAITING_BYTES and not self._closed:
+        while self._load.size_bytes + self._uploading_bytes > WAITING_BYTES or self._stored_bytes > STORED_BYTES:
+            if self._closed:
+                break
             self.lock.wait()
         self._load.size_bytes += size_bytes
+
+    def note_stored(self, work: Hashable, size_bytes: int) -> None:
+        """Count what Redis holds for some work, until `note_freed`, if that Redis is other users' too."""
+        if self._link.keys.owner:
+            with self.lock:
+                self._stored[work] = size_bytes
+                self._stored_bytes += size_bytes
+
+    def note_freed(self, work: Hashable) -> None:
+        if work in self._stored:
+            with self.lock:
+                was_full = self._stored_bytes > STORED_BYTES
+                self._stored_bytes -= self._stored.pop(work, 0)
+                if was_full:
+                    self.lock.notify_all()
 
     def post(self, request: Sendable, key: Hashable = None) -> None:
         """With a key, `unsent` finds the request until it is sealed."""
@@ -272,14 +292,14 @@ class Outbox:
     def _upload_call(self, payload: str, body: bytes, call: ActorCall) -> None:
         """Store a call to an actor in slices if it is large, and then have it appended."""
         if len(body) > SLICE_BYTES:
-            client, number, pickles = unpack(body)
+            client, number, pickles = read_actor_call(body)
             try:
-                reference = upload_aside(self._link, pack(pickles), self._lane.closed)
+                reference = upload_aside(self._link, encode(pickles), self._lane.closed)
             except CohortqError as error:
                 call.fail(Refused(_not_stored(len(body), error)))
                 return
-            self.call_values[referred_key(reference) or ""] = call
-            body = pack((client, number, reference))
+            self.call_values[referred_key(self._link.keys, reference) or ""] = call
+            body = encode((client, number, reference))
         with self.lock:
             self._gather_call(payload, body, call)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..events.errors import CohortqError
 from ..workers.access.calls import pickles
-from ..workers.access.calls.wire import Failure, unpack
+from ..workers.access.calls.from_users import read_failure
 
 
 class TaskFailed(CohortqError, RuntimeError):
@@ -33,8 +33,8 @@ def set_returned(future: Future[Any], pickled: bytes) -> None:
 
 
 def raised(packed: bytes) -> BaseException:
-    """The exception in a packed `Failure`, or a `TaskFailed` that describes it if it can't be unpickled."""
-    summary, traceback, pickled = Failure(*unpack(packed))
+    """The exception in an encoded `Failure`, or a `TaskFailed` that describes it if it can't be unpickled."""
+    summary, traceback, pickled = read_failure(packed)
     error: BaseException = TaskFailed(summary)
     with suppress(BaseException):
         if pickled and isinstance(original := pickle.loads(pickled), BaseException):

@@ -15,7 +15,7 @@ from ..events.errors import Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.transport.connection import Link, connect
 from ..events.transport.urls import redacted
-from ..workers.access.accounts import with_own_keys
+from ..workers.access.accounts import is_admin, with_own_keys
 from ..workers.access.calls import open_clients
 from ..workers.access.calls.storage import context_key, keys_of
 from ..workers.access.locate import check_cluster, is_in_job, open_cluster
@@ -55,6 +55,8 @@ class Session:
         self.group_decided = threading.Condition()  # All groups share it, as one for each slows garbage collection.
         self.mailbox = Mailbox(link, self.id, self.outbox)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
+        self._guests: dict[str, Session] = {}  # See `for_actors_of`.
+        self._is_guest = False
         self._counter = count()
         self._warnings: deque[str] = deque(maxlen=100)  # The latest, so that each is logged only once.
         self._pid = os.getpid()
@@ -68,7 +70,8 @@ class Session:
     def reaching(cls, address: tuple[str, str]) -> "Session":
         """The session for an unpickled handle: this process's latest with that cluster, or else a new one."""
         for session in reversed(list(cls._open)):
-            if address in session._known_as and session.accepting and session._pid == os.getpid():
+            is_usable = session.accepting and session._pid == os.getpid() and not session._is_guest
+            if is_usable and address in session._known_as:
                 return session
         session = cls._open_for(*address)
         session._known_as.add(address)
@@ -86,6 +89,21 @@ class Session:
             return cls(open_cluster())
         except Unreachable:
             raise Refused(f"A handle carries no password. Open a Client for {url} before you unpickle one.") from None
+
+    def for_actors_of(self, owner: str | None) -> "Session":
+        """The session through which to call a user's actors.
+
+        An actor takes its calls, and leaves its answers, only among its owner's keys. So an admin who calls another's
+        does so through a second session, which uses those keys.
+        """
+        if owner is None or owner == self.link.keys.owner:
+            return self
+        if owner not in self._guests:
+            if not is_admin(self.link, self.link.keys.account):
+                raise Refused(f"That actor belongs to {owner}. Only its owner or an admin may call it.")
+            self._guests[owner] = guest = Session(self.link.another().of(owner))
+            guest._is_guest = True
+        return self._guests[owner]
 
     def new_key(self) -> str:
         return f"{self.id}-{next(self._counter)}"
@@ -185,12 +203,13 @@ class Session:
     def forget(self, submission: Submission) -> None:
         """Drop a submission that has ended, and have its keys in Redis deleted unless the workload lives on."""
         self._drop_id(submission)
+        self.outbox.note_freed(submission)
         in_use = not submission.is_ours or (submission.detached and self._has_left)
         if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not in_use:
             self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
 
     def submissions(self) -> list[Submission]:
-        return list(self.mailbox.by_key.values())
+        return [each for session in (self, *self._guests.values()) for each in list(session.mailbox.by_key.values())]
 
     def flush(self) -> None:
         """Wait until all that was sent is in Redis, and a scheduler, if there is one, has answered each submission."""
@@ -232,6 +251,8 @@ class Session:
             if self not in self._open:
                 return
             del self._open[self]
+            for guest in self._guests.values():
+                guest.close()
             open_clients.flushes.remove(self.flush)
             atexit.unregister(self._leave_at_exit)
             with self.outbox.lock:

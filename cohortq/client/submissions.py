@@ -10,9 +10,11 @@ from ..events.log import Event
 from ..events.orders import Receipt
 from ..events.transport.connection import Command, Link
 from ..projections.views.records import FINISHED
+from ..workers.access.calls.from_users import encode_payload
 from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
-from ..workers.access.calls.wire import Call, Fate, pack
+from ..workers.access.calls.wire import Call, Fate
 from .contexts import PackedContext
+from .outbox import Outbox
 from .receipts import PendingReceipt
 
 
@@ -29,6 +31,7 @@ class Submitter(Protocol):
     """What a submission needs of the session that it belongs to."""
 
     link: Link
+    outbox: Outbox
     signature: dict[str, str]  # The fields that say who submits.
 
     def new_key(self) -> str: ...
@@ -77,7 +80,9 @@ class Submission:
         assert self.context
         keys, context, expiry = self.session.link.keys, self.context, () if self.detached else ("EX", KEPT_S)
         context_name = self.key if self.detached else context.name
-        for key, body in (payload_key(keys, self.key), pack(calls)), (context_key(keys, context_name), context.body):
+        payload = encode_payload(calls)
+        self.session.outbox.note_stored(self, len(payload))
+        for key, body in (payload_key(keys, self.key), payload), (context_key(keys, context_name), context.body):
             writes[key] = "SET", key, body, *expiry
         return {"payload": self.key, "context": context_name}
 

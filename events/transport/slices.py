@@ -26,6 +26,7 @@ T = TypeVar("T")
 # the least that Redis's `proto-max-bulk-len` and `client-query-buffer-limit` can be.
 SLICE_BYTES = 384 << 10
 _MOST_SLICES_IN_TRIP = 32
+_LARGEST_VALUE_BYTES = 2 << 30  # More than any client stores. It bounds what a user can make a node hold.
 _QUICK_TRIP_S = 0.1  # A round trip takes more slices while it is this quick, and fewer when it isn't.
 
 logger = logging.getLogger("cohortq")
@@ -60,7 +61,13 @@ def download(link: Link, key: str, stop: threading.Event) -> bytes:
         start = number * SLICE_BYTES
         return [("GETRANGE", key, start, start + SLICE_BYTES - 1) if is_plain else ("HGET", key, number)]
 
-    slices = list(_in_trips(link, count, read, stop))
+    slices, size_bytes = [], 0
+    for each in _in_trips(link, count, read, stop):
+        slices.append(each)
+        if not each or (size_bytes := size_bytes + len(each)) > _LARGEST_VALUE_BYTES:
+            break
+    if size_bytes > _LARGEST_VALUE_BYTES:
+        raise Refused(f"It is larger than {_LARGEST_VALUE_BYTES:,} bytes.")
     if not (slices and all(slices)):
         raise Refused("It is no longer in Redis.")
     return b"".join(slices)

@@ -154,7 +154,7 @@ def test_another_version_of_python_on_the_node_is_named_with_the_clients(client,
 
 
 def test_a_context_of_the_first_release_has_no_version_and_still_loads(client, monkeypatch):
-    monkeypatch.setattr(contexts, "pack", lambda context: pack(context[:4]))
+    monkeypatch.setattr(contexts, "encode_context", lambda context: pack(context[:4]))
     assert client.submit(abs, -1).result(60) == 1
 
 

@@ -6,10 +6,12 @@ import subprocess
 
 import psutil
 import pytest
+import redis
 
 from cohortq import Client
 from cohortq.events.errors import Refused
 from cohortq.events.transport.connection import connect
+from cohortq.events.transport.streams import Sender
 from cohortq.workers.access.health import durability_of, leader_of
 from cohortq.workers.access.presence import present
 from tests.harness import PATIENCE_S, Cli, eventually, free_port, server_program
@@ -199,3 +201,20 @@ def test_a_server_out_of_reach_is_named_without_its_password(cli, tmp_path):
     for command in (["worker", "scheduler"], ["worker", "projector"], ["status"]):
         message = cli.refusal(*command, "--url", f"unix://:hunter2@{tmp_path}/none")
         assert "out of reach" in message and "hunter2" not in message
+
+
+def test_tokens_and_revocations_survive_a_sentinel_failover(replicated, make_cluster):
+    primary, url = replicated
+    cluster = make_cluster(nodes=0, url=url, projector=False, shared=True)
+    alice, revoked = connect(cluster.token("alice")), cluster.token("bob")
+    cluster.publish({"type": "token.revoked", "name": "bob"})
+    eventually(lambda: alice.redis.ping())
+    replicated_to = primary.link.redis.info()["master_repl_offset"]
+    eventually(lambda: primary.link.redis.info()["slave0"]["offset"] >= replicated_to)
+    primary.kill()
+
+    eventually(lambda: len(cluster.events("term.started")) > 1)
+    [receipt] = Sender(alice).ask([{"type": "workload.submitted", "external": True}])["receipts"]
+    assert cluster.await_event("workload.submitted", workload=receipt["workload"])["owner"] == "alice"
+    with pytest.raises(redis.ConnectionError, match="revoked"):
+        connect(revoked).redis.ping()

@@ -12,9 +12,11 @@ from functools import cache
 from types import CoroutineType
 from typing import Any, NoReturn
 
+from ...events.limits import NAME_LENGTH
 from ..access.calls import open_clients, pickles
 from ..access.calls.definitions import Definitions
-from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Failure, Frames, framed, pack
+from ..access.calls.from_users import encode, encode_failure
+from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Frames, framed
 from . import prints
 from .leftovers import Leftovers
 from .script import Script, stand_in_for
@@ -51,7 +53,7 @@ def serve_calls() -> None:
             has_leftovers = not keeps_children and leftovers.exist()
             # This comes before the answer, after which the tokens may be those of the next lease.
             goes_on = not has_leftovers and _take_token()
-            channel.sendall(framed((answer, has_leftovers)))
+            channel.sendall(framed((answer, has_leftovers), encode))
             if not goes_on:
                 break
 
@@ -71,12 +73,12 @@ def serve_actor() -> None:
         method = getattr(actor, pickles.loads(call[0], "The method's name", _HERE))
         return _call(method, call[1], definitions, shares_globals=False)
 
-    channel.sendall(framed(None))
-    channel.sendall(framed(_answer(construct, next(messages))))
+    channel.sendall(framed(None, encode))
+    channel.sendall(framed(_answer(construct, next(messages)), encode))
     for calls in messages:
-        channel.sendall(framed(None))
+        channel.sendall(framed(None, encode))
         for call in calls:
-            channel.sendall(framed(_answer(call_method, call)))
+            channel.sendall(framed(_answer(call_method, call), encode))
 
 
 def _open_channel(read: Callable[[Frames], list[Any]]) -> tuple[socket.socket, Iterator[Any]]:
@@ -148,12 +150,12 @@ def _answer(run: Callable[..., tuple[Any, str]], *args: Any) -> CallOutcome:
         result, name = run(*args)
         return None, pickles.dumps(result, f"The result of {name} {_HERE}"), time.monotonic() - began
     except BaseException as error:
-        return type(error).__name__, pack(tuple(_failure(error))), time.monotonic() - began
+        return type(error).__name__[:NAME_LENGTH], _failure(error), time.monotonic() - began
     finally:
         open_clients.flush_all()
 
 
-def _failure(error: BaseException) -> Failure:
+def _failure(error: BaseException) -> bytes:
     frames, pickled = error.__traceback__, None
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -161,4 +163,4 @@ def _failure(error: BaseException) -> Failure:
         pickled = pickles.dumps_exception(error)
     place = f"On node {os.environ.get('COHORTQ_NODE')}, in job {os.environ.get('COHORTQ_JOB')}:\n"
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return Failure("".join(traceback.format_exception_only(error)).strip(), place + text.rstrip(), pickled)
+    return encode_failure("".join(traceback.format_exception_only(error)).strip(), place + text.rstrip(), pickled)

@@ -66,7 +66,7 @@ class Application:
         """Refuse queues that are not on the cluster's Redis. Only Django's settings say where the queues are."""
         if not _uses_django_rq():
             return
-        declared, probe = import_module("django.conf").settings.RQ_QUEUES, link.keys("probe", token_hex(8))
+        declared, probe = import_module("django.conf").settings.RQ_QUEUES, link.keys.own("probe", token_hex(8))
         link.redis.set(probe, 1, ex=60)
         for name in self.queues:
             if name not in declared:

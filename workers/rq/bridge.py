@@ -20,12 +20,13 @@ from rq.worker import WorkerStatus
 from ...events.codec import Position
 from ...events.errors import Refused, Unreachable
 from ...events.log import Outcome
-from ...events.transport.connection import Link, connect
+from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import Sender
 from ..access.history import HistoryCut, latest_state
 from ..access.history.follower import LogFollower
 from ..access.presence import Presence, worker_name
+from .account import link_for_rq
 from .application import Application
 from .arrivals import Arrivals
 from .handback import cancel_workloads, hand_back, submitted_as
@@ -42,6 +43,7 @@ _GATHER_S = 0.02  # The pause after taking a batch, so that jobs which arrive on
 
 def run_bridge(link: Link, application: Application, options: BridgeOptions, *, burst: bool = False) -> None:
     """Run a bridge until it is interrupted or, with `burst`, no job is left."""
+    link = link_for_rq(link)
     bridge = first_contact(link, lambda: Bridge(link, application, options))
     retrier = Retrier(link, "Trying again.", also=(Unreachable, HistoryCut, Refused))
     with Presence(link, bridge.worker.name), closing(bridge):
@@ -51,7 +53,7 @@ def run_bridge(link: Link, application: Application, options: BridgeOptions, *, 
 class Bridge:
     def __init__(self, link: Link, application: Application, options: BridgeOptions) -> None:
         self._link, self._log, self._tickets = link, LogFollower(link, Position()), Tickets(link)
-        own_client = connect(link.url).redis  # RQ changes its client's timeouts.
+        own_client = link.another().redis  # RQ changes its client's timeouts.
         name = worker_name("rq")
         self.worker: Any = Worker(**application.load(), name=name, connection=own_client, worker_ttl=WORKER_TTL_S)
         self.worker.log.setLevel(logging.WARNING)

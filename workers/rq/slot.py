@@ -18,20 +18,18 @@ class NotFinished(Exception):
     """RQ didn't record the job as finished. The message becomes the reason of its workload's failure."""
 
 
-def perform(application: str | Application, url: str, cluster: str, ticket_id: str, grant: int) -> None:
+def perform(application: str | Application, ticket_id: str, grant: int) -> None:
     """Run a ticket's job and record its outcome in RQ. Unless it finished this raises, so that its workload fails too.
 
     `application` is JSON, except for jobs that cohortq 0.1 left waiting.
     """
-    if failure := _worker(application, url, cluster).run(ticket_id, grant):
+    if failure := _worker(application).run(ticket_id, grant):
         raise NotFinished(failure)
 
 
 @cache
-def _worker(application: str | Application, url: str, cluster: str) -> "SlotWorker":
+def _worker(application: str | Application) -> "SlotWorker":
     require_supported_rq()
     from .slot_worker import start_worker
 
-    return start_worker(
-        Application.from_json(application) if isinstance(application, str) else application, url, cluster
-    )
+    return start_worker(Application.from_json(application) if isinstance(application, str) else application)

@@ -26,8 +26,9 @@ from rq.utils import now
 from rq.worker import WorkerStatus
 
 from ...events.errors import Refused, Unreachable
-from ...events.transport.connection import Link, checked, connect
+from ...events.transport.connection import Link, checked
 from ...events.transport.retry import Retrier
+from ..access.locate import open_cluster
 from .application import Application, close_databases
 from .fork_server import ForkServer
 from .handback import cancel_workloads
@@ -42,8 +43,8 @@ _TIMES = (b"created_at", b"enqueued_at", b"started_at", b"ended_at", b"last_hear
 _HORSES_TRIED = 3  # A reused horse may decline a job, and the next may have been killed while it waited.
 
 
-def start_worker(application: Application, url: str, cluster: str) -> "SlotWorker":
-    link = connect(url, cluster)
+def start_worker(application: Application) -> "SlotWorker":
+    link = open_cluster()
     signal.signal(signal.SIGINT, lambda *_: None)  # RQ's `shutdown` command sends it. Only the node ends this process.
     worker = Retrier(link).until_done(lambda: SlotWorker(application, link))
     Retrier(link).until_done(worker.subscribe)

@@ -19,8 +19,9 @@ from ...events.errors import Refused, unknown
 from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.transport.connection import Link
 from ...projections.state.cluster import Cluster
+from ..access.calls.from_users import encode_context, encode_payload
 from ..access.calls.storage import context_key, payload_key
-from ..access.calls.wire import PYTHON_VERSION, Context, pack
+from ..access.calls.wire import PYTHON_VERSION, Context
 from ..access.submitter import portable_environment
 from .application import Application
 from .job_options import job_options_in
@@ -50,8 +51,10 @@ class SubmissionBuilder:
         self._leads: dict[str, dict[str, int]] = {}  # By RQ queue and ticket, for jobs that were put in front.
         self._user = link.user
         path = list(map(os.path.abspath, sys.path))
-        self._context = pack(tuple(Context(sys.executable, os.getcwd(), path, portable_environment(), PYTHON_VERSION)))
-        self._call = pack([(pickle.dumps(partial(perform, application.to_json())), b"")])
+        self._context = encode_context(
+            Context(sys.executable, os.getcwd(), path, portable_environment(), PYTHON_VERSION)
+        )
+        self._call = encode_payload([(pickle.dumps(partial(perform, application.to_json())), b"")])
         self._context_name = "rq-" + sha256(self._context + self._call).hexdigest()[:32]
 
     def refresh(self, cluster: Cluster, tickets: list[Ticket]) -> None:

@@ -141,7 +141,7 @@ class Tickets:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._redis: Any = link.redis
-        self._tickets, self._claims = link.keys("rq", "tickets"), link.keys("rq", "claims")
+        self._tickets, self._claims = link.keys.own("rq", "tickets"), link.keys.own("rq", "claims")
 
     def _run(self, source: str, *arguments: Any) -> Any:
         return self._link.call("EVAL", _PRELUDE + source, 2, self._tickets, self._claims, RQ_KEY_PREFIX, *arguments)

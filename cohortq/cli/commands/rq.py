@@ -81,12 +81,14 @@ def handback(queues: tuple[str, ...], as_json: bool) -> None:
     from rq import Worker
 
     from ...workers.access.history import latest_state
-    from ...workers.access.presence import is_present
+    from ...workers.access.presence import asking_for_clients, clients_present
+    from ...workers.rq.account import link_for_rq
     from ...workers.rq.handback import hand_back, submitted_as
 
-    link, queues = given_cluster(), queues or ("default",)
+    link, queues = link_for_rq(given_cluster()), queues or ("default",)
     for worker in Worker.all(link.redis):
-        if set(queues) & set(worker.queue_names()) and is_present(link, worker.name):
+        is_alive = clients_present([worker.name], link.call(*asking_for_clients(link.keys, [worker.name])))
+        if is_alive and set(queues) & set(worker.queue_names()):
             raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")
     given = hand_back(link, queues, partial(submitted_as, link, latest_state(link).cluster))
     if as_json:

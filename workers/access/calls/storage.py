@@ -1,4 +1,4 @@
-"""Where calls and their results are kept in Redis. None of it is in the log.
+"""Where calls and their results are kept in Redis, among their owner's keys. None of it is in the log.
 
 A client deletes what it no longer needs, and renews the rest. So what a killed client leaves expires after `KEPT_S`.
 A large payload is a sliced value under its own key. A large result or actor's call is a sliced value too, and a
@@ -13,7 +13,8 @@ from ....events.transport.keys import Keys
 from ....events.transport.retry import explained
 from ....events.transport.slices import SLICE_BYTES, upload
 from ....events.transport.streams import MAILBOX_TTL_S
-from .wire import CallResult, Failure, pack, unpack
+from .from_users import encode_failure
+from .wire import CallResult, pack, unpack
 
 KEPT_S = MAILBOX_TTL_S
 _TINY_RESULT_BYTES = 1024  # Hardly larger than the failure that would replace it.
@@ -21,18 +22,18 @@ _REFERENCE = b"\0sliced:"  # No pickle or packed value starts so.
 
 
 def payload_key(keys: Keys, name: str) -> str:
-    """A packed list of calls, by task index. An actor's has one: its class and that class's arguments."""
-    return keys("python", "payload", name)
+    """A list of calls, by task index. An actor's has one: its class and that class's arguments."""
+    return keys.own("python", "payload", name)
 
 
 def context_key(keys: Keys, name: str) -> str:
-    """A packed `Context`. Detached work has one of its own, named as its payload is."""
-    return keys("python", "context", name)
+    """A `Context`. Detached work has one of its own, named as its payload is."""
+    return keys.own("python", "context", name)
 
 
 def calls_key(keys: Keys, payload: str) -> str:
-    """A stream of the unanswered calls to an actor. An entry's `call` packs a client, a number and a `Call`."""
-    return keys("python", "calls", payload)
+    """A stream of the unanswered calls to an actor. An entry's `call` is an `ActorCallEntry`."""
+    return keys.own("python", "calls", payload)
 
 
 def keys_of(keys: Keys, payload: str) -> list[str]:
@@ -42,14 +43,16 @@ def keys_of(keys: Keys, payload: str) -> list[str]:
 
 def upload_aside(link: Link, value: bytes, stop: threading.Event) -> bytes:
     """Store a large value under a new key, and return the reference that stands for it."""
-    key = link.keys("python", "value", token_hex(12))
-    upload(link, key, value, KEPT_S, stop)
-    return _REFERENCE + key.encode()
+    reference = _REFERENCE + token_hex(12).encode()
+    upload(link, referred_key(link.keys, reference) or "", value, KEPT_S, stop)
+    return reference
 
 
-def referred_key(body: bytes) -> str | None:
-    """The key that a reference names, or None if this is the value itself."""
-    return body[len(_REFERENCE) :].decode() if body.startswith(_REFERENCE) else None
+def referred_key(keys: Keys, body: bytes) -> str | None:
+    """The key that a reference names, which is always the owner's. None if this is the value itself."""
+    if not body.startswith(_REFERENCE):
+        return None
+    return keys.own("python", "value", body[len(_REFERENCE) :].decode(errors="replace"))
 
 
 def delivery(keys: Keys, client: str, results: list[CallResult]) -> list[Command]:
@@ -68,8 +71,8 @@ def _entries(results: list[CallResult]) -> list[bytes]:
 
 
 def undeliverable(cause: Exception) -> bytes:
-    """A packed `Failure`, to send in place of a result that can't reach its client."""
-    return pack(tuple(Failure(f"The call ran, but its result couldn't be delivered. {explained(cause)}", "", None)))
+    """An encoded `Failure`, to send in place of a result that can't reach its client."""
+    return encode_failure(f"The call ran, but its result couldn't be delivered. {explained(cause)}", "", None)
 
 
 def without_bulk(command: Command, cause: Exception) -> Command:

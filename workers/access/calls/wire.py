@@ -1,13 +1,14 @@
 """The messages that clients, nodes and call processes exchange.
 
-Only clients and call processes unpickle. To a node, functions, arguments and results are bytes.
+Only clients and call processes unpickle. To a node, functions, arguments and results are bytes. What a node sends, and
+what passes between one user's processes, is in marshal's format. What a node receives is not: see `from_users`.
 """
 
 import marshal
 import socket
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 PICKLE_BYTES = 500 << 20  # For one call, and for one result. Redis takes no string over 512 MiB.
@@ -16,10 +17,11 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"  # Pickled
 
 # The descriptors that a call process is started with.
 CHANNEL_FD = 3  # A socket to its node worker.
-TOKENS_FD = 4  # A pipe with a byte for each call that it may begin.
+TOKENS_FD = 4  # A socket with a byte for each call that it may begin.
 
 _MARSHAL_VERSION = 4  # Every supported Python reads it, so the two ends need not run the same one.
 _LENGTH = struct.Struct("<Q")
+_LARGEST_ANSWER_BYTES = 2 * PICKLE_BYTES
 _READ_BYTES = 64 << 10
 
 Call = tuple[bytes, bytes]  # A pickled function or method name, and its pickled `(args, kwargs)`.
@@ -63,16 +65,18 @@ def pack(message: Any) -> bytes:
 unpack = marshal.loads
 
 
-def framed(message: Any) -> bytes:
-    body = pack(message)
+def framed(message: Any, encode: Callable[[Any], bytes] = pack) -> bytes:
+    body = encode(message)
     return _LENGTH.pack(len(body)) + body
 
 
 class Frames:
     """Reads the messages that were `framed` into a socket."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+    def __init__(self, connection: socket.socket, read_answer: Callable[[bytearray], Any] | None = None) -> None:
+        """With `read_answer`, the other end isn't trusted. A message that is wrong or too long raises `ValueError`."""
+        self._connection, self._decode = connection, read_answer or unpack
+        self._largest_bytes = _LARGEST_ANSWER_BYTES if read_answer else sys.maxsize
         self._received = bytearray()
 
     def read(self) -> list[Any]:
@@ -86,7 +90,9 @@ class Frames:
         while len(received) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
             if len(received) < end:
+                if end > self._largest_bytes:
+                    raise ValueError(f"A message has {end:,} bytes.")
                 break
-            messages.append(unpack(received[_LENGTH.size : end]))
+            messages.append(self._decode(received[_LENGTH.size : end]))
             del received[:end]
         return messages

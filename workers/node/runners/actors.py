@@ -19,9 +19,9 @@ from ....events.errors import CohortqError
 from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked
 from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
+from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_call, read_stored
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
-from ...access.calls.wire import Call, CallOutcome, CallResult, result_of, unpack
-from ..processes.environment import task_environment
+from ...access.calls.wire import Call, CallOutcome, CallResult, result_of
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
@@ -55,7 +55,7 @@ class ActorRunner:
             else:
                 slot.finished(task, None, 0, "unstartable", MISSING)
 
-        Payloads(self._host).load([task], loaded)
+        Payloads(self._host).load(slot.order.get("owner"), [task], loaded)
 
     def recall(self, slot: Slot) -> None:
         """There is nothing to return, as an actor is its slot's only task."""
@@ -77,8 +77,9 @@ class ActorAttempt:
 
     def __init__(self, host: Host, slot: Slot, work: LoadedCall) -> None:
         self._host, self._slot, self._task = host, slot, work.task
+        self._keys = host.link.keys.of(slot.order.get("owner"))
         self._payload = work.task.program["payload"]
-        self._stream, self._group = calls_key(host.link.keys, self._payload), slot.order["grant"]
+        self._stream, self._group = calls_key(self._keys, self._payload), slot.order["grant"]
         self._constructed: CallOutcome | None = None
         self._began = self._claimed = False
         self._taken: deque[Taken] = deque()
@@ -86,20 +87,7 @@ class ActorAttempt:
         self._begun = 0  # Unanswered calls in the batch that the process is working on.
         self._room = threading.Semaphore()  # One batch may wait behind the one that runs.
         self._ended = threading.Event()
-        environment, output = (
-            slot.environment(work.context.environment) | task_environment(work.task),
-            slot.output(work.task),
-        )
-        self._child = CallProcess(
-            host,
-            "serve_actor",
-            work.context,
-            environment,
-            output,
-            slot.order["amounts"].get("memory"),
-            self._on_messages,
-            self._exited,
-        )
+        self._child = CallProcess(host, "serve_actor", slot, work, self._on_messages, self._exited)
         self._child.send(work.call, replies=2)
         slot.process = self._child.process
         slot.started(work.task)
@@ -126,7 +114,7 @@ class ActorAttempt:
             threading.Thread(target=self._take_calls, name="cohortq-actor", daemon=True).start()
             return
         if self._task.client:
-            self._host.write(*delivery(self._host.link.keys, self._task.client, [result_of(self._payload, 0, answer)]))
+            self._host.write(*delivery(self._keys, self._task.client, [result_of(self._payload, 0, answer)]))
         self._child.process.stop(self._slot.order["grace_s"])
 
     def _deliver(self, answered: list[tuple[Taken, CallResult]]) -> None:
@@ -136,7 +124,7 @@ class ActorAttempt:
         for taken, result in answered:
             by_client.setdefault(taken.client, []).append(result)
         for client, results in by_client.items():
-            self._host.write(*delivery(self._host.link.keys, client, results))
+            self._host.write(*delivery(self._keys, client, results))
         milliseconds, sequence = map(int, answered[-1][0].entry.split(b"-"))
         self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
 
@@ -159,7 +147,7 @@ class ActorAttempt:
     def _take_over(self, orphans: list[Entry]) -> None:
         """Fail the calls that an earlier attempt's node had taken when it vanished."""
         self._claimed = True
-        taken = [Taken(entry, *unpack(fields[b"call"])[:2]) for entry, fields in orphans]
+        taken = [Taken(entry, *self._read_entry(fields.get(b"call", b""))[:2]) for entry, fields in orphans]
         self._fail(taken, "The actor's node was lost after it took this call, which may have run.")
 
     def _run(self, taken: list[Taken], calls: list[Call]) -> None:
@@ -191,19 +179,27 @@ class ActorAttempt:
     def _parsed(self, entries: Any) -> tuple[list[Taken], list[Call]]:
         """The calls in these entries of the stream. A large one is downloaded, so this runs in the reading thread."""
         taken, calls = [], []
-        for entry, (_, packed) in entries:
-            client, number, call = unpack(packed)
+        for entry, words in entries:
+            client, number, call = self._read_entry(words[1])
             taken.append(Taken(entry, client, number))
-            calls.append(self._downloaded(call, taken[-1]) if type(call) is bytes else call)
+            calls.append(self._downloaded(call, taken[-1]) if isinstance(call, bytes) else call)
         return taken, calls
+
+    def _read_entry(self, stored: bytes) -> ActorCallEntry:
+        """One that can't be read is nobody's, and an empty call."""
+        try:
+            return read_stored(read_actor_call, stored, self._keys.owner)
+        except ValueError:
+            return "", 0, (b"", b"")
 
     def _downloaded(self, reference: bytes, taken: Taken) -> Call:
         """A large call. If it is gone, it is failed, and an empty call, which runs nothing, keeps its place."""
+        key = referred_key(self._keys, reference) or self._stream
         try:
-            call: Call = unpack(download(self._host.link, referred_key(reference) or "", self._ended))
-        except CohortqError as error:
+            call: Call = read_call(download(self._host.link, key, self._ended))
+        except (CohortqError, ValueError) as error:
             why = f"The call's arguments couldn't be fetched. {error}".encode()
-            failure = delivery(self._host.link.keys, taken.client, [(self._payload, taken.number, "lost", why)])
+            failure = delivery(self._keys, taken.client, [(self._payload, taken.number, "lost", why)])
             self._on_loop(partial(self._host.write, *failure))
             return b"", b""
         return call

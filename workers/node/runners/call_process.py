@@ -4,15 +4,18 @@ import socket
 from asyncio import TimerHandle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 from ....events.log import Ending
 from ....services.node.instructions import Task
 from ... import call_process
-from ...access.calls.wire import CHANNEL_FD, Context, Frames, framed
+from ...access.calls.from_users import read_actor_answer, read_call_answer
+from ...access.calls.wire import CHANNEL_FD, Frames, framed
 from ...guard.process_tree import LEFTOVER_GRACE_S
+from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .large_results import LargeResults
+from .payloads import LoadedCall
 from .protocol import Host, Slot
 
 GATHER_ANSWERS_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
@@ -45,23 +48,23 @@ class CallProcess:
     def __init__(
         self,
         host: Host,
-        serve: str,
-        context: Context,
-        environment: Mapping[str, str],
-        output: str,
-        memory_bytes: int | None,
+        serve: Literal["serve_calls", "serve_actor"],
+        slot: Slot,
+        first: LoadedCall,
         on_messages: Callable[[list[Any]], None],
         on_exit: Callable[[Exit], None],
         fds: Mapping[int, int] | None = None,
     ) -> None:
         self.alive = True
         self._awaited = 0  # Replies that are due. Once all have come, they are passed on at once.
-        self._host, self._context, self._output = host, context, output
-        large_results = LargeResults(host, on_messages, on_exit)
+        context, owner = first.context, slot.order.get("owner")
+        self._host, self._context, self._output = host, context, slot.output(first.task)
+        self._has_misspoken = False
+        large_results = LargeResults(host, owner, on_messages, on_exit)
         self._on_messages, self._on_exit = large_results.take_messages, large_results.take_exit
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
-        self._frames = Frames(self._socket)
+        self._frames = Frames(self._socket, read_call_answer if serve == "serve_calls" else read_actor_answer)
         self._unsent = bytearray()
         self._gathered: list[Any] = []
         self._gathering: TimerHandle | None = None
@@ -72,11 +75,12 @@ class CallProcess:
             given = {CHANNEL_FD: theirs.fileno(), **(fds or {})}
             self.process = host.spawn(
                 argv,
-                environment,
+                slot.environment(context.environment) | task_environment(first.task),
                 context.directory,
                 self._exited,
-                output=output,
-                memory_bytes=memory_bytes,
+                owner=owner,
+                output=self._output,
+                memory_bytes=slot.order["amounts"].get("memory"),
                 runs_calls=serve == "serve_calls",
                 fds=given,
             )
@@ -114,7 +118,12 @@ class CallProcess:
     def _read(self) -> bool:
         """Returns whether there may be more to read."""
         try:
-            messages = self._frames.read()
+            messages = [] if self._has_misspoken else self._frames.read()
+            if len(self._gathered) + len(messages) > self._awaited:
+                raise ValueError("It answers what it wasn't asked.")
+        except ValueError:
+            self._has_misspoken, messages = True, []
+            self.process.stop(0)
         except BlockingIOError:
             return False
         except ConnectionError:
@@ -144,14 +153,18 @@ class CallProcess:
             self._exit_deadline.cancel()
         while self._read():
             pass
-        self.pass_on()
-        self._host.loop.remove_reader(self._socket.fileno())
-        self._host.loop.remove_writer(self._socket.fileno())
-        self._socket.close()
-        self._on_exit(exit)
+        try:
+            self.pass_on()
+        finally:
+            self._host.loop.remove_reader(self._socket.fileno())
+            self._host.loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._on_exit(exit)
 
     def ending(self, exit: Exit, *, began: bool) -> tuple[Ending, str | None]:
         """The ending and the reason to report for a task whose process exited without answering."""
+        if self._has_misspoken:
+            return "unstartable", f"Its process wrote to descriptor {CHANNEL_FD}, which is its line to the node."
         if exit.ending and exit.ending != "unstartable":
             return exit.ending, exit.reason
         if began or (exit.code or 0) > _SIGNALLED:

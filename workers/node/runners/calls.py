@@ -1,14 +1,14 @@
 """Running Python calls in warm processes."""
 
-import os
+import socket
 from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
 
 from ....services.node.instructions import Task
 from ...access.calls.storage import delivery
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
 from ...guard.process_tree import LEFTOVER_GRACE_S
-from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
@@ -30,7 +30,7 @@ class CallRunner:
 
     def run(self, slot: Slot) -> None:
         self._loading[slot.order["grant"]] = tasks = list(slot.tasks)
-        self._payloads.load(tasks.copy(), lambda loaded: self._loaded(slot, loaded))
+        self._payloads.load(slot.order.get("owner"), tasks.copy(), lambda loaded: self._loaded(slot, loaded))
 
     def _loaded(self, slot: Slot, loaded: list[LoadedCall | None]) -> None:
         """Run the tasks that have the first one's context, and so can share its process. Return the others."""
@@ -53,7 +53,12 @@ class CallRunner:
 
     def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
         task = lease[0].task
-        key = task.program.get("context"), slot.order.get("queue"), *slot.order["amounts"].items()
+        key = (
+            task.program.get("context"),
+            slot.order.get("owner"),
+            slot.order.get("queue"),
+            *slot.order["amounts"].items(),
+        )
         if not (warm := self.pool.take(key)):
             for outdated in self.pool.idle():
                 if task.client and outdated.client == task.client and outdated.context_name != key[0]:
@@ -87,8 +92,8 @@ class CallRunner:
 class WarmProcess:
     """A process that runs one lease of calls after another.
 
-    It is sent a whole lease at once, and a pipe gets one byte, a token, for each call. The process reads a token before
-    it begins a call. So we take calls back by reading their tokens first, even while the process is busy.
+    It is sent a whole lease at once, and a socket gets one byte, a token, for each call. The process reads a token
+    before it begins a call. So we take calls back by reading their tokens first, even while it is busy.
     """
 
     def __init__(self, runner: CallRunner, key: Hashable, slot: Slot, first: LoadedCall) -> None:
@@ -98,22 +103,12 @@ class WarmProcess:
         self._last_answer: CallOutcome | None = None  # That of a call which ends only when the process has exited.
         self._has_served = False
         self._began_at = 0.0  # When the running call did.
-        environment = slot.environment(first.context.environment) | task_environment(first.task)
-        self._tokens_out, self._tokens_in = os.pipe()
-        os.set_blocking(self._tokens_out, False)
-        fds = {TOKENS_FD: self._tokens_out}
+        # Unlike a pipe, a socket can be used without blocking even if the process changes its flags.
+        self._tokens_out, self._tokens_in = socket.socketpair()
+        self._tokens_out.setblocking(False)
+        fds = {TOKENS_FD: self._tokens_out.fileno()}
         try:
-            self._child = CallProcess(
-                self._host,
-                "serve_calls",
-                first.context,
-                environment,
-                slot.output(first.task),
-                slot.order["amounts"].get("memory"),
-                self._answered,
-                self._exited,
-                fds,
-            )
+            self._child = CallProcess(self._host, "serve_calls", slot, first, self._answered, self._exited, fds)
         except OSError:
             self._close_tokens()
             raise
@@ -122,7 +117,8 @@ class WarmProcess:
         self._slot, slot.process = slot, self._child.process
         self._lease.extend(lease)
         self._began_at = self._host.loop.time()
-        os.write(self._tokens_in, bytes(len(lease)))
+        with suppress(OSError):  # The process has spoilt its socket, so it gets no tokens.
+            self._tokens_in.send(bytes(len(lease)), socket.MSG_DONTWAIT)
         calls = [(task.workload, task.number, task.attempt, slot.output(task), call) for task, _, call in lease]
         message = lease[0].context.directory, self._runner.keeps_children, calls
         self._child.send(message, replies=len(calls))
@@ -141,13 +137,13 @@ class WarmProcess:
 
     def _take_tokens(self, most: int) -> int:
         try:
-            return len(os.read(self._tokens_out, most)) if most > 0 else 0
-        except BlockingIOError:
+            return len(self._tokens_out.recv(most, socket.MSG_DONTWAIT)) if most > 0 else 0
+        except OSError:
             return 0
 
     def _close_tokens(self) -> None:
-        os.close(self._tokens_in)
-        os.close(self._tokens_out)
+        self._tokens_in.close()
+        self._tokens_out.close()
 
     def _answered(self, messages: list[tuple[CallOutcome, bool]]) -> None:
         """Each message has a call's outcome, and says whether the call left processes running.
@@ -181,7 +177,7 @@ class WarmProcess:
             for work, answer in zip(self._lease, answers, strict=False)
         ]
         if self.client and results:
-            self._host.write(*delivery(self._host.link.keys, self.client, results))
+            self._host.write(*delivery(self._host.link.keys.of(self._slot.order.get("owner")), self.client, results))
 
     def _finish(self, task: Task, answer: CallOutcome) -> None:
         raised, _, seconds = answer

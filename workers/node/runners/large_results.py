@@ -19,7 +19,10 @@ class LargeResults:
     that can't be stored becomes a failure of its call.
     """
 
-    def __init__(self, host: Host, on_messages: Callable[[list[Any]], None], on_exit: Callable[[Exit], None]) -> None:
+    def __init__(
+        self, host: Host, owner: str | None, on_messages: Callable[[list[Any]], None], on_exit: Callable[[Exit], None]
+    ) -> None:
+        self._link = host.link.of(owner)
         self._host, self._on_messages, self._on_exit = host, on_messages, on_exit
         self._held: list[Any] = []  # If there are any, the first is being uploaded.
         self._exit: Exit | None = None
@@ -42,7 +45,7 @@ class LargeResults:
         ready, held = self._held[:first_large], self._held[first_large:]
         self._held = held
         if held:
-            self._host.transfer(partial(upload_aside, self._host.link, _outcome_in(held[0])[1]), self._uploaded)
+            self._host.transfer(partial(upload_aside, self._link, _outcome_in(held[0])[1]), self._uploaded)
         if ready:
             self._on_messages(ready)
         if self._exit and not held:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from ....events.errors import CohortqError
 from ....events.transport.slices import SLICE_BYTES, download
 from ....services.node.instructions import Task
+from ...access.calls.from_users import read_context, read_payload, read_stored
 from ...access.calls.storage import context_key, payload_key
-from ...access.calls.wire import Call, Context, unpack
+from ...access.calls.wire import Call, Context
 from .protocol import Host
 
 CACHE_BYTES = 32 << 20  # The latest payload is kept whatever its size.
@@ -24,6 +25,9 @@ class LoadedCall(NamedTuple):
     call: Call
 
 
+OnLoaded = Callable[[list[LoadedCall | None]], None]
+
+
 class Payloads:
     """Fetches payloads and contexts. It caches the latest, as many leases can share one payload."""
 
@@ -33,10 +37,10 @@ class Payloads:
         self._cached_bytes = 0
         self._downloading: dict[str, list[Callable[[Any], None]]] = {}  # Those who wait for each large value.
 
-    def load(self, tasks: Sequence[Task], on_loaded: Callable[[list[LoadedCall | None]], None]) -> None:
+    def load(self, owner: str | None, tasks: Sequence[Task], on_loaded: OnLoaded) -> None:
         """Call back with each task's work, or None where Redis doesn't hold it."""
         programs = {task.workload: task.program for task in tasks}
-        keys = self._host.link.keys
+        keys = self._host.link.keys.of(owner)
         wanted = {
             workload: (context_key(keys, program.get("context", "")), payload_key(keys, program.get("payload", "")))
             for workload, program in programs.items()
@@ -47,7 +51,7 @@ class Payloads:
         def work_of(task: Task) -> LoadedCall | None:
             context, payload = wanted[task.workload]
             try:
-                return LoadedCall(task, Context(*found[context]), found[payload][task.number])
+                return LoadedCall(task, found[context], found[payload][task.number]) if found[context] else None
             except (TypeError, LookupError):
                 return None
 
@@ -59,19 +63,21 @@ class Payloads:
 
         def fetched(starts: list[Any]) -> None:
             for key, start in list(zip(absent, starts, strict=True)):
+                read = read_context if key.startswith(context_key(keys, "")) else read_payload
+                keep = partial(self._keep, key, partial(read_stored, read, owner=owner))
                 if isinstance(start, bytes) and len(start) <= SLICE_BYTES:
-                    arrived(key, self._keep(key, start))
+                    arrived(key, keep(start))
                 else:  # It is sliced, which makes GETRANGE fail, or else one long string.
-                    self._download(key, partial(arrived, key))
+                    self._download(key, keep, partial(arrived, key))
 
         if absent:
             self._host.fetch([("GETRANGE", key, 0, SLICE_BYTES) for key in absent], fetched)
         else:
             on_loaded(list(map(work_of, tasks)))
 
-    def _download(self, key: str, on_value: Callable[[Any], None]) -> None:
+    def _download(self, key: str, keep: Callable[[bytes], Any], on_value: Callable[[Any], None]) -> None:
         def done(packed: bytes | CohortqError) -> None:
-            value = self._keep(key, packed)
+            value = keep(packed) if isinstance(packed, bytes) else None
             for waiter in self._downloading.pop(key):
                 waiter(value)
 
@@ -79,11 +85,11 @@ class Payloads:
             self._host.transfer(partial(download, self._host.link, key), done)
         self._downloading.setdefault(key, []).append(on_value)
 
-    def _keep(self, key: str, packed: Any) -> Any:
-        """Unpack and cache what was fetched. Returns None if that is nothing, an error, or damaged."""
+    def _keep(self, key: str, read: Callable[[bytes], Any], packed: bytes) -> Any:
+        """Read and cache what was fetched. Returns None if that is nothing, or damaged."""
         try:
-            value = unpack(packed)
-        except (TypeError, ValueError, EOFError):
+            value = read(packed)
+        except ValueError:
             return None
         if self._cached_bytes + len(packed) > CACHE_BYTES:
             self.clear()

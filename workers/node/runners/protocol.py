@@ -84,7 +84,7 @@ class Slot(Protocol):
 
 
 class Host(Protocol):
-    """What the node does for its runners. It reads and writes Redis for jobs, as only RQ jobs get the password."""
+    """What the node does for its runners. It reads and writes Redis for jobs, among their owners' keys."""
 
     name: str
     loop: AbstractEventLoop  # For pipes (`add_reader`), timers, and results from threads.

@@ -1,12 +1,13 @@
 """Running RQ jobs on a node. Each is a call of `slot.perform`, in the same warm processes as any call."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ....services.node.instructions import Task
-from ...access.calls.wire import CallOutcome, Failure, unpack
+from ...access.calls.from_users import read_failure
+from ...access.calls.wire import CallOutcome
 from .calls import CallRunner
-from .payloads import LoadedCall, Payloads
+from .payloads import LoadedCall, OnLoaded, Payloads
 from .protocol import Host, Slot
 
 _REASON_LENGTH = 1000
@@ -20,18 +21,20 @@ class RqRunner(CallRunner):
         self._payloads = _Applications(host)
 
     def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
-        """Give each call its arguments. As one of them, Redis's address is in no environment or command line."""
-        link = self.host.link
+        """Tell each call its ticket, and the grant with which to claim that."""
 
         def with_arguments(work: LoadedCall) -> LoadedCall:
-            arguments = link.url, link.keys.cluster, work.task.program["payload"], slot.order["grant"]
+            arguments = work.task.program["payload"], slot.order["grant"]
             return work._replace(call=(work.call[0], pickle.dumps((arguments, {}), protocol=4)))
 
         super().begin(slot, list(map(with_arguments, lease)))
 
     def failure_reason(self, outcome: CallOutcome) -> str:
         """Use the exception's message. `perform` words it, and leaves the job's own values out."""
-        summary = Failure(*unpack(outcome[1])).summary
+        try:
+            summary = read_failure(outcome[1]).summary.replace("\0", "")
+        except ValueError:
+            return super().failure_reason(outcome)
         return (summary.partition(": ")[2] or summary)[:_REASON_LENGTH]
 
 
@@ -41,9 +44,9 @@ class _Applications(Payloads):
     It is stored under the name of their context, since an RQ job's `payload` names its ticket.
     """
 
-    def load(self, tasks: Sequence[Task], on_loaded: Callable[[list[LoadedCall | None]], None]) -> None:
+    def load(self, owner: str | None, tasks: Sequence[Task], on_loaded: OnLoaded) -> None:
         def restore(loaded: list[LoadedCall | None]) -> None:
             on_loaded([work and work._replace(task=task) for work, task in zip(loaded, tasks, strict=True)])
 
         shared = [task._replace(program={**task.program, "payload": task.program.get("context", "")}) for task in tasks]
-        super().load(shared, restore)
+        super().load(owner, shared, restore)
