@@ -170,7 +170,7 @@ class Session:
         return removed
 
     def _cancellation(self, submission: Submission) -> dict[str, Any]:
-        return {"type": "workload.cancelled", "workload": submission.id, "user": self.signature["user"]}
+        return {"type": "workload.cancelled", "workload": submission.id, "user": self.link.user, "force": True}
 
     def attach(self, kind: Callable[["Session"], S], workload_id: str, payload: str | None = None) -> S:
         """Our record of a workload, which another client may have submitted."""
