@@ -17,7 +17,7 @@ from .rig import live_cluster, publish
 from .systems import Idler, noop
 
 SMALL, LARGE = 0.001, 0.1  # Shares of the million.
-TARGETS_MS = {"--help": 100, "submit": 250, "list": 300}
+TARGETS_MS = {"--help": 100, "submit": 250, "list": 300, "why": 1000, "submit --dry-run": 1000}
 REAL = "--queue tools --node n1"  # The one node that isn't simulated.
 
 # They run in this order, and leave the cluster as they found it.
@@ -27,6 +27,7 @@ COMMANDS = {
     "submit --dry-run": "submit --dry-run --queue q0 --cpus 4 -- true",
     "list": "list",
     "list --all": "list --all",
+    "list --start": "list --start",
     "list --json": "list --json",
     "show": "show waits",
     "why": "why waits",

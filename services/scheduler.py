@@ -1,4 +1,4 @@
-"""`run_pass`: the one way into the core. The leader, the simulator, dry runs and replay all call it."""
+"""`run_pass`: the one way into the core. The leader, the simulator, dry runs, forecasts and replay all call it."""
 
 from collections.abc import Iterable
 from itertools import islice, takewhile
