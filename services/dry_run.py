@@ -9,13 +9,13 @@ from ..events.orders import Receipt
 from ..projections.state.cluster import Cluster
 from .explain.explain import Explanation, explain
 from .explain.findings import label_of
-from .forecast.estimates import Estimate, estimate_for
+from .forecast.estimates import StartEstimate, estimate_for
 from .forecast.playing import forecast
 from .intake.receive import Message
 from .scheduler import run_pass
 
 
-class WouldWait(Explanation, Estimate):
+class WouldWait(Explanation, StartEstimate):
     """Why a job would wait, and until when."""
 
 

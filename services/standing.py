@@ -6,10 +6,10 @@ from ..events.ids import WorkloadId
 from ..projections.state.cluster import Cluster
 from .explain.explain import Explanation, explain
 from .explain.one_task import explain_task
-from .forecast.estimates import Estimate, estimate_for, no_estimate
+from .forecast.estimates import StartEstimate, estimate_for, no_estimate
 
 
-class Standing(Explanation, Estimate):
+class Standing(Explanation, StartEstimate):
     id: WorkloadId
     name: str | None
     index: int | None  # If one task of an array was asked about.

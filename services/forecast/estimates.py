@@ -27,18 +27,18 @@ class Forecast(TypedDict):
     hindrances: dict[WorkloadId, Hindrance]  # Why a job has no start, where the budget isn't the cause.
 
 
-class Estimate(TypedDict):
+class StartEstimate(TypedDict):
     expected_start: float | None
     place_in_line: int | None
     estimate: str | None  # The two in words, or why there is no expected start. None for a job that doesn't wait.
 
 
-def no_estimate() -> Estimate:
+def no_estimate() -> StartEstimate:
     """That of a job which doesn't wait."""
     return {"expected_start": None, "place_in_line": None, "estimate": None}
 
 
-def estimate_for(forecast: Forecast, workload_id: WorkloadId) -> Estimate:
+def estimate_for(forecast: Forecast, workload_id: WorkloadId) -> StartEstimate:
     """What a forecast says of a job that waits."""
     start, place = forecast["starts"].get(workload_id), forecast["places"].get(workload_id)
     in_line = f"It is number {place:,} in line. " if place else ""

@@ -28,7 +28,7 @@ from ..render.terminal import notice, say, say_json
     "--forecasts",
     type=click.IntRange(1),
     metavar="N",
-    help="Estimate the start of every Nth job of a trace that has to wait, and say how far off that was.",
+    help="StartEstimate the start of every Nth job of a trace that has to wait, and say how far off that was.",
 )
 @json_option
 def simulate(file: str, final: bool, strategy: QueueStrategy | None, forecasts: int | None, as_json: bool) -> int:

@@ -12,7 +12,7 @@ from ...events.errors import CohortqError
 from ...events.ids import WorkloadId
 from ...events.transport.connection import Link
 from ...projections.views.records import WorkloadRecord
-from ...services.forecast.estimates import Estimate, estimate_for, no_estimate
+from ...services.forecast.estimates import StartEstimate, estimate_for, no_estimate
 from .terminal import notice
 
 FIRST_AFTER_S = 1.0  # A shorter wait is not worth a forecast.
@@ -20,18 +20,18 @@ SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 60.0, 600.0  # Between two forecasts.
 NOTABLE_SHARE = 0.25  # A new estimate is told if it differs by this share of the wait that was left, and by a minute.
 
 
-def estimates_of(link: Link, records: Sequence[WorkloadRecord]) -> dict[str, Estimate]:
+def estimates_of(link: Link, records: Sequence[WorkloadRecord]) -> dict[str, StartEstimate]:
     """An estimate for each job, by id, all from one forecast."""
     from ...workers.access.history.present import forecast_now  # Here, as it would slow every `list`.
 
-    estimates: dict[str, Estimate] = dict.fromkeys((record["id"] for record in records), no_estimate())
+    estimates: dict[str, StartEstimate] = dict.fromkeys((record["id"] for record in records), no_estimate())
     if waiting := [record["id"] for record in records if "waits" in record and record["waits"]["reason"]]:
         forecast = forecast_now(link, waiting)
         estimates.update((job, estimate_for(forecast, WorkloadId(job))) for job in waiting)
     return estimates
 
 
-def notes_on(estimates: Mapping[str, Estimate]) -> Iterator[str]:
+def notes_on(estimates: Mapping[str, StartEstimate]) -> Iterator[str]:
     """What to say below a table of expected starts."""
     starts = [each["expected_start"] for each in estimates.values() if each["estimate"]]
     if any(starts):

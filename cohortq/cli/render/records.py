@@ -12,7 +12,7 @@ from ...events.values.durations import format_duration
 from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
 from ...projections.views.text import clauses, indexes_text, labels_text, unhandled_warning, window_text
 from ...projections.views.used import used_lines
-from ...services.forecast.estimates import Estimate
+from ...services.forecast.estimates import StartEstimate
 from .tables import fields, table
 
 _NAMES_SHOWN = 3
@@ -20,7 +20,9 @@ _RUNS_SHOWN = 20
 _COMMAND_SHOWN = 60
 
 
-def jobs_table(records: Iterable[WorkloadRecord], now: float, estimates: Mapping[str, Estimate] | None = None) -> str:
+def jobs_table(
+    records: Iterable[WorkloadRecord], now: float, estimates: Mapping[str, StartEstimate] | None = None
+) -> str:
     rows = (
         (
             *(each["id"], _label(each), each["user"], each["queue"], each["state"], _elapsed(each, now)),
@@ -33,7 +35,7 @@ def jobs_table(records: Iterable[WorkloadRecord], now: float, estimates: Mapping
     return table(("ID", "NAME", "USER", "QUEUE", "STATE", "TIME", *start, "DETAIL"), rows)
 
 
-def _start(estimate: Estimate) -> tuple[int | None, str | None]:
+def _start(estimate: StartEstimate) -> tuple[int | None, str | None]:
     start, is_waiting = estimate["expected_start"], estimate["estimate"] is not None
     return estimate["place_in_line"], format_time(start) if start is not None else "unknown" if is_waiting else None
 
