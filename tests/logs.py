@@ -32,12 +32,18 @@ def job(name, **fields):
     return {"type": "workload.submitted", "name": name, "command": ["true"], **fields}
 
 
-def random_log(seed, steps=60):
+def random_log(seed, steps=60, shared=False):
     """A bit of everything: borrowing, preemption, arrays, leases, gangs, groups, retries, and nodes that die."""
     chance = random.Random(seed)
     pick = chance.choice
     virtual = new_cluster(run_of=lambda workload, index: Run(pick((0.015625, 2.0, 7.5, 40.0)), pick((0, 0, 0, 1))))
     names, groups = [], []
+    if shared:
+        virtual.record(
+            [{"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "s2", "shared": True}]
+        )
+        virtual.publish({"type": "user.identified", "name": "ann", "groups": ["ml"], "key": "ann"}, {"type": "wrong"})
+        virtual.publish({"type": "quotas.applied", "admins": ["@ml"], "rq_user": "ann"})
 
     def apply_quotas():
         queues = {

@@ -9,7 +9,7 @@ from ..quota_specs import ObjectKind
 from ..values.fields import BadField, Int32, LabelValue, Name
 from .kueue_specs import ClusterQueueSpec, CohortSpec, KueueFlavorSpec, KueueLocalQueueSpec, KueueSection
 from .sections import context_of, validated
-from .short_form import Timing
+from .short_form import QueueRules
 
 ANNOTATION_PREFIX = "cohortq/"
 
@@ -18,7 +18,7 @@ _BOOKKEEPING = (
     "creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generateName generation "
     "managedFields ownerReferences resourceVersion selfLink uid"
 )
-_TIMING_FIELDS = {ANNOTATION_PREFIX + field.replace("_", "-"): field for field in Timing.model_fields}
+_ANNOTATED_FIELDS = {ANNOTATION_PREFIX + field.replace("_", "-"): field for field in QueueRules.model_fields}
 
 
 class Metadata(KueueSection):
@@ -26,7 +26,7 @@ class Metadata(KueueSection):
 
     name: Name
     namespace: LabelValue = ""
-    annotations: Timing = Field(default_factory=Timing)
+    annotations: QueueRules = Field(default_factory=QueueRules)
 
     @field_validator("namespace")
     @classmethod
@@ -37,21 +37,21 @@ class Metadata(KueueSection):
 
     @field_validator("annotations", mode="before")
     @classmethod
-    def _timing_in_annotations(cls, written: object, info: ValidationInfo) -> object:
+    def _rules_in_annotations(cls, written: object, info: ValidationInfo) -> object:
         if not isinstance(written, dict):
             return written
-        timing = {}
+        rules = {}
         for key, value in written.items():
-            if key in _TIMING_FIELDS:
-                timing[_TIMING_FIELDS[key]] = value
+            if key in _ANNOTATED_FIELDS:
+                rules[_ANNOTATED_FIELDS[key]] = value
             elif str(key).startswith("cohortq"):
-                raise BadField((key,), "there is no such annotation." + suggestion(key, _TIMING_FIELDS))
+                raise BadField((key,), "there is no such annotation." + suggestion(key, _ANNOTATED_FIELDS))
             else:
                 context_of(info).notice(f"annotations are ignored, unless they start with {ANNOTATION_PREFIX}.")
         try:
-            return validated(Timing, timing, context_of(info))
+            return validated(QueueRules, rules, context_of(info))
         except BadField as error:
-            key = next(key for key, field in _TIMING_FIELDS.items() if field == error.path[0])
+            key = next(key for key, field in _ANNOTATED_FIELDS.items() if field == error.path[0])
             raise BadField((key,), error.problem) from None
 
 
@@ -84,7 +84,7 @@ class ClusterQueue(KueueManifest):
     spec: ClusterQueueSpec = Field(default_factory=ClusterQueueSpec)
 
     def logged(self) -> Any:
-        return self.spec.logged(self.metadata.annotations.timed_queue())
+        return self.spec.logged(self.metadata.annotations.queue_spec())
 
 
 class LocalQueue(KueueManifest):

@@ -20,7 +20,7 @@ def _quota(written: object) -> Amounts:
 Quota = Annotated[Amounts, BeforeValidator(_quota)]
 
 
-class Timing(Section):
+class QueueRules(Section):
     """A queue's rules about time and about its users, which a manifest sets through annotations."""
 
     default_time: TimeLimit | None = None
@@ -36,7 +36,7 @@ class Timing(Section):
             raise BadField(("default_time",), "it is longer than the queue's maximum time.")
         return self
 
-    def timed_queue(self) -> QueueSpec:
+    def queue_spec(self) -> QueueSpec:
         """A queue with these rules, and defaults for all else."""
         spec: QueueSpec = {
             **plain_queue(),
@@ -52,7 +52,7 @@ class Timing(Section):
         return spec
 
 
-class ShortQueue(Timing):
+class ShortQueue(QueueRules):
     cohort: Name | None = None
     quota: Quota = Field(default_factory=dict)
     borrow: Quota = Field(default_factory=dict)
@@ -83,7 +83,7 @@ class ShortQueue(Timing):
     def logged(self) -> QueueSpec:
         resources = sorted(self.quota | self.borrow)
         return {
-            **self.timed_queue(),
+            **self.queue_spec(),
             "parent": self.cohort,
             "quotas": [self._quota_of(resource) for resource in resources],
             "weight": self.weight,

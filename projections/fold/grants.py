@@ -314,7 +314,7 @@ def bundles_returned(cluster: Cluster, event: log.BundlesReturned) -> None:
             grant.placements[number] = None
             placement.room.take(placement.bundle, placement.devices, -1)
             if grant.shape.slot:
-                placement.node.used_slots[grant.shape.slot] -= 1
+                placement.node.take_slot(grant.shape.slot, -1)
             placement.node.grants.pop(grant.id, None)
             _charge_to_node(cluster, placement)
     for placement in filter(None, grant.placements):

@@ -1,5 +1,6 @@
 """Nodes, and the room on them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -56,6 +57,7 @@ def room_of(amounts: Amounts, devices: Iterable[int] | None = None) -> Room:
 CordonSetter = Literal["user", "node", "maintenance"]
 NodeState = Literal["ready", "cordoned", "unreachable", "dead"]
 SlotKind = Literal["tasks", "zero_resource_tasks"]  # See `reports.SlotCounts`.
+OwnedSlot = tuple[SlotKind, str | None]  # With the owner of the task that takes it, on a shared cluster.
 
 # What a node has free. Placement treats nodes with equal vacancies alike, apart from their labels and taints.
 Vacancy = tuple[tuple[tuple[str, int], ...], tuple[tuple[int, bool], ...], bool]
@@ -95,6 +97,7 @@ class Node(Room):
     zero_resource_grants: int = 0  # How many of its grants ask for nothing.
     slots: NodeSlots | None = None  # How many tasks it can run at once. None is any number.
     used_slots: dict[SlotKind, int] = field(default_factory=lambda: {"tasks": 0, "zero_resource_tasks": 0})
+    slots_of_owners: Counter[OwnedSlot] = field(default_factory=Counter)
     exiting: int = 0  # How many stopped grants' processes are still there.
     windows: tuple[Window, ...] = ()  # Its maintenance, earliest first. Only the first can be under way.
     down_since_maintenance: bool = False  # It was dead or silent when its window ended, and still is.
@@ -136,11 +139,23 @@ class Node(Room):
             self.zero_resource_grants += sign
         self._changed[self.number] = self
 
-    def free_slots(self, kind: SlotKind | None, if_empty: bool = False) -> float:
-        """How many more tasks of a kind it can run. With None, which is for work that starts no process, any number."""
-        if kind is None or self.slots is None:
+    def take_slot(self, slot: OwnedSlot, sign: int = 1) -> None:
+        self.used_slots[slot[0]] += sign
+        if slot[1]:
+            self.slots_of_owners[slot] += sign
+
+    def free_slots(self, slot: OwnedSlot | None, if_empty: bool = False) -> float:
+        """How many more such tasks it can run. With None, which is for work that starts no process, any number.
+
+        One owner gets at most half of the slots, as no quota bounds tasks that ask for nothing, or next to nothing.
+        """
+        if slot is None or self.slots is None:
             return inf
-        return self.slots[kind] if if_empty else self.slots[kind] - self.used_slots[kind]
+        kind, owner = slot
+        free = self.slots[kind] - (0 if if_empty else self.used_slots[kind])
+        if owner is None:
+            return free
+        return min(free, (self.slots[kind] + 1) // 2 - (0 if if_empty else self.slots_of_owners[slot]))
 
     def could_hold(self, bundle: Amounts) -> bool:
         """Whether the bundle would fit if nothing ran here."""

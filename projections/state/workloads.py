@@ -19,7 +19,7 @@ from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
 from .dependencies import Dependants, Milestone, Unmet
 from .keyed_heap import KeyedHeap
-from .nodes import Node, Room, SlotKind
+from .nodes import Node, OwnedSlot, Room, SlotKind
 from .parked import ParkedShapes, Parking
 from .quotas import Charge, FlavorOption, Member
 from .task_ranges import TaskRanges
@@ -136,7 +136,7 @@ class Shape:
     task_s: float | None = None  # How long its tasks have been taking.
     options: list[list[FlavorOption]] | None = None  # A cache of the flavors that it could take, until quotas change.
     bundle_kinds: list[list[int]] = field(init=False)  # The numbers of its bundles, with equal ones together.
-    slot: SlotKind | None = field(init=False)  # What each bundle takes on its node. None if it starts no process.
+    slot: OwnedSlot | None = field(init=False)  # What each bundle takes on its node. None if it starts no process.
     on_nodes: bool = field(init=False)  # All work but external work is.
     two_phase: bool = field(init=False)  # Whether nodes first prepare and then commit it, as for groups and gangs.
 
@@ -147,7 +147,8 @@ class Shape:
         if self.kind in ("group", "external"):
             self.slot = None
         else:
-            self.slot = "zero_resource_tasks" if self.bundles == [{}] and self.kind != "actor" else "tasks"
+            kind: SlotKind = "zero_resource_tasks" if self.bundles == [{}] and self.kind != "actor" else "tasks"
+            self.slot = kind, self.requirements.get("owner")
 
     @property
     def distinct_bundles(self) -> list[Amounts]:
@@ -359,7 +360,7 @@ class Grant:
             if placement:
                 placement.room.take(placement.bundle, placement.devices, sign)
                 if slot:
-                    placement.node.used_slots[slot] += sign
+                    placement.node.take_slot(slot, sign)
 
     def indexes_by_workload(self, *states: TaskState) -> dict[WorkloadId, list[int]]:
         """Its tasks, or only those in the given states."""

@@ -16,6 +16,7 @@ from .text import dependency_text, indexes_text, labels_text
 
 _LONGEST_VALUE = 200
 _UNTOLD = {"seq", "time", "pass", "crc", "cause", "type", "workload", "name", "incarnation", "client", "each"}
+_UNTOLD |= {"owner", "size_bytes"}
 
 
 def _bundles(bundles: list[dict[str, int]]) -> str:
@@ -59,6 +60,8 @@ class Narrator:
             self.note(event)
             subject = self._subject(event)
         words, readable = [f"{event['type']:<21}", subject], self._readable_fields(event)
+        if event.get("sender") == event.get("user"):
+            readable["sender"] = ""
         for name, value in event.items():
             if name not in _UNTOLD and (text := readable[name] if name in readable else _plain(value)):
                 words.append(f"{name}={text[:_LONGEST_VALUE]}{'…' * (len(text) > _LONGEST_VALUE)}")

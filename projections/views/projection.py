@@ -151,7 +151,7 @@ class Projection:
             case "workload.parked" | "workload.updated" | "workload.cancelled" | "task.requeued" | "task.ended":
                 self._note(event["workload"], event)
             case "workload.requeued" | "workload.signalled":
-                pass  # Only what follows from them shows.
+                self._note(event["workload"], event)
             case "lease.extended":
                 self._touch_grant(event["grant"])
                 for workload_id in event["tasks"]:

@@ -47,6 +47,14 @@ class Wait(TypedDict):
     text: str
 
 
+class ChangeRecord(TypedDict):
+    """A request that was made about a workload after its submission."""
+
+    time: float
+    sender: str | None
+    what: str  # Such as "held" or "priority set to 5".
+
+
 class WorkloadRecord(TypedDict):
     id: WorkloadId
     name: str | None
@@ -79,6 +87,7 @@ class WorkloadRecord(TypedDict):
     ran_s: NotRequired[float]  # and how long those ran, in all. `with_running_use` adds the open runs to both,
     gpu_idle_s: NotRequired[float]  # and says for how long the GPUs of all of those have been idle.
     shape: NotRequired[str]  # While it is queued: the key of the `Wait` that all of its shape share.
+    changes: NotRequired[list[ChangeRecord]]  # Only the latest.
     waits: NotRequired[Wait]  # Stored only if the reason is its own. Else a reader looks up `shape`.
 
 

@@ -13,6 +13,7 @@ from ..state.cluster import Cluster
 from ..state.task_sets import TaskSet
 from ..state.waits import REASON_OF, awaited_text, begin_text, own_waits, silence_of, unmet_dependencies
 from ..state.workloads import Grant, Workload
+from .changes import note_change
 from .records import RunRecord, Wait, WorkloadRecord
 from .used import note_used
 
@@ -242,7 +243,10 @@ def note(record: WorkloadRecord, cluster: Cluster, event: log.Event) -> None:
             _grant_reinstated(record, event)
         case "grant.ended":
             _grant_ended(record, event)
+        case "workload.cancelled" | "workload.requeued" | "workload.signalled":
+            note_change(record, event)
         case "workload.updated":
+            note_change(record, event)
             record["priority"] = event.get("priority", record["priority"])
             if "time_s" in event:
                 record["submission"]["time_s"] = event["time_s"]

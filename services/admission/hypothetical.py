@@ -11,7 +11,7 @@ from typing import Self
 
 from ...events.values.amounts import Amounts
 from ...projections.state.cluster import Cluster
-from ...projections.state.nodes import Node, Room, SlotKind
+from ...projections.state.nodes import Node, OwnedSlot, Room
 from ...projections.state.quotas import Charge
 from ...projections.state.workloads import Grant, Queue
 
@@ -121,10 +121,10 @@ class Hypothesis:
         self._on_exit(partial(room.take, bundle, devices, -1))
         room.take(bundle, devices)
 
-    def take_slot(self, node: Node, kind: SlotKind) -> None:
+    def take_slot(self, node: Node, slot: OwnedSlot) -> None:
         """Suppose that one more task ran there."""
-        self._on_exit(partial(node.used_slots.__setitem__, kind, node.used_slots[kind]))
-        node.used_slots[kind] += 1
+        self._on_exit(partial(node.take_slot, slot, -1))
+        node.take_slot(slot)
 
     def change(self, edit: Callable[[], object], undo: Callable[[], object]) -> None:
         """Suppose anything else."""

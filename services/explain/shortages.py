@@ -20,7 +20,7 @@ from .findings import Obstacle, holders_of, listed
 from .outages import outage
 from .ruled_out import faults_in_words, ruled_out
 
-NO_SLOT = "It needs a slot: the nodes that have room for it already run as many tasks at once as they can."
+NO_SLOT = "It needs a slot: the nodes that have room for it already run as many tasks at once as they may."
 
 
 def impossibility(cluster: Cluster, shape: Shape) -> str | None:

@@ -10,7 +10,7 @@ from ...events.quota_specs import Toleration
 from ...events.values.amounts import GPU, MILLI, Amounts, kinds_of
 from ...events.workload_specs import Spread
 from ...projections.state.cluster import Cluster
-from ...projections.state.nodes import Node, Room, SlotKind, room_of
+from ...projections.state.nodes import Node, OwnedSlot, Room, room_of
 from ...projections.state.workloads import Grant, Shape
 from .affinity import preference
 from .constraints import Selector, unmatched_key, untolerated
@@ -35,7 +35,7 @@ class NodeRequest(NamedTuple):
 
     bundles: Sequence[Amounts]
     kinds: Sequence[list[int]]  # The numbers of the bundles, with equal ones together.
-    slot: SlotKind | None  # What each bundle takes beside its resources.
+    slot: OwnedSlot | None  # What each bundle takes beside its resources.
     strategy: Spread
     selector: Selector
     tolerations: Sequence[Toleration]

@@ -44,8 +44,8 @@ class VirtualCluster:
         """Send producers' events, in one pass with whatever else is due now."""
         return self.send(events, _PRODUCER)
 
-    def send(self, events: Sequence[Mapping[str, object]], sender: str) -> list[Receipt]:
-        receipts = self._run_pass([Message(sender, events)]).receipts[-1]
+    def send(self, events: Sequence[Mapping[str, object]], sender: str, account: str | None = None) -> list[Receipt]:
+        receipts = self._run_pass([Message(sender, events, account=account)]).receipts[-1]
         self.rest()
         return receipts
 

@@ -30,7 +30,7 @@ REBUILT = {
     "UnfinishedByOwner": "workloads size_bytes shapes",
     "Waiting": "preferring reservers",
     "Nodes": "by_incarnation silent",
-    "Node": "free zero_resource_grants used_slots",
+    "Node": "free zero_resource_grants used_slots slots_of_owners",
     "Room": "free",
     "QuotaBook": "trees cohorts",
     "Tree": "root strict_queues",

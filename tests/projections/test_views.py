@@ -153,3 +153,11 @@ def test_calls_do_not_push_finished_jobs_out(stage, monkeypatch):
         stage.publish({"type": "workload.submitted", "name": name, "payload": name, "context": "x", "client": "c"})
         stage.finish(name)
     assert list(stage.jobs()) == ["job", "b", "c"]
+
+
+def test_a_record_says_who_changed_its_job(stage):
+    job = stage.submit("train", user="ana", array="0-9")
+    stage.tell("workload.updated", workload=job, held=True, priority=5, user="bo")
+    stage.tell("workload.cancelled", workload=job, indexes=[7])
+    changes = [(change["what"], change["sender"]) for change in stage.jobs()["train"]["changes"]]
+    assert changes == [("held and priority set to 5", "bo"), ("task 7 cancelled", None)]

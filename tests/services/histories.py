@@ -2,12 +2,14 @@
 
 import random
 
+from cohortq.events.log import LOG_FORMAT
 from cohortq.services.cycle.cycle import schedule
-from cohortq.services.passes.current import Pass
+from cohortq.services.passes.current import RULES, Pass
 from cohortq.services.simulation import VirtualCluster
 from cohortq.services.simulation.nodes import Run
 
 STRATEGIES = ["StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill"]
+USERS = ["ann", "bob", "cy"]
 COHORTS = ["root", "left", "right"]
 
 
@@ -60,6 +62,9 @@ class RandomHistory:
     def _apply(self, documents, **more):
         [receipt] = self.virtual.publish({"type": "quotas.applied", "manifests": documents, **more})
         assert "error" not in receipt, receipt
+
+    def _publish(self, *events):
+        self.virtual.publish(*events)
 
     def _groups(self, limited):
         def resource(name, most):
@@ -127,7 +132,7 @@ class RandomHistory:
         event = self.random.choice(
             [{"type": "node.uncordoned"}, {"type": "node.cordoned", "drain": self.random.random() < 0.5}]
         )
-        self.virtual.publish({**event, "node": self._node_name()})
+        self._publish({**event, "node": self._node_name()})
 
     def _bundle(self):
         return {"cpu": self.random.choice([0, 1, 1, 1, 2, 3, 5]), "gpu": self.random.choice([0, 0, 0, 0.5, 1])}
@@ -160,7 +165,7 @@ class RandomHistory:
         return event | {"group": {"reserve": True}, "external": {"external": True}}.get(kind, {"command": ["true"]})
 
     def _submit(self):
-        self.virtual.publish(*(self._submission() for _ in range(self.random.choice([1, 1, 1, 3]))))
+        self._publish(*(self._submission() for _ in range(self.random.choice([1, 1, 1, 3]))))
 
     def _finish(self):
         running = [each.id for each in self.cluster.workloads.values() if each.granted and each.shape.kind != "group"]
@@ -170,12 +175,12 @@ class RandomHistory:
     def _cancel(self):
         if job := self._some():
             indexes = self.random.choice([None, None, [0], [1, 2, 7]])
-            self.virtual.publish({"type": "workload.cancelled", "workload": job, "indexes": indexes})
+            self._publish({"type": "workload.cancelled", "workload": job, "indexes": indexes})
 
     def _update(self):
         if job := self._some():
             change = self.random.choice([{"held": True}, {"held": False}, {"priority": self.random.randint(0, 6)}])
-            self.virtual.publish({"type": "workload.updated", "workload": job, **change})
+            self._publish({"type": "workload.updated", "workload": job, **change})
 
     def _wait(self):
         self.virtual.advance(self.virtual.now + self.random.choice([0.05, 1, 60, 700]))
@@ -202,8 +207,59 @@ class HistoryWithMaintenance(RandomHistory):
             self.virtual.publish({"type": "workload.updated", "workload": job, "time": time})
 
 
+class SharedHistory(RandomHistory):
+    """Several users of a shared cluster send the requests, and some lack the right to."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.virtual.record(
+            [{"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "s", "shared": True}]
+        )
+        for user in USERS:
+            self._identify(user)
+        self._apply([], admins=["@staff"])
+
+    def play(self, steps):
+        for _ in super().play(steps):
+            if self.random.random() < 0.1:
+                self._identify(self.random.choice(USERS))
+            yield
+
+    def _identify(self, user):
+        self.virtual.publish(
+            {"type": "user.identified", "name": user, "groups": self.random.choice([[], ["ml"], ["staff"]])}
+        )
+
+    def _queue(self, name):
+        document = super()._queue(name)
+        if "queues" in document and self.random.random() < 0.4:
+            document["queues"][name] |= {"users": ["ann", "@ml"], "max_priority": 1}
+        return document
+
+    def _node(self):
+        if (name := self._node_name()) in self.cluster.nodes.by_name:
+            return super()._node()
+        return self.virtual.join(name, {"cpu": 8, "gpu": 2}, slots={"tasks": 6, "zero_resource_tasks": 4})
+
+    def _submission(self):
+        more = {"name": f"w{self.count % 7}", "key": self.random.choice([None, f"k{self.count % 9}"])}
+        return super()._submission() | more
+
+    def _publish(self, *events):
+        user, logged = self.random.choice(USERS), len(self.virtual.events)
+        owners = {each.id: each.user for each in self.cluster.workloads.values()}
+        self.virtual.send([event | {"user": "root"} for event in events], "", user)
+        for fact in (event for event in self.virtual.events[logged:] if "sender" in event):
+            assert fact["sender"] == fact.get("owner", user) == user
+            if fact["type"] != "event.rejected" and not self.cluster.is_admin(user):
+                assert fact["type"].startswith("workload.")
+                assert owners.get(fact.get("group", fact["workload"]), user) == user
+
+
 def history_of(seed):
-    """Every third history has maintenance."""
+    """Every third history has maintenance, and every fifth is of a shared cluster."""
+    if seed % 5 == 4:
+        return SharedHistory(seed)
     return RandomHistory(seed) if seed % 3 else HistoryWithMaintenance(seed)
 
 

@@ -9,7 +9,7 @@ from ...events.moments import format_time
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
-from ...projections.views.records import NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
+from ...projections.views.records import ChangeRecord, NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
 from ...projections.views.text import clauses, indexes_text, labels_text, unhandled_warning, window_text
 from ...projections.views.used import used_lines
 from ...services.forecast.estimates import StartEstimate
@@ -125,6 +125,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "nodes": ", ".join(record["nodes"]) or None,
             "attempts": record["attempts"],
             "submitted": _moment(record["submitted_at"]),
+            "changes": "; ".join(map(_change, record.get("changes", ()))) or None,
             "started": _moment(record["started_at"]),
             "ended": _moment(record["ended_at"]),
         }.items()
@@ -137,6 +138,11 @@ def job_details(record: WorkloadRecord, now: float) -> str:
     return f"{details}\n\n{heading}" + table(
         ("INDEX", "ATTEMPT", "RANK", "NODE", "GPUS", "STARTED", "TIME", "EXIT"), rows
     )
+
+
+def _change(change: ChangeRecord) -> str:
+    by = f" by {change['sender']}" if change["sender"] else ""
+    return f"{change['what']}{by} at {_moment(change['time'])}"
 
 
 def _time_limit(record: WorkloadRecord) -> str | None:

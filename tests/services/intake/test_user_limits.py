@@ -1,4 +1,4 @@
-"""One user of a shared cluster can't take all of the scheduler's memory, of the log, or of a node's slots."""
+"""One user of a shared cluster can't take all of the scheduler's memory, or of the log."""
 
 import pytest
 

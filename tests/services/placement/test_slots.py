@@ -55,4 +55,15 @@ def test_a_gang_needs_a_slot_for_each_rank():
     story.submit("gang", replicas=5, resources={"cpu": 0.1})
     assert [place.node.name for place in story.grant("gang").placements] == ["n1"] * 3 + ["n2"] * 2
     story.publish(type="workload.cancelled", workload="gang")
-    assert [node.free_slots("tasks") for node in story.cluster.nodes.by_name.values()] == [3, 3]
+    assert [node.free_slots(("tasks", None)) for node in story.cluster.nodes.by_name.values()] == [3, 3]
+
+
+@pytest.mark.parametrize("cpus", [0, 0.001])
+def test_one_user_of_a_shared_cluster_gets_at_most_half_of_a_node_s_slots(cpus):
+    story = with_slots("n1", tasks=4, zero_resource_tasks=4).share(ann=[], bob=[])
+    story.by("ann").submit("flood", resources={"cpu": cpus}, array="0-999")
+    story.by("bob").submit("one", resources={"cpu": cpus})
+    assert (story.job("flood").granted, story.job("one").granted) == (2, 1)
+    assert "It needs a slot" in why(story, "flood")
+    story.finish("flood")
+    assert story.job("flood").granted == 2

@@ -264,3 +264,17 @@ def test_a_node_that_joined_before_the_logs_start_keeps_its_slots():
     comparison = what_if(fold(virtual.events[:cut]), virtual.events[cut:], Overrides())
 
     assert comparison["what_if"] == comparison["happened"]
+
+
+def test_a_shared_cluster_s_log_is_played_again_with_each_job_its_owner_s():
+    virtual = new_cluster(run_of=lambda workload, index: Run(10))
+    virtual.record([{**virtual.events[0], "seq": 2, "shared": True}])
+    virtual.publish({"type": "quotas.applied", "queues": {"a": {"quota": {"cpu": 1}, "users": ["ann", "bob"]}}})
+    virtual.join("n1", {"cpu": 4})
+    for user in "ann", "bob", "cy":
+        virtual.publish({"type": "user.identified", "name": user})
+        virtual.send([job("first", queue="a", key="k"), job("next", queue="a", after="first")], "", user)
+    virtual.advance()
+
+    assert len(set(map(str, compared(virtual, "queues: {a: {quota: {cpu: 1}}}")))) == 1
+    assert len(set(map(str, compared(virtual, "queues: {a: {quota: {cpu: 4}}}")))) == 2
