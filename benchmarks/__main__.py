@@ -4,6 +4,8 @@ import argparse
 import signal
 from importlib import import_module
 
+from tests.harness import compile_sources
+
 from . import page
 from .figures import Effort
 
@@ -19,6 +21,7 @@ BENCHMARKS = {
     "commands": ("commands", 20),
     "replay": ("replay", 20),
     "dashboard": ("dashboard", 20),
+    "users": ("users", 10),
     "idle": ("idle", 3),
     "wide": ("wide", 10),
     "hard": ("hard", 4),
@@ -40,6 +43,7 @@ def main() -> None:
     for name in asked.names:
         if name not in RUNNABLE:
             parser.error(f"there is no benchmark {name!r}. Choose from {', '.join(RUNNABLE)}.")
+    compile_sources()
     effort = QUICK if asked.quick else Effort()
     for name in asked.names or BENCHMARKS:
         run(name, effort._replace(size=asked.size or effort.size))

@@ -19,20 +19,20 @@ SLOTS = 2
 
 @contextmanager
 def live_cluster(
-    nodes: int = 1, cpus: int = SLOTS, appendfsync: str = "always", **workers: int
+    nodes: int = 1, cpus: int = SLOTS, appendfsync: str = "always", shared: bool = False, **workers: int
 ) -> Iterator[LiveCluster]:
     """A server, a scheduler, a projector and nodes. Inside it, `Client()` reaches this cluster."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cohortq-")))
-        server = Server(folder / "redis", appendfsync=appendfsync)
+        server = Server(folder / "redis", appendfsync=appendfsync, **({"requirepass": "secret"} if shared else {}))
         stack.callback(server.kill)
-        cluster = LiveCluster(folder, server.url)
+        cluster = LiveCluster(folder, server.link.url)
         stack.callback(cluster.close)
         stack.enter_context(patch.dict(os.environ, cluster.cli.env, clear=True))
         notices = folder / "workers.log"
         cluster.cli.start = partial(cluster.cli.start, stderr=stack.enter_context(notices.open("a")))
         try:
-            yield cluster.start(nodes, f"cpu={cpus}", **workers)
+            yield cluster.start(nodes, f"cpu={cpus}", shared=shared, **workers)
         except Exception:
             print(notices.read_text(), file=sys.stderr)
             raise

@@ -11,13 +11,17 @@ from hypothesis import settings
 
 from cohortq.events.transport.connection import Link
 from cohortq.events.transport.keys import Keys
-from tests.harness import Cli, LiveCluster, Server
+from tests.harness import Cli, LiveCluster, Server, compile_sources
 from tests.shared_lab import ADMINS, Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None)
 settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and so would every process to which a test sends Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart():
+    compile_sources()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,5 +1,6 @@
 """Real servers, workers and commands for tests. Each lives in its test's folder, and ends with the test."""
 
+import compileall
 import json
 import os
 import signal
@@ -26,6 +27,12 @@ COHORTQ = [sys.executable, "-P", "-m", "cohortq"]
 PATIENCE_S = 60
 
 server_program = cache(server_program)
+
+
+def compile_sources():
+    """Write the bytecode once. A process that may not, by its rights or PYTHONDONTWRITEBYTECODE, compiles each time."""
+    for layer in "events", "projections", "services", "workers", "cohortq":
+        compileall.compile_dir(ROOT / layer, quiet=2)
 
 
 def eventually(condition, timeout_s=PATIENCE_S):

@@ -9,7 +9,6 @@ sees at the same path as they do. Making one needs root.
     lab.root.shell("ls /")
 """
 
-import compileall
 import os
 import shutil
 import signal
@@ -167,8 +166,6 @@ class Lab:
 
 def _hold_namespace(folder, server):
     """Set up the namespace that this process is in, and keep it until stdin closes, as it does if the test dies."""
-    for layer in "events", "projections", "services", "workers", "cohortq":
-        compileall.compile_dir(ROOT / layer, quiet=2)  # The users can't write bytecode, and would compile each time.
     for name in "passwd", "group":
         _bind(folder / name, Path("/etc", name))
     _open_to_all([Path(sys.prefix), Path(sys.base_prefix), ROOT, server.resolve().parent.parent], folder / "covers")
