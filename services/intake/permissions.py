@@ -43,7 +43,8 @@ def settle_sender(cluster: Cluster, request: requests.Request, account: str | No
     Only the admin account is believed when it names a user, and it keeps its own rights when it does.
     """
     if account is not None:
-        request.user = account
+        if request.user != account:  # Setting a field of a model is slow.
+            request.user = account
         return cluster.is_admin(account)
     if cluster.shared:
         if request.user is None and isinstance(request, _Forcible):
