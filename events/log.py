@@ -21,7 +21,7 @@ Outcome = Literal["succeeded", "failed", "cancelled"]
 # Why a workload waits.
 Reason = Literal["quota", "nodes", "order", "group", "dependency", "begin", "held"]
 # The kinds of change that can end a wait. `services/cycle/wakeups.py` says what brings each about.
-Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slot"]
+Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slot", "user"]
 # Why a task ended other than by its own exit code:
 #   timeout, memory  it passed its limit     unstartable  its program or directory is missing
 #   lost             its process vanished    node_fault   the node can't start anything
@@ -278,6 +278,7 @@ class WorkloadParked(Envelope):
     wakes: list[Wake]
     never: NotRequired[bool]  # It wouldn't fit even if nothing ran.
     reserves: NotRequired[bool]  # It holds its Backfill queue's reservation.
+    per_user: NotRequired[bool]  # It would take its user past the queue's `per_user`.
 
 
 class CohortRequeued(Envelope):
@@ -330,6 +331,8 @@ class WorkloadAdmitted(Envelope):
     spots: list[LoggedPlacement]
     borrows: NotRequired[bool]
     held: NotRequired[bool]  # It waits for `grant.cleared`, as stopped work may still be in its place.
+    # The blocked workloads that it passes only as it is expected to end by their reserved starts, with those times.
+    passes: NotRequired[dict[WorkloadId, float]]
 
 
 class GrantCleared(Envelope):

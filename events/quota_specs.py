@@ -71,6 +71,7 @@ class QueueSpec(MemberSpec):
     grace_s: float  # From SIGTERM to SIGKILL.
     users: NotRequired[list[str]]  # Who may submit to it: users, and groups after an @. Without it, all may.
     max_priority: NotRequired[int]  # The highest that they may give.
+    per_user: NotRequired[dict[str, int]]  # The most of each resource that one user may hold in it.
 
 
 class LocalQueueSpec(TypedDict):

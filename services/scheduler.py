@@ -55,11 +55,11 @@ def run_pass(
                 break
             receipts.append(receive(pass_, message, bounded_intake))
     if heard_until is not None:
-        # A decision needs a fact for its cause, so a pass that only goes on from a pause logs this one too.
+        # A decision needs a fact for its cause, so a pass that only resumes, or only reviews, logs this one too.
         has_deadline = cluster.deadlines and cluster.deadlines.first_key()[0] <= heard_until
         if has_deadline:
             heard_until = _short_of_too_many_deadlines(cluster, heard_until)
-        if has_deadline or (resumes and not pass_.last_fact):
+        if has_deadline or ((resumes or pass_.is_review_due) and not pass_.last_fact):
             reached: DeadlineReached = {"type": "deadline.reached"}
             if heard_until < pass_.now:
                 reached["until"] = heard_until

@@ -11,6 +11,7 @@ from cohortq.events.codec import Position, decode, encode
 from cohortq.events.log import LOG_FORMAT
 from cohortq.projections.state.keyed_heap import KeyedHeap
 from cohortq.projections.state.quotas import Cohort
+from cohortq.projections.state.workloads import Queue
 from cohortq.services.passes.current import RULES
 from cohortq.services.simulation import Run, VirtualCluster
 
@@ -19,7 +20,9 @@ STRATEGIES = ("StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill")
 # The attributes that only serve to cache what the rest of the state implies, and the dicts whose order means nothing.
 CACHES = {"options", "by_priority", "could_hold", "_changed", "_filed", "_alike", "_with_free", "books_version"}
 CACHES |= {"meter", "unblocked"}
-_ONLY_LOOKED_UP = {"by_incarnation", "silent", "used", "preferring", "dependants", "keys"}
+CACHES |= {"expected_ends", "turn_order", "cached_kind", "held_back", "reordered"}
+CACHES |= {"_resized", "_counted", "_total", "_rough_total"}
+_ONLY_LOOKED_UP = {"alike", "by_incarnation", "silent", "used", "preferring", "dependants", "keys"}
 
 
 def new_cluster(**options):
@@ -149,6 +152,8 @@ def portrait(root, visit=lambda record: None):
         if isinstance(record, KeyedHeap):
             return mention(list(record.in_order()))
         values = {name: getattr(record, name) for name in attributes_of(record) if name not in CACHES}
+        if isinstance(record, Queue):  # These are sorted when they are woken.
+            values["at_user_limit"] = {user: len(shapes) for user, shapes in sorted(record.at_user_limit.items())}
         if isinstance(record, Cohort):  # Only a queue's zeros show anywhere.
             values["used"] = Counter(record.used)
         for name in values.keys() & _ONLY_LOOKED_UP:

@@ -17,6 +17,15 @@ def _quota(written: object) -> Amounts:
     return parse_amounts(written)
 
 
+def _pairs(written: object) -> object:
+    """An annotation can only be text, so `gpu=4, cpu=32` stands for a mapping."""
+    if isinstance(written, str) and all("=" in pair for pair in written.split(",")):
+        return {
+            name.strip(): amount.strip() for name, _, amount in (pair.partition("=") for pair in written.split(","))
+        }
+    return written
+
+
 Quota = Annotated[Amounts, BeforeValidator(_quota)]
 
 
@@ -29,6 +38,7 @@ class QueueRules(Section):
     grace: Duration = DEFAULT_GRACE_S
     users: Users | None = None
     max_priority: Int32 | None = None
+    per_user: Annotated[Quota, BeforeValidator(_pairs)] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _default_within_max(self) -> Self:
@@ -49,6 +59,8 @@ class QueueRules(Section):
             spec["users"] = self.users
         if self.max_priority is not None:
             spec["max_priority"] = self.max_priority
+        if self.per_user:
+            spec["per_user"] = self.per_user
         return spec
 
 

@@ -7,6 +7,7 @@ from ..state.cluster import Cluster
 from ..state.nodes import LostTask, Room, room_of
 from ..state.task_sets import TaskSet
 from ..state.workloads import BundlePlacement, Grant, Workload
+from .accounts import count_grant, note_passing, record_run_time, settle_passing
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import meet_dependencies
 from .quotas import finish_deletion
@@ -19,6 +20,8 @@ def workload_admitted(cluster: Cluster, event: log.WorkloadAdmitted) -> None:
     grant = _add_grant(cluster, event, GrantId(event["seq"]), cluster.now)
     _set_awaiting_exit(cluster, grant, event.get("held", False))
     _start_clock(cluster, grant)
+    if "passes" in event:
+        note_passing(cluster, grant, event)
 
 
 def grant_reinstated(cluster: Cluster, event: log.GrantReinstated) -> None:
@@ -26,8 +29,8 @@ def grant_reinstated(cluster: Cluster, event: log.GrantReinstated) -> None:
     workload, index = cluster.workloads[event["workload"]], event["index"]
     grant = _add_grant(cluster, event, event["grant"], event["admitted_at"])
     grant.tasks[workload.id, index] = "started"
-    if time_s := grant.shape.requirements.get("time_s"):
-        set_end(cluster, grant, grant.admitted_at + time_s)
+    time_s = grant.shape.requirements.get("time_s")
+    set_end(cluster, grant, grant.admitted_at + time_s if time_s else None)
     past = workload.attempts_of(index)
     past.attempts -= 1
     past.restarts -= 1
@@ -44,9 +47,9 @@ def _add_grant(
     for number, spot in enumerate(event["spots"]):
         placements.append(placement := _placement(cluster, workload, spot, shape.bundles[number]))
         placement.node.grants[grant_id] = None
-    queue = shape.queue
+    queue, charge, estimate = shape.queue, shape.charge(flavors), cluster.estimate(workload)
     grant = Grant(
-        grant_id, workload.id, shape, queue, flavors, shape.charge(flavors), placements, {}, admitted_at, admitted_at
+        grant_id, workload.id, shape, queue, flavors, charge, placements, {}, admitted_at, admitted_at, estimate
     )
     cluster.grants[grant.id] = grant
     shape.references += 1
@@ -54,6 +57,7 @@ def _add_grant(
     grant.occupy()
     if queue:
         queue.add_grant(grant)
+        count_grant(cluster, queue, grant, 1)
         if queue.reserver and queue.reserver is not shape:
             cluster.waiting.review_reservation(queue)
         if queue.spec["min_run_s"]:
@@ -99,20 +103,22 @@ def _set_awaiting_exit(cluster: Cluster, grant: Grant, awaiting: bool) -> None:
 
 
 def _start_clock(cluster: Cluster, grant: Grant) -> None:
-    grant.started_at = cluster.now
-    if time_s := grant.shape.requirements.get("time_s"):
-        set_end(cluster, grant, cluster.now + time_s)
+    grant.started_at, time_s = cluster.now, grant.shape.requirements.get("time_s")
+    set_end(cluster, grant, cluster.now + time_s if time_s else None)
 
 
 def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
-    """Set when a grant's time limit ends it, or with None, that nothing does."""
-    if grant.ends_at is not None:
-        cluster.grants_by_end.drop((grant.ends_at, grant.id))
-    grant.ends_at = ends_at
-    if ends_at is not None:
-        cluster.grants_by_end.put((ends_at, grant.id), grant)
-    if grant.shape.kind in ("external", "group"):  # No node watches their time.
-        set_deadline(cluster, grant, "limit", ends_at)
+    """Set when a grant's time limit ends it, or with None, that nothing does, and file its expected end anew."""
+    if ends_at != grant.ends_at:
+        cluster.grants_with_limit += (ends_at is not None) - (grant.ends_at is not None)
+        grant.ends_at = ends_at
+        if grant.shape.kind in ("external", "group"):  # No node watches their time.
+            set_deadline(cluster, grant, "limit", ends_at)
+    for index in cluster.expected_ends, grant.queue and grant.queue.expected_ends:
+        if index and grant.in_books:
+            index.put(grant, cluster.now)
+        elif index:
+            index.drop(grant)
 
 
 def grant_cleared(cluster: Cluster, event: log.GrantCleared) -> None:
@@ -137,7 +143,7 @@ def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
     # The workloads in a lease had one limit when it was made, but one of them may have been given another since.
     workload = cluster.workloads.get(workload_id)
     time_s = (workload or grant).shape.requirements.get("time_s")
-    if not grant.stopped and (time_s or grant.ends_at is not None):
+    if not grant.stopped:
         set_end(cluster, grant, cluster.now + time_s if time_s else None)
     if workload and workload.dependants:
         meet_dependencies(cluster, workload, "started", TaskSet.of(event["indexes"]))
@@ -156,6 +162,8 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
         if grant.ranks:
             return
         succeeded = grant.failure is None
+    if succeeded or (grant.failure or event).get("ending") == "timeout":
+        record_run_time(cluster, grant, event)
     if "seconds" in event:
         shape, task_s = grant.shape, event["seconds"] / len(event["indexes"])
         shape.task_s = task_s if shape.task_s is None else (shape.task_s + task_s) / 2
@@ -243,12 +251,14 @@ def _release(cluster: Cluster, grant: Grant) -> None:
     grant.shape.running -= 1
     if grant.queue:
         grant.queue.remove_grant(grant)
+        count_grant(cluster, grant.queue, grant, -1)
         if grant.queue.reserver:
             cluster.waiting.review_reservation(grant.queue)
     cluster.awaiting_exit.pop(grant.id, None)
     cluster.incomplete_groups.pop(grant.id, None)
-    if grant.ends_at is not None:
-        set_end(cluster, grant, None)
+    set_end(cluster, grant, None)
+    if grant.passed:
+        settle_passing(cluster, grant)
     if grant.deadlines:
         clear_deadlines(cluster, grant)
 

@@ -3,32 +3,31 @@
 from ...events import log
 from ..state.cluster import Cluster
 from ..state.workloads import Grant, Shape
+from .accounts import reshape, reshape_grant
 from .grants import set_end
 
 
 def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
     workload, priority, time_s = cluster.workloads[event["workload"]], event.get("priority"), event.get("time_s")
     cluster.waiting.line_up(workload, leave=True)
+    if workload.on_hold and event.get("held") is False and cluster.knows_users:
+        workload.since = cluster.now  # Time on hold earns no turn.
     workload.on_hold = event.get("held", workload.on_hold)
     if priority is not None or time_s:
-        before, workload.shape = workload.shape, _changed_shape(cluster, workload.shape, priority, time_s)
-        before.waiting_tasks -= workload.waiting_tasks
-        workload.shape.waiting_tasks += workload.waiting_tasks
+        reshape(cluster, workload, _changed_shape(cluster, workload.shape, priority, time_s))
         for grant in (workload.grants or {}).values():
             # A lease that runs another workload's task keeps that one's limit.
             _update_grant(cluster, grant, priority, time_s if grant.present_workload == workload.id else None)
-        cluster.release_shape(before)
     cluster.waiting.line_up(workload)
 
 
 def _update_grant(cluster: Cluster, grant: Grant, priority: int | str | None, time_s: float | None) -> None:
-    before, grant.shape = grant.shape, _changed_shape(cluster, grant.shape, priority, time_s)
-    before.running -= not grant.stopped
-    grant.shape.running += not grant.stopped
-    cluster.release_shape(before)
+    reshape_grant(cluster, grant, _changed_shape(cluster, grant.shape, priority, time_s))
     if grant.queue:
         grant.queue.by_priority = None
     if time_s and not grant.stopped:
+        if grant.estimate.basis != "history":
+            grant.estimate = cluster.estimate(cluster.workloads[grant.present_workload])
         set_end(cluster, grant, grant.started_at + time_s)
 
 
@@ -40,4 +39,4 @@ def _changed_shape(cluster: Cluster, shape: Shape, priority: int | str | None, t
     if time_s:
         requirements["time_s"] = time_s
         requirements.pop("uninterruptible", None)
-    return cluster.use_shape(requirements)
+    return cluster.use_shape(requirements, shape.user)

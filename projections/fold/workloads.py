@@ -12,6 +12,7 @@ from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, Workload
+from .accounts import recount
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import add_dependencies, drop_dependencies, meet_dependencies
 from .maintenance import watch_last_start
@@ -21,7 +22,9 @@ _RESOURCES_IN_DEMAND = 1024  # Users can make up any number of names of resource
 
 def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
     workload_id, seq = event["workload"], event["seq"]
-    shape = cluster.use_shape(event)
+    shape = cluster.use_shape(event, cluster.shape_user(event))
+    if not shape.queue_position:
+        recount(cluster, shape.queue)
     todo, tasks = TaskRanges(ONE_TASK), 1
     if "array" in event:
         todo = TaskRanges(range(*span) for span in reversed(event["array"]))
@@ -87,13 +90,16 @@ def add_workload(cluster: Cluster, workload: Workload) -> None:
 
 
 def workload_parked(cluster: Cluster, event: log.WorkloadParked) -> None:
-    parking = Parking(event["reason"], tuple(event["wakes"]), event.get("never", False), event.get("reserves", False))
+    flags = event.get("never", False), event.get("reserves", False), event.get("per_user", False)
+    parking = Parking(event["reason"], tuple(event["wakes"]), *flags)
     cluster.waiting.park(cluster.workloads[event["workload"]].shape, parking, event["seq"])
     if parking.reserves:
         watch_last_start(cluster, [cluster.workloads[event["workload"]].shape])
 
 
 def cohort_requeued(cluster: Cluster, event: log.CohortRequeued) -> None:
+    for name in event["queues"]:
+        recount(cluster, cluster.quotas.queues.get(name))
     if event.get("clears_shields"):
         for members in (cluster.quotas.cohorts, cluster.quotas.queues):
             if (root := members.get(event["cohort"])) and root.parent is None:
@@ -140,6 +146,8 @@ def task_requeued(cluster: Cluster, event: log.TaskRequeued) -> None:
             past.restarts += spends == "restart"
     workload.enqueued, workload.since = event["seq"], cluster.now
     put_waiting(cluster, workload, event["indexes"])
+    if workload.shape.parking:
+        cluster.waiting.restart_wait(workload.shape)
 
 
 def task_ended(cluster: Cluster, event: log.TaskEnded) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from ...events.ids import GrantId
 from ...events.log import Wake
 from ..state.cluster import Cluster, Pause
 from ..state.nodes import Node
@@ -39,6 +40,12 @@ def capture(cluster: Cluster) -> schema.Tables:
             for node in cluster.nodes.by_name.values()
             for grant_id, task in node.lost_tasks.items()
         ),
+        accounts=_accounts(book),
+        run_times=(
+            schema.StoredRunTimes(user, kind, last)
+            for user, kinds in cluster.run_times.by_user.items()
+            for kind, last in kinds.items()
+        ),
         order=[_order(cluster, shape_rows)],
         pending_endings=(
             schema.StoredPendingEnding(each, ending.outcome, ending.reason, ending.cause)
@@ -60,7 +67,7 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         keys=cluster.keys,
         spent_keys={owner: [*keys] for owner, keys in cluster.spent_keys.by_owner.items()},
         ended_ids={owner: [*ids] for owner, ids in cluster.ended_ids.by_owner.items()},
-        gpu_demand={resource: str(amount) for resource, amount in cluster.gpu_demand.items()},
+        gpu_demand=_in_decimal(cluster.gpu_demand),
         last_start_at=(cluster.nodes.calendar.deadlines or {}).get("last_start"),
     )
 
@@ -90,9 +97,21 @@ def _queue(book: QuotaBook, queue: Queue) -> schema.StoredQueue:
         spec=queue.spec,
         declared=queue.name in book.declared,
         deleted=queue.deleted,
+        counted_at=queue.accounts.counted_at if queue.accounts else 0.0,
         ever_used=sorted(queue.used),
         shielded_tasks=sorted(queue.tree.shielded_tasks) if queue is queue.tree.queues[0] else [],
     )
+
+
+def _accounts(book: QuotaBook) -> Iterator[schema.StoredAccount]:
+    for queue in book.queues.values():
+        for user, account in queue.accounts.by_user.items() if queue.accounts else ():
+            held, balance = _in_decimal(account.held), _in_decimal(account.balance)
+            yield schema.StoredAccount(queue.name, user, held, balance, account.grants, account.week)
+
+
+def _in_decimal(amounts: Mapping[str, int]) -> dict[str, str]:
+    return {resource: str(amount) for resource, amount in amounts.items()}
 
 
 def _nodes(cluster: Cluster) -> Iterator[schema.StoredNode]:
@@ -136,6 +155,9 @@ def _shape(shape: Shape) -> schema.StoredShape:
         reserves=bool(parking and parking.reserves),
         reserved_seq=shape.reserved_seq,
         task_s=shape.task_s,
+        user=shape.user,
+        served_at=shape.served_at,
+        at_user_limit=bool(parking and parking.per_user),
     )
 
 
@@ -164,6 +186,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         blocked=workload.blocked.spans() if workload.blocked else None,
         begin_at=workload.begin_at,
         lost_after_s=workload.lost_after_s,
+        passers=_passers(workload.passers) if workload.passers else None,
         labels=workload.labels,
         size_bytes=workload.size_bytes,
     )
@@ -182,6 +205,10 @@ def _arrays(cluster: Cluster) -> Iterator[schema.StoredArray]:
             if array := each.array:
                 unsuccessful = {outcome: tasks.spans() for outcome, tasks in array.unsuccessful.items()}
                 yield schema.StoredArray(workload_id, array.spans, unsuccessful)
+
+
+def _passers(by_user: dict[str, dict[GrantId, float]]) -> list[tuple[str, GrantId, float]]:
+    return [(user, grant_id, at) for user, grants in by_user.items() for grant_id, at in grants.items()]
 
 
 def _attempts(cluster: Cluster) -> Iterator[schema.StoredAttempts]:
@@ -209,6 +236,8 @@ def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
         port=grant.port,
         lost_bundle_at=grant.lost_bundle_at,
         started_at=grant.started_at,
+        estimate=(grant.estimate.seconds, grant.estimate.basis),
+        passed=grant.passed,
     )
 
 

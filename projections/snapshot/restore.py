@@ -12,14 +12,15 @@ from ..fold.dependencies import file_dependency
 from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
 from ..fold.workloads import add_workload
+from ..state.accounts import Account, Accounts
 from ..state.calendar import Window
 from ..state.cluster import Cluster, Ended, Pause, PendingEnding, Rejections
 from ..state.dependencies import Dependency
 from ..state.node_index import Nodes
 from ..state.nodes import LostTask, Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
-from ..state.quota_book import QuotaBook
 from ..state.remembered import Remembered
+from ..state.run_times import Estimate, estimate_without_history
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Queue, Shape, Workload
@@ -31,7 +32,9 @@ V = TypeVar("V")
 
 def restore(tables: schema.Tables) -> Cluster:
     cluster = _cluster(tables)
-    _restore_quotas(cluster.quotas, tables)
+    _restore_quotas(cluster, tables)
+    for row in tables.run_times:
+        cluster.run_times.by_user.setdefault(row.user, {})[row.kind] = tuple(row.milliseconds)
     nodes = {record.number: _node(cluster, record) for record in tables.nodes}
     for lost in tables.lost_tasks:
         nodes[lost.node].lost_tasks[lost.grant] = LostTask(
@@ -50,7 +53,8 @@ def restore(tables: schema.Tables) -> Cluster:
     # Parking comes last: it depends on which shapes have waiting work, and on what the queues use.
     for shape, record in zip(shapes, stored_shapes, strict=True):
         if record.parked_for:
-            parking = Parking(record.parked_for, tuple(record.wakes), record.never_fits, record.reserves)
+            flags = record.never_fits, record.reserves, record.at_user_limit
+            parking = Parking(record.parked_for, tuple(record.wakes), *flags)
             cluster.waiting.park(shape, parking, record.reserved_seq)
     [order] = tables.order
     _restore_order(cluster, order, shapes)
@@ -68,7 +72,7 @@ def _cluster(tables: schema.Tables) -> Cluster:
     cluster.spent_keys = Remembered(
         (owner, ((key, user) for key, user in keys)) for owner, keys in record.spent_keys.items()
     )
-    cluster.gpu_demand.update({resource: int(amount) for resource, amount in record.gpu_demand.items()})
+    cluster.gpu_demand.update(_from_decimal(record.gpu_demand))
     cluster.ended.update((ending.id, Ended(ending.name, ending.outcome, ending.user)) for ending in tables.endings)
     for pause in tables.pause:
         to_try = tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes)
@@ -79,8 +83,12 @@ def _cluster(tables: schema.Tables) -> Cluster:
     return cluster
 
 
-def _restore_quotas(book: QuotaBook, tables: schema.Tables) -> None:
-    [quotas], queues = tables.quotas, list(tables.queues)
+def _from_decimal(amounts: Mapping[str, str]) -> dict[str, int]:
+    return {resource: int(amount) for resource, amount in amounts.items()}
+
+
+def _restore_quotas(cluster: Cluster, tables: schema.Tables) -> None:
+    book, [quotas], queues = cluster.quotas, tables.quotas, list(tables.queues)
     book.flavors, book.cohort_specs, book.local_queues = quotas.flavors, quotas.cohorts, quotas.local_queues
     book.priority_classes, book.fair_sharing = quotas.priority_classes, quotas.fair_sharing
     book.global_defaults = set(quotas.global_defaults)
@@ -93,6 +101,11 @@ def _restore_quotas(book: QuotaBook, tables: schema.Tables) -> None:
         for flavor, resource in record.ever_used:
             queue.used[flavor, resource] = 0
         queue.tree.shielded_tasks.update((workload_id, index) for workload_id, index in record.shielded_tasks)
+        queue.accounts = Accounts(counted_at=record.counted_at) if cluster.needs_accounts(queue) else None
+    for row in tables.accounts:
+        if accounts := book.queues[row.queue].accounts:
+            held, balance = _from_decimal(row.held), _from_decimal(row.balance)
+            accounts.by_user[row.user] = Account(held, row.grants, balance, row.week)
 
 
 def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
@@ -117,13 +130,15 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
 
 
 def _shape(cluster: Cluster, record: schema.StoredShape) -> Shape:
-    shape = cluster.use_shape(record.requirements)
+    shape = cluster.use_shape(record.requirements, record.user)
+    shape.served_at = record.served_at
     shape.references = 0  # Its workloads and grants are counted as they are restored.
     shape.priority, shape.reserved_seq, shape.task_s = record.priority, record.reserved_seq, record.task_s
     return shape
 
 
 def _grant(cluster: Cluster, record: schema.StoredGrant, shape: Shape) -> Grant:
+    limit_s = shape.requirements.get("time_s")
     grant = Grant(
         id=record.id,
         workload=record.workload,
@@ -135,6 +150,8 @@ def _grant(cluster: Cluster, record: schema.StoredGrant, shape: Shape) -> Grant:
         tasks={(workload_id, index): state for workload_id, index, state in record.tasks},
         admitted_at=record.admitted_at,
         started_at=record.admitted_at if record.started_at is None else record.started_at,
+        estimate=Estimate(*record.estimate) if record.estimate else estimate_without_history(limit_s),
+        passed=tuple(record.passed),
         awaiting_exit=record.awaiting_exit,
         stopped=record.stopped,
         ends_at=record.ends_at,
@@ -197,6 +214,9 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
         )
         workload.lost_after_s = record.lost_after_s
         workload.labels, workload.size_bytes = record.labels, record.size_bytes
+        for user, grant_id, reserved_at in record.passers or ():
+            workload.passers = workload.passers or {}
+            workload.passers.setdefault(user, {})[grant_id] = reserved_at
         if record.failure:
             outcome, exit_code, reason = record.failure
             workload.failure = outcome, exit_code, reason
@@ -247,14 +267,15 @@ def _count_grant(cluster: Cluster, grant: Grant) -> None:
         cluster.awaiting_exit[grant.id] = grant
     if None in grant.placements:
         cluster.incomplete_groups[grant.id] = grant
-    if grant.ends_at is not None:
-        cluster.grants_by_end.put((grant.ends_at, grant.id), grant)
+    cluster.grants_with_limit += grant.ends_at is not None
 
 
 def _restore_order(cluster: Cluster, order: schema.StoredOrder, shapes: Sequence[Shape]) -> None:
     def reorder_parked(parked: Mapping[Wake, ParkedShapes[Shape]], rows_by_wake: Mapping[Wake, list[int]]) -> None:
         for wake, rows in rows_by_wake.items():
             _reorder(parked[wake].shapes, (shapes[row] for row in rows))
+            for shape, likeness in parked[wake].shapes.items():
+                _reorder(parked[wake].alike[likeness], [shape])
 
     queues = cluster.quotas.queues
     reorder_parked(cluster.waiting.parked, order.parked)

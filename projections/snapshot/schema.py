@@ -81,6 +81,26 @@ class StoredQueue(NamedTuple):
     deleted: bool
     ever_used: list[tuple[str, str]]  # Flavors and resources. Listings go on showing them when their use is 0.
     shielded_tasks: list[tuple[WorkloadId, int]]  # Those of a whole tree are stored with its first queue.
+    counted_at: float = 0.0  # The time as of which its users are put in order.
+
+
+class StoredAccount(NamedTuple):
+    """One user's part in one queue."""
+
+    queue: str
+    user: str
+    held: dict[str, str]  # In decimal, as these sums can pass 64 bits,
+    balance: dict[str, str]  # and these do.
+    grants: int
+    week: int
+
+
+class StoredRunTimes(NamedTuple):
+    """A user's last attempts of one kind of job."""
+
+    user: str
+    kind: int
+    milliseconds: Sequence[int]
 
 
 class StoredNode(NamedTuple):
@@ -128,6 +148,9 @@ class StoredShape(NamedTuple):
     reserves: bool
     reserved_seq: int
     task_s: float | None
+    user: str = ""
+    served_at: float = 0.0
+    at_user_limit: bool = False
 
 
 class StoredWorkload(NamedTuple):
@@ -157,6 +180,7 @@ class StoredWorkload(NamedTuple):
     blocked: list[Span] | None = None
     begin_at: float | None = None
     size_bytes: int = 0
+    passers: list[tuple[str, GrantId, float]] | None = None  # The user, the grant and the reserved start of each.
 
 
 class StoredArray(NamedTuple):
@@ -214,6 +238,8 @@ class StoredGrant(NamedTuple):
     port: int
     lost_bundle_at: float | None
     started_at: float | None = None  # If None, its admission stands for it.
+    estimate: tuple[float, Literal["history", "limit", "default"]] | None = None  # If None, it had no history.
+    passed: Sequence[WorkloadId] = ()
 
 
 class StoredPlacement(NamedTuple):
@@ -260,3 +286,5 @@ class Tables(NamedTuple):
     arrays: Iterable[StoredArray]
     pending_endings: Iterable[StoredPendingEnding] = ()
     lost_tasks: Iterable[StoredLostTask] = ()
+    accounts: Iterable[StoredAccount] = ()
+    run_times: Iterable[StoredRunTimes] = ()

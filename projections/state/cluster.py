@@ -10,26 +10,32 @@ import orjson
 from ...events import limits
 from ...events.errors import Refused
 from ...events.ids import GrantId, WorkloadId
-from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome
+from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome, WorkloadSubmitted
 from ...events.users import ROOT
 from ...events.values.amounts import sum_of
 from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
 from ...events.workload_specs import Requirements
 from .deadlines import DeadlineKey, Timed
+from .expected_ends import ExpectedEnds
 from .keyed_heap import KeyedHeap
 from .meter import Meter
 from .names import ByNameAndUser, drop_name, enter_name, meant_by, no_such_name, resolve_name
 from .node_index import Nodes
 from .quota_book import QuotaBook
 from .remembered import Remembered
+from .run_times import Estimate, RunTimes, estimate_without_history
 from .task_sets import ArrayTasks
+from .turn_order import RecentUsage, TurnOrder, recent_usage
 from .waiting import Waiting
-from .workloads import Grant, Shape, Workload
+from .workloads import Grant, Queue, Shape, Workload
 
 ENDED_KEPT = 100_000  # How many ended workloads can still be named in `after`, and how many spent keys are known.
 _NAMES_SUGGESTED = 200  # The latest, among which a similar one is looked for.
 
 KeyUse = WorkloadId | Literal[""]  # The workload that an event with a key submitted. Empty if it submitted none.
+
+_RULES_WITHOUT_USERS = 1  # The snapshots of these rules have no usage or history, so their events add to none either.
+_LONGEST_WATCHED_S = 365 * 86400.0  # No pass is run only because a grant has outlived a longer expected time.
 
 _REQUIREMENTS = tuple(Requirements.__annotations__)
 
@@ -106,6 +112,7 @@ class Cluster:
         # Those of `keys` that no unfinished workload has, each with its user.
         self.spent_keys: Remembered[tuple[str, str | None]] = Remembered()
         self.gpu_demand: Counter[str] = Counter()  # The sum of all that GPU work has asked for, which guides packing.
+        self.run_times = RunTimes()
 
         # Indexes of the above, so that an event costs only what it touches.
         self.waiting = Waiting()
@@ -114,7 +121,8 @@ class Cluster:
         self.awaiting_exit: dict[GrantId, Grant] = {}  # Admitted, but stopped work may still be in their place.
         self.exiting: dict[GrantId, Grant] = {}  # Stopped, but their processes are still there.
         self.incomplete_groups: dict[GrantId, Grant] = {}  # Groups that have lost bundles.
-        self.grants_by_end: KeyedHeap[tuple[float, GrantId], Grant] = KeyedHeap()  # Those that have a time limit.
+        self.grants_with_limit = 0  # How many have a time limit.
+        self.expected_ends: ExpectedEnds[Grant] | None = None  # Kept once a reservation has read it.
         self.deadlines: KeyedHeap[DeadlineKey, Timed] = KeyedHeap()
 
         # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.
@@ -127,7 +135,8 @@ class Cluster:
         """When the scheduler must run a pass even if nothing arrives."""
         if self.paused:
             return self.now
-        return self.deadlines.first_key()[0] if self.deadlines else None
+        deadline, review = self.deadlines.first_key()[0] if self.deadlines else None, self.next_review()
+        return review if deadline is None or (review is not None and review < deadline) else deadline
 
     def is_admin(self, user: str) -> bool:
         """On a personal cluster, everyone is."""
@@ -179,17 +188,77 @@ class Cluster:
         for old_key, its_user in self.spent_keys.add(user if self.shared else None, (key, user), ENDED_KEPT):
             drop_name(self.keys, old_key, its_user)
 
-    def has_shape(self, event: Requirements) -> bool:
-        return _shape_key(event) in self.shapes
+    @property
+    def knows_users(self) -> bool:
+        return self.rules != _RULES_WITHOUT_USERS
 
-    def use_shape(self, event: Requirements) -> Shape:
-        """Find or make the shape with these requirements, and count one more reference to it."""
-        key = _shape_key(event)
+    def needs_accounts(self, queue: Queue) -> bool:
+        return self.knows_users and (queue.spec["strategy"] == "Backfill" or "per_user" in queue.spec)
+
+    def usage_of(self, queue: Queue, user: str | None, at: float) -> RecentUsage:
+        """A user's recent usage of a queue. Its users are in the order of this at `queue.accounts.counted_at`."""
+        if not (queue.accounts and (account := queue.accounts.by_user.get(user or ""))):
+            return RecentUsage()
+        size_of = partial(queue.size_of, on_nodes=self.nodes.rough_total())
+        return recent_usage(account, max(at, queue.accounts.counted_at), size_of)
+
+    def estimate(self, workload: Workload) -> Estimate:
+        """How long one of a workload's tasks is expected to run."""
+        shape, user = workload.shape, workload.user
+        if user and user in self.run_times.by_user and shape.ends_by_itself:
+            return self.run_times.estimate(user, workload.kind_of_job, shape.requirements.get("time_s"))
+        return estimate_without_history(shape.requirements.get("time_s"))
+
+    def first_in_line(self, queue: Queue) -> Shape | None:
+        """The shape whose turn it is in a queue."""
+        if len(queue.line.members) > 1 and queue.takes_turns:
+            return self.turn_order(queue).first()
+        return queue.line.first() if queue.line.members else None
+
+    def turn_order(self, queue: Queue) -> TurnOrder[Shape]:
+        """The order of a queue whose users take turns."""
+        assert queue.accounts
+        order, on_nodes = queue.turn_order, self.nodes.rough_total()
+        if not (order and order.is_current(on_nodes)):
+            order = queue.turn_order = TurnOrder(queue.line.members, queue.accounts, on_nodes, queue.size_of)
+        return order
+
+    def ends_of(self, queue: Queue | None = None) -> ExpectedEnds[Grant]:
+        """The expected ends of a queue's grants, or of all."""
+        owner = queue or self
+        if owner.expected_ends is None:
+            owner.expected_ends = ExpectedEnds((each for each in owner.grants.values() if not each.stopped), self.now)
+        return owner.expected_ends
+
+    def next_review(self) -> float | None:
+        """When the passing of time may next let in work that a reservation holds back.
+
+        That is when a grant outlives its expected time, or when such work has waited long enough to go first.
+        """
+        waiting = self.waiting
+        if not (waiting.held_back.queues and (waiting.reservers or waiting.other_reservers or self.incomplete_groups)):
+            return None
+        at, grant = waiting.held_back.next_overdue(self.now), self.ends_of().first_estimated(self.now)
+        if grant and (end := grant.expected_end(self.now)) - grant.started_at < _LONGEST_WATCHED_S:
+            return end if at is None else min(at, end)
+        return at
+
+    def shape_user(self, event: WorkloadSubmitted) -> str:
+        """The user of a submission's shape, which is empty unless its queue keeps accounts."""
+        queue = None if "group" in event else self.quotas.queue_behind(event["queue"])
+        return event.get("user", "") if queue and queue.accounts else ""
+
+    def has_shape(self, event: WorkloadSubmitted) -> bool:
+        return _shape_key(event, self.shape_user(event)) in self.shapes
+
+    def use_shape(self, event: Requirements, user: str = "") -> Shape:
+        """Find or make the shape with these requirements and this user, and count one more reference to it."""
+        key = _shape_key(event, user)
         shape = self.shapes.get(key)
         if shape is None:
             requirements = cast(Requirements, {name: event.get(name) for name in _REQUIREMENTS if name in event})
-            bundles = event["bundles"]
-            shape = self.shapes[key] = Shape(key, requirements, event["kind"], bundles, sum_of(bundles))
+            bundles, needs = event["bundles"], _shape_key({**event, "owner": ""}, "")
+            shape = self.shapes[key] = Shape(key, needs, user, requirements, event["kind"], bundles, sum_of(bundles))
             self._bind(shape)
             self.waiting.add_shape(shape)
             if "owner" in requirements:
@@ -227,5 +296,5 @@ class Cluster:
                 self.waiting.park(shape, parking, reserved_seq or self.seq)
 
 
-def _shape_key(event: Requirements) -> bytes:
-    return orjson.dumps([*map(event.get, _REQUIREMENTS)])
+def _shape_key(event: Requirements, user: str) -> bytes:
+    return orjson.dumps([*map(event.get, _REQUIREMENTS)]) + user.encode()

@@ -1,6 +1,7 @@
 """All of a cluster's nodes, indexed by what they have free."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Collection
 
 from ...events.log import NodeJoined
@@ -10,6 +11,7 @@ from .calendar import Calendar
 from .nodes import Node, Vacancy
 
 DEAD_NODES_KEPT = 1000
+_TOTAL_BITS = 6  # How many leading bits of each total are kept.
 
 
 class Nodes:
@@ -28,6 +30,11 @@ class Nodes:
         self.could_hold: dict[bytes, tuple[bool, int]] = {}
         self._changed: dict[int, Node] = {}
         self._filed: dict[int, Vacancy] = {}
+        # For `rough_total`: the nodes to count again, what each had when it was counted, and the sums.
+        self._resized: dict[int, Node] = {}
+        self._counted: dict[int, Amounts] = {}
+        self._total: Counter[str] = Counter()
+        self._rough_total: Amounts = {}
         self._alike: dict[Vacancy, list[int]] = {}
         self._with_free: dict[str, dict[Vacancy, list[int]]] = {}
 
@@ -79,12 +86,32 @@ class Nodes:
         if node := self.by_name.pop(name, None):
             del self.by_number[node.number]
             self.silent.pop(node.incarnation, None)
+            if node.number not in self._counted:
+                self._resized.pop(node.number, None)
             if node.number not in self._filed:
                 self._changed.pop(node.number, None)
 
     def invalidate(self, node: Node) -> None:
         self.could_hold.clear()
+        self._resized[node.number] = node
         node.touch()
+
+    def rough_total(self) -> Amounts:
+        """What the living nodes have in all, rounded up by at most 3%. It stays one object until it changes.
+
+        Users are ranked by their shares of this, so with exact totals, any change of a node would rank all anew.
+        """
+        if self._resized:
+            for number, node in self._resized.items():
+                self._total.subtract(self._counted.pop(number, {}))
+                if node.alive and number in self.by_number:
+                    self._counted[number] = dict(node.capacity)
+                    self._total.update(node.capacity)
+            self._resized.clear()
+            self._total = +self._total
+            if (rough := {name: _rounded_up(amount) for name, amount in self._total.items()}) != self._rough_total:
+                self._rough_total = rough
+        return self._rough_total
 
     def alike_with_some_of(self, bundle: Amounts) -> Collection[list[int]]:
         """The ready nodes' numbers, in sets with equal room free. Sets that lack a resource may be left out."""
@@ -118,3 +145,8 @@ class Nodes:
 
     def _indexes_of(self, vacancy: Vacancy) -> list[dict[Vacancy, list[int]]]:
         return [self._alike] + [self._with_free.setdefault(name, {}) for name, free in vacancy[0] if free > 0]
+
+
+def _rounded_up(amount: int) -> int:
+    unit = 1 << max(0, amount.bit_length() - _TOTAL_BITS)
+    return -(-amount // unit) * unit

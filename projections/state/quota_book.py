@@ -80,6 +80,7 @@ class QuotaBook:
 
     def _prepare(self, queue: Queue) -> None:
         spec, queue.by_priority = queue.spec, None  # A priority class may have changed.
+        queue.turn_order = None
         queue.preempts = spec["within_queue"] != "Never" or spec["reclaim"] != "Never"
         queue.group_of = {resource: group for group in spec["groups"] for resource in group["resources"]}
         if spec["open"]:
@@ -90,6 +91,9 @@ class QuotaBook:
                     group = borrowed.setdefault(tuple(usable), {"resources": [], "flavors": usable})
                     group["resources"].append(resource)
                     queue.group_of[resource] = group
+        queue.unlisted = {}
+        for grant in queue.grants.values():
+            queue.add_grant(grant)
         missing = missing_flavors(spec, self.flavors)
         if queue.deleted:
             queue.inactive = "is being deleted"

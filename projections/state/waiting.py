@@ -5,8 +5,9 @@ Workloads wait in their shape's line. A shape waits in its queue's line, at the 
 
 from ...events.ids import WorkloadId
 from ...events.log import Wake
+from .held_back import HeldBackShapes
 from .keyed_heap import KeyedHeap
-from .parked import ParkedShapes, Parking
+from .parked import USERS_TRIED, ParkedShapes, Parking
 from .workloads import Queue, Shape, Workload
 
 _CLUSTER_WIDE_WAKES: tuple[Wake, ...] = ("nodes", "capacity", "order", "slot")
@@ -18,7 +19,12 @@ class Waiting:
         self.parked_in_group: dict[WorkloadId, dict[Shape, None]] = {}
         self.wanting_room: dict[Queue, None] = {}  # The queues with shapes that wait for nodes.
         self.preferring: dict[str, dict[Shape, None]] = {}  # The shapes with an affinity, by its node.
-        self.reservers: KeyedHeap[int, Shape] = KeyedHeap()  # Those whose reservations bind other queues, oldest first.
+        # The shapes that hold a reservation, oldest first: those that need nodes and no loan, and the others.
+        self.reservers: KeyedHeap[int, Shape] = KeyedHeap()
+        self.other_reservers: KeyedHeap[int, Shape] = KeyedHeap()
+        self.held_back = HeldBackShapes()
+        # Not part of the state: the queues in which, since the pass began, the turn may have left the reservation.
+        self.reordered: dict[Queue, None] = {}
 
     def add_shape(self, shape: Shape) -> None:
         if affinity := shape.requirements.get("affinity"):
@@ -57,8 +63,24 @@ class Waiting:
         _leave_line(shape)
         shape.queue_position = position
         _enter_line(shape)
-        if position is None and shape.parking:
-            self.park(shape, None)
+        if shape.queue and shape.queue.reserver:
+            self.reordered[shape.queue] = None
+        if shape.parking:
+            if position is None:
+                self.park(shape, None)
+            elif shape.parking.reason == "order":
+                self.held_back.refile(shape)
+
+    def restart_wait(self, shape: Shape) -> None:
+        """Note that a parked shape's wait counts from now. It goes behind those that differ only in their user."""
+        queue = shape.queue
+        if queue and queue.turn_order:
+            queue.turn_order.changed[shape.user] = None
+        if queue and queue.accounts and len(queue.accounts.by_user) >= USERS_TRIED:
+            self._unfile(shape)
+            self._file(shape)
+        if shape.parking and shape.parking.reason == "order":
+            self.held_back.refile(shape)
 
     def withdraw(self, shape: Shape) -> None:
         """Unpark a shape and take it out of its queue's line, as must be done before its queue or priority changes."""
@@ -73,14 +95,19 @@ class Waiting:
         """
         before, queue = shape.parking, shape.queue
         refiled = not (before and parking and before.wakes == parking.wakes)
+        held_back = bool(parking and parking.is_held_back) - bool(before and before.is_held_back)
+        if held_back and queue and queue.takes_turns:
+            refiled = True
         if refiled:
             self._unfile(shape)
         shape.parking = parking
-        if bool(before and before.never) != bool(parking and parking.never):
+        if queue and _steps_aside(queue, before) != _steps_aside(queue, parking):
             _leave_line(shape)
             _enter_line(shape)
         if refiled:
             self._file(shape)
+        if held_back and queue:
+            self.held_back.count(shape, queue, held_back)
         if queue and parking and parking.reserves:
             if queue.reserver is not shape:
                 if (displaced := queue.reserver) and displaced.parking:
@@ -90,20 +117,28 @@ class Waiting:
         elif queue and queue.reserver is shape:
             queue.reserver = None
             self.reservers.drop(shape.reserved_seq)
+            self.other_reservers.drop(shape.reserved_seq)
 
     def review_reservation(self, queue: Queue) -> None:
-        """Decide again whether a queue's reservation binds other queues, which depends on what the queue now uses."""
-        if (shape := queue.reserver) and shape.on_nodes:
-            if not queue.is_entitled_to(shape.request):
-                self.reservers.drop(shape.reserved_seq)
-            elif shape.reserved_seq not in self.reservers.members:
-                self.reservers.put(shape.reserved_seq, shape)
+        """Decide again whether a queue's reservation needs a loan, which depends on what the queue now uses."""
+        if shape := queue.reserver:
+            right, wrong = self.reservers, self.other_reservers
+            if not (shape.on_nodes and queue.is_entitled_to(shape.request)):
+                right, wrong = wrong, right
+            if shape.reserved_seq not in right.members:
+                wrong.drop(shape.reserved_seq)
+                right.put(shape.reserved_seq, shape)
 
     def _file(self, shape: Shape) -> None:
         if parking := shape.parking:
             needed = _needed_free(shape, parking)
+            queue = shape.queue
+            # Those that are held back are kept apart, so that they don't use up the tries of those that lack room.
+            likeness = shape.needs + b"+" * parking.is_held_back if queue and queue.takes_turns else shape.key
             for parked in self._sets_for(shape, parking):
-                parked.add(shape, needed)
+                parked.add(shape, needed, likeness)
+            if queue and parking.per_user and parking.wakes:
+                queue.at_user_limit.setdefault(shape.user, {})[shape] = None
             if "group" in parking.wakes:
                 self.parked_in_group.setdefault(shape.requirements["group"], {})[shape] = None
             if shape.queue and "nodes" in parking.wakes:
@@ -114,6 +149,10 @@ class Waiting:
             needed = _needed_free(shape, parking)
             for parked in self._sets_for(shape, parking):
                 parked.remove(shape, needed)
+            if shape.queue and parking.per_user and parking.wakes:
+                del (limited := shape.queue.at_user_limit)[shape.user][shape]
+                if not limited[shape.user]:
+                    del limited[shape.user]
             if "group" in parking.wakes:
                 del self.parked_in_group[group := shape.requirements["group"]][shape]
                 if not self.parked_in_group[group]:
@@ -133,13 +172,25 @@ def _needed_free(shape: Shape, parking: Parking) -> list[str]:
     return [resource for resource in shape.request if all(resource in bundle for bundle in shape.bundles)]
 
 
+def _steps_aside(queue: Queue, parking: Parking | None) -> bool:
+    return parking is not None and (parking.per_user or (parking.never and queue.spec["strategy"] != "StrictFIFO"))
+
+
 def _enter_line(shape: Shape) -> None:
     if (queue := shape.queue) and shape.queue_position:
-        steps_aside = shape.parking and shape.parking.never and queue.spec["strategy"] != "StrictFIFO"
-        (queue.infeasible if steps_aside else queue.line).put(shape.queue_position, shape)
+        if _steps_aside(queue, shape.parking):
+            queue.infeasible.put(shape.queue_position, shape)
+        else:
+            queue.line.put(shape.queue_position, shape)
+            if queue.turn_order:
+                queue.turn_order.enter(shape.queue_position, shape)
 
 
 def _leave_line(shape: Shape) -> None:
     if (queue := shape.queue) and shape.queue_position:
-        line = queue.infeasible if shape.queue_position in queue.infeasible.members else queue.line
-        line.drop(shape.queue_position)
+        if shape.queue_position in queue.infeasible.members:
+            queue.infeasible.drop(shape.queue_position)
+        else:
+            queue.line.drop(shape.queue_position)
+            if queue.turn_order:
+                queue.turn_order.leave(shape.queue_position, shape)

@@ -9,24 +9,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
+from zlib import crc32
+
+import orjson
 
 from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Ending, Outcome, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
 from ...events.workload_specs import Kind, Requirements
+from .accounts import Accounts
 from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
 from .dependencies import Dependants, Milestone, Unmet
+from .expected_ends import ExpectedEnds
 from .keyed_heap import KeyedHeap
 from .nodes import Node, OwnedSlot, Room, SlotKind
 from .parked import ParkedShapes, Parking
 from .quotas import Charge, FlavorOption, Member
+from .run_times import LEAST_OVERRUN_S, Estimate
 from .task_ranges import TaskRanges
 from .task_sets import ArrayTasks, TaskSet, joined
-
-QueuePosition = tuple[int, int]  # Minus the priority, then the turn. Lower goes first.
-
+from .turn_order import QueuePosition, TurnOrder
 
 _WAKES_BY_QUEUE: tuple[Wake, ...] = ("quota", "admission", "nodes")
 
@@ -40,7 +44,8 @@ class Queue(Member):
     preempts: bool = False  # Whether any policy lets its work preempt.
     group_of: dict[str, ResourceGroup] = field(default_factory=dict)  # By resource. One not here is unlimited.
     line: KeyedHeap[QueuePosition, Shape] = field(default_factory=KeyedHeap)  # Its waiting shapes.
-    # Shapes that could never fit wait here instead, so that they hold nobody back. In StrictFIFO they stay in line.
+    # Shapes that could never fit, or are at their user's limit, wait here instead, so that they hold nobody back.
+    # In StrictFIFO, those that could never fit stay in line.
     infeasible: KeyedHeap[QueuePosition, Shape] = field(default_factory=KeyedHeap)
     parked: dict[Wake, ParkedShapes[Shape]] = field(
         default_factory=lambda: {wake: ParkedShapes() for wake in _WAKES_BY_QUEUE}
@@ -50,14 +55,43 @@ class Queue(Member):
     exiting: int = 0  # of which this many are still exiting.
     # An index of `grants`, kept once preemption has read it.
     by_priority: dict[int, dict[GrantId, Grant]] | None = None
+    expected_ends: ExpectedEnds[Grant] | None = None  # Another, kept once a reservation has read it.
+    # In a cohort, its grants of which no quota lists any resource. They count as borrowing.
+    unlisted: dict[GrantId, Grant] = field(default_factory=dict)
+    accounts: Accounts | None = field(default_factory=Accounts)  # Kept in Backfill, and where `per_user` is set.
+    turn_order: TurnOrder[Shape] | None = None  # An index of `line`, kept once a cycle has read it.
+    at_user_limit: dict[str, dict[Shape, None]] = field(default_factory=dict)  # The shapes parked for that, by user.
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its users take turns by their usage."""
+        return self.accounts is not None and self.spec["strategy"] == "Backfill"
+
+    def size_of(self, resource: str, on_nodes: Amounts) -> int:
+        """The most of a resource that its work could have: by quota, or where none limits it, what the nodes have."""
+        if group := self.group_of.get(resource):
+            return sum(self.most((flavor, resource)) for flavor in group["flavors"])
+        return on_nodes.get(resource, 0)
+
+    def held_by(self, user: str) -> Amounts:
+        return account.held if self.accounts and (account := self.accounts.by_user.get(user)) else {}
+
+    def over_user_limit(self, shape: Shape, if_idle: bool = False) -> list[str]:
+        """The resources of which one more task would take its user past `per_user`."""
+        held, request = {} if if_idle else self.held_by(shape.user), shape.request
+        limits = self.spec.get("per_user", {})
+        return [name for name in request if name in limits and held.get(name, 0) + request[name] > limits[name]]
 
     def add_grant(self, grant: Grant) -> None:
         self.grants[grant.id] = grant
+        if self.parent and self.group_of.keys().isdisjoint(grant.flavors):
+            self.unlisted[grant.id] = grant
         if self.by_priority is not None:
             self.by_priority.setdefault(grant.shape.priority, {})[grant.id] = grant
 
     def remove_grant(self, grant: Grant) -> None:
         del self.grants[grant.id]
+        self.unlisted.pop(grant.id, None)
         if self.by_priority is not None:
             del (peers := self.by_priority[grant.shape.priority])[grant.id]
             if not peers:
@@ -117,9 +151,14 @@ class Tree:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Shape:
-    """Workloads with equal needs. They wait in one line, and a failed try of the first speaks for all."""
+    """Workloads with equal needs. They wait in one line, and a failed try of the first speaks for all.
+
+    In a queue that keeps accounts, they have one user too.
+    """
 
     key: bytes
+    needs: bytes  # Its key without the user.
+    user: str  # Empty for work that names none, and where users aren't told apart.
     requirements: Requirements
     kind: Kind
     bundles: list[Amounts]
@@ -133,6 +172,7 @@ class Shape:
     queue_position: QueuePosition | None = None  # That of its first waiting workload.
     parking: Parking | None = None
     reserved_seq: int = 0  # When it got its queue's reservation.
+    served_at: float = 0.0  # When one of its tasks last got or gave up a grant, if its queue keeps accounts.
     task_s: float | None = None  # How long its tasks have been taking.
     options: list[list[FlavorOption]] | None = None  # A cache of the flavors that it could take, until quotas change.
     bundle_kinds: list[list[int]] = field(init=False)  # The numbers of its bundles, with equal ones together.
@@ -153,6 +193,16 @@ class Shape:
     @property
     def distinct_bundles(self) -> list[Amounts]:
         return [self.bundles[numbers[0]] for numbers in self.bundle_kinds]
+
+    @property
+    def ends_by_itself(self) -> bool:
+        """Whether it runs until it is done. An actor or a group lasts until it is ended, so no history tells of it."""
+        return self.kind not in ("actor", "group")
+
+    @property
+    def waits_since(self) -> float:
+        """From when its next task's wait counts. Each task takes its own turn, so that is after the one before it."""
+        return max(self.waiting.first().since, self.served_at)
 
     @property
     def lead_s(self) -> float:
@@ -211,6 +261,9 @@ class Workload:
     unmet: Unmet | None = None
     blocked: TaskSet | None = None  # The tasks that wait for dependencies of their own.
     deadlines: dict[DeadlinePurpose, float] | None = None  # Only `begin`, until that time has come.
+    # By user, the grants that passed it on an expected run time, each with the start that was reserved for it then.
+    passers: dict[str, dict[GrantId, float]] | None = None
+    cached_kind: int | None = None
 
     @property
     def seq(self) -> int:
@@ -224,6 +277,19 @@ class Workload:
     @property
     def label(self) -> str:
         return self.name or f"job {self.id}"
+
+    @property
+    def kind_of_job(self) -> int:
+        """A checksum of its size, its time limit, and its command or function."""
+        if self.cached_kind is None:
+            program, shape = orjson.loads(self.program), self.shape
+            runs = program.get("function") or program.get("command")
+            self.cached_kind = crc32(orjson.dumps([shape.bundles, shape.requirements.get("time_s"), runs]))
+        return self.cached_kind
+
+    def was_delayed_by(self, user: str, now: float) -> bool:
+        """Whether a job of this user passed it on an expected run time, and then ran past the reserved start."""
+        return bool(self.passers and user in self.passers and min(self.passers[user].values()) <= now)
 
     @property
     def startable(self) -> int:
@@ -316,6 +382,7 @@ class Grant:
     tasks: dict[TaskId, TaskState]
     admitted_at: float
     started_at: float  # From when its present task's time counts: its start, or until that is known, its admission.
+    estimate: Estimate  # How long it was expected to run, when it was admitted or its limit last changed.
     awaiting_exit: bool = False
     stopped: StopReason | None = None
     ends_at: float | None = None  # When its time limit ends it.
@@ -324,6 +391,8 @@ class Grant:
     failure: TaskFinished | None = None  # and the first that went wrong.
     port: int = 0
     lost_bundle_at: float | None = None  # When a group last lost a bundle.
+    passed: tuple[WorkloadId, ...] = ()  # The blocked workloads that it passed on its expected run time.
+    in_books: bool = False  # False once it is stopped, and while a hypothesis supposes that it has ended.
 
     @property
     def seq(self) -> int:
@@ -351,8 +420,16 @@ class Grant:
         """How its attempt ends if its process vanishes. Work that was told to stop anyway spends no restart."""
         return "lost" if self.stopped in (None, "failed") else "stopped"
 
+    def expected_end(self, now: float) -> float:
+        """Each time that it outlives what was expected, it is expected to run as long again, up to its limit."""
+        run_s = self.estimate.seconds
+        while self.started_at + run_s <= now:
+            run_s += max(run_s, LEAST_OVERRUN_S)
+        return min(self.started_at + run_s, inf if self.ends_at is None else self.ends_at)
+
     def occupy(self, sign: int = 1) -> None:
         """Count it in the books of its queue and rooms, or with -1, take it out."""
+        self.in_books = sign > 0
         if self.queue:
             self.queue.charge(self.charge, sign)
         slot = self.shape.slot

@@ -31,6 +31,7 @@ CALLS_KEPT = 20_000
 FEWEST_KEPT = 100  # Of each, however short of room the store is, so that whoever waits for a job sees how it ended.
 INHERITED_KEPT_S = 7 * 86_400  # How long a job that didn't succeed keeps the variables that it inherited, for a rerun.
 _CALLS: tuple[Kind, ...] = ("call", "rq")
+_MAY_SPLIT_SHAPES = frozenset({"term.started", "quotas.applied", "quotas.deleted"})
 
 Summary = Callable[[Cluster, Shape], str]
 
@@ -197,7 +198,20 @@ class Projection:
                 pass  # No view shows these.
             case _:
                 assert_never(event)
+        if event["type"] in _MAY_SPLIT_SHAPES:
+            self._apply_and_follow_shapes(event)
+        else:
+            apply(self.cluster, event)
+
+    def _apply_and_follow_shapes(self, event: Event) -> None:
+        """Fold an event, and mark the workloads that it gives a shape of their user's own."""
+        before = set(self.cluster.shapes)
         apply(self.cluster, event)
+        if changed := before ^ self.cluster.shapes.keys():
+            self._touched_shapes.update(changed)
+            for workload in self.cluster.workloads.values():
+                if workload.shape.key in changed:
+                    self._touch(workload.id)
         for workload in self.cluster.unblocked:
             self._touch(workload.id)
 

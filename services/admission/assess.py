@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from functools import partial
 
+from ...events.ids import WorkloadId
 from ...events.log import Wake
 from ...projections.state.cluster import Cluster
 from ...projections.state.parked import Parking
-from ...projections.state.workloads import Queue, Shape
+from ...projections.state.workloads import Queue, Shape, Workload
 from ..placement.place import (
     NodeRequest,
     ProposedPlacement,
@@ -27,15 +28,17 @@ TRY_WORK = 150_000  # After this much, one try looks at no further choice of fla
 class Fits:
     """It can start, in these flavors and on these nodes, once any victims have been stopped."""
 
+    workload: Workload
     choice: Choice
     node_request: NodeRequest | None  # None for external work.
     proposals: list[ProposedPlacement]
     victims: Victims = field(default_factory=dict)
+    passes: dict[WorkloadId, float] | None = None  # See `log.WorkloadAdmitted`.
 
 
 @dataclass(slots=True)
 class Blocked:
-    """It lacks quota or room."""
+    """It lacks quota or room, or its user holds too much."""
 
     parking: Parking
     choice: Choice | None = None  # The quota to keep for it: given if it may preempt for that, but found no victims.
@@ -43,25 +46,28 @@ class Blocked:
 
 def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
     """Try the first workload of a shape in each choice of flavors, as if no other work waited."""
+    if "per_user" in queue.spec and queue.over_user_limit(shape):
+        never = bool(queue.over_user_limit(shape, if_idle=True))
+        return Blocked(Parking("quota", () if never else ("user",), never, per_user=True))
     lacks_quota: list[Choice] = []
     lacks_room: list[tuple[Choice, NodeRequest]] = []
-    lacks_nodes, meter = False, cluster.meter
+    lacks_nodes, meter, workload = False, cluster.meter, shape.waiting.first()
     meter.work += 15
     give_up_at = meter.work + TRY_WORK
     if "affinity" in shape.requirements and shape.on_nodes:  # Its node comes before the order of flavors.
-        for choice in choices(cluster, queue, shape.waiting.first()):
+        for choice in choices(cluster, queue, workload):
             there = node_request_of(cluster, shape, choice.option.flavors)
             if not choice.short and (its_proposals := place(cluster, there._replace(pinned=True))):
-                return Fits(choice, there, its_proposals)
+                return Fits(workload, choice, there, its_proposals)
             if meter.work > give_up_at:
                 break
-    for choice in choices(cluster, queue, shape.waiting.first()):
+    for choice in choices(cluster, queue, workload):
         node_request = node_request_of(cluster, shape, choice.option.flavors) if shape.on_nodes else None
         meter.work += 3 + len(choice.option.charge)
         if meter.work > give_up_at and (lacks_room or lacks_quota or lacks_nodes):
             break
         if not choice.short and (proposals := place(cluster, node_request) if node_request else []) is not None:
-            return Fits(choice, node_request, proposals)
+            return Fits(workload, choice, node_request, proposals)
         if node_request and not could_ever_place(cluster, node_request):
             lacks_nodes = True
         elif node_request and not choice.short:
@@ -88,10 +94,12 @@ def _by_preempting(
     """Look for victims that let it start in these flavors. With `for_room`, any user of what it asks for may be one."""
     if not queue.preempts:
         return None
-    charge = choice.option.charge
-    preemptor = Preemptor(cluster, shape.waiting.first(), queue, charge, choice.short, choice.short)
+    charge, workload = choice.option.charge, shape.waiting.first()
+    preemptor = Preemptor(cluster, workload, queue, charge, choice.short, choice.short)
     if for_room:
         preemptor.short, preemptor.contended = charge, shape.charge(choice.option.flavors)
+        if charge and queue.spec["reclaim"] != "Never" and queue.fits_own_quota(charge):
+            preemptor.takes_unlisted = any(peer.unlisted for peer in queue.tree.queues)
     if node_request:
         preemptor.has_room = partial(RoomChecks(cluster).can_place, node_request)
     victims = find_victims(preemptor)
@@ -100,7 +108,7 @@ def _by_preempting(
     with Hypothesis(cluster) as suppose:
         suppose.remove(victims)
         proposals = place(cluster, node_request) if node_request else []
-    return None if proposals is None else Fits(choice, node_request, proposals, victims)
+    return None if proposals is None else Fits(workload, choice, node_request, proposals, victims)
 
 
 def _blocked(queue: Queue, shape: Shape, lacks_quota: list[Choice], lacks_room: bool, lacks_nodes: bool) -> Blocked:

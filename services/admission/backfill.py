@@ -1,12 +1,16 @@
-"""Backfill's reservations: others may pass a blocked workload only if they can't delay it."""
+"""Backfill's reservations: others may pass a blocked workload only if they aren't expected to delay it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from heapq import merge, nsmallest
 from itertools import islice, takewhile
 from math import inf
+from operator import attrgetter
 
+from ...events.ids import WorkloadId
 from ...projections.state.cluster import Cluster
+from ...projections.state.expected_ends import EndKey
 from ...projections.state.nodes import Node, Room
 from ...projections.state.quotas import Charge, FlavorResource
 from ...projections.state.workloads import Grant, Queue, Shape, Workload
@@ -22,22 +26,26 @@ from ..placement.place import (
     request_for_lost_bundles,
 )
 from .assess import Fits
+from .fair_share import share, sides
 from .hypothetical import Hypothesis
 
-UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload for which no start time can be named.
+UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload that jobs with no time limit are in the way of.
 FOREIGN_RESERVATIONS = 8  # The oldest that bind other queues. The rest bind once they are among these.
 _ALTERNATIVES_WORK = 20_000  # A reservation has only as many choices of flavors as this much work checks.
+_OTHER_ENDS = 64  # Of the grants that are to end by its start and aren't in its way, a reservation counts on so many.
+_AGE = attrgetter("reserved_seq")
 
 Alternative = tuple[Charge, NodeRequest | None]  # What it needs, in one choice of flavors.
 
 
 @dataclass
 class ReservedStart:
-    """When the running work's time limits let the reserved workload start."""
+    """When the expected ends of the running work let the reserved workload start."""
 
     time: float
-    ended: list[Grant]  # The grants that will have ended by then.
-    spare: dict[Node, Room]  # What it leaves free then, on the nodes that it takes.
+    in_the_way: list[Grant]  # The grants that hold what it lacks, and that it waits for,
+    ended: list[Grant]  # and with them others that will have ended by then.
+    spare: dict[Node, Room]  # The nodes that it takes, and what it leaves free there.
 
 
 @dataclass(eq=False)
@@ -66,9 +74,14 @@ class Reservation:
                 return charge, node_request
         return None
 
+    @cached_property
+    def is_within_quota(self) -> bool:
+        """Whether its queue's own quota has room for it now. Work that no quota lists counts as borrowing."""
+        return any(charge and self.queue.fits_own_quota(charge) for charge, _ in self.alternatives)
+
     @property
-    def has_waited_long(self) -> bool:
-        return self.now >= self.since + UNTIMED_PASSING_S
+    def is_unlisted(self) -> bool:
+        return not any(charge for charge, _ in self.alternatives)
 
     @cached_property
     def fits_now(self) -> bool:
@@ -94,63 +107,105 @@ class Reservation:
 
     @cached_property
     def start(self) -> ReservedStart | None:
-        """Its earliest start, which is when enough of the running work has ended. None if time limits give none."""
-        ending = (grant for _, grant in self.cluster.grants_by_end.in_order())
-        time, fits_now = self.now, self.fits_now
-        with Hypothesis(self.cluster) as suppose:
-            if not fits_now:
-                if not suppose.remove_until(ending, self.fits):
-                    return None
-                time = max(time, *(grant.ends_at or 0 for grant in suppose.removed))
-            due = takewhile(lambda end: end[0][0] <= time, self.cluster.grants_by_end.in_order())
-            suppose.remove([grant for _, grant in due if grant not in suppose.removed])
+        """Its earliest start, which is when enough of the running work is expected to have ended, if any is enough."""
+        cluster, now = self.cluster, self.now
+        lacks_quota, lacks_room = self.lacks_quota, self.lacks_room
+        with Hypothesis(cluster) as suppose:
+            if not (self.fits_now or self._end_enough(suppose)):
+                return None
+            awaited = list(suppose.removed)
+            time = max([now, *(grant.expected_end(now) for grant in awaited)])
+            due = takewhile(lambda end: end[0][0] <= time, cluster.ends_of().in_order(now))
+            suppose.remove(list(islice(self._running(due), _OTHER_ENDS)))
             if (alternative := self._first_that_fits()) is None:
                 return None
-            spare: dict[Node, Room] = {}
-            if node_request := alternative[1]:
-                proposals = place(self.cluster, node_request, best=False) or []
-                spare = {node: node.copy() for node in dict.fromkeys(proposal.node for proposal in proposals)}
-                for proposal, bundle in zip(proposals, node_request.bundles, strict=False):
-                    spare[proposal.node].take(bundle, proposal.devices)
-            return ReservedStart(time, list(suppose.removed), spare)
+            spare = self._spare_room(suppose, alternative[1], time) if alternative[1] else {}
+            in_the_way = [
+                grant
+                for grant in awaited
+                if (grant.queue and grant.queue.tree is self.queue.tree and not lacks_quota.isdisjoint(grant.charge))
+                or (not lacks_room.isdisjoint(grant.shape.request) and not spare.keys().isdisjoint(grant.nodes()))
+            ]
+            return ReservedStart(time, in_the_way or awaited, list(suppose.removed), spare)
 
-    def could_use(self, node: Node) -> bool:
-        return any(node_request.could_use(node) for _, node_request in self.alternatives if node_request)
+    def _end_enough(self, suppose: Hypothesis) -> bool:
+        """Suppose that running work had ended, the earliest first, until it fits. Only its own tree can free quota."""
+
+        def has_quota() -> bool:
+            return any(self.queue.fits(charge) for charge, _ in self.alternatives)
+
+        if not has_quota():
+            self.cluster.meter.work += len(self.queue.tree.queues)
+            ends = [self.cluster.ends_of(each).in_order(self.now) for each in self.queue.tree.queues if each.grants]
+            holders = (each for each in self._running(merge(*ends)) if not self.lacks_quota.isdisjoint(each.charge))
+            if not suppose.remove_until(holders, has_quota):
+                return False
+        return self.fits() or suppose.remove_until(self._running(self.cluster.ends_of().in_order(self.now)), self.fits)
+
+    def _running(self, ends: Iterable[tuple[EndKey, Grant]]) -> Iterator[Grant]:
+        """Those that aren't supposed to have ended already. A group that lost bundles doesn't wait for its own end."""
+        for _, grant in ends:
+            self.cluster.meter.work += 2
+            if grant.in_books and not (grant.workload == self.workload.id and None in grant.placements):
+                yield grant
+
+    def _spare_room(self, suppose: Hypothesis, node_request: NodeRequest, time: float) -> dict[Node, Room]:
+        """Choose its nodes, and suppose that all which is due to end there by its start had ended."""
+        proposals = place(self.cluster, node_request, best=False) or []
+        spare: dict[Node, Room] = {}
+        for node in dict.fromkeys(proposal.node for proposal in proposals):
+            self.cluster.meter.work += len(node.grants)
+            there = (self.cluster.grants[grant_id] for grant_id in node.grants)
+            ends = (((grant.expected_end(self.now), grant.id), grant) for grant in there if grant.in_books)
+            suppose.remove(self._running(end for end in ends if end[0][0] <= time))
+            spare[node] = node.copy()
+        for proposal, bundle in zip(proposals, node_request.bundles, strict=False):
+            spare[proposal.node].take(bundle, proposal.devices)
+        return spare
+
+    @cached_property
+    def is_open_to_all(self) -> bool:
+        """Whether it is in its first minutes, with jobs in its way that have no time limit."""
+        if self.now >= self.since + UNTIMED_PASSING_S or self.fits_now:
+            return False
+        return self.start is None or any(grant.ends_at is None for grant in self.start.in_the_way)
+
+    def trusts_estimates_of(self, shape: Shape) -> bool:
+        """Whether a shape's user may still pass on expected run times, and not only on time limits."""
+        return not self.workload.was_delayed_by(shape.user, self.now)
 
     def leaves_open(self, node: Node, shape: Shape) -> bool:
         """Whether work of this shape can take room on the node and surely not delay it."""
-        if self.start is None:
-            return not self.could_use(node)
-        return node not in self.start.spare or self.start.spare[node].fits(shape.request)
+        return self.start is None or node not in self.start.spare or self.start.spare[node].fits(shape.request)
 
-    def is_delayed_by(self, shape: Shape, fits: Fits, proposals: Sequence[ProposedPlacement]) -> bool:
+    def lets_pass_on_estimate(self, passer: Workload) -> bool:
+        assert self.start
+        is_in_time = self.now + self.cluster.estimate(passer).seconds <= self.start.time
+        return is_in_time and self.trusts_estimates_of(passer.shape)
+
+    def could_be_delayed_by(self, shape: Shape, fits: Fits, proposals: Sequence[ProposedPlacement]) -> bool:
+        """Whether it would start late if this work were admitted, and ran until its time limit."""
         assert shape.queue
-        if not (self.cluster.grants_by_end or self.has_waited_long or self.fits_now):
-            return False  # No start time can be named, as nothing that runs has a limit.
         own = shape.queue is self.queue
-        entitled = any(self.queue.fits_own_quota(charge) for charge, _ in self.alternatives)
-        borrows_from_it = entitled and shape.queue.tree is self.queue.tree and fits.choice.level > 0
-        charge = fits.choice.option.charge if own or borrows_from_it else {}
-        return self._is_delayed(shape, charge, proposals) and (
-            own or entitled or not self._has_room_after_its_own_work(shape, proposals)
-        )
-
-    def _is_delayed(self, shape: Shape, charge: Charge, proposals: Sequence[ProposedPlacement]) -> bool:
-        assert shape.queue
+        shares_quota = own or (shape.queue.tree is self.queue.tree and fits.choice.level > 0)
+        charge = fits.choice.option.charge if shares_quota else {}
         takes_quota = not self.lacks_quota.isdisjoint(charge)
         if not (self.fits_now or takes_quota or (proposals and not self.lacks_room.isdisjoint(shape.request))):
             return False
-        if self.start is None:
-            return self.has_waited_long and (
-                takes_quota or any(self.could_use(proposal.node) for proposal in proposals)
-            )
+        if self.start is None or self.is_open_to_all:
+            return False
         if self.now + shape.requirements.get("time_s", inf) <= self.start.time:
             return False
         with Hypothesis(self.cluster) as suppose:
             suppose.remove(self.start.ended)
             suppose.charge(shape.queue, charge)
             _take_room(suppose, shape, proposals)
-            return not self.fits()
+            if self.fits():
+                return False
+        both_borrow = self.queue.parent is not None and fits.choice.borrows
+        if own or both_borrow or self.is_within_quota or self.is_unlisted:
+            return True
+        return not self._has_room_after_its_own_work(shape, proposals)
 
     def _has_room_after_its_own_work(self, shape: Shape, proposals: Sequence[ProposedPlacement]) -> bool:
         """Whether the nodes would hold it beside the passer, once its own queue's work has ended.
@@ -160,7 +215,9 @@ class Reservation:
         with Hypothesis(self.cluster) as suppose:
             _take_room(suppose, shape, proposals)
             has_room = partial(self.fits, quota_too=False)
-            return has_room() or suppose.remove_until(self.queue.grants.values(), has_room)
+            return has_room() or suppose.remove_until(
+                (grant for grant in self.queue.grants.values() if grant.in_books), has_room
+            )
 
 
 def _take_room(suppose: Hypothesis, shape: Shape, proposals: Sequence[ProposedPlacement]) -> None:
@@ -220,23 +277,59 @@ class Reservations:
             reservation = replace(reservation, alternatives=_possible(self.cluster, later))
         return reservation
 
-    def binding(self, shape: Shape, passing: bool, preempting: bool) -> Iterator[Reservation]:
-        """The reservations that a shape must not delay.
-
-        They are those of lost bundles, its own queue's if it is passing, and other queues' that are older than its own.
-        """
+    def binding(self, shape: Shape, fits: Fits, passing: bool, awake: Container[Shape]) -> Iterator[Reservation]:
+        """The reservations that a shape must not delay: those of lost bundles, its own queue's, and other queues'."""
         queue, cluster = shape.queue, self.cluster
         assert queue
         for grant in cluster.incomplete_groups.values():
-            if grant.queue and grant.queue.spec["strategy"] == "Backfill" and (grant.queue is queue or not preempting):
+            reserves = grant.queue and grant.queue.spec["strategy"] == "Backfill"
+            applies = reserves and (grant.queue is queue or not fits.victims)
+            if applies and self._is_in_force(grant, grant.lost_bundle_at or 0, is_awake=False):
                 yield self.of(grant)
-        if passing and queue.reserver:
-            yield self.of(queue.reserver)
-        for _, holder in islice(cluster.waiting.reservers.in_order(), FOREIGN_RESERVATIONS) if shape.on_nodes else ():
-            if preempting or holder is shape:
-                break
-            if holder.queue is not queue:
+        holders = [queue.reserver] if passing and queue.reserver else []
+        for holder in holders if fits.victims else [*holders, *self._foreign_holders(shape, fits)]:
+            is_in_force = self._is_in_force(holder, holder.waiting.first().since, holder in awake)
+            if is_in_force and (holder.queue is queue or self._goes_before(holder, shape, fits)):
                 yield self.of(holder)
+
+    def _is_in_force(self, holder: Shape | Grant, since: float, is_awake: bool) -> bool:
+        """One that fits and yet is parked is itself held back by an older one, so it binds nobody."""
+        if not self.cluster.grants_with_limit and self.now < since + UNTIMED_PASSING_S:
+            return is_awake and self.of(holder).fits_now  # It is open to all, whichever jobs are in its way.
+        return bool(self.of(holder).alternatives) and (is_awake or not self.of(holder).fits_now)
+
+    def _foreign_holders(self, shape: Shape, fits: Fits) -> list[Shape]:
+        """The oldest holders of other queues' reservations that may bind a shape, oldest first."""
+        queue, waiting, holders = shape.queue, self.cluster.waiting, []
+        assert queue
+        if shape.on_nodes:
+            holders += [holder for _, holder in islice(waiting.reservers.in_order(), FOREIGN_RESERVATIONS)]
+        if shape.on_nodes and fits.choice.borrows and waiting.other_reservers:
+            others = (holder for _, holder in islice(waiting.other_reservers.in_order(), FOREIGN_RESERVATIONS))
+            holders += [holder for holder in others if holder.parking and holder.parking.reason == "nodes"]
+        if queue.parent and fits.choice.borrows:
+            self.cluster.meter.work += len(queue.tree.queues) // 8
+            peers = [peer.reserver for peer in queue.tree.queues if peer.reserver and not peer.inactive]
+            holders += nsmallest(FOREIGN_RESERVATIONS, peers, key=_AGE)
+        return sorted({holder: None for holder in holders if holder.queue is not queue}, key=_AGE)
+
+    def _goes_before(self, holder: Shape, shape: Shape, fits: Fits) -> bool:
+        """Whether another queue's reservation binds a shape."""
+        queue, reservation = shape.queue, self.of(holder)
+        assert queue
+        is_older = queue.reserver is not shape or holder.reserved_seq < shape.reserved_seq
+        if not fits.choice.borrows:
+            return is_older and not reservation.is_unlisted
+        if reservation.is_within_quota:
+            return True
+        if is_older and self.cluster.quotas.fair_sharing and queue.tree is reservation.queue.tree:
+            # Among borrowers, the weights still count: a queue with a higher share holds nothing from the others.
+            our_side, their_side = sides(queue, reservation.queue)
+            self.cluster.meter.work += 10
+            with Hypothesis(self.cluster) as suppose:
+                suppose.charge(queue, fits.choice.option.charge)
+                return not fits.choice.option.charge or share(their_side[-1]) < share(our_side[-1])
+        return is_older
 
 
 def _possible(cluster: Cluster, alternatives: list[Alternative]) -> list[Alternative]:
@@ -251,21 +344,25 @@ def _possible(cluster: Cluster, alternatives: list[Alternative]) -> list[Alterna
     return possible
 
 
-def placements_clear_of(
-    cluster: Cluster, shape: Shape, fits: Fits, reservations: Sequence[Reservation]
-) -> list[ProposedPlacement] | Reservation:
-    """Placements that delay none of the reservations, or else the reservation that stands in the way."""
+def clear_of(cluster: Cluster, shape: Shape, fits: Fits, reservations: Sequence[Reservation]) -> Fits | Reservation:
+    """How a shape can start and delay none of the reservations, or else the reservation that stands in the way.
+
+    It keeps off reserved nodes if it can, and only otherwise passes on its expected run time.
+    """
     proposals = fits.proposals
     avoided: list[Reservation] = []
-    while delayed := next((each for each in reservations if each.is_delayed_by(shape, fits, proposals)), None):
-        if delayed in avoided or fits.node_request is None:
+    while at_risk := [each for each in reservations if each.could_be_delayed_by(shape, fits, proposals)]:
+        delayed = next((each for each in at_risk if not each.lets_pass_on_estimate(fits.workload)), None)
+        if (to_avoid := delayed or at_risk[0]) not in avoided and fits.node_request:
+            avoided.append(to_avoid)
+            node_request = fits.node_request._replace(
+                only_if=lambda node: all(each.leaves_open(node, shape) for each in avoided)
+            )
+            if elsewhere := place(cluster, node_request):
+                proposals = elsewhere
+                continue
+        if delayed:
             return delayed
-        avoided.append(delayed)
-        node_request = fits.node_request._replace(
-            only_if=lambda node: all(each.leaves_open(node, shape) for each in avoided)
-        )
-        _ = delayed.start  # Work it out first, as that edits the index of nodes which `place` walks.
-        if not (elsewhere := place(cluster, node_request)):
-            return delayed
-        proposals = elsewhere
-    return proposals
+        break
+    passes: dict[WorkloadId, float] = {each.workload.id: each.start.time for each in at_risk if each.start}
+    return replace(fits, proposals=proposals, passes=passes)

@@ -35,3 +35,11 @@ def borrows(member: Member) -> bool:
         if member.is_over((flavor, resource)) and flavor in member.flavors_of.get(resource, ()):
             return True
     return False
+
+
+def sides(ours: Member, theirs: Member) -> tuple[list[Member], list[Member]]:
+    """The members from each queue up to, but without, the lowest cohort above both."""
+    our_side, their_side = list(ours.lineage()), list(theirs.lineage())
+    while our_side and their_side and our_side[-1] is their_side[-1]:
+        del our_side[-1], their_side[-1]
+    return our_side, their_side

@@ -29,6 +29,11 @@ class Choice:
     level: int = 0  # The height of the cohort that it borrows from.
     short: tuple[FlavorResource, ...] = ()  # The quotas of which too little is free.
 
+    @property
+    def borrows(self) -> bool:
+        """Work none of whose resources any quota lists counts as borrowing too."""
+        return self.level > 0 or not self.option.charge
+
 
 def choices(cluster: Cluster, queue: Queue, workload: Workload) -> Iterator[Choice]:
     """The flavors to try, best first. The first is Kueue's choice, and the rest serve if no node has room in it."""

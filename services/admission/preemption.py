@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from heapq import merge
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import Charge, FlavorResource, Member
 from ...projections.state.workloads import Grant, Queue, Workload
-from .fair_share import NO_SHARE, Share, borrows, is_over, share
+from .fair_share import NO_SHARE, Share, borrows, is_over, share, sides
 from .hypothetical import Hypothesis
 
 Victims = dict[Grant, str]  # Each with the rule that allows it.
@@ -26,6 +26,7 @@ class Preemptor:
     short: Collection[FlavorResource]  # and the part of which too little is free.
     contended: Collection[FlavorResource]  # Only work that uses some of these can be a victim.
     has_room: Callable[[], bool] = lambda: True
+    takes_unlisted: bool = False  # Whether it may take back the room of other queues' work that no quota lists.
 
     def fits(self) -> bool:
         return self.queue.fits(self.request) and self.has_room()
@@ -33,11 +34,11 @@ class Preemptor:
 
 def find_victims(preemptor: Preemptor) -> Victims:
     """The grants that must stop for it to start. It is empty if no victims that the rules allow would be enough."""
-    queues = _queues_with_candidates(preemptor) if preemptor.queue.preempts else None
-    if not queues:
+    queues = _queues_with_candidates(preemptor) if preemptor.queue.preempts else []
+    if not (queues or preemptor.takes_unlisted):
         return {}
     if preemptor.cluster.quotas.fair_sharing:
-        return _fewest(preemptor.cluster, _fair_victims(preemptor, queues), preemptor.fits)
+        return _fewest(preemptor, _fair_victims(preemptor, queues), preemptor.fits)
     return _by_priority(preemptor, queues)
 
 
@@ -54,6 +55,24 @@ def _queues_with_candidates(preemptor: Preemptor) -> list[Queue]:
 
 
 def _candidates(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
+    """A queue's grants that it may preempt for what that queue borrows, or by its own queue's policy."""
+    grants = _preemptible(preemptor, queue)
+    if queue.unlisted and preemptor.takes_unlisted and queue is not preemptor.queue:
+        return (grant for grant in grants if grant.id not in queue.unlisted)
+    return grants
+
+
+def _unlisted_victims(preemptor: Preemptor) -> Iterator[tuple[Grant, str]]:
+    """Other queues' work that no quota lists. It counts as borrowing, but is spared if it can't start again."""
+    ours, workloads = preemptor.queue, preemptor.cluster.workloads
+    peers = (queue for queue in ours.tree.queues if queue.unlisted and queue is not ours and not queue.inactive)
+    for grant in merge(*(_preemptible(preemptor, queue) for queue in peers), key=partial(_victim_order, preemptor)):
+        workload = workloads.get(grant.present_workload)
+        if grant.queue and grant.id in grant.queue.unlisted and workload and workload.restarts:
+            yield grant, "reclaimWithinCohort"
+
+
+def _preemptible(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
     """A queue's grants that it may preempt, in victim order. Lazily, so that a few cost little however much runs."""
     ours, spec = preemptor.workload.shape.priority, preemptor.queue.spec
     policy = spec["within_queue"] if queue is preemptor.queue else spec["reclaim"]
@@ -74,27 +93,19 @@ def _victim_order(preemptor: Preemptor, grant: Grant) -> tuple[bool, int, int]:
     return grant.queue is preemptor.queue, grant.shape.priority, -grant.id
 
 
-def _sides(ours: Queue, theirs: Queue) -> tuple[list[Member], list[Member]]:
-    """The members from each queue up to, but without, the lowest cohort above both."""
-    our_side, their_side = list(ours.lineage()), list(theirs.lineage())
-    while our_side and their_side and our_side[-1] is their_side[-1]:
-        del our_side[-1], their_side[-1]
-    return our_side, their_side
-
-
 def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
     """Choose victims as Kueue does with no fair sharing: borrowers first, and then by priority and age."""
     ours, spec = preemptor.queue, preemptor.queue.spec
     preemptor.cluster.meter.work += 20 + len(queues) * (10 + 2 * ours.tree.root.height)
-    sides = {queue: _sides(ours, queue) for queue in queues}
+    sides_with = {queue: sides(ours, queue) for queue in queues}
 
     def is_borrower(queue: Queue) -> bool:
-        return all(is_over(member, preemptor.short) for member in sides[queue][1])
+        return all(is_over(member, preemptor.short) for member in sides_with[queue][1])
 
     queues = list(filter(is_borrower, queues))
     with Hypothesis(preemptor.cluster) as suppose:
         suppose.charge(ours, preemptor.request)
-        outranked = {q for q in queues if any(not is_over(member, preemptor.request) for member in sides[q][0])}
+        outranked = {q for q in queues if any(not is_over(member, preemptor.request) for member in sides_with[q][0])}
 
     def order(grant: Grant) -> tuple[bool, tuple[bool, int, int]]:
         return grant.queue not in outranked, _victim_order(preemptor, grant)
@@ -122,7 +133,7 @@ def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
                 if grant.queue and (allowed_by := rule(grant.queue, borrowing, grant)):
                     yield grant, allowed_by
 
-        return _fewest(preemptor.cluster, allowed(), enough)
+        return _fewest(preemptor, allowed(), enough)
 
     if not spec["borrow_within_cohort"]:
         if any(
@@ -135,16 +146,18 @@ def _by_priority(preemptor: Preemptor, queues: list[Queue]) -> Victims:
     return attempt(borrowing=True) or attempt(borrowing=False)
 
 
-def _fewest(cluster: Cluster, candidates: Iterator[tuple[Grant, str]], is_enough: Callable[[], bool]) -> Victims:
+def _fewest(preemptor: Preemptor, candidates: Iterator[tuple[Grant, str]], is_enough: Callable[[], bool]) -> Victims:
     """Take candidates until that is enough, and spare those that weren't needed. Each is gone before the next comes."""
     rules = {}
+    if preemptor.takes_unlisted:
+        candidates = chain(_unlisted_victims(preemptor), candidates)
 
     def grants() -> Iterator[Grant]:
         for grant, rule in candidates:
             rules[grant] = rule
             yield grant
 
-    with Hypothesis(cluster) as suppose:
+    with Hypothesis(preemptor.cluster) as suppose:
         if not suppose.remove_until(grants(), is_enough):
             return {}
         # Victims are sought only for what doesn't fit as things are, so a lone one is needed.
@@ -179,7 +192,7 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
         while queue := ranking.highest(upcoming):
             if queue is ours or reclaiming:
                 return take(queue), "withinClusterQueue" if queue is ours else "reclaimWithinCohort"
-            our_side, their_side = _sides(ours, queue)
+            our_side, their_side = sides(ours, queue)
             our_share = share(our_side[-1])
             while queue in upcoming:
                 grant = take(queue)
@@ -192,7 +205,7 @@ def _fair_victims(preemptor: Preemptor, queues: list[Queue]) -> Iterator[tuple[G
 
     def takes_from_the_better_off() -> tuple[Grant, str] | None:
         while queue := ranking.highest(set_aside):
-            grant, (our_side, their_side) = set_aside.pop(queue), _sides(ours, queue)
+            grant, (our_side, their_side) = set_aside.pop(queue), sides(ours, queue)
             if share(our_side[-1]) < share(their_side[-1]):
                 return grant, "LessThanInitialShare"
         return None

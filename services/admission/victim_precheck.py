@@ -53,7 +53,7 @@ class VictimPrecheck:
         self._forget_if_stale()
         if tree not in self._borrowers:
             self._cluster.meter.work += len(tree.queues)
-            self._borrowers[tree] = list(filter(borrows, tree.queues))
+            self._borrowers[tree] = [queue for queue in tree.queues if queue.unlisted or borrows(queue)]
         return self._borrowers[tree]
 
     def within_reach(self, queue: Queue, shapes: Collection[Shape]) -> list[Shape]:

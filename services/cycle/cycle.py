@@ -17,13 +17,15 @@ from .head_order import Head
 from .heads import next_heads, sort_the_woken
 from .skipped_turns import SkippedTurns
 from .turns import HeldBack, Outdated, Outrun, take_turns
-from .wakeups import wake_after_admissions, wake_parked
+from .wakeups import wake_after_admissions, wake_for_time, wake_parked, wake_reordered
 
 
 def schedule(pass_: Pass) -> None:
     """Run cycles until every waiting shape is admitted or parked, or the pass is full."""
     agenda, decider = pass_.agenda, pass_.because_of(pass_.last_fact)
     reservations, skipped_turns = Reservations(pass_.cluster, pass_.now), SkippedTurns(pass_)
+    if pass_.is_review_due:
+        wake_for_time(pass_)
     pass_.begin_scheduling()
     if pass_.cluster.pending_endings or pass_.uncommitted_gangs:
         carry_out_pending_endings(pass_)
@@ -32,6 +34,8 @@ def schedule(pass_: Pass) -> None:
         if pass_.triggers or agenda.unoffered:
             replace_lost_bundles(pass_)
             wake_parked(pass_)
+        if pass_.cluster.waiting.reordered:
+            wake_reordered(pass_)
         if agenda.unsorted:
             sort_the_woken(pass_)
         if pass_.is_full:
@@ -47,7 +51,7 @@ def schedule(pass_: Pass) -> None:
             extend_leases(decider)
             if pass_.has_postponed:
                 break
-            if not pass_.triggers:
+            if not (pass_.triggers or pass_.cluster.waiting.reordered):
                 return
     _pause(decider)
 
@@ -87,7 +91,8 @@ def _preempt_and_admit(decider: Decider, head: Head, fits: Fits) -> None:
             stop(decider, victim, "preempted", workload, rule)
     if shape.waiting:
         borrows = not head.queue.fits_own_quota(fits.choice.option.charge)
-        admit(decider, shape, fits.choice.option.flavors, [each.logged() for each in fits.proposals], borrows)
+        spots = [each.logged() for each in fits.proposals]
+        admit(decider, shape, fits.choice.option.flavors, spots, borrows, fits.passes)
     agenda.queues.setdefault(head.queue, head.cause)
     if shape.queue_position:
         agenda.file(shape, head.queue, head.cause)
@@ -100,7 +105,7 @@ def _park(decider: Decider, head: Head, parking: Parking) -> bool:
         agenda.tried_up_to[queue] = max(tried, head.queue_position)
     if head.asleep:
         return True
-    if queue.spec["strategy"] == "Backfill" and not head.passing and not parking.never:
+    if queue.spec["strategy"] == "Backfill" and not (head.passing or parking.never or parking.per_user):
         parking = parking.reserving(True)
     changed, was_awake = parking != shape.parking, shape in agenda.awake
     if changed and (queue.spec["strategy"] == "StrictFIFO" or parking.reserves or queue.reserver is shape):
@@ -122,6 +127,7 @@ def _pause(decider: Decider) -> None:
         while agenda.unoffered:
             wake_parked(pass_)
         agenda.wake_all_at_once()
+    wake_reordered(pass_)
     paused: log.PassPaused = {
         "type": "pass.paused",
         "workloads": sorted(shape.waiting.first().id for shape in agenda.awake if shape.waiting),

@@ -6,7 +6,8 @@ from operator import itemgetter
 
 from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import Member
-from ...projections.state.workloads import Queue, QueuePosition, Shape, Tree
+from ...projections.state.turn_order import QueuePosition
+from ...projections.state.workloads import Queue, Shape, Tree
 from ..admission.assess import Blocked, Fits
 from ..admission.fair_share import Share, is_over, share
 from ..admission.hypothetical import Hypothesis
@@ -34,7 +35,8 @@ class Head:
         return self.shape.queue_position != self._assessed_at and not self.asleep
 
     def precedence(self) -> tuple[int, QueuePosition]:
-        return self.assessment.choice.level if self.assessment.choice else 0, self.queue_position
+        choice = self.assessment.choice
+        return choice.level or choice.borrows if choice else 0, self.queue_position
 
 
 # For each queue or cohort, the head that it would send and that head's sort key. Both hold until a head below it has

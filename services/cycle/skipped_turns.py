@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from heapq import merge
 from itertools import islice, takewhile
 
-from ...projections.state.workloads import Queue, QueuePosition, Shape
+from ...projections.state.turn_order import QueuePosition
+from ...projections.state.workloads import Queue, Shape
 from ..admission.assess import Blocked, Fits, assess
 from ..passes.current import Pass
 from .head_order import Head

@@ -11,7 +11,7 @@ from ...projections.state.parked import Parking
 from ...projections.state.quotas import UNLIMITED, Charge
 from ...projections.state.workloads import Queue, Shape, Workload
 from ..admission.assess import Blocked, Fits, assess
-from ..admission.backfill import Reservation, Reservations, placements_clear_of
+from ..admission.backfill import Reservation, Reservations, clear_of
 from ..admission.hypothetical import Hypothesis
 from ..placement.place import place
 from .head_order import Head, in_order
@@ -88,21 +88,15 @@ def _confirm(
             if not (proposals := place(cluster, fits.node_request)):
                 return None
             fits.proposals = proposals
-        if not (head.passing or cluster.waiting.reservers or cluster.incomplete_groups):
+        if not (cluster.waiting.reservers or cluster.waiting.other_reservers or cluster.incomplete_groups):
             return fits
         if incomplete_groups_ahead(cluster, head.queue):
             return HeldBack(_held_back(head.shape), None)
-        binding = [
-            each
-            for each in reservations.binding(head.shape, head.passing, preempting=bool(fits.victims))
-            # One that fits and yet is parked is itself held back by an older one, so it binds nobody.
-            if each.alternatives and (each.workload.shape in awake or not each.fits_now)
-        ]
-        found = placements_clear_of(cluster, head.shape, fits, binding)
+        binding = list(reservations.binding(head.shape, fits, head.passing, awake))
+        found = clear_of(cluster, head.shape, fits, binding) if binding else fits
         if isinstance(found, Reservation):
             return None if found.fits_now else HeldBack(_held_back(head.shape), found)
-        fits.proposals = found
-        return fits
+        return found
 
 
 def incomplete_groups_ahead(cluster: Cluster, queue: Queue) -> list[Workload]:

@@ -3,16 +3,19 @@
 | change | reaches the shapes that wait for | of |
 |---|---|---|
 | quota is freed | quota | its tree |
+| a user's work ends | that user's limit | its queue |
 | room is freed, or a node changes | nodes, and order | any tree, a few queues at a time while room is left |
 | a node changes | capacity, or that node | any tree |
 | room is freed in a group, or it commits | that group | |
 | a quota object changes | anything | the trees that it touches |
 | a head or a reservation changes | order | any tree |
+| a grant outlives its expected time, or held-back work is overdue | order | any tree |
 | an admission, or the end of a shield | admission, and order | its tree |
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import attrgetter
 
 from ...events.log import CohortRequeued
 from ...projections.state.cluster import Cluster
@@ -57,8 +60,8 @@ class _WakeRound:
 
     def wake_held_back(self, queue: Queue, cause: int) -> None:
         """Wake those of a queue's shapes that fitted, and were only held back for others."""
-        if shapes := queue.parked["admission"].shapes:
-            self.wake_those_that_can(filter(_is_held_back, shapes), cause)
+        if queue in self.pass_.cluster.waiting.held_back.queues:
+            self.wake_those_that_can(filter(_is_held_back, queue.parked["admission"].candidates()), cause)
 
     def wake_in_turn(self, queue: Queue, cause: int) -> None:
         if queue not in self.pass_.agenda.wake_cursors:
@@ -98,9 +101,31 @@ def wake_parked(pass_: Pass) -> None:
         round_.log(unshielded=_trees(triggers.shields_expired))
 
 
+def wake_for_time(pass_: Pass) -> None:
+    """Have held-back work tried again, as reserved starts or turns have changed with no event."""
+    for queue in sorted(pass_.cluster.waiting.held_back.queues, key=attrgetter("name")):
+        pass_.triggers.order_changed.setdefault(queue, pass_.last_fact)
+
+
+def wake_reordered(pass_: Pass) -> None:
+    """Have each queue put a head forward in which it is no longer the turn of the shape with the reservation."""
+    cluster, agenda = pass_.cluster, pass_.agenda
+    for queue in cluster.waiting.reordered:
+        if reserver := queue.reserver:
+            if "per_user" in queue.spec and queue.over_user_limit(reserver):
+                agenda.wake(reserver, pass_.last_fact)
+            elif queue not in agenda.queues and cluster.first_in_line(queue) is not reserver:
+                agenda.queues[queue] = pass_.last_fact
+    cluster.waiting.reordered.clear()
+
+
 def _wake_for_quota(round_: _WakeRound, triggers: Triggers) -> None:
     for queue, cause in triggers.quotas_changed.items():
         round_.wake([*queue.line.members.values(), *queue.infeasible.members.values()], cause)
+    for (queue, user), cause in triggers.user_freed.items():
+        limited = queue.at_user_limit.get(user, {})
+        round_.pass_.cluster.meter.work += 2 * len(limited)
+        round_.wake((shape for shape in limited if not queue.over_user_limit(shape)), cause)
     for queue, cause in _peers(triggers.quota_freed):
         if queue.parked["quota"].shapes:
             round_.wake_in_turn(queue, cause)
@@ -114,7 +139,7 @@ def _wake_for_quota(round_: _WakeRound, triggers: Triggers) -> None:
 def _wake_for_order(round_: _WakeRound, triggers: Triggers) -> None:
     """Wake what may now preempt, or is no longer held back by a head or a reservation."""
     for queue, cause in _peers(triggers.shields_expired):
-        round_.wake_those_that_can(queue.parked["admission"].shapes, cause)
+        round_.wake_those_that_can(queue.parked["admission"].candidates(), cause)
     for queue, cause in triggers.order_changed.items():
         round_.pass_.agenda.queues.setdefault(queue, cause)
     for queue, cause in _peers(triggers.order_changed):
@@ -128,7 +153,7 @@ def _wake_for_room(round_: _WakeRound, triggers: Triggers) -> None:
     if parked["order"].shapes and (
         causes := [*nodes.values(), *triggers.order_changed.values(), *triggers.quotas_changed.values()]
     ):
-        round_.wake_those_that_can(parked["order"].shapes, min(causes))
+        round_.wake_those_that_can(parked["order"].candidates(), min(causes))
     if nodes and parked["slot"].shapes:
         round_.wake(parked["slot"].shapes, min(nodes.values()))
     if nodes and parked["nodes"].shapes:
@@ -160,10 +185,10 @@ def wake_after_admissions(pass_: Pass) -> bool:
     if admitted := pass_.triggers.admitted:
         pass_.triggers.admitted, round_ = {}, _WakeRound(pass_)
         for queue, cause in _peers(admitted):
-            if shapes := queue.parked["admission"].shapes:
-                round_.wake_those_that_can(shapes, cause)
-        if shapes := pass_.cluster.waiting.parked["order"].shapes:
-            round_.wake_those_that_can(shapes, min(admitted.values()))
+            if (parked := queue.parked["admission"]).shapes:
+                round_.wake_those_that_can(parked.candidates(), cause)
+        if (parked := pass_.cluster.waiting.parked["order"]).shapes:
+            round_.wake_those_that_can(parked.candidates(), min(admitted.values()))
         if round_.causes:
             round_.log(unshielded={})
     return bool(pass_.agenda.unsorted)
@@ -187,7 +212,7 @@ def _offer_room(round_: _WakeRound, trees: Iterator[Tree]) -> None:
 def _trees_with_a_use_for_room(cluster: Cluster, agenda: Agenda) -> Iterator[Tree]:
     offered = set()
     for queue in _in_order_of_claim(cluster):
-        if queue.tree not in offered and any(map(agenda.has_room_for, queue.parked["nodes"].shapes)):
+        if queue.tree not in offered and any(map(agenda.has_room_for, queue.parked["nodes"].candidates())):
             offered.add(queue.tree)
             yield queue.tree
 
@@ -197,7 +222,8 @@ def _in_order_of_claim(cluster: Cluster) -> Iterator[Queue]:
 
     def borrows(queue: Queue, shape: Shape) -> bool:
         groups = options_by_group(cluster, queue, shape)
-        return not all(any(queue.fits_own_quota(option.charge) for option in options) for options in groups)
+        within_quota = all(any(queue.fits_own_quota(option.charge) for option in options) for options in groups)
+        return not within_quota or queue.group_of.keys().isdisjoint(shape.request)
 
     if len(cluster.waiting.wanting_room) > 1:
         for _, shape in list(islice(cluster.waiting.reservers.in_order(), FOREIGN_RESERVATIONS)):

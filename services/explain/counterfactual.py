@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from ...projections.fold.grants import set_end
 from ...projections.state.keyed_heap import KeyedHeap
 from ...projections.state.quotas import UNLIMITED, FlavorOption, FlavorResource
 from ...projections.state.workloads import Queue, Workload
@@ -41,12 +40,11 @@ def assess_without(
 
 def _end_a_task(suppose: Hypothesis, workload: Workload) -> None:
     """Suppose the end of one of its tasks, which lifts its throttle, and frees quota and room as well."""
-    grant, cluster = workload.own_grant(), suppose.cluster
+    grant = workload.own_grant()
     if grant is None or grant.queue is None:
         return
     others = {number: each for number, each in grant.queue.grants.items() if each is not grant}
-    # Its time limit goes too, or a reservation would count on its end a second time.
-    suppose.change(partial(set_end, cluster, grant, None), undo=partial(set_end, cluster, grant, grant.ends_at))
+    suppose.cluster.ends_of(grant.queue)  # This index is made from the grants that are really there.
     suppose.remove([grant])
     _set(suppose, grant.queue, grants=others, by_priority=None)
 

@@ -1,11 +1,13 @@
 """What stands between a workload and its start, in words and numbers. The checks are the cycle's own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import assert_never
 
 from ...events.values.amounts import format_amounts
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
+from ...projections.state.keyed_heap import KeyedHeap
 from ...projections.state.nodes import room_of
 from ...projections.state.waits import REASON_OF, OwnWait, awaited_text, begin_text, own_waits, unmet_dependencies
 from ...projections.state.workloads import Queue, Shape, Workload
@@ -146,8 +148,7 @@ def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[O
     with Hypothesis(cluster) as suppose:
         if not (fits := assess_without(suppose, queue, workload, lacks)):
             return None
-        first = queue.reserver.queue_position if queue.reserver and queue.reserver is not shape else None
-        heads = [ours := Head(queue, shape, position, 0, fits, passing=first is not None and first < position)]
+        heads = [ours := Head(queue, shape, position, 0, fits, _is_passing(cluster, queue, workload))]
         for rival in (
             queue.tree.strict_queues if not lacks and shape.parking and shape.parking.reason == "order" else ()
         ):
@@ -162,6 +163,19 @@ def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[O
                 ahead = [each.waiting.first() for each in blocked]
                 return _after(ahead, f"The quota that it needs is kept for {listed(each.label for each in ahead)}.")
     return None
+
+
+def _is_passing(cluster: Cluster, queue: Queue, workload: Workload) -> bool:
+    """Whether the shape with its queue's reservation goes before it."""
+    reserver = queue.reserver
+    if reserver is None or reserver.queue_position is None or reserver is workload.shape:
+        return False
+    if not queue.takes_turns:
+        return reserver.queue_position < _position_of(workload)
+    order, in_line = cluster.turn_order(queue), replace(workload.shape, waiting=KeyedHeap())
+    in_line.waiting.put(workload.submitted, workload)
+    in_line.queue_position = _position_of(workload)
+    return order.key(reserver) < order.key(in_line)
 
 
 def _after(ahead: list[Workload], text: str) -> Obstacle:

@@ -72,7 +72,7 @@ class ExpectedFacts:
         if grant.awaiting_exit or grant.awaited_until is not None:
             return  # The core goes on with it: when others have exited, or when its patience ends.
         at_once = grant.stopped or _unprepared(grant) or self._awaited_starts(grant)
-        self._plan(grant, now if at_once else max(now, expected_end(self._cluster, grant, now)))
+        self._plan(grant, now if at_once else max(now, grant.expected_end(now)))
 
     def _plan(self, grant: Grant, at: float) -> None:
         if grant in self._due_at:
@@ -109,10 +109,6 @@ class ExpectedFacts:
                 self._busy_groups.append(grant)
             else:
                 yield {"type": "workload.cancelled", "workload": group.id}
-
-
-def expected_end(cluster: Cluster, grant: Grant, now: float) -> float:
-    return grant.ends_at or now + 3600
 
 
 def _unprepared(grant: Grant) -> list[int]:

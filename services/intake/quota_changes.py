@@ -107,6 +107,8 @@ def _flat(written: object) -> dict[str, object]:
         for words, amount in amounts.items():
             if amount is not None:
                 flat[f"{entry['resource']} {words}{where}"] = format_amount(entry["resource"], amount)
+    if flat.pop("per user", None):
+        flat |= {f"{name} per user": format_amount(name, amount) for name, amount in spec["per_user"].items()}
     if "open" in spec:
         flat["unlisted resources"] = "allowed" if spec["open"] else "refused"
     return flat

@@ -3,7 +3,7 @@
 import orjson
 
 from ...events import log
-from ...events.ids import GrantId
+from ...events.ids import GrantId, WorkloadId
 from ...events.orders import PrepareOrder, StartOrder, Tasks
 from ...events.quota_specs import DEFAULT_GRACE_S
 from ...projections.state.cluster import Cluster
@@ -15,7 +15,12 @@ from .patience import patience_bounds
 
 
 def admit(
-    decider: Decider, shape: Shape, flavors: dict[str, str], spots: list[log.LoggedPlacement], borrows: bool = False
+    decider: Decider,
+    shape: Shape,
+    flavors: dict[str, str],
+    spots: list[log.LoggedPlacement],
+    borrows: bool = False,
+    passes: dict[WorkloadId, float] | None = None,
 ) -> None:
     """Give quota and room to the first task in a shape's line, and launch it unless stopped work is in its way."""
     cluster, workload, queue = decider.cluster, shape.waiting.first(), shape.queue
@@ -31,6 +36,8 @@ def admit(
     }
     if borrows:
         event["borrows"] = True
+    if passes:
+        event["passes"] = passes
     if must_await_exit(cluster, queue, spots):
         event["held"] = True
     decider.decide(event)

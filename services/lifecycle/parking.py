@@ -27,6 +27,8 @@ def park(decider: Decider, shape: Shape, parking: Parking) -> None:
         event["never"] = True
     if parking.reserves:
         event["reserves"] = True
+    if parking.per_user:
+        event["per_user"] = True
     decider.decide(event)
 
 

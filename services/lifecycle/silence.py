@@ -105,7 +105,10 @@ def _silence_of(cluster: Cluster, node: Node) -> str:
 
 def on_term_started(pass_: Pass, fact: log.TermStarted) -> None:
     """Give each silent node a whole timeout more, as it may have come back while no scheduler listened."""
+    has_new_rules = fact["rules"] != pass_.cluster.rules
     cluster, decider = pass_.cluster, pass_.log_fact(fact)
+    for shape in cluster.shapes.values() if has_new_rules else ():  # Those may let in what the old ones parked.
+        decider.wake(shape)
     earliest = round(cluster.now + cluster.node_timeout_s, 3)
     for node in sorted(cluster.nodes.silent.values(), key=lambda node: node.number):
         for grant in _awaited_on(cluster, node):

@@ -69,7 +69,7 @@ def _can_reinstate(cluster: Cluster, node: Node, task: LostTask) -> bool:
         return False  # The queue has limited another resource since.
     has_its_gpus = GPU not in shape.request or node.devices.keys() >= {*task.devices}
     has_room = has_its_gpus and node.fits_on(shape.request, task.devices) and node.free_slots(shape.slot) > 0
-    return has_room and queue.fits(queue.limited(shape.charge(task.flavors)))
+    return has_room and queue.fits(queue.limited(shape.charge(task.flavors))) and not queue.over_user_limit(shape)
 
 
 def _reinstate(decider: Decider, node: Node, grant_id: GrantId, task: LostTask) -> None:

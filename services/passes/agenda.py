@@ -13,7 +13,8 @@ from itertools import count
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.parked import ParkedShapes, Parking
-from ...projections.state.workloads import Queue, QueuePosition, Shape, Tree
+from ...projections.state.turn_order import QueuePosition
+from ...projections.state.workloads import Queue, Shape, Tree
 from ..admission.victim_precheck import VictimPrecheck
 from ..placement.flavors import options_by_group
 
@@ -29,6 +30,8 @@ class _WakeCursor:
     cause: int
     first: Shape | None = None  # The last shape that woke for being the first in line.
     rest: list[Shape] | None = None  # Those yet to wake, last first.
+    # If `rest` leaves out some users' shapes: the queue's newest grant when it was made. Another has it made anew.
+    partial_since: int | None = None
 
 
 class Agenda:
@@ -43,7 +46,7 @@ class Agenda:
         self._heaps: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
         # How far each queue's line has had turns since quota was freed.
         self.tried_up_to: dict[Queue, QueuePosition | tuple[()]] = {}
-        self._infeasible_awake: dict[Queue, list[tuple[QueuePosition, int, Shape]]] = {}
+        self._infeasible_awake: dict[Queue, list[tuple[_Key, int, Shape]]] = {}
         self._pushes = count()
         self._latest_push: dict[Shape, int] = {}  # Earlier entries of a shape in a heap are dropped.
         self._victims = VictimPrecheck(cluster)
@@ -68,7 +71,8 @@ class Agenda:
             first = self.first_in_line(queue)
             if first and first is not cursor.first:
                 self.wake(first, cursor.cause)
-            for shape in self._sleepers(queue, first) if cursor.rest is None else cursor.rest:
+            is_whole = cursor.rest is not None and cursor.partial_since is None
+            for shape in cursor.rest or () if is_whole else self._sleepers(queue, first, every_user=True):
                 if self.may_start(queue, shape):
                     self.wake(shape, cursor.cause)
         self.wake_cursors.clear()
@@ -83,7 +87,7 @@ class Agenda:
         push = self._latest_push[shape] = next(self._pushes)
         heappush(self._heaps.setdefault(queue, []), (self._key(queue, shape), push, shape))
         if shape.queue_position and shape.queue_position in queue.infeasible.members:
-            heappush(self._infeasible_awake.setdefault(queue, []), (shape.queue_position, push, shape))
+            heappush(self._infeasible_awake.setdefault(queue, []), (self._place_in_line(queue, shape), push, shape))
 
     def backfill_candidates(self, queue: Queue, shapes: list[Shape]) -> list[Shape]:
         """Which held-back shapes to try. Backfill takes only the most urgent, and more whenever one of them passes."""
@@ -110,15 +114,21 @@ class Agenda:
 
     def first_in_line(self, queue: Queue) -> Shape | None:
         """The first shape in a queue's line. One that was set aside as infeasible counts for as long as it is awake."""
-        revived = self._infeasible_awake.get(queue)
+        first, revived = self.cluster.first_in_line(queue), self._infeasible_awake.get(queue)
         while revived:
-            queue_position, _, shape = revived[0]
-            if shape in self.awake and queue.infeasible.members.get(queue_position) is shape:
-                if not queue.line.members or queue_position < queue.line.first_key():
-                    return shape
-                break
-            heappop(revived)
-        return queue.line.first() if queue.line.members else None
+            place, push, shape = revived[0]
+            is_aside = shape.queue_position and queue.infeasible.members.get(shape.queue_position) is shape
+            if push != self._latest_push[shape] or shape not in self.awake or not is_aside:
+                heappop(revived)
+            elif place != (fresh := self._place_in_line(queue, shape)):
+                heapreplace(revived, (fresh, push, shape))
+            else:
+                return shape if first is None or place < self._place_in_line(queue, first) else first
+        return first
+
+    def _place_in_line(self, queue: Queue, shape: Shape) -> _Key:
+        assert shape.queue_position
+        return self.cluster.turn_order(queue).key(shape) if queue.takes_turns else shape.queue_position
 
     def next_awake(self, queue: Queue) -> Shape | None:
         heap = self._heaps.get(queue)
@@ -133,13 +143,12 @@ class Agenda:
         return None
 
     def _key(self, queue: Queue, shape: Shape) -> _Key:
-        """A sort key for a queue's awake shapes. In Backfill, the longest wait for its time limit goes first."""
+        """A sort key for a queue's awake shapes. In Backfill, the longest wait for its expected time goes first."""
         assert shape.queue_position
         if queue.spec["strategy"] != "Backfill":
             return shape.queue_position
-        time_s = shape.requirements.get("time_s")
-        urgency = (self.now - shape.waiting.first().since) / time_s if time_s else -1
-        return shape.queue_position[0], -urgency, shape.queue_position[1]
+        urgency = (self.now - shape.waits_since) / self.cluster.estimate(shape.waiting.first()).seconds
+        return shape.queue_position[0], -urgency, shape.running, shape.queue_position[1]
 
     def _wake_next(self, queue: Queue, first: Shape | None) -> None:
         cursor, key = self.wake_cursors[queue], partial(self._key, queue)
@@ -149,7 +158,9 @@ class Agenda:
             return
         if cursor.rest is None:
             cursor.rest = sorted(self._sleepers(queue, first), key=key, reverse=True)
-        is_anything_free = cursor.rest and self._wakeable(queue)
+            is_partial = any(len(each.alike) < len(each.shapes) for each in queue.parked.values())
+            cursor.partial_since = _newest_grant(queue) if is_partial else None
+        is_anything_free = (cursor.rest or cursor.partial_since is not None) and self._wakeable(queue)
         while is_anything_free and cursor.rest:
             shape = cursor.rest[-1]
             if shape not in self.awake and self.may_start(queue, shape):
@@ -157,13 +168,17 @@ class Agenda:
                     self.file(cursor.rest.pop(), queue, cursor.cause)
                 return
             cursor.rest.pop()
-        del self.wake_cursors[queue]
+        if is_anything_free and cursor.partial_since not in (None, _newest_grant(queue)):
+            cursor.rest = None
+            self._wake_next(queue, first)
+        elif cursor.partial_since is None or not self.next_awake(queue):
+            del self.wake_cursors[queue]
 
-    def _sleepers(self, queue: Queue, first: Shape | None) -> list[Shape]:
+    def _sleepers(self, queue: Queue, first: Shape | None, every_user: bool = False) -> list[Shape]:
         """The parked shapes behind a queue's first that a cursor has to look at."""
         shapes: dict[Shape, None] = {}
         for parked in self._wakeable(queue) if queue.spec["strategy"] != "StrictFIFO" else ():
-            shapes |= parked.shapes
+            shapes |= dict.fromkeys(parked.shapes if every_user else parked.candidates())
         self.cluster.meter.work += 2 * len(shapes)
         return [shape for shape in self.within_reach(queue, shapes) if shape is not first]
 
@@ -208,3 +223,7 @@ class Agenda:
             return True
         groups = options_by_group(self.cluster, queue, shape) if "quota" in wakes else [[]]
         return all(any(queue.fits(option.charge) for option in options) for options in groups)
+
+
+def _newest_grant(queue: Queue) -> int:
+    return next(reversed(queue.grants), 0)

@@ -64,6 +64,9 @@ class Pass:
         self.has_unlaunched = False  # Whether grants that waited for exits now fit, and are yet to be launched.
 
         self.warnings: dict[Shape, str | None] = {}  # Why each submitted shape could never run, worked out once.
+        review_at = cluster.next_review()
+        self.is_review_due = review_at is not None and review_at <= now
+        cluster.waiting.reordered.clear()
         self._first_seq = cluster.seq + 1
         self._stage_began = cluster.meter.work
         # The size of the agenda that a paused pass left, which this one must shrink before it may pause in its turn.

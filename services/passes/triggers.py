@@ -13,6 +13,7 @@ class Triggers:
 
     def __init__(self) -> None:
         self.quota_freed: dict[Queue, int] = {}
+        self.user_freed: dict[tuple[Queue, str], int] = {}  # Only where some of that user's work is at `per_user`.
         self.quotas_changed: dict[Queue, int] = {}
         self.room_freed: dict[Node, int] = {}
         self.node_changed: dict[Node, int] = {}
@@ -39,6 +40,8 @@ class Triggers:
             # A deleted queue leaves its tree with its last grant, so the change is noted under its peers too.
             for queue in grant.queue.tree.queues if grant.queue.deleted else (grant.queue,):
                 self.quota_freed.setdefault(queue, cause)
+            if grant.shape.user in grant.queue.at_user_limit:
+                self.user_freed.setdefault((grant.queue, grant.shape.user), cause)
             if None in grant.placements:  # A group with lost bundles had a reservation for them, which ends too.
                 self.order_changed.setdefault(grant.queue, cause)
         for placement in filter(None, grant.placements):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 from statistics import fmean, median
 from typing import NamedTuple, NotRequired, TypedDict
@@ -27,7 +27,9 @@ _FIELDS = {
     5: "processors allocated",
     8: "processors requested",
     9: "time requested",
+    12: "user",
 }
+_LEAST_FIELDS = 9
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]{0,15})?")
 
 
@@ -37,6 +39,7 @@ class Job(NamedTuple):
     run_s: float
     processors: int
     limit_s: float | None
+    user: int | None = None
 
 
 @dataclass(slots=True)
@@ -97,8 +100,10 @@ def _machine_size(text: str, source: str) -> int:
 
 def _job(words: list[str], where: str) -> Job:
     """Read one line of a trace. The format writes -1 for a value that is unknown."""
-    if len(words) < max(_FIELDS):
-        raise Refused(f"{where}: a job needs at least {max(_FIELDS)} fields with spaces between, and has {len(words)}.")
+    if len(words) < _LEAST_FIELDS:
+        raise Refused(
+            f"{where}: a job needs at least {_LEAST_FIELDS} fields with spaces between, and has {len(words)}."
+        )
 
     def number(position: int) -> float:
         word = words[position - 1]
@@ -116,9 +121,15 @@ def _job(words: list[str], where: str) -> Job:
     processors = requested if requested > 0 else whole(5)
     if limit_s > limits.DURATION_S:
         raise Refused(f"{where}: field 9 ({_FIELDS[9]}) is longer than the limit of 100 years.")
+    user = whole(12) if len(words) >= 12 and number(12) >= 0 else None
     if limit_s <= 0:
-        return Job(job_number, submit_s, run_s, processors, None)
-    return Job(job_number, submit_s, min(run_s, limit_s), processors, limit_s)
+        return Job(job_number, submit_s, run_s, processors, None, user)
+    return Job(job_number, submit_s, min(run_s, limit_s), processors, limit_s, user)
+
+
+def without_limits(trace: Trace) -> Trace:
+    """The same jobs with the same run times, as if none had been given a time limit."""
+    return replace(trace, jobs=[job._replace(limit_s=None) for job in trace.jobs])
 
 
 def _unplayable(job: Job, processors: int) -> str | None:
@@ -174,6 +185,7 @@ def _submission(name: str, job: Job) -> dict[str, object]:
         "external": True,
         "resources": {"cpu": job.processors},
         "time": job.limit_s,
+        "user": None if job.user is None else f"user-{job.user}",
     }
 
 

@@ -25,24 +25,25 @@ STATES = Path(__file__).parent.parent / "fixtures" / "format-1" / "states"
 # What `restore` works out again. `capture` must read any other attribute of the state.
 REBUILT = {
     "Calendar": "starts",
-    "Cluster": "unfinished_of grants_by_end",
+    "Cluster": "unfinished_of grants_with_limit",
     "Remembered": "count",
     "UnfinishedByOwner": "workloads size_bytes shapes",
-    "Waiting": "preferring reservers",
+    "Waiting": "preferring reservers other_reservers",
     "Nodes": "by_incarnation silent",
     "Node": "free zero_resource_grants used_slots slots_of_owners",
     "Room": "free",
     "QuotaBook": "trees cohorts",
     "Tree": "root strict_queues",
     "Cohort": "weight parent height flavors_of quota kept ceiling children",
-    "Queue": "preempts weight parent height flavors_of quota kept ceiling inactive group_of line infeasible reserver",
-    "Shape": "kind bundles request references waiting waiting_tasks running queue_position "
+    "Queue": "preempts weight parent height flavors_of quota kept ceiling inactive group_of line infeasible reserver "
+    "at_user_limit unlisted",
+    "Shape": "needs kind bundles request references waiting waiting_tasks running queue_position "
     "bundle_kinds slot on_nodes two_phase",
     "Workload": "submitted waiting_tasks unfinished granted members blockers dependants",
-    "Grant": "charge",
+    "Grant": "in_books charge",
     "BundlePlacement": "bundle",
     "KeyedHeap": "members _heap",
-    "ParkedShapes": "_needing",
+    "ParkedShapes": "_needing alike",
 }
 
 

@@ -30,8 +30,11 @@ from ..render.terminal import notice, say, say_json
     metavar="N",
     help="StartEstimate the start of every Nth job of a trace that has to wait, and say how far off that was.",
 )
+@click.option("--no-limits", is_flag=True, help="Play a trace as if no job gave --time.")
 @json_option
-def simulate(file: str, final: bool, strategy: QueueStrategy | None, forecasts: int | None, as_json: bool) -> int:
+def simulate(
+    file: str, final: bool, strategy: QueueStrategy | None, forecasts: int | None, no_limits: bool, as_json: bool
+) -> int:
     """Play scenarios (YAML or JSON Lines) or an SWF trace on a virtual clock.
 
     Exits 1 if a scenario's `expect` doesn't hold.
@@ -43,10 +46,13 @@ def simulate(file: str, final: bool, strategy: QueueStrategy | None, forecasts: 
     """
     text, source = read_text(file), source_name(file)
     if swf.looks_like_trace(text) or source.lower().endswith((".swf", ".swf.gz")):
-        _play_trace(swf.parse_trace(text, source), strategy or "Backfill", forecasts, as_json)
+        trace = swf.parse_trace(text, source)
+        _play_trace(swf.without_limits(trace) if no_limits else trace, strategy or "Backfill", forecasts, as_json)
         return 0
     if strategy:
         raise Refused("--strategy is for SWF traces. In a scenario, set each queue's own strategy.")
+    if no_limits:
+        raise Refused("--no-limits is for SWF traces. In a scenario, leave out each job's `time`.")
     if forecasts:
         raise Refused("--forecasts is for SWF traces. The jobs of a scenario have no run times to foresee.")
     scenarios = [(document, *found) for document in parse_documents(text, source) for found in scenarios_in(document)]

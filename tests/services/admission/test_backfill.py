@@ -37,9 +37,10 @@ def test_a_whole_cluster_job_starts_under_an_endless_stream_of_small_ones(queues
     stream(300)
     submitted_at = virtual.now
     [receipt] = virtual.publish(job | {"queue": "own", "replicas": 2, "resources": {"cpu": 4}, "priority": 1})
-    stream(int(UNTIMED_PASSING_S) + LONGEST_S + 10)
+    stream(int(UNTIMED_PASSING_S) + 2 * LONGEST_S + 10)
     starts = [e["time"] for e in virtual.events if e["type"] == "task.started" and e["workload"] == receipt["workload"]]
-    assert starts and starts[0] - submitted_at <= UNTIMED_PASSING_S + LONGEST_S
+    # While a job with no limit is expected to take an hour, those with a limit pass too.
+    assert starts and starts[0] - submitted_at <= UNTIMED_PASSING_S + len(limits) * LONGEST_S
 
 
 def test_why_names_the_reservation_and_its_time():

@@ -172,7 +172,7 @@ def test_a_start_that_is_reported_after_its_stop_leaves_no_end_for_reservations_
     story.publish(type="node.cordoned", node="n1", drain=True)
     story.report("n1", type="task.started", grant=grant.id, workload=job.id, indexes=[0])
     assert grant.stopped and story.logged("task.started")
-    assert not story.cluster.grants_by_end
+    assert not story.cluster.grants_with_limit
 
 
 def test_cancelling_a_task_that_was_never_launched_lets_the_next_under_its_throttle():
