@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import orjson
 import pytest
 
 from cohortq.events.errors import Refused, Unreachable
@@ -44,7 +45,12 @@ def stored(views):
     """Every key of the views but their position."""
     server = views.link.redis
     keys = set(server.keys(views.keys.prefix + "*")) - {views.keys.position.encode()}
-    return {key: server.hgetall(key) if server.type(key) == b"hash" else server.zrange(key, 0, -1) for key in keys}
+
+    def parsed(key):
+        """The order of a record's fields means nothing."""
+        return {field: orjson.loads(value) for field, value in server.hgetall(key).items()}
+
+    return {key: parsed(key) if server.type(key) == b"hash" else server.zrange(key, 0, -1) for key in keys}
 
 
 def random_step(stage, dice):
