@@ -124,6 +124,7 @@ class Receipt(TypedDict, total=False):
     error: str
     unread: bool  # It was refused only because of the events before it, so it can be sent again.
     workload: WorkloadId
+    index: int  # If the event named one task of it.
     repeated: bool  # Its key was known, and `workload` is the earlier one.
     notices: list[str]
     changes: list[str]  # What quotas changed.

@@ -17,6 +17,8 @@ COMMANDS = {
         ("logs", "logs", "Print a job's output"),
         ("wait", "control", "Wait for jobs to end"),
         ("cancel", "control", "Cancel jobs"),
+        ("requeue", "control", "Stop running jobs, and have them start again"),
+        ("signal", "control", "Send a signal to a running job"),
         ("hold", "control", "Keep jobs from starting"),
         ("release", "control", "Let held jobs start"),
         ("priority", "control", "Change a job's priority"),

@@ -1,14 +1,16 @@
 """What `Client.options` takes, and the fields of a submission that follow."""
 
 import os
+import time
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, TypedDict
 
 import orjson
 
 from ..events.errors import Refused, suggestion
+from ..events.moments import parse_time_ahead
 from .groups import Group
 
 Resources = Mapping[str, int | float | str]
@@ -28,6 +30,10 @@ class Options(TypedDict, total=False):
     restarts: int
     lost_after: float | str | timedelta | None
     after: str | Sequence[str] | None
+    after_any: str | Sequence[str] | None
+    after_failure: str | Sequence[str] | None
+    after_start: str | Sequence[str] | None
+    begin: float | str | datetime | timedelta | None
     selector: Mapping[str, str | Sequence[str]] | None
     tolerations: Sequence[str | Mapping[str, str]] | None
     node: str | None
@@ -52,6 +58,8 @@ def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
         raise Refused("bundle is a part of a group. Name one with group=.")
     if fields.get("detached") and "name" not in fields:
         raise Refused("Detached work needs a name, by which it can be found and ended. Give one with name=.")
+    if "begin" in fields:
+        fields["begin"] = _begin_at(fields["begin"])
     try:
         written = orjson.dumps(fields, default=_plain)
     except orjson.JSONEncodeError as error:
@@ -61,6 +69,15 @@ def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
     if "queue" not in fields and "group" not in fields and (queue := os.environ.get("COHORTQ_QUEUE")):
         return submission_fields({**options, "queue": queue}, **more)
     return written
+
+
+def _begin_at(written: object) -> object:
+    """A time to begin as seconds since the epoch. It is read here, as the scheduler may be in another time zone."""
+    if isinstance(written, datetime):
+        return written.timestamp()
+    if isinstance(written, timedelta):
+        return time.time() + written.total_seconds()
+    return parse_time_ahead(written, time.time()) if isinstance(written, str) else written
 
 
 def _plain(value: object) -> object:

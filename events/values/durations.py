@@ -66,8 +66,8 @@ def _seconds(text: str) -> float | None:
     return sum(float(number) * _UNITS_S[unit] for number, unit in parts)
 
 
-def format_duration(seconds: float) -> str:
-    """Write a duration in its two largest units: `2h 5m`, `45s`, `0.3s`."""
+def format_duration(seconds: float, *, exact: bool = False) -> str:
+    """Write a duration in its two largest units: `2h 5m`, `45s`, `0.3s`. A limit is written `exact`, in all units."""
     if seconds < 10:
         return f"{round(seconds, 2):g}s"
     left = round(seconds)
@@ -76,4 +76,4 @@ def format_duration(seconds: float) -> str:
         count, left = divmod(left, int(_UNITS_S[unit]))
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
-    return " ".join(parts[:2]).strip()
+    return " ".join(filter(None, parts if exact else parts[:2]))

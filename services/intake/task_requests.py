@@ -65,8 +65,10 @@ def _subject(pass_: Pass, request: _Request, receipt: Receipt, action: str) -> t
     """The workload of a request, and the tasks that it names, if any. With no workload, the job or task has ended."""
     workload_id, index = pass_.cluster.known_task(request.workload, request.user)
     receipt["workload"] = workload_id
-    if index is not None and request.indexes is not None:
-        raise Refused(f"indexes: {request.workload} names a task already.")
+    if index is not None:
+        receipt["index"] = index
+        if request.indexes is not None:
+            raise Refused(f"indexes: {request.workload} names a task already.")
     indexes = request.indexes if index is None else [index]
     if (workload := pass_.cluster.workloads.get(workload_id)) is None:
         return None, indexes

@@ -30,7 +30,7 @@ def update_fact(
         fact["time_s"] = time_s = _new_limit_s(workload, request.time)
         _check_limit(now, workload, time_s)
         receipt["notices"] = [
-            f"{workload.label} now has a time limit of {format_duration(time_s)}.",
+            f"{workload.label} now has a time limit of {format_duration(time_s, exact=True)}.",
             *_window_in_the_way(workload, time_s),
             *_nodes_out_of_reach(workload),
         ]
@@ -58,7 +58,7 @@ def _new_limit_s(workload: Workload, written: str) -> float:
 
 
 def _check_limit(now: float, workload: Workload, time_s: float) -> None:
-    limit = format_duration(time_s)
+    limit = format_duration(time_s, exact=True)
     ran_s = max((now - grant.started_at for grant in _running(workload)), default=0)
     if ran_s >= time_s:
         raise Refused(

@@ -65,15 +65,25 @@ class OutputReader:
         unread = (attempt for attempt, size in sizes.items() if size > sum(self._offsets.get(attempt, ())))
         return [attempt for attempt in unread if only_task in (None, attempt.task)]
 
-    def copy(self, node: str, attempt: Attempt, stdout: Write, stderr: Write, *, follow: bool = False) -> None:
+    def copy(
+        self,
+        node: str,
+        attempt: Attempt,
+        stdout: Write,
+        stderr: Write,
+        *,
+        follow: bool = False,
+        last_lines: int | None = None,
+    ) -> None:
         """Pass on what the attempt has written since the last call. With `follow`, go on until it has ended.
 
+        With `last_lines`, begin that many lines before the present end of each stream. The node finds that place.
         Follow an attempt only once its `task.started` is in the log. Raises `NodeAway` if its node stays silent.
         """
         sizes: Sequence[int] | None = None
         while True:
-            chunks = self._read(node, attempt, self._offsets.get(attempt, (0, 0)), follow)
-            self._offsets[attempt] = chunks.offsets
+            chunks = self._read(node, attempt, self._offsets.get(attempt, (0, 0)), follow, last_lines)
+            self._offsets[attempt], last_lines = chunks.offsets, None
             for write, chunk in (stdout, chunks.out), (stderr, chunks.err):
                 if chunk:
                     write(chunk)
@@ -86,8 +96,10 @@ class OutputReader:
         """The end of the attempt's stdout and of its stderr, up to a chunk of each."""
         return self._read(node, attempt, [-min(size_bytes, CHUNK_BYTES)] * 2, follow=False)[:2]
 
-    def _read(self, node: str, attempt: Attempt, offsets: Sequence[int], follow: bool) -> _Chunks:
-        question = {"attempt": list(attempt), "offsets": list(offsets), "follow": follow}
+    def _read(
+        self, node: str, attempt: Attempt, offsets: Sequence[int], follow: bool, last_lines: int | None = None
+    ) -> _Chunks:
+        question = {"attempt": list(attempt), "offsets": list(offsets), "follow": follow, "last_lines": last_lines}
         fields, data, _ = self._ask(node, question)
         split = fields["stdout_bytes"]
         return _Chunks(data[:split], data[split:], fields["offsets"], fields["sizes"], fields["running"])

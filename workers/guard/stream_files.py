@@ -127,6 +127,20 @@ class StreamReader:
     def __exit__(self, *_: object) -> None:
         self._files.close()
 
+    def start_of_last_lines(self, count: int) -> int:
+        """The offset from which this many lines are left, as `tail -n` counts them. It reads little more than those."""
+        if not count:
+            return self.size
+        for begins_at, ends_at, file, header_bytes in reversed(self._parts):
+            end = min(ends_at, self.size - 1)  # A newline at the very end starts no line.
+            while end > begins_at:
+                start = max(begins_at, end - _SMALL_FILE_BYTES)
+                block = os.pread(file, end - start, header_bytes + start - begins_at)
+                if (found := block.count(b"\n")) >= count:
+                    return start + len(block.rsplit(b"\n", count)[0]) + 1
+                count, end = count - found, start
+        return 0
+
     def read(self, offset: int, most_bytes: int) -> tuple[bytes, int]:
         """What follows an offset, and the offset to go on from. A line of ours stands for whatever was dropped."""
         read = b""

@@ -1,14 +1,20 @@
 """Waiting for jobs, and changing them."""
 
+from collections.abc import Sequence
+
 import click
 
+from ...events.errors import Refused
+from ...events.signals import parse_signal_name
 from ...events.values.durations import format_duration, parse_duration, parse_duration_with_unit, split_sign
-from ...projections.views.records import FINISHED
+from ...projections.views.records import FINISHED, UNFINISHED, WorkloadState
+from ...projections.views.tasks import task_record
 from ...workers.access.views import Views
 from ..options import blaming, given_cluster, json_option, url_option
 from ..render.following import fate, follow_all, say_jobs
 from ..render.terminal import notice
 from ..requests import RawEvent, demand
+from .listings import queue_names
 
 _TIMED_OUT = 124  # As timeout(1) exits.
 
@@ -28,9 +34,12 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     with blaming("timeout"):
         timeout_s = None if timeout is None else parse_duration(timeout)
     views = Views(given_cluster())
-    records = [views.workload(job) for job in jobs]
+    records = list({(each["id"], each.get("index")): each for each in map(views.job_or_task, jobs)}.values())
     for latest in follow_all(views, [record["id"] for record in records], timeout_s):
-        records = latest
+        by_id = {each["id"]: each for each in latest}
+        records = [task_record(by_id[record["id"]], record.get("index")) for record in records]
+        if all(record["state"] in FINISHED for record in records):  # A task ends before its array does.
+            break
     if as_json:
         say_jobs(records)
     unsuccessful = [record for record in records if record["state"] != "succeeded"]
@@ -43,16 +52,68 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@_jobs_argument
+@click.argument("jobs", metavar="[JOB]...", nargs=-1)
+@click.option("--mine", is_flag=True, help="In the place of JOBs: all of your unfinished jobs.")
+@click.option("-q", "--queue", "queues", multiple=True, metavar="QUEUE", help="With --mine: only this queue's.")
+@click.option(
+    "-s",
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(UNFINISHED, case_sensitive=False),
+    help="With --mine: only those in this state.",
+)
 @click.option("--force", is_flag=True, help="Cancel other users' jobs too.")
 @url_option
 @json_option
-def cancel(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
-    """Cancel jobs. One that runs gets SIGTERM, and SIGKILL after its queue's grace period.
+def cancel(
+    jobs: Sequence[str], mine: bool, queues: Sequence[str], states: Sequence[WorkloadState], force: bool, as_json: bool
+) -> None:
+    """Cancel jobs, or single tasks. One that runs gets SIGTERM, and SIGKILL after its queue's grace period.
 
-    Example: cohortq cancel train 42
+    Example: cohortq cancel train 42 'sweep[7]'
     """
+    if bool(jobs) == mine:
+        raise Refused(f"Name the jobs to cancel, or give --mine for all of yours{', but not both' * mine}.")
+    if (queues or states) and not mine:
+        raise Refused("--queue and --state choose among your jobs, so they need --mine in the place of JOBs.")
+    if mine:
+        views = Views(given_cluster())
+        views.catch_up()
+        # Newest first, so that none fails for a dependency that was cancelled before it.
+        jobs, _ = views.ids(states or UNFINISHED, queue_names(views, queues), views.link.user)
     _change(jobs, {"type": "workload.cancelled", "force": force}, as_json)
+    if mine:
+        notice(f"Cancelled {len(jobs):,} job{'s' * (len(jobs) > 1)}." if jobs else "You have no such job to cancel.")
+
+
+@click.command()
+@_jobs_argument
+@click.option("--force", is_flag=True, help="Requeue other users' jobs too.")
+@url_option
+@json_option
+def requeue(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
+    """Stop running jobs or tasks, and have them start again under the same id. That uses no retry and no restart.
+
+    Example: cohortq requeue train
+    """
+    _change(jobs, {"type": "workload.requeued", "force": force}, as_json)
+
+
+@click.command("signal")
+@click.argument("job")
+@click.argument("name", metavar="SIGNAL")
+@click.option("--all-processes", is_flag=True, help="Send it to every process of the job, not only the main one.")
+@click.option("--force", is_flag=True, help="Signal another user's job.")
+@url_option
+@json_option
+def send_signal(job: str, name: str, all_processes: bool, force: bool, as_json: bool) -> None:
+    """Send a SIGNAL, by name or number, to the main process of each running task of JOB.
+
+    Example: cohortq signal train USR1
+    """
+    request = {"type": "workload.signalled", "signal": parse_signal_name(name), "all_processes": all_processes}
+    _change((job,), request | {"force": force}, as_json)
 
 
 @click.command()
@@ -108,10 +169,12 @@ def update(jobs: tuple[str, ...], limit: str, force: bool, as_json: bool) -> Non
     _change(jobs, {"type": "workload.updated", "time": limit, "force": force}, as_json)
 
 
-def _change(jobs: tuple[str, ...], request: RawEvent, as_json: bool) -> None:
+def _change(jobs: Sequence[str], request: RawEvent, as_json: bool) -> None:
     link = given_cluster()
     receipts = demand(link, [request | {"workload": job} for job in dict.fromkeys(jobs)])
     if as_json:
         views = Views(link)
         views.catch_up()
-        say_jobs(views.records([receipt["workload"] for receipt in receipts]))
+        records = views.records([receipt["workload"] for receipt in receipts])
+        indexes = [receipt.get("index") for receipt in receipts]
+        say_jobs(list(map(task_record, records, indexes)))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from ...events.errors import unknown
+from ...events.errors import Refused, unknown
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, WorkloadState
 from ...projections.views.text import described
 from ...workers.access.running_use import with_latest_use
@@ -40,6 +40,7 @@ def _views() -> Views:
     help="Only those in this state. Repeatable.",
 )
 @click.option("-u", "--user", help="Only this user's.")
+@click.option("--mine", is_flag=True, help="Only your own.")
 @label_filter
 @click.option(
     "-n",
@@ -57,6 +58,7 @@ def list_jobs(
     queues: Sequence[str],
     states: Sequence[WorkloadState],
     user: str | None,
+    mine: bool,
     labels: dict[str, str],
     limit: int | None,
     start: bool,
@@ -67,6 +69,8 @@ def list_jobs(
 
     Example: cohortq list --queue research --state pending
     """
+    if mine and user:
+        raise Refused("Give --mine or --user, but not both.")
     if watch:
         exit_with_reader()
     else:
@@ -75,7 +79,7 @@ def list_jobs(
     if limit is None and not as_json:
         limit = max(1, shutil.get_terminal_size().lines - 3) if redraws else ROWS
     wanted = states or (*UNFINISHED, *(FINISHED if everything else ()))
-    names = _queue_names(views, queues)
+    names, user = queue_names(views, queues), views.link.user if mine else user
 
     def read() -> tuple[list[WorkloadRecord], int]:
         """The newest jobs, and the total. Up to half of a cut list is kept for running jobs, which tend to be old."""
@@ -105,7 +109,7 @@ def list_jobs(
             time.sleep(REDRAW_S)
 
 
-def _queue_names(views: Views, asked: Sequence[str]) -> list[str]:
+def queue_names(views: Views, asked: Sequence[str]) -> list[str]:
     """The queues asked for, and their LocalQueues. A deleted queue is accepted while any of its jobs has a record."""
     known: dict[str, list[str]] = {}
     for queue in views.queues() if asked else ():
@@ -123,12 +127,12 @@ def _queue_names(views: Views, asked: Sequence[str]) -> list[str]:
 @json_option
 @url_option
 def show(job: str, as_json: bool) -> None:
-    """Show one job, by id or name.
+    """Show one job, by id or name, or one task of an array.
 
     Example: cohortq show train
     """
     link = given_cluster()
-    record = with_latest_use(link, Views(link).workload(job))
+    record = with_latest_use(link, Views(link).job_or_task(job))
     if as_json:
         say_json(described(record))
     else:

@@ -9,6 +9,7 @@ import click
 
 from ...events.errors import Refused
 from ...projections.views.records import FINISHED, WorkloadRecord
+from ...projections.views.tasks import task_record
 from ...workers.access.output import Attempt, NodeAway, OutputReader, Write
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, url_option
@@ -24,9 +25,12 @@ NODE_PATIENCE_S = 2.0  # For a node that is just starting, or connecting again.
 @click.option("--index", type=click.IntRange(min=0), metavar="N", help="Only this task of an array.")
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt. The first is 1.")
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Only this rank of a gang.")
+@click.option("-n", "--tail", type=click.IntRange(0, 1 << 53), metavar="N", help="Only the last N lines of each.")
 @url_option
 @json_option
-def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: int | None, as_json: bool) -> None:
+def logs(
+    job: str, follow: bool, index: int | None, attempt: int | None, rank: int | None, tail: int | None, as_json: bool
+) -> None:
     """Print a job's stdout to stdout and its stderr to stderr, for each task, attempt and rank in turn.
 
     Example: cohortq logs -f train
@@ -35,13 +39,16 @@ def logs(job: str, follow: bool, index: int | None, attempt: int | None, rank: i
         exit_with_reader()
     link = given_cluster()
     views = Views(link)
-    record = views.workload(job)
+    record = views.job_or_task(job)
+    if "index" in record and index is not None:
+        raise Refused(f"--index: {job} names a task already.")
+    index = record.get("index", index)
     _check_choice(record, index, None if follow and record["state"] not in FINISHED else attempt, rank)
-    if record["state"] == "pending" and not record["ran_on"]:
+    if record["state"] == "pending" and not record["attempts"]:
         notice(f"Job {job} hasn't started yet.")
     with OutputReader(link, NODE_PATIENCE_S, owner=record["submission"].get("owner")) as reader:
         printer = _Printer(reader, index, attempt, rank, {} if as_json else None)
-        printer.print_news(record)
+        printer.print_news(record, tail)
         while follow and record["state"] not in FINISHED:
             record = _await_news(views, record)
             printer.print_news(record)
@@ -59,7 +66,7 @@ def _check_choice(record: WorkloadRecord, index: int | None, attempt: int | None
     submission, job = record["submission"], record["name"] or record["id"]
     if index is not None and not any(index in range(*span) for span in submission.get("array", [[0, 1, 1]])):
         raise Refused(f"--index: job {job} has no task {index}.")
-    if attempt is not None and attempt > record["attempts"]:
+    if attempt is not None and attempt > record["attempts"] and "index" not in record:
         raise Refused(f"--attempt: job {job} has had {record['attempts']}, so there is no attempt {attempt}.")
     if rank is not None and rank >= len(submission["bundles"]):
         raise Refused(f"--rank: the last rank of job {job} is {len(submission['bundles']) - 1}.")
@@ -68,6 +75,7 @@ def _check_choice(record: WorkloadRecord, index: int | None, attempt: int | None
 def _await_news(views: Views, record: WorkloadRecord) -> WorkloadRecord:
     """Wait until there may be more output: briefly if the job runs, and else until its state changes."""
     for newer in views.follow(record["id"], LOOK_AGAIN_S if record["state"] == "running" else None):
+        newer = task_record(newer, record.get("index"))
         if (newer["state"], newer["attempts"]) != (record["state"], record["attempts"]):
             return newer
         record = newer
@@ -84,10 +92,10 @@ class _Printer:
     away: dict[str, str] = field(default_factory=dict)  # Why each node gave nothing when it was last asked.
     last: Attempt | None = None
 
-    def print_news(self, record: WorkloadRecord) -> None:
+    def print_news(self, record: WorkloadRecord, last_lines: int | None = None) -> None:
         for attempt, node in sorted(self._unread(record)):
             if self.attempt in (None, attempt.number) and self.rank in (None, attempt.rank):
-                self.reader.copy(node, attempt, *self._writers(record, attempt, node))
+                self.reader.copy(node, attempt, *self._writers(record, attempt, node), last_lines=last_lines)
                 self.last = attempt
 
     def _writers(self, record: WorkloadRecord, attempt: Attempt, node: str) -> tuple[Write, Write]:
@@ -110,8 +118,8 @@ class _Printer:
 
 def _heading(record: WorkloadRecord, attempt: Attempt) -> str:
     """The index, attempt and rank that tell this output from the rest of the job's. Empty if there is no other."""
-    parts = [f"index {attempt.task}"] if "array" in record["submission"] else []
-    parts += [f"attempt {attempt.number}"] if record["attempts"] > 1 else []
+    parts = [f"index {attempt.task}"] if "tasks" in record else []
+    parts += [f"attempt {attempt.number}"] if max(record["attempts"], attempt.number) > 1 else []
     parts += [f"rank {attempt.rank}"] if len(record["submission"]["bundles"]) > 1 else []
     return ", ".join(parts)
 

@@ -2,20 +2,22 @@
 
 import click
 
-from ...events import limits
 from ...events.errors import Refused
 from ...events.log import WorkloadSubmitted
 from ...events.quota_specs import Toleration
 from ...events.signals import format_signal
 from ...events.values.amounts import all_in_units
-from ...projections.views.records import FINISHED, WorkloadRecord
+from ...projections.state.task_sets import TaskSet
+from ...projections.views.records import FINISHED
 from ...projections.views.text import indexes_text
 from ...workers.access.views import Views
 from ..options import given_cluster, json_option, url_option
 from ..render.following import label
-from ..render.terminal import say, say_json
+from ..render.records import first_names
+from ..render.terminal import notice, say, say_json
 from ..requests import RawEvent, demand
 from ..rerun_environment import check_may_rerun, environment_of_rerun
+from ..stages import Stage, Successor, all_tasks, failed_tasks, later_jobs, rerun_waits, stages_failed_by
 
 _KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
 
@@ -23,31 +25,56 @@ _KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each",
 @click.command()
 @click.argument("job")
 @click.option("--failed", is_flag=True, help="Only the tasks that failed, under the same indexes.")
+@click.option("--downstream", is_flag=True, help="Also the jobs and tasks that failed because of it.")
 @url_option
 @json_option
-def rerun(job: str, failed: bool, as_json: bool) -> None:
-    """Submit an ended JOB again, with its name, flags, directory and environment, and print the new id.
+def rerun(job: str, failed: bool, downstream: bool, as_json: bool) -> None:
+    """Submit an ended JOB or task again, with its name, flags, directory and environment, and print the new id.
 
-    Example: cohortq rerun --failed sweep
+    Example: cohortq rerun --failed --downstream sweep
     """
-    link = given_cluster()
-    views = Views(link)
-    record = views.workload(job)
-    check_may_rerun(link, record)
+    views = Views(given_cluster())
+    first = _first_stage(views, job, failed)
+    later = [] if first.record["state"] == "succeeded" else later_jobs(views, first.record)
+    others = stages_failed_by(first, later)
+    # All are read before any is sent, so that a pipeline isn't left half submitted for a missing environment.
+    requests = [(stage, _request(views, stage)) for stage in [first, *(others if downstream else ())]]
+    reruns: dict[str, Successor] = {}
+    for stage, request in requests:
+        [receipt] = demand(views.link, [request | rerun_waits(views, stage, reruns)])
+        reruns[stage.record["id"]] = Successor(receipt["workload"], stage.tasks)
+        if not as_json:
+            say(receipt["workload"])
+    if as_json:
+        ids = [each.id for each in reruns.values()]
+        say_json({"id": ids[0], "ids": ids} if downstream else {"id": ids[0]})
+    if others and not downstream:
+        names = first_names([each.record["name"] or f"job {each.record['id']}" for each in others])
+        notice(f"Not run again, though they failed because of it: {names}. --downstream takes such jobs along.")
+
+
+def _first_stage(views: Views, job: str, only_failed: bool) -> Stage:
+    record = views.job_or_task(job)
+    check_may_rerun(views.link, record)
     if record["kind"] != "command":
         raise Refused(f"{label(record)} is not a command, so only its producer can run it again.")
     if record["state"] not in FINISHED:
         raise Refused(f"{label(record)} is still {record['state']}. Wait for it, or cancel it first.")
+    if only_failed and not failed_tasks(record):
+        raise Refused(f"{label(record)} has no failed task. Leave --failed out to run all of it again.")
+    if "index" in record:
+        return Stage(views.workload(record["id"]), TaskSet.of([record["index"]]))
+    return Stage(record, failed_tasks(record) if only_failed else all_tasks(record))
+
+
+def _request(views: Views, stage: Stage) -> RawEvent:
+    """The event that submits a stage again, without what it waits for."""
+    record, link = stage.record, views.link
     submitted = views.submission(record)
-    request = _as_requested(submitted) | {"priority": record["priority"], "after": _unmet(views, submitted)}
-    if failed:
-        request |= _only_failed(record)
-    request |= environment_of_rerun(link, record)
-    [receipt] = demand(link, [request])
-    if as_json:
-        say_json({"id": receipt["workload"]})
-    else:
-        say(receipt["workload"])
+    request = _as_requested(submitted) | {"priority": record["priority"]}
+    if "array" in submitted:
+        request["array"] = indexes_text(stage.tasks.spans())
+    return request | environment_of_rerun(link, record)
 
 
 def _as_requested(submitted: WorkloadSubmitted) -> RawEvent:
@@ -65,29 +92,8 @@ def _as_requested(submitted: WorkloadSubmitted) -> RawEvent:
         "time": submitted.get("time_s"),
         "lost_after": submitted.get("lost_after_s"),
         "signal": format_signal(submitted["program"]["signal"]) if "signal" in submitted["program"] else None,
-        "array": indexes_text(submitted["array"]) if "array" in submitted else None,
     }
 
 
 def _toleration(logged: Toleration) -> dict[str, object]:
     return {**logged, "operator": "Exists", "value": ""} if logged["value"] is None else {**logged}
-
-
-def _unmet(views: Views, submitted: WorkloadSubmitted) -> list[str]:
-    """The dependencies that didn't succeed. They are given by name, so that a rerun of one takes its place."""
-    dependencies = views.records(submitted.get("after", []))
-    return [_full_name(each) for each in dependencies if each["state"] != "succeeded"]
-
-
-def _full_name(record: WorkloadRecord) -> str:
-    """USER/NAME, so that the caller's own job of that name doesn't take another user's place. Or else the id."""
-    name = f"{record['user']}/{record['name']}" if record["user"] else record["name"]
-    return name if name and record["name"] and len(name) <= limits.NAME_LENGTH else record["id"]
-
-
-def _only_failed(record: WorkloadRecord) -> RawEvent:
-    if spans := record.get("failed_indexes"):
-        return {"array": indexes_text(spans)}
-    if record["state"] != "failed":
-        raise Refused(f"{label(record)} has no failed task. Leave --failed out to run all of it again.")
-    return {}

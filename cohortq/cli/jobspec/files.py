@@ -11,10 +11,11 @@ from ...events.files.documents import Document, read_documents, source_name
 from ...events.files.manifests import quotas_in
 from ...events.files.sections import validated
 from ...events.requests import Submit
+from ...events.values.arrays import find_task, job_part
 from ...events.values.fields import BadField
 from ..render.terminal import notice
 from ..requests import RawEvent
-from .flags import TYPED_FIELDS, JobFlags
+from .flags import AFTER_FIELDS, TYPED_FIELDS, JobFlags
 from .variables import check_settable, is_gang
 
 
@@ -85,6 +86,14 @@ def _in_field(field: str) -> Iterator[None]:
         raise BadField((field,), str(error)) from None
 
 
+def _awaited(job: Submit) -> Iterator[tuple[str, str]]:
+    """Each job or task that a job waits for, after the field that names it."""
+    for field in AFTER_FIELDS:
+        yield from ((field, written) for written in getattr(job, field) or ())
+    for jobs in (job.after_by_index or {}).values():
+        yield from (("after_by_index", written) for written in jobs)
+
+
 def _in_order(jobs: list[FileJob]) -> list[FileJob]:
     """Sort jobs so that each follows those that it waits for, and otherwise keep the file's order.
 
@@ -96,16 +105,19 @@ def _in_order(jobs: list[FileJob]) -> list[FileJob]:
     sorter: TopologicalSorter[int] = TopologicalSorter()
     for place, job in enumerate(jobs):
         sorter.add(place)
-        for name in job.checked.after or ():
-            if len(named.get(name, ())) > 1:
-                raise job.refusal(f"{len(named[name])} jobs in this file are named {name!r}.", "after")
-            sorter.add(place, *named.get(name, ()))
+        for field, written in _awaited(job.checked):
+            task = None if written in named else find_task(written, named.get)
+            name, places = (job_part(written), task[0]) if task else (written, named.get(written, []))
+            if len(places) > 1:
+                raise job.refusal(f"{len(places)} jobs in this file are named {name!r}.", field)
+            sorter.add(place, *places)
     try:
         sorter.prepare()
     except CycleError as error:
         circle = [jobs[place] for place in reversed(error.args[1])]
         names = " waits for ".join(str(job.checked.name) for job in circle)
-        raise circle[0].refusal(f"{names}, so none could start.", "after") from None
+        field, _ = next(_awaited(circle[0].checked))
+        raise circle[0].refusal(f"{names}, so none could start.", field) from None
     ready: list[int] = []
     ordered = []
     while sorter.is_active():

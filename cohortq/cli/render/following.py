@@ -42,7 +42,7 @@ def attempt_of(record: WorkloadRecord, run: RunRecord) -> Attempt:
 
 
 def label(record: WorkloadRecord) -> str:
-    return job_label(record["id"], record["name"])
+    return job_label(record["id"], record["name"], record.get("index"))
 
 
 def fate(record: WorkloadRecord) -> str:

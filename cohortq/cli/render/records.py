@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from operator import itemgetter
 
+from ...events.log import dependencies_of
 from ...events.moments import format_time
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
-from ...projections.views.records import ChangeRecord, NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
-from ...projections.views.text import clauses, indexes_text, labels_text, unhandled_warning, window_text
+from ...projections.views.records import FINISHED, ChangeRecord, NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
+from ...projections.views.text import clauses, dependency_text, indexes_text, labels_text, unhandled_warning, window_text
 from ...projections.views.used import used_lines
 from ...services.forecast.estimates import StartEstimate
 from .tables import fields, table
@@ -26,18 +27,34 @@ def jobs_table(
     rows = (
         (
             *(each["id"], _label(each), each["user"], each["queue"], each["state"], _elapsed(each, now)),
+            *(_time_left(each, now), _gpus(each), each["priority"]),
             *(_start(estimates[each["id"]]) if estimates else ()),
             _detail(each),
         )
         for each in records
     )
     start = ("PLACE", "EXPECTED START") if estimates else ()
-    return table(("ID", "NAME", "USER", "QUEUE", "STATE", "TIME", *start, "DETAIL"), rows)
+    optional = ("LEFT", "GPUS", "PRIORITY")
+    return table(("ID", "NAME", "USER", "QUEUE", "STATE", "TIME", *optional, *start, "DETAIL"), rows, optional)
 
 
 def _start(estimate: StartEstimate) -> tuple[int | None, str | None]:
     start, is_waiting = estimate["expected_start"], estimate["estimate"] is not None
     return estimate["place_in_line"], format_time(start) if start is not None else "unknown" if is_waiting else None
+
+
+def _time_left(record: WorkloadRecord, now: float) -> str | None:
+    """Until its first running task reaches the time limit. Of a job that waits, that is the whole limit."""
+    if record["state"] in FINISHED or not (time_s := record["submission"].get("time_s")):
+        return None
+    started_at = min((run["started_at"] for run in record["open_runs"].values()), default=now)
+    return format_duration(max(0, round(time_s - (now - started_at))))
+
+
+def _gpus(record: WorkloadRecord) -> str | None:
+    """What each of its tasks asks for, on all nodes together."""
+    asked = sum(bundle.get(GPU, 0) for bundle in record["submission"]["bundles"])
+    return format_amount(GPU, asked) if asked else None
 
 
 def _command(record: WorkloadRecord) -> str | None:
@@ -71,7 +88,7 @@ def _detail(record: WorkloadRecord) -> str:
         parts.append(f"on {first_names(record['nodes'])}" if record["nodes"] else None)
         if (wait := record.get("waits")) and not wait["reason"]:
             parts.append(wait["text"])
-    elif record["state"] != "succeeded" and "tasks" not in record:
+    elif record["state"] != "succeeded":
         parts.append(record["reason"] or (f"exit code {record['exit_code']}" if record["exit_code"] else None))
     return clauses(parts)
 
@@ -102,6 +119,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
         {
             "id": record["id"],
             "name": record["name"],
+            "index": record.get("index"),
             "kind": None if record["kind"] == "command" else record["kind"],
             "state": record["state"],
             "waits": _wait(record),
@@ -121,7 +139,8 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "time limit": _time_limit(record),
             "signal": _warning(record),
             "lost after": format_duration(submission["lost_after_s"]) if "lost_after_s" in submission else None,
-            "after": ", ".join(submission.get("after", ())) or None,
+            "after": ", ".join(map(dependency_text, dependencies_of(submission))) or None,
+            "begin": _moment(submission.get("begin_at")),
             "nodes": ", ".join(record["nodes"]) or None,
             "attempts": record["attempts"],
             "submitted": _moment(record["submitted_at"]),
@@ -150,7 +169,7 @@ def _time_limit(record: WorkloadRecord) -> str | None:
     if not (time_s := record["submission"].get("time_s")):
         return None
     starts = [run["started_at"] for run in record["open_runs"].values()]
-    return format_duration(time_s) + (f", which it reaches at {_moment(min(starts) + time_s)}" if starts else "")
+    return format_duration(time_s, exact=True) + (f", which it reaches at {_moment(min(starts) + time_s)}" if starts else "")
 
 
 def _warning(record: WorkloadRecord) -> str | None:

@@ -6,7 +6,8 @@ They are laid out by hand, as importing a library for it would slow the start of
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
 from unicodedata import combining, east_asian_width
 
 import click
@@ -28,9 +29,16 @@ _COLOURS = {
 }
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Text for stdout. None is shown as a dash, and a column named STATE is coloured."""
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], optional: Collection[str] = ()) -> str:
+    """Text for stdout. None is shown as a dash, and a column named STATE is coloured.
+
+    To save room in a terminal, an `optional` column is left out there if it has only dashes and zeros.
+    """
     lines = [list(headers), *([one_line(cell) for cell in row] for row in rows)]
+    if optional and sys.stdout.isatty():
+        kept = [header not in optional or not {*cells} <= {"-", "0"} for header, *cells in zip(*lines, strict=True)]
+        lines = [list(compress(line, kept)) for line in lines]
+        headers = lines[0]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     if sys.stdout.isatty():
         widths = _narrowed(widths, shutil.get_terminal_size().columns - len(_GAP) * (len(widths) - 1))

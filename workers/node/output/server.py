@@ -18,7 +18,7 @@ def answer_about_output(
     """A workload's attempts and their sizes, or the next chunk of one attempt's stdout and then of its stderr.
 
     A negative offset counts from the stream's end. The question names the job's `owner`, and only that user's folder is
-    looked in, so naming another than the true one finds nothing.
+    looked in, so naming another than the true one finds nothing. `last_lines` takes the place of the offsets.
     """
     asker, owner = question["asker"], question.get("owner")
     if asker != owner and not is_admin(asker):
@@ -33,6 +33,8 @@ def answer_about_output(
     chunks, offsets, sizes = [], [], []
     for suffix, offset in zip(STREAMS, question["offsets"], strict=True):
         with StreamReader(files.stem(attempt, owner) + suffix) as stream:
+            if question.get("last_lines") is not None:
+                offset = stream.start_of_last_lines(question["last_lines"])
             chunk, next_offset = stream.read(offset if offset >= 0 else max(0, stream.size + offset), CHUNK_BYTES)
         chunks.append(chunk)
         offsets.append(next_offset)
