@@ -12,6 +12,15 @@ Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 EnvironmentPart = Literal["inherited", "given"]
 EnvironmentParts = dict[EnvironmentPart, dict[str, str]]
 
+KIND_NOUNS: dict[Kind, str] = {
+    "command": "a command",
+    "call": "a call",
+    "actor": "an actor",
+    "rq": "an RQ job",
+    "group": "a group",
+    "external": "external work",
+}
+
 DEFAULT_RESTARTS = 3
 
 

@@ -63,7 +63,7 @@ class Narrator:
         if event.get("sender") == event.get("user"):
             readable["sender"] = ""
         for name, value in event.items():
-            if name not in _UNTOLD and (text := readable[name] if name in readable else _plain(value)):
+            if name not in _UNTOLD and (text := readable[name] if name in readable else _plain(value, name)):
                 words.append(f"{name}={text[:_LONGEST_VALUE]}{'…' * (len(text) > _LONGEST_VALUE)}")
         if "cause" in event:
             words.append(f"(cause: {event['cause']} {self._facts.get(event['cause'], '')}".rstrip() + ")")
@@ -89,7 +89,6 @@ class Narrator:
                     "begin_at": format_time(event["begin_at"]) if "begin_at" in event else "",
                     "program": program.get("function") or shlex.join(program.get("command", ())),
                     "array": f"{count_tasks(event['array']):,} tasks" if "array" in event else "",
-                    "time_s": format_duration(event["time_s"]) if "time_s" in event else "",
                 }
             case "workload.ended":
                 return dict.fromkeys(("queue", "user", "key", "labels"), "")  # Its submission's line has these.
@@ -111,8 +110,6 @@ class Narrator:
                 return {"by": self._job(event["by"])}
             case "node.joined" | "node.capacity_changed":
                 return {"capacity": format_amounts(event["capacity"])}
-            case "workload.updated" if "time_s" in event:
-                return {"time_s": format_duration(event["time_s"])}
             case "node.maintenance_planned":
                 ends_at = "" if event["ends_at"] is None else format_time(event["ends_at"])
                 return {"starts_at": format_time(event["starts_at"]), "ends_at": ends_at}
@@ -126,7 +123,9 @@ class Narrator:
         return readable
 
 
-def _plain(value: object) -> str:
+def _plain(value: object, name: str = "") -> str:
+    if name.endswith("_s") and isinstance(value, int | float):
+        return format_duration(value, exact=True)
     if isinstance(value, list):
         return ",".join(map(_plain, value))
     if isinstance(value, str):

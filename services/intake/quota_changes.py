@@ -1,13 +1,12 @@
 """Checking a change of quota objects against the cluster, and saying what it changes."""
 
 from collections.abc import Iterator, Mapping
-from typing import cast
 
 from ...events import limits
 from ...events.errors import Refused, suggestion, unknown
-from ...events.quota_specs import DEFAULT_FLAVOR, ObjectKind, QueueSpec, Quotas
-from ...events.values.amounts import format_amount
+from ...events.quota_specs import ObjectKind, Quotas
 from ...projections.state.quota_book import QuotaBook, missing_flavors
+from .quota_words import differences_between
 
 NOUNS: dict[ObjectKind, str] = {
     "flavors": "flavor",
@@ -71,8 +70,8 @@ def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
         for name, spec in quotas[kind].items() if kind in quotas else ():
             if name not in known:
                 yield f"{noun} {name}: created"
-            elif differences := list(_differences(_flat(known[name]), _flat(spec))):
-                yield f"{noun} {name}: {', '.join(differences)}"
+            elif differences := list(differences_between(known[name], spec)):
+                yield f"{noun} {name}: {'; '.join(differences)}"
     for name in quotas.get("priority_classes", ()):
         if (is_default := name in quotas.get("global_defaults", ())) != (name in book.global_defaults):
             yield f"priority class {name}: {'now' if is_default else 'no longer'} a default for jobs that name none"
@@ -82,40 +81,3 @@ def changes(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
         yield f"admins: {', '.join(book.admins) or 'none'} → {', '.join(quotas['admins']) or 'none'}"
     if quotas.get("rq_user", book.rq_user) != book.rq_user:
         yield f"rq_user: {book.rq_user or 'none'} → {quotas['rq_user']}"
-
-
-def _flat(written: object) -> dict[str, object]:
-    """An object's settings, under the words that users know them by."""
-    if not isinstance(written, dict):
-        return {"value": written}
-    spec = cast(QueueSpec, written)  # Every other kind has some of a queue's keys, or keys that need no rewording.
-    flat = {name.replace("_", " "): value for name, value in spec.items() if name not in ("quotas", "groups", "open")}
-    if "users" in spec:
-        flat["users"] = f"[{', '.join(spec['users'])}]"
-    if "weight" in spec:
-        flat |= {"weight": f"{spec['weight'] / 1000:g}", "cohort": flat.pop("parent")}
-    for group in spec.get("groups", ()):
-        if group["flavors"] != [DEFAULT_FLAVOR]:
-            flat[f"flavors of {' and '.join(group['resources'])}"] = " then ".join(group["flavors"])
-    for entry in spec.get("quotas", ()):
-        where = "" if entry["flavor"] == DEFAULT_FLAVOR else f" in {entry['flavor']}"
-        amounts = {
-            "quota": entry["nominal"],
-            "borrowing limit": entry.get("borrow"),
-            "lending limit": entry.get("lend"),
-        }
-        for words, amount in amounts.items():
-            if amount is not None:
-                flat[f"{entry['resource']} {words}{where}"] = format_amount(entry["resource"], amount)
-    if flat.pop("per user", None):
-        flat |= {f"{name} per user": format_amount(name, amount) for name, amount in spec["per_user"].items()}
-    if "open" in spec:
-        flat["unlisted resources"] = "allowed" if spec["open"] else "refused"
-    return flat
-
-
-def _differences(before: dict[str, object], after: dict[str, object]) -> Iterator[str]:
-    for name in before | after:
-        old, new = before.get(name), after.get(name)
-        if old != new:
-            yield f"{name} {'none' if old is None else old} → {'none' if new is None else new}"

@@ -13,7 +13,7 @@ from ...events.signals import parse_signal
 from ...events.values.amounts import MILLI, Amounts, format_amounts, kinds_of
 from ...events.values.arrays import count_tasks, parse_array
 from ...events.values.durations import format_duration
-from ...events.workload_specs import DEFAULT_RESTARTS, Kind, Program, WarningSignal
+from ...events.workload_specs import DEFAULT_RESTARTS, KIND_NOUNS, Kind, Program, WarningSignal
 from ...projections.state.cluster import Cluster
 from ...projections.state.names import NO_USER, meant_by
 from ...projections.state.workloads import Workload
@@ -124,9 +124,9 @@ def _kind(request: Submit) -> Kind:
     if kind == "command" and not (request.command and request.command[0]):
         raise Refused('command: a workload needs one, such as ["echo", "hi"], unless it is `reserve` or `external`.')
     if kind in ("call", "actor", "rq") and not (request.payload and request.context):
-        raise Refused(f"A workload of the kind {kind} needs a `payload` and a `context`. Submit it from Python.")
+        raise Refused(f"payload: {KIND_NOUNS[kind]} needs a `payload` and a `context`. Submit it from Python.")
     if kind != "command" and request.command:
-        raise Refused(f"command: a workload of the kind {kind} runs none.")
+        raise Refused(f"command: {KIND_NOUNS[kind]} runs none.")
     return kind
 
 
@@ -139,7 +139,7 @@ def _bundles(request: Submit, kind: Kind) -> list[Amounts]:
     else:
         raise Refused("Give `bundles`, or `resources` and `replicas`, but not both.")
     if len(bundles) > 1 and kind in ("call", "actor", "rq"):
-        raise Refused(f"A workload of the kind {kind} has one bundle. To hold several, make a group.")
+        raise Refused(f"bundles: {KIND_NOUNS[kind]} has one bundle. To hold several, make a group.")
     if len(bundles) > limits.KINDS_OF_BUNDLE and (kinds := len(kinds_of(bundles))) > limits.KINDS_OF_BUNDLE:
         raise Refused(f"bundles: they are of {kinds:,} different sizes, and the limit is {limits.KINDS_OF_BUNDLE}.")
     if request.affinity and kind == "external":
@@ -250,7 +250,7 @@ def _check_size_of_command(fact: log.WorkloadSubmitted) -> None:
 
 def _warning_signal(written: str, kind: Kind, time_s: float | None) -> WarningSignal:
     if kind != "command":
-        raise Refused(f"signal: only a command can be warned, and not a workload of the kind {kind}.")
+        raise Refused(f"signal: only a command can be warned, and not {KIND_NOUNS[kind]}.")
     try:
         warning = parse_signal(written)
     except Refused as error:
@@ -264,7 +264,7 @@ def _warning_signal(written: str, kind: Kind, time_s: float | None) -> WarningSi
 def _add_array(fact: log.WorkloadSubmitted, request: Submit) -> None:
     """Add the indexes of its tasks. Given both, `array` picks some of the lines of `each`."""
     if (kind := fact["kind"]) in ("group", "actor"):
-        raise Refused(f"A workload of the kind {kind} can't be an array.")
+        raise Refused(f"array: {KIND_NOUNS[kind]} can't be an array.")
     lines = len(request.each or ())
     spans, throttle = ([[0, lines, 1]], None) if request.array is None else parse_array(request.array)
     if request.each:

@@ -6,6 +6,7 @@ from ...events import log, requests
 from ...events.errors import Refused
 from ...events.orders import Receipt
 from ...events.signals import parse_signal_name
+from ...events.workload_specs import KIND_NOUNS
 from ...projections.state.workloads import Workload
 from ..lifecycle.running import running_tasks
 from ..passes.current import Pass
@@ -51,7 +52,7 @@ def signal_fact(pass_: Pass, request: requests.SendSignal, receipt: Receipt) -> 
         raise Refused(f"Job {request.workload} has already ended: {_outcome(pass_, request)}.")
     if workload.shape.kind != "command":
         raise Refused(
-            f"Only a command can be sent a signal, and {workload.label} is of the kind {workload.shape.kind}."
+            f"Only a command can be sent a signal, and {workload.label} is {KIND_NOUNS[workload.shape.kind]}."
         )
     if not running_tasks(workload, indexes, "started"):
         raise Refused(f"Job {request.workload} isn't running, so it has no process to signal.")

@@ -1,5 +1,6 @@
 """Waiting for jobs, and changing them."""
 
+import re
 from collections.abc import Sequence
 
 import click
@@ -166,7 +167,10 @@ def update(jobs: tuple[str, ...], limit: str, force: bool, as_json: bool) -> Non
     """
     with blaming("time"):
         parse_duration_with_unit(split_sign(limit)[1])
-    _change(jobs, {"type": "workload.updated", "time": limit, "force": force}, as_json)
+    try:
+        _change(jobs, {"type": "workload.updated", "time": limit, "force": force}, as_json)
+    except Refused as error:  # The scheduler names the field, and the user typed the flag.
+        raise Refused(re.sub("^time:", "--time:", str(error), flags=re.MULTILINE)) from None
 
 
 def _change(jobs: Sequence[str], request: RawEvent, as_json: bool) -> None:

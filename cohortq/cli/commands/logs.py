@@ -67,7 +67,8 @@ def _check_choice(record: WorkloadRecord, index: int | None, attempt: int | None
     if index is not None and not any(index in range(*span) for span in submission.get("array", [[0, 1, 1]])):
         raise Refused(f"--index: job {job} has no task {index}.")
     if attempt is not None and attempt > record["attempts"] and "index" not in record:
-        raise Refused(f"--attempt: job {job} has had {record['attempts']}, so there is no attempt {attempt}.")
+        had = f"{record['attempts']} attempt{'s' * (record['attempts'] != 1)}"
+        raise Refused(f"--attempt: job {job} has had {had}, so there is no attempt {attempt}.")
     if rank is not None and rank >= len(submission["bundles"]):
         raise Refused(f"--rank: the last rank of job {job} is {len(submission['bundles']) - 1}.")
 
