@@ -1,6 +1,6 @@
 """Scenarios as people write them, and the check of what they expect."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Self, TypedDict
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
@@ -38,26 +38,17 @@ class Expectation(Section):
             ("failed", self.failed, state["failed"]),
         ):
             if expected is not None and set(expected) != set(found):
-                yield f"{key}: expected {_listed(sorted(expected))}, got {_listed(sorted(found))}"
+                yield f"{key}: expected {sorted(expected)}, got {sorted(found)}"
         for name, flavors in self.flavors.items():
             if state["flavors"].get(name) != flavors:
-                yield f"flavors of {name}: expected {_pairs(flavors)}, got {_pairs(state['flavors'].get(name, {}))}"
+                yield f"flavors of {name}: expected {flavors}, got {state['flavors'].get(name, {})}"
         for name, allowed in self.nodes.items():
             nodes = state["nodes"].get(name, [])
             if len(nodes) != len(allowed) or any(node not in some for node, some in zip(nodes, allowed, strict=True)):
-                choices = (" or ".join(node or "lost" for node in some) for some in allowed)
-                yield f"nodes of {name}: expected {_listed(choices)}, got {_listed(nodes)}"
+                yield f"nodes of {name}: expected among {allowed}, got {nodes}"
         for name, count in self.distinct.items():
             if len(set(nodes := state["nodes"].get(name, [])) - {None}) != count:
-                yield f"distinct nodes of {name}: expected {count}, got {_listed(nodes)}"
-
-
-def _listed(names: Iterable[str | None]) -> str:
-    return f"[{', '.join(name or 'lost' for name in names)}]"
-
-
-def _pairs(flavors: dict[str, str]) -> str:
-    return _listed(f"{resource} in {flavor}" for resource, flavor in flavors.items())
+                yield f"distinct nodes of {name}: expected {count}, got {nodes}"
 
 
 class Deletion(Section):

@@ -169,7 +169,9 @@ def _time_limit(record: WorkloadRecord) -> str | None:
     if not (time_s := record["submission"].get("time_s")):
         return None
     starts = [run["started_at"] for run in record["open_runs"].values()]
-    return format_duration(time_s, exact=True) + (f", which it reaches at {_moment(min(starts) + time_s)}" if starts else "")
+    return format_duration(time_s, exact=True) + (
+        f", which it reaches at {_moment(min(starts) + time_s)}" if starts else ""
+    )
 
 
 def _warning(record: WorkloadRecord) -> str | None:

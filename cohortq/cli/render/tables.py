@@ -6,8 +6,7 @@ They are laid out by hand, as importing a library for it would slow the start of
 import os
 import shutil
 import sys
-from collections.abc import Collection, Collection, Iterable, Sequence
-from itertools import compress
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from unicodedata import combining, east_asian_width
 

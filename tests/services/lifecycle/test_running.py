@@ -1,0 +1,53 @@
+"""Requeueing running tasks, and sending them signals."""
+
+import pytest
+
+from tests.services.stories import Story
+
+
+def started(name="train", **fields):
+    story = Story(n1={"cpu": 2})
+    story.submit(name, user="ann", **fields)
+    for grant in list(story.job(name).grants.values()):
+        [(workload, index)] = grant.tasks
+        story.report("n1", type="task.started", grant=grant.id, workload=workload, indexes=[index])
+    return story
+
+
+@pytest.mark.parametrize("end", [{"exit_code": 143, "ending": "stopped"}, {"exit_code": 255}, {"exit_code": 0}])
+def test_a_requeued_job_starts_again_at_no_cost_however_it_exits(end):
+    story = started(restarts=0, signal="USR1")
+    story.submit("next", after="train")
+    story.publish(type="workload.requeued", workload="train")
+    assert story.orders == {"n1": [{"order": "stop", "grant": story.grant("train").id}]}  # It isn't warned again.
+    story.finish("train", **end)
+    [requeued], [admitted] = story.logged("task.requeued"), story.logged("workload.admitted")
+    assert "spends" not in requeued
+    assert (admitted["workload"], admitted["attempt"]) == (story.job("train").id, 2)
+
+
+def test_one_task_can_be_requeued_and_one_that_waits_goes_on_waiting():
+    story = started(array="0-2")
+    story.publish(type="workload.requeued", workload="train[1]")
+    assert [[*grant.tasks] for grant in story.cluster.exiting.values()] == [[(story.job("train").id, 1)]]
+    story.publish(type="workload.requeued", workload="train[2]")
+    assert "goes on waiting" in story.receipt["notices"][0] and not story.events
+
+
+def test_a_signal_goes_to_the_tasks_that_run():
+    story = started(array="0-2")
+    story.publish(type="workload.signalled", workload="train", signal="sigusr1")
+    assert [(order["signal"], order["indexes"]) for order in story.orders["n1"]] == [("USR1", [0]), ("USR1", [1])]
+    story.publish(type="workload.signalled", workload="train[2]", signal=15)
+    assert "no process to signal" in story.receipt["error"]
+    story.publish(type="workload.signalled", workload="train", signal="USR9")
+    assert "is not a signal" in story.receipt["error"]
+
+
+@pytest.mark.parametrize("asked", [{"type": "workload.requeued"}, {"type": "workload.signalled", "signal": "HUP"}])
+def test_another_user_s_job_needs_force(asked):
+    story = started()
+    story.publish(**asked, workload=story.job("train").id, user="bob")
+    assert "belongs to ann" in story.receipt["error"]
+    story.publish(**asked, workload=story.job("train").id, user="bob", force=True)
+    assert story.orders["n1"]
