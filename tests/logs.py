@@ -40,7 +40,7 @@ def random_log(seed, steps=60, shared=False):
     chance = random.Random(seed)
     pick = chance.choice
     virtual = new_cluster(run_of=lambda workload, index: Run(pick((0.015625, 2.0, 7.5, 40.0)), pick((0, 0, 0, 1))))
-    names, groups = [], []
+    names, groups, arrays = [], [], []
     if shared:
         virtual.record(
             [{"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "s2", "shared": True}]
@@ -67,7 +67,9 @@ def random_log(seed, steps=60, shared=False):
         name, resources = f"j{len(names)}", pick(({"cpu": 1}, {"cpu": 3}, {"cpu": 1, "gpu": 0.5}, {"gpu": 2}))
         more = [{}, {}, {"array": "0-19"}, {"array": "0-8:2%2"}, {"replicas": 2}, {"retries": 1}, {"time": 10}]
         more += [{"key": name}, {"command": None, "reserve": True, "replicas": 2}, {"command": None, "external": True}]
-        more += [{"after": [pick(names)]}] if names else []
+        more += [{pick(("after", "after_any", "after_failure", "after_start")): [pick(names)]}] if names else []
+        more += [{"after_each": pick(arrays), "array": "0-8:2"}, {"after": f"{pick(arrays)}[4]"}] if arrays else []
+        more += [{"begin": "in 30s"}]
         more += [{"group": pick(groups)}] if groups else []
         event = job(name, queue=pick("ab"), priority=pick((0, 0, 5)), resources=resources) | pick(more)
         if len(names) % 3:
@@ -75,10 +77,12 @@ def random_log(seed, steps=60, shared=False):
         if "error" not in virtual.publish(event)[0]:
             names.append(name)
             groups.extend([name] * ("reserve" in event))
+            arrays.extend([name] * ("array" in event))
 
     def change():
         changes = [{"type": "workload.cancelled"}, {"type": "workload.updated", "priority": 9}]
         changes += [{"type": "workload.updated", "held": held} for held in (True, False)]
+        changes += [{"type": "workload.requeued"}]
         virtual.publish(pick(changes) | {"workload": pick(names or ["nobody"])})
 
     def trouble():

@@ -110,12 +110,18 @@ def _release(cluster: Cluster, waiter: Workload, indexes: Iterable[int]) -> None
     unmet = waiter.unmet or {}
     others = [tasks for tasks in unmet.get(SAME_INDEX, {}).values() if tasks]
     free = (index for index in indexes if index not in unmet and not any(each.holds(index) for each in others))
-    if waiter.blocked and (released := waiter.blocked.cut(TaskSet.of(free))):
+    if released := _take_blocked(waiter, TaskSet.of(free)):
         if not waiter.waiting_tasks:
             waiter.since = cluster.now
         waiter.unstarted.put_in_order(released)
         waiter.waiting_tasks += released.size
         waiter.shape.waiting_tasks += released.size
+
+
+def _take_blocked(waiter: Workload, tasks: TaskSet) -> TaskSet:
+    taken = waiter.blocked.cut(tasks) if waiter.blocked else TaskSet()
+    waiter.blocked = waiter.blocked or None
+    return taken
 
 
 def unblock(cluster: Cluster, workload: Workload) -> None:
@@ -126,8 +132,8 @@ def unblock(cluster: Cluster, workload: Workload) -> None:
 
 def drop_dependencies(cluster: Cluster, waiter: Workload, tasks: TaskSet | None) -> None:
     """Forget what tasks that have ended were waiting for, or with None, all that their workload was."""
-    if tasks and waiter.blocked:
-        waiter.blocked.cut(tasks)
+    if tasks:
+        _take_blocked(waiter, tasks)
     for dependency in concerning(waiter.unmet or {}, tasks):
         if tasks and (waiting := waiting_for(waiter, dependency)):
             waiting.cut(tasks)

@@ -46,7 +46,7 @@ def test_a_task_is_signalled_requeued_followed_and_cancelled_while_its_array_goe
     eventually(lambda: cli("logs", "sweep[1]", "--tail", 2).stdout == "100000\nattempt 1\n")
     header, sweep, waiting = map(str.split, cli("list", "--mine").stdout.splitlines())
     assert header[6:9] == ["LEFT", "GPUS", "PRIORITY"] and sweep[sweep.index("0") - 1] == "1"
-    assert waiting[-11:-7] == ["-", "-", "7", "begin:"]
+    assert waiting[6:10] == ["-", "-", "7", "begin:"]
 
     follower = cli.start("logs", "-f", "--tail", 1, "sweep_1", stdout=PIPE)
     assert follower.stdout.readline() == "attempt 1\n"

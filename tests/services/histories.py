@@ -162,6 +162,12 @@ class RandomHistory:
             event["affinity"] = {"node": self._node_name(), flag: choice([True, False])}
         elif draw() < 0.15:
             event["selector"] = {"zone": choice("ab")}
+        if event["after"] and "group" not in event:
+            event[choice(["after", "after_any", "after_failure", "after_start"])] = event.pop("after")
+        elif kind == "array" and (arrays := [each.id for each in self.cluster.workloads.values() if each.array]):
+            event |= choice([{}, {"after_each": arrays[-1]}, {"after_by_index": {"1": f"{arrays[0]}[2]"}}])
+        elif draw() < 0.05:
+            event["begin"] = "in 5m"
         return event | {"group": {"reserve": True}, "external": {"external": True}}.get(kind, {"command": ["true"]})
 
     def _submit(self):
@@ -175,7 +181,8 @@ class RandomHistory:
     def _cancel(self):
         if job := self._some():
             indexes = self.random.choice([None, None, [0], [1, 2, 7]])
-            self._publish({"type": "workload.cancelled", "workload": job, "indexes": indexes})
+            kind = self.random.choice(["workload.cancelled"] * 4 + ["workload.requeued"])
+            self._publish({"type": kind, "workload": job, "indexes": indexes})
 
     def _update(self):
         if job := self._some():

@@ -67,8 +67,10 @@ def test_every_waiting_workload_has_a_reason_and_no_running_one_has(seed):
     history = history_of(seed)
     for _ in history.play(STEPS):
         for workload in history.cluster.workloads.values():
-            waits = workload.waiting_tasks or any(
-                grant in history.cluster.incomplete_groups for grant in workload.grants or ()
+            waits = (
+                workload.waiting_tasks
+                or workload.blocked
+                or any(grant in history.cluster.incomplete_groups for grant in workload.grants or ())
             )
             explanation = explain(history.cluster, workload.id)
             assert bool(explanation["reason"]) == bool(waits), workload.id

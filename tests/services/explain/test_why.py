@@ -8,6 +8,9 @@ import pytest
 
 from cohortq.events.quota_specs import plain_queue
 from cohortq.projections.fold import fold
+from cohortq.projections.fold.deadlines import clear_deadlines
+from cohortq.projections.fold.dependencies import _meet
+from cohortq.projections.state.waits import unmet_dependencies
 from cohortq.projections.views.projection import Projection
 from cohortq.services.cycle.cycle import schedule
 from cohortq.services.dry_run import dry_run
@@ -79,7 +82,10 @@ class Trial:
             case {"reason": "held"}:
                 self.accept("workload.updated", workload=workload.id, held=False)
             case {"reason": "dependency"}:
-                workload.blockers = 0
+                for dependency in list(unmet_dependencies(workload)):
+                    _meet(cluster, dependency, None)
+            case {"reason": "begin"}:
+                clear_deadlines(cluster, workload)
                 cluster.waiting.line_up(workload)
             case {"reason": "quota", "flavor": flavor, "resource": resource}:
                 slot = {"flavor": flavor, "resource": resource}

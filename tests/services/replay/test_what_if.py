@@ -178,6 +178,16 @@ def test_a_job_that_was_cancelled_as_it_ran_is_no_success_to_its_dependants():
     assert [side["started"] for side in compared(virtual, "queues: {a: {quota: {cpu: 4}}}")] == [2, 2]
 
 
+@pytest.mark.parametrize(
+    ("waits", "worst_wait_s"),
+    [({}, 0), ({"after_any": "first"}, 10), ({"after_each": "first"}, 10), ({"begin": "in 15s"}, 15)],
+)
+def test_with_more_quota_a_job_still_waits_for_its_dependencies_and_its_time(waits, worst_wait_s):
+    virtual = recorded(job("first", array="0-1"), job("next", array="0-1", **waits))
+    happened, rerun = compared(virtual, "queues: {a: {quota: {cpu: 4}}}")
+    assert (happened["worst_wait_s"], rerun["worst_wait_s"]) == (30, worst_wait_s)
+
+
 def test_a_node_that_stays_for_longer_work_does_not_join_twice():
     virtual = recorded(job("array", array="0-3"), quota=4)
     virtual.kill("n1")

@@ -82,3 +82,18 @@ def test_files_that_an_earlier_task_left_under_the_same_path_are_replaced(path):
         writer.write(data)
         writer.close()
     assert read(path) == (b"new", 3)
+
+
+@pytest.mark.parametrize("end", [b"", b"\n"])
+def test_the_last_lines_are_found_across_files_by_reading_little_more_than_them(path, end, monkeypatch):
+    lines = [b"%d\n" % number for number in range(400_000)] + [b"last" + end]
+    writer = StreamWriter(path, MIB)
+    writer.write(b"".join(lines))
+    writer.close()
+    sizes, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, offset: sizes.append(size) or pread(file, size, offset))
+    with StreamReader(path) as stream:
+        for count in 0, 1, 3, 35_000:
+            assert stream.read(stream.start_of_last_lines(count), MIB)[0] == b"".join(lines[len(lines) - count :])
+            assert count > 3 or sum(sizes) < MIB // 4
+        assert stream.start_of_last_lines(10**9) == 0

@@ -108,7 +108,12 @@ function details(job) {
     Priority: job.priority,
     Resources: [...alike].map(([text, all]) => (all.length > 1 ? `${all.length} × (${text})` : text)).join("; "),
     "Time limit": job.time_s && format.duration(job.time_s),
-    After: job.after.length ? job.after.map((id) => [h("a", { href: link("job", { job: id }) }, id), " "]) : null,
+    After: job.dependencies.length
+      ? [...new Set(job.dependencies.map((each) => each.workload))].map((id) => [
+          h("a", { href: link("job", { job: id }) }, id),
+          " ",
+        ])
+      : null,
     Nodes: job.nodes.join(", ") || null,
     Submitted: format.moment(job.submitted_at),
     Started:
