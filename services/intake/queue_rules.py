@@ -66,5 +66,6 @@ def _check_priority(cluster: Cluster, name: str, spec: QueueSpec, priority: int 
 
 def _check_time(name: str, spec: QueueSpec, time_s: float, remedy: str) -> None:
     if (most_s := spec["max_time_s"]) and time_s > most_s:
-        above = f"{format_duration(time_s)} is above the {format_duration(most_s)} that {name} allows as its max_time."
+        asked, most = format_duration(time_s, exact=True), format_duration(most_s, exact=True)
+        above = f"{asked} is above the {most} that {name} allows as its max_time."
         raise Refused(f"time: {above} {remedy}".strip())

@@ -82,4 +82,5 @@ def _quota_settings(spec: QueueSpec) -> dict[str, str]:
                 settings[f"{entry['resource']} {words}{where}"] = format_amount(entry["resource"], amount)
     if "open" in spec:
         settings["unlisted resources"] = "allowed" if spec["open"] else "refused"
+        settings["users"] = f"[{', '.join(spec['users'])}]" if "users" in spec else "everyone"
     return settings

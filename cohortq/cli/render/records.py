@@ -10,8 +10,23 @@ from ...events.moments import format_time
 from ...events.quota_specs import DEFAULT_FLAVOR
 from ...events.values.amounts import GPU, MILLI, format_amount, format_amounts, is_size
 from ...events.values.durations import format_duration
-from ...projections.views.records import FINISHED, ChangeRecord, NodeRecord, QueueRecord, RunRecord, WorkloadRecord, runs_of
-from ...projections.views.text import clauses, dependency_text, indexes_text, labels_text, unhandled_warning, window_text
+from ...projections.views.records import (
+    FINISHED,
+    ChangeRecord,
+    NodeRecord,
+    QueueRecord,
+    RunRecord,
+    WorkloadRecord,
+    runs_of,
+)
+from ...projections.views.text import (
+    clauses,
+    dependency_text,
+    indexes_text,
+    labels_text,
+    unhandled_warning,
+    window_text,
+)
 from ...projections.views.used import used_lines
 from ...services.forecast.estimates import StartEstimate
 from .tables import fields, table
