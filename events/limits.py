@@ -13,6 +13,7 @@ NESTING = 64
 NAME_LENGTH = 253
 TEXT_LENGTH = 128 << 10  # What Linux allows one argument or environment variable.
 COMMAND_BYTES = 6 << 20  # What Linux allows all arguments together, however large the stack may grow.
+SCRIPT_BYTES = 4 << 20  # Of a stored script, as in Slurm.
 GANG_PROGRAM_BYTES = 32 << 20  # Each rank's order has a copy of the program, and all are in one commit.
 EXTERNAL_TASKS_AT_ONCE = 10_000  # Of one array. No node's slots bound those.
 ARRAY_TASKS = 10_000_000

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from . import limits
 from .errors import Refused
@@ -25,6 +25,7 @@ from .values.fields import (
     WorkloadLabels,
     any_case,
 )
+from .values.scripts import parse_script
 from .workload_specs import DEFAULT_RESTARTS, EnvironmentParts, Spread
 
 VIRTUAL_PROGRAM = "virtual"  # The command or payload of a scenario's workload that names none. It starts no process.
@@ -78,6 +79,8 @@ Priority = Annotated[int | Name, BeforeValidator(_priority)]
 OneOrMore = BeforeValidator(_listed, list[str] | str)
 Jobs = Annotated[list[Name], Field(max_length=limits.DEPENDENCIES), OneOrMore]
 TimeAhead = Annotated[float | str, BeforeValidator(_text_or_number)]
+FilePattern = Annotated[Text, Field(min_length=1)]
+Cells = Annotated[int, Field(ge=0, le=0xFFFF)]
 
 
 class Request(Model):
@@ -130,7 +133,15 @@ class Submit(Request):
     begin: TimeAhead | None = Field(None, description="The earliest start: 18:00, in 2h, or seconds since the epoch.")
 
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_arguments)] | None = None
+    script: Annotated[str, AfterValidator(parse_script)] | None = Field(
+        None, description="Text that starts with #!. It stays out of the log, and `command` is its name and arguments."
+    )
     chdir: Text | None = None
+    output: FilePattern | None = Field(None, description="A file that gets its output too, such as logs/%x-%j.out.")
+    error: FilePattern | None = Field(None, description="The same for stderr, which otherwise goes to `output`.")
+    append: bool = Field(False, description="Add to those files. Otherwise each attempt empties them.")
+    stdin: bool = Field(False, description="Its streams are its caller's. `cohortq run --stdin` sets this.")
+    terminal: tuple[Cells, Cells] | None = Field(None, description="The same, on a terminal of these rows and columns.")
     env: Variables | None = Field(None, description="Its variables. They stay out of the log, and with its record.")
     inherited_env: Variables | None = Field(
         None,
@@ -187,6 +198,8 @@ class Submit(Request):
         parts: EnvironmentParts = {} if self.inherited_env is None else {"inherited": self.inherited_env}
         if self.env is not None:
             parts["given"] = self.env
+        if self.script is not None:
+            parts["script"] = {"text": self.script}
         return parts
 
     def _starts_a_process(self) -> bool:

@@ -8,8 +8,9 @@ from .values.amounts import Amounts
 
 Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
-# The variables that a job took along from its submitter, and those that were given on purpose, which win.
-EnvironmentPart = Literal["inherited", "given"]
+# The variables that a job took along from its submitter, and those that were given on purpose, which win. A
+# stored script is as private as those, and is kept with them, as {"text": …}.
+EnvironmentPart = Literal["inherited", "given", "script"]
 EnvironmentParts = dict[EnvironmentPart, dict[str, str]]
 
 KIND_NOUNS: dict[Kind, str] = {
@@ -57,6 +58,23 @@ class WarningSignal(TypedDict):
     to_srun: NotRequired[bool]  # It goes to each `srun` that the command has started instead, and so to their tasks.
 
 
+class FilePatterns(TypedDict):
+    """The files to which a command's output goes too, and what a node needs in order to fill in their names."""
+
+    output: str | None
+    error: str | None  # If None, stderr goes to `output`.
+    append: bool  # Otherwise each attempt empties them.
+    name: str
+    user: str
+    in_array: bool
+
+
+class CallerStreams(TypedDict):
+    """A command's stdin, stdout and stderr are those of the caller of `run`, and none of them is stored."""
+
+    terminal: tuple[int, int] | None  # Its first rows and columns. With None, they are pipes.
+
+
 class Program(TypedDict, total=False):
     """What a node needs in order to run a workload. The scheduler only passes it on."""
 
@@ -67,6 +85,8 @@ class Program(TypedDict, total=False):
     signal: WarningSignal
     # It runs as Slurm's batch jobs do: with Slurm's variables, and on rank 0 alone, while other ranks hold their nodes.
     batch: Literal["job", "array"]
+    files: FilePatterns
+    caller: CallerStreams  # Of a gang, only rank 0 has these.
     payload: str  # Names what a call, an actor or an RQ job runs.
     context: str  # Names the interpreter, directory and environment that runs it.
     function: str  # For listings. A batch of calls has that of its first.

@@ -12,6 +12,7 @@ from .cordons import cordon_fact, uncordon_fact
 from .node_reports import known_node
 from .permissions import check_own_client, check_right, settle_sender
 from .queue_rules import check_submission, check_update
+from .streams import shared_file_notice
 from .submission import EACH_HINT, submission_fact
 from .task_requests import cancellation_fact, requeue_fact, signal_fact
 from .updates import update_fact
@@ -96,6 +97,8 @@ def _submitted(pass_: Pass, request: requests.Submit, is_admin: bool, receipt: R
     receipt["workload"] = fact["workload"]
     if request.each and any("{}" in word and word != "{}" for word in request.command or ()):
         receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
+    if (request.output or request.error) and (shared_file := shared_file_notice(fact, request)):
+        receipt.setdefault("notices", []).append(shared_file)
     if parts := request.environment_parts():
         pass_.environments.setdefault(fact.get("owner"), {})[fact["workload"]] = parts
     return fact

@@ -19,6 +19,7 @@ from ...projections.state.names import NO_USER, meant_by
 from ...projections.state.workloads import Workload
 from .dependencies import add_waits
 from .queue_rules import within_max_priority
+from .streams import add_streams
 
 # A line is never put inside an argument, which may be a script that would run it as code.
 EACH_HINT = """To use a line inside an argument, write sh -c '… --lr="$1"' sh {}"""
@@ -62,6 +63,8 @@ def submission_fact(cluster: Cluster, now: float, request: Submit) -> log.Worklo
         fact["program"] = program
     if request.array is not None or request.each is not None:
         _add_array(fact, request)
+    if request.output or request.error or request.stdin or request.terminal:
+        add_streams(fact, request)
     if kind == "command":
         _check_size_of_command(fact)
     if request.retries:
@@ -217,6 +220,8 @@ def _program(request: Submit) -> Program:
         if not request.command:
             raise Refused("batch: only a command can be a batch job.")
         program["batch"] = "job" if request.array is None and request.each is None else "array"
+    if request.script and not request.command:
+        raise Refused("script: only a command can have one.")
     if request.chdir:
         program["chdir"] = request.chdir
     if request.payload:

@@ -20,7 +20,7 @@ def size_of(fact: log.WorkloadSubmitted, request: Submit) -> int:
     at_once = 1  # Nodes' slots bound the tasks of all other arrays.
     if fact["kind"] == "external" and "array" in fact:
         at_once = min(count_tasks(fact["array"]), fact.get("throttle", limits.EXTERNAL_TASKS_AT_ONCE))
-    written = len(orjson.dumps([fact, request.env, request.inherited_env]))
+    written = len(orjson.dumps([fact, request.env, request.inherited_env, request.script]))
     return written + _BYTES_OF_LINE * len(fact.get("each", ())) + _BYTES_OF_BUNDLE * len(fact["bundles"]) * at_once
 
 

@@ -1,8 +1,9 @@
 """How the environments of command jobs are kept in Redis. Neither they nor their digests are ever in the log.
 
-A job's inherited and given variables are stored apart, as the inherited ones go sooner. A sweep's jobs mostly have
-equal ones, so each distinct set is stored once, under its digest, with a count of its uses. Version 0.1.0 stored a key
-for each job instead. Those are still read and removed, and all that they hold counts as inherited.
+A job's inherited and given variables are stored apart, as the inherited ones go sooner. Its script, if it has one,
+is a third part, and stays as long as the given ones. A sweep's jobs mostly have equal parts, so each distinct one is
+stored once, under its digest, with a count of its uses. Version 0.1.0 stored a key for each job instead. Those are
+still read and removed, and all that they hold counts as inherited.
 
 All of this is among the keys of the jobs' owner, who can put anything in its place. So no command here fails on that.
 """
@@ -37,7 +38,7 @@ local function body(field)
   local digest = text('HGET', KEYS[1], field)
   return digest and text('HGET', KEYS[2], digest)
 end
-return {{body(ARGV[1]) or text('GET', KEYS[3]), body(ARGV[2])}}
+return {{body(ARGV[1]) or text('GET', KEYS[3]), body(ARGV[2]), body(ARGV[3])}}
 """
 
 # Its first write is a delete, after which even a full Redis lets it finish.
@@ -131,6 +132,11 @@ def parse_environment(reply: object) -> dict[str, str] | None:
     """All of a job's variables, or None if Redis no longer holds any."""
     parts = parse_parts(reply)
     return parts.get("inherited", {}) | parts.get("given", {}) if parts else None
+
+
+def stored_script(reply: object) -> str | None:
+    """A job's script, or None if it has none or Redis no longer holds it."""
+    return parse_parts(reply).get("script", {}).get("text")
 
 
 def _is_environment(variables: object) -> bool:

@@ -59,6 +59,9 @@ _OPTIONS = [
     click.option("--each", metavar="FILE", help="One task a line of FILE, or of stdin for -, in place of {}."),
     click.option("--throttle", metavar="N", type=click.IntRange(min=1), help="Run at most N of its tasks at once."),
     click.option("--chdir", metavar="DIR", help="Where it runs. Default: here."),
+    click.option("--output", metavar="PATTERN", help="Also write its output to this file, such as logs/%x-%j.out."),
+    click.option("--error", metavar="PATTERN", help="Write its stderr to this file, and not to that of --output."),
+    click.option("--append", is_flag=True, help="Add to those files. Otherwise each attempt empties them."),
     click.option("--env", metavar="K=V", multiple=True, help="Set a variable. K alone passes on its value here."),
     click.option("--clean-env", is_flag=True, help="Pass on no variables but those of --env."),
 ]
@@ -162,6 +165,8 @@ def read_flags(flags: dict[str, Any]) -> JobFlags:
         "affinity": flags["node"] is not None and {"node": flags["node"], "soft": flags["soft"]},
         **{field: list(flags[field]) for field in AFTER_FIELDS},
         "singleton": flags["singleton"],
+        **{field: os.path.expanduser(flags[field] or "") for field in ("output", "error")},
+        "append": flags["append"],
         "held": flags["hold"],
         "each": flags["each"] is not None and _lines(flags["each"]),
         "env": dict(map(_variable, flags["env"])),
