@@ -3,6 +3,7 @@
 from typing import NotRequired
 
 from ..events.ids import WorkloadId
+from ..projections.fold.accounts import recount
 from ..projections.state.cluster import Cluster
 from .explain.explain import Explanation, explain
 from .explain.one_task import explain_task
@@ -19,13 +20,15 @@ class Standing(Explanation, StartEstimate):
 
 
 def standing_of(cluster: Cluster, workload_id: WorkloadId, index: int | None, now: float) -> Standing:
-    """A job that waits gets a forecast from `now`. That changes `cluster`, so throw it away afterwards."""
+    """This changes `cluster`, so throw it away afterwards."""
     workload, ended = cluster.workloads.get(workload_id), cluster.ended.get(workload_id)
     known = workload or ended
     name, seq, time = known and known.name, cluster.seq, cluster.now
     # Its past matters only up to its last start or requeue. A job that has only waited has no such past.
     last_seq = max(workload.enqueued, *(workload.grants or [0])) if workload and index is None else seq
     past_until = last_seq if workload is None or last_seq > workload.submitted else None
+    cluster.now = max(now, cluster.now)  # An idle cluster logs nothing, yet usage grows and reserved starts draw near.
+    recount(cluster, workload.shape.queue if workload else None)
     explanation = explain(cluster, workload_id) if index is None else explain_task(cluster, workload_id, index)
     estimate = no_estimate()
     if explanation["reason"]:

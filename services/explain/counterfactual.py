@@ -15,15 +15,19 @@ from .findings import Obstacle
 def assess_without(
     suppose: Hypothesis, queue: Queue, workload: Workload, shortages: list[Obstacle], option: FlavorOption | None = None
 ) -> Fits | None:
-    """How a workload would start in its turn if it had no hold, throttle or stopped queue, nor these shortages.
+    """How a workload would start in its turn if it had none of these shortages, and no other obstacle of its own.
 
+    Those are a hold, a throttle, a stopped queue and its user's limit.
     With an `option`, only those flavors are tried. What is supposed stays so until the hypothesis ends.
     """
     cluster = suppose.cluster
     shape = replace(workload.shape, queue=queue, waiting=KeyedHeap(), options=[[option]] if option else None)
     shape.waiting.put(workload.submitted, replace(workload, shape=shape))
     _set(suppose, queue, inactive="")  # While a queue is stopped, its own work can't be preempted either.
-    if shortages or workload.shape.queue is None or workload.shape.queue.spec["stop"] != "None":
+    is_at_limit = bool(queue.over_user_limit(shape))
+    if is_at_limit:
+        _set(suppose, queue, spec=queue.spec | {"per_user": {}})
+    if shortages or is_at_limit or workload.shape.queue is None or workload.shape.queue.spec["stop"] != "None":
         _set(suppose, queue.tree, shielded_tasks=set())  # The event that lifts an obstacle ends the shields too.
     if workload.is_throttled:
         _end_a_task(suppose, workload)

@@ -1,6 +1,6 @@
 """Why a workload waits: the reason that the scheduler logged, and all that would have to change for it to start."""
 
-from typing import TypedDict, assert_never
+from typing import NotRequired, TypedDict, assert_never
 
 from ...events import log
 from ...events.ids import WorkloadId
@@ -13,6 +13,8 @@ from .findings import Obstacle
 from .obstacles import obstacles, queue_trouble
 from .outages import outage, outage_in_group
 from .shortages import impossibility
+from .user_limits import user_limit_text
+from .whose_turn import Turn, whose_turn
 
 _STOPS: dict[log.StopReason, str] = {
     "preempted": "It was preempted",
@@ -28,6 +30,7 @@ class Explanation(TypedDict):
     reason: log.Reason | None  # As the log has it. The first obstacle has this reason too.
     text: str
     obstacles: list[Obstacle]
+    turn: NotRequired[Turn]
 
 
 def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
@@ -43,11 +46,13 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
         # What stopped its last try has gone since, or it could preempt its way past that once the rest is gone.
         text = f"At its last try: {summary(cluster, workload.shape)}"
         found.insert(0, {"reason": reason, "text": text, "wakes": "its next try", "from_last_try": True})
-    return {
-        "reason": reason,
-        "text": " ".join(filter(None, [silence_of(workload), *(each["text"] for each in found)])),
-        "obstacles": found,
-    }
+    text = " ".join(filter(None, [silence_of(workload), *(each["text"] for each in found)]))
+    explanation: Explanation = {"reason": reason, "text": text, "obstacles": found}
+    if turn := whose_turn(cluster, workload):
+        explanation["turn"] = turn
+        if turn["workload"] != workload_id:
+            explanation["text"] += f" {turn['text']}"
+    return explanation
 
 
 def _progress(workload: Workload) -> str:
@@ -72,6 +77,8 @@ def summary(cluster: Cluster, shape: Shape) -> str:
     if parking.never and (text := impossibility(cluster, shape)):
         return text
     match parking.reason:
+        case "quota" if parking.per_user and shape.queue and (resources := shape.queue.over_user_limit(shape)):
+            return user_limit_text(shape.queue, shape, resources)
         case "quota":
             return f"Needs {asked}, and {shape.requirements['queue']} has too little quota free."
         case "nodes":

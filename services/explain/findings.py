@@ -32,6 +32,8 @@ class Obstacle(TypedDict):
     text: str
     wakes: str  # What would lift it.
     never: NotRequired[bool]  # No job's end can lift it.
+    per_user: NotRequired[bool]  # It is its queue's limit for one user.
+    reserved_start: NotRequired[float]  # The time of the reservation that it would delay.
     from_last_try: NotRequired[bool]  # The log names it, but it will go by itself once the other obstacles have.
     flavor: NotRequired[str]
     resource: NotRequired[str]
@@ -62,6 +64,16 @@ def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) 
 
 def rival_of(workload: Workload) -> Rival:
     return {"workload": workload.id, "name": workload.name, "user": workload.user}
+
+
+def rival_label(rival: Rival) -> str:
+    job = f"{rival['name']} (job {rival['workload']})" if rival["name"] else f"job {rival['workload']}"
+    return f"{job} of {rival['user']}" if rival["user"] else job
+
+
+def behind(ahead: list[Workload], text: str) -> Obstacle:
+    """The obstacle of other work that goes first."""
+    return {"reason": "order", "text": text, "wakes": "that job's start or end", "workloads": [w.id for w in ahead]}
 
 
 def label_of(cluster: Cluster, workload_id: WorkloadId) -> str:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import assert_never
 
 from ...events.values.amounts import format_amounts
-from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.keyed_heap import KeyedHeap
 from ...projections.state.nodes import room_of
@@ -19,9 +18,11 @@ from ..cycle.turns import HeldBack, Outrun, incomplete_groups_ahead, take_turns
 from ..lifecycle.groups import bundles_with_room, placement_in_group, usable_bundles
 from ..placement.place import request_for_lost_bundles
 from .counterfactual import assess_without
-from .findings import Obstacle, holders_of, listed
+from .findings import Obstacle, behind, holders_of, listed
 from .outages import outage_in_group
+from .reservations import reservation_obstacle
 from .shortages import NO_SLOT, no_room, room_lacking, shortages
+from .user_limits import user_limit_obstacle
 
 
 def obstacles(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
@@ -38,9 +39,12 @@ def _in_queue(cluster: Cluster, workload: Workload) -> Iterator[Obstacle]:
     if stopped := queue_trouble(cluster, shape):
         yield {"reason": "held", "text": stopped, "wakes": "a change of the queue"}
     if queue := cluster.quotas.queue_behind(shape.requirements["queue"]):
+        limit = user_limit_obstacle(cluster, queue, shape)
+        if limit and ("never" in limit or not workload.is_throttled):  # Or the end of one of its tasks lifts both.
+            yield limit
         lacks = shortages(cluster, queue, workload)
         yield from lacks
-        if ahead := _behind(cluster, queue, workload) or _held_back(cluster, queue, workload, lacks):
+        if ahead := _behind_strict_head(cluster, queue, workload) or _held_back(cluster, queue, workload, lacks):
             yield ahead
     else:
         yield from room_lacking(cluster, shape, {})
@@ -128,7 +132,7 @@ def _in_group(cluster: Cluster, shape: Shape) -> Iterator[Obstacle]:
         }
 
 
-def _behind(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | None:
+def _behind_strict_head(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | None:
     """In StrictFIFO, the work that must start before it can have a turn."""
     if queue.spec["strategy"] != "StrictFIFO":
         return None
@@ -137,7 +141,7 @@ def _behind(cluster: Cluster, queue: Queue, workload: Workload) -> Obstacle | No
         ahead.append(queue.line.first().waiting.first())
     if not ahead:
         return None
-    return _after(ahead, f"It is behind {listed(each.label for each in ahead)} in {queue.name}, which is StrictFIFO.")
+    return behind(ahead, f"It is behind {listed(each.label for each in ahead)} in {queue.name}, which is StrictFIFO.")
 
 
 def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[Obstacle]) -> Obstacle | None:
@@ -145,10 +149,11 @@ def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[O
     shape, position = workload.shape, _position_of(workload)
     if shape.queue is None or not all("resource" in each for each in lacks):
         return None  # New room could change any reservation, so while it lacks room, none can be named.
+    is_passing = _is_passing(cluster, queue, workload)  # Users' order depends on the quotas, as they really are.
     with Hypothesis(cluster) as suppose:
         if not (fits := assess_without(suppose, queue, workload, lacks)):
             return None
-        heads = [ours := Head(queue, shape, position, 0, fits, _is_passing(cluster, queue, workload))]
+        heads = [ours := Head(queue, shape, position, 0, fits, is_passing)]
         for rival in (
             queue.tree.strict_queues if not lacks and shape.parking and shape.parking.reason == "order" else ()
         ):
@@ -158,10 +163,10 @@ def _held_back(cluster: Cluster, queue: Queue, workload: Workload, lacks: list[O
         turns = take_turns(heads, suppose, Reservations(cluster, cluster.now), awake=())
         match next(verdict for head, verdict in turns if head is ours):
             case HeldBack(reservation=Reservation() as reservation):
-                return _reserved(cluster, reservation)
+                return reservation_obstacle(cluster, reservation, workload)
             case Outrun(quota_kept_for=[_, *_] as blocked):
                 ahead = [each.waiting.first() for each in blocked]
-                return _after(ahead, f"The quota that it needs is kept for {listed(each.label for each in ahead)}.")
+                return behind(ahead, f"The quota that it needs is kept for {listed(each.label for each in ahead)}.")
     return None
 
 
@@ -178,20 +183,5 @@ def _is_passing(cluster: Cluster, queue: Queue, workload: Workload) -> bool:
     return order.key(reserver) < order.key(in_line)
 
 
-def _after(ahead: list[Workload], text: str) -> Obstacle:
-    return {"reason": "order", "text": text, "wakes": "that job's start or end", "workloads": [w.id for w in ahead]}
-
-
 def _position_of(workload: Workload) -> tuple[int, int]:
     return -workload.shape.priority, workload.submitted
-
-
-def _reserved(cluster: Cluster, reservation: Reservation) -> Obstacle:
-    holder = f"{reservation.workload.label} of {reservation.queue.name}"
-    if reservation.start is None:
-        waited = format_duration(cluster.now - reservation.since)
-        text = f"What frees up is held for {holder}, which has waited {waited}."
-    else:
-        due = format_duration(reservation.start.time - cluster.now)
-        text = f"It could delay {holder}, which is reserved a start in {due}. With a --time below that, it would pass."
-    return _after([reservation.workload], text)

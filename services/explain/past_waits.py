@@ -119,10 +119,13 @@ def _is_about_task(cluster: Cluster, event: Event, workload_id: WorkloadId, inde
 
 def _in_the_way(cluster: Cluster, workload_id: WorkloadId) -> Iterator[Rival]:
     """The other jobs that hold what a job lacks, or that it waits behind."""
-    for obstacle in explain(cluster, workload_id)["obstacles"]:
-        for other in [*(holder["workload"] for holder in obstacle.get("holders", ())), *obstacle.get("workloads", ())]:
-            if other != workload_id and other in cluster.workloads:
-                yield rival_of(cluster.workloads[other])
+    explanation = explain(cluster, workload_id)
+    others: list[WorkloadId] = []
+    for obstacle in explanation["obstacles"]:
+        others += [*(holder["workload"] for holder in obstacle.get("holders", ())), *obstacle.get("workloads", ())]
+    if turn := explanation.get("turn"):
+        others.append(turn["workload"])
+    return (rival_of(cluster.workloads[each]) for each in others if each != workload_id and each in cluster.workloads)
 
 
 def _each_once(rivals: list[Rival]) -> list[Rival]:

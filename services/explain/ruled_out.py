@@ -22,7 +22,7 @@ def _being(name: str, words: str | None = None) -> NodeFault:
 
 _NOT_ITS_NODE = _being("not its node")
 _BUSY = NodeFault("busy", "has too little free", "have too little free")
-_OUT_OF_SLOTS = NodeFault("out of slots", "runs as many tasks as it can", "run as many tasks as they can")
+_OUT_OF_SLOTS = NodeFault("out of slots", "runs as many tasks as it may", "run as many tasks as they may")
 
 RuledOut = Mapping[NodeFault, list[str]]  # The names of the nodes, by the first fault that each has.
 

@@ -19,6 +19,7 @@ from .counterfactual import assess_without
 from .findings import Obstacle, holders_of, listed
 from .outages import outage
 from .ruled_out import faults_in_words, ruled_out
+from .user_limits import user_limit_text
 
 NO_SLOT = "It needs a slot: the nodes that have room for it already run as many tasks at once as they may."
 
@@ -28,6 +29,8 @@ def impossibility(cluster: Cluster, shape: Shape) -> str | None:
     queue = shape.queue
     if queue is None:
         return None
+    if resources := queue.over_user_limit(shape, if_idle=True):
+        return user_limit_text(queue, shape, resources)
     texts: list[list[str]] = []
     give_up_at = cluster.meter.work + TRY_WORK
     for option in combinations(matching_by_group(cluster, queue, shape)):

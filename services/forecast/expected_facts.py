@@ -72,7 +72,7 @@ class ExpectedFacts:
         if grant.awaiting_exit or grant.awaited_until is not None:
             return  # The core goes on with it: when others have exited, or when its patience ends.
         at_once = grant.stopped or _unprepared(grant) or self._awaited_starts(grant)
-        self._plan(grant, now if at_once else max(now, grant.expected_end(now)))
+        self._plan(grant, now if at_once else max(now, _expected_end(grant, now)))
 
     def _plan(self, grant: Grant, at: float) -> None:
         if grant in self._due_at:
@@ -109,6 +109,13 @@ class ExpectedFacts:
                 self._busy_groups.append(grant)
             else:
                 yield {"type": "workload.cancelled", "workload": group.id}
+
+
+def _expected_end(grant: Grant, now: float) -> float:
+    """A lease was filled by how long its shape's tasks have been taking, which is known even with no user."""
+    if len(grant.tasks) > 1 and grant.shape.task_s is not None:
+        return grant.started_at + len(grant.tasks) * grant.shape.task_s
+    return grant.expected_end(now)
 
 
 def _unprepared(grant: Grant) -> list[int]:

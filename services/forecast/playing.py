@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from itertools import chain
 from math import inf
 
 from ...events import log
 from ...events.ids import TaskId, WorkloadId
 from ...projections.state.cluster import Cluster
+from ...projections.state.run_times import RunTimes
 from ...projections.state.waits import wait_reason
 from ...projections.state.workloads import Queue, Workload
 from ..explain.obstacles import queue_trouble
@@ -30,7 +33,7 @@ def forecast(
     With an `index`, what counts as the start of `jobs` is that of this task, and not of their next.
     This changes `cluster`, so throw it away afterwards.
     """
-    now = max(now, cluster.now)
+    now, cluster.run_times = max(now, cluster.now), _FixedRunTimes(cluster.run_times)
     asked = cluster.workloads.values() if jobs is None else filter(None, map(cluster.workloads.get, jobs))
     player = _Player(cluster, now, {workload.id: workload for workload in asked if is_waiting(workload)}, index)
     player.forecast["hindrances"].update((job, "not_waiting") for job in jobs or () if job not in player.unstarted)
@@ -48,6 +51,16 @@ def forecast(
 def is_waiting(workload: Workload) -> bool:
     """Whether any of a workload has yet to start."""
     return bool(workload.waiting_tasks or workload.blocked or wait_reason(workload))
+
+
+class _FixedRunTimes(RunTimes):
+    """A history that learns nothing, as a forecast must not take its own guesses for run times that were measured."""
+
+    def __init__(self, measured: RunTimes) -> None:
+        self.by_user = measured.by_user
+
+    def record(self, user: str, kind: int, seconds: float, attempts: int) -> None:
+        pass
 
 
 class _Player:
@@ -106,7 +119,7 @@ class _Player:
             elif workload.shape.queue and self.forecast["cut_at"] is not None:
                 queues[workload.shape.queue] = None
         for queue in queues:
-            in_line = (each for each in _in_line(queue) if each not in self.forecast["starts"])
+            in_line = (each for each in _in_line(self._cluster, queue) if each not in self.forecast["starts"])
             for place, workload_id in enumerate(in_line, self._placed[queue.name] + 1):
                 if workload_id in self.unstarted:
                     self.forecast["places"][workload_id] = place
@@ -132,11 +145,12 @@ def _hindrance(cluster: Cluster, workload: Workload) -> Hindrance | None:
     return "never" if shape.parking and shape.parking.never and not cluster.nodes.calendar.starts else None
 
 
-def _in_line(queue: Queue) -> list[WorkloadId]:
-    """A queue's waiting workloads, in the order that they are in now."""
-    keyed = [
-        (-shape.priority, turn, workload.id)
-        for shape in queue.line.members.values()
-        for turn, workload in shape.waiting.members.items()
-    ]
-    return [key[-1] for key in sorted(keyed)]
+def _in_line(cluster: Cluster, queue: Queue) -> Iterator[WorkloadId]:
+    """A queue's waiting workloads as they stand now: by priority, then by their users' usage, and then by age."""
+    at_limit = (shape for shapes in queue.at_user_limit.values() for shape in shapes)
+    share_of = cache(lambda user: cluster.usage_of(queue, user, cluster.now).share if queue.takes_turns else 0)
+    by_rank: dict[tuple[int, float], dict[int, Workload]] = {}
+    for shape in chain(queue.line.members.values(), at_limit):
+        by_rank.setdefault((-shape.priority, share_of(shape.user)), {}).update(shape.waiting.members)
+    for _, by_turn in sorted(by_rank.items()):
+        yield from (by_turn[turn].id for turn in sorted(by_turn))

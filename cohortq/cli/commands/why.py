@@ -10,7 +10,7 @@ from ...events.log import Event
 from ...events.moments import LATEST, format_time, parse_when
 from ...events.values.amounts import format_amounts, parse_amounts
 from ...events.values.durations import format_duration
-from ...services.explain.findings import Obstacle, Rival, listed
+from ...services.explain.findings import Obstacle, listed, rival_label
 from ...services.explain.past_waits import PastPreemption, PastStart
 from ...workers.access.history.why import Why, why
 from ..history import check_in_log, open_history, reader_of
@@ -65,13 +65,15 @@ def _present(answer: Why) -> Iterator[str]:
     for obstacle in answer["obstacles"]:
         yield f"  {obstacle['reason']}: {obstacle['text']}"
         yield from (f"    {line}" for line in _details(obstacle))
+    if "turn" in answer:
+        yield f"  {answer['turn']['text']}"
     if answer["estimate"]:
         yield f"  {answer['estimate']}"
 
 
 def _details(obstacle: Obstacle) -> Iterator[str]:
     for holder in obstacle.get("holders", ()):
-        yield f"{_whose(holder)}, in {holder['queue']}, holds {format_amounts(parse_amounts(holder['holds']))}."
+        yield f"{rival_label(holder)}, in {holder['queue']}, holds {format_amounts(parse_amounts(holder['holds']))}."
     if (faults := obstacle.get("ruled_out_text")) and faults not in obstacle["text"]:
         yield f"Nodes ruled out: {faults}."
     yield f"It is woken by {obstacle['wakes']}."
@@ -88,7 +90,7 @@ def _past(answer: Why) -> Iterator[str]:
     for _, time, text in lines[-_PAST_SHOWN:]:
         yield f"  {format_time(time)}  {text}"
     if "ended" in answer and answer["held_up_by"]:
-        yield f"  Until it ended, it was held up by {listed(map(_whose, answer['held_up_by']))}."
+        yield f"  Until it ended, it was held up by {listed(map(rival_label, answer['held_up_by']))}."
 
 
 def _end_of_longest_wait(answer: Why) -> int | None:
@@ -105,17 +107,12 @@ def _started(start: PastStart) -> str:
     split = listed(f"{format_duration(seconds)} {_WAITED_FOR[reason]}" for reason, seconds in start["waited_s"].items())
     sentences = [f"Admitted after waiting {split}." if split else "Admitted at once."]
     if start["held_up_by"]:
-        sentences.append(f"It was held up by {listed(map(_whose, start['held_up_by']))}.")
+        sentences.append(f"It was held up by {listed(map(rival_label, start['held_up_by']))}.")
     if split and "let_in_by" in start:
         sentences.append(f"It was let in by {_event(start['let_in_by'])}.")
     if start["preempted"]:
-        sentences.append(f"It preempted {listed(map(_whose, start['preempted']))}.")
+        sentences.append(f"It preempted {listed(map(rival_label, start['preempted']))}.")
     return " ".join(sentences)
-
-
-def _whose(rival: Rival) -> str:
-    job = f"{rival['name']} (job {rival['workload']})" if rival["name"] else f"job {rival['workload']}"
-    return f"{job} of {rival['user']}" if rival["user"] else job
 
 
 def _preempted(preemption: PastPreemption) -> str:

@@ -50,7 +50,7 @@ def test_why_names_the_reservation_and_its_time():
     story.submit("long", time="1h")
     explanation = explain(story.cluster, story.job("long").id)
     assert explanation["reason"] == "order"
-    assert "could delay wide of default, which is reserved a start in 10m" in explanation["text"]
+    assert f"delay wide (job {story.job('wide').id}), which is reserved a start in 10m" in explanation["text"]
 
 
 def test_a_reservation_binds_other_queues_only_on_the_nodes_that_it_needs():

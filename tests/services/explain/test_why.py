@@ -87,6 +87,9 @@ class Trial:
             case {"reason": "begin"}:
                 clear_deadlines(cluster, workload)
                 cluster.waiting.line_up(workload)
+            case {"reason": "quota", "per_user": True}:
+                queue.spec = queue.spec | {"per_user": {}}
+                queue.tree.shielded_tasks.clear()
             case {"reason": "quota", "flavor": flavor, "resource": resource}:
                 slot = {"flavor": flavor, "resource": resource}
                 lent = queue.quota.get((flavor, resource), 0) - queue.kept.get((flavor, resource), 0)
@@ -236,7 +239,7 @@ def test_a_reservation_is_named_while_another_obstacle_still_stands():
     story.submit("running", resources={"cpu": 2}, time=600)
     story.submit("wide", resources={"cpu": 4})
     story.submit("long", time=6000)
-    assert "could delay wide of default" in explain(story.cluster, story.job("long").id)["text"]
+    assert "could delay wide" in explain(story.cluster, story.job("long").id)["text"]
     story.publish(type="workload.updated", workload="long", held=True)
     assert reasons(story, "long") == ["held", "order"]
 

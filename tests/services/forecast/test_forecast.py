@@ -147,3 +147,28 @@ def test_a_time_to_begin_counts_and_so_does_each_kind_of_dependency():
     story.submit("tidy", after_any=["follower"])
     assert starts(story, "tonight", "follower", "tidy") == [HOUR, HOUR + 100, HOUR + 210]
     assert estimates(story, "follower", index=1)[0]["expected_start"] == HOUR + 200
+
+
+def test_users_take_turns_in_a_forecast_too_and_their_history_counts_for_more_than_their_limit():
+    story = Story(n1={"cpu": 1})
+    story.submit("flood", user="ann", array="0-99", time=HOUR)
+    for _ in range(3):
+        story.now += 60
+        story.finish("flood")
+    story.submit("mine", user="bob", time=30)
+    assert starts(story, "mine", "flood") == [240, 270]
+
+
+def test_a_forecast_does_not_learn_from_its_own_guesses():
+    story = Story(n1={"cpu": 1})
+    story.submit("short", user="ann", array="0-2", time=10)
+    story.submit("long", user="ann", time=HOUR)
+    story.submit("last", user="ann", after=["long"])
+    assert starts(story, "last") == [30 + HOUR]
+
+
+def test_work_at_its_users_limit_is_expected_when_that_users_work_ends():
+    story = Story({"default": {"per_user": {"cpu": 1}}}, n1={"cpu": 4})
+    story.submit("running", user="ann", time=100)
+    story.submit("more", user="ann")
+    assert starts(story, "more") == [100]

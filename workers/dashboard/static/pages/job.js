@@ -33,8 +33,9 @@ export function job(main) {
   };
 }
 
-const explanation = ({ obstacles }) =>
-  obstacles.length > 0 && h(".why", {}, section("Why it waits", obstacles.map(obstacle)));
+const explanation = ({ obstacles, turn }) =>
+  obstacles.length > 0 &&
+  h(".why", {}, section("Why it waits", [obstacles.map(obstacle), turn && h("p", {}, turn.text)]));
 
 function obstacle({ reason, text, wakes, holders = [], ruled_out_text: ruledOut }) {
   const holder = ({ workload, name, user, queue, holds }) =>
