@@ -3,6 +3,7 @@
 from ..events.errors import Refused
 from ..events.transport.connection import Link
 from ..projections.views.records import WorkloadRecord
+from ..workers.access.accounts import is_shared
 from ..workers.access.environments import Environments, parse_parts
 from ..workers.access.submitter import portable_environment
 from .render.following import label
@@ -12,7 +13,7 @@ from .requests import RawEvent
 
 def check_may_rerun(link: Link, record: WorkloadRecord) -> None:
     """A rerun runs as its caller. So not even an admin reruns another's command, which would get their rights."""
-    if (owner := record["submission"].get("owner")) and owner != link.user:
+    if (owner := record["user"]) not in (None, link.user) and ("owner" in record["submission"] or is_shared(link)):
         raise Refused(
             f"{label(record)} belongs to {owner}. Only its owner can run it again, as it would run as {link.user}. "
             f"An admin can do it for them: sudo -u {owner} cohortq rerun {record['id']}"

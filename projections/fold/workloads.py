@@ -2,7 +2,8 @@
 
 import orjson
 
-from ...events import log
+from ...events import limits, log
+from ...events.ids import WorkloadId
 from ...events.values.amounts import GPU
 from ...events.values.arrays import count_tasks
 from ...events.workload_specs import DEFAULT_RESTARTS
@@ -214,7 +215,19 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         and group.members
     ):
         del group.members[workload_id]
-    cluster.ended[workload_id] = Ended(workload.name, event["outcome"], workload.user, workload.array)
+    size_bytes = workload.size_bytes if workload.array else 0
+    cluster.ended[workload_id] = Ended(workload.name, event["outcome"], workload.user, workload.array, size_bytes)
     for oldest in cluster.ended_ids.add(owner, workload_id, ENDED_KEPT):
-        if (forgotten := cluster.ended.pop(oldest)).name:
-            drop_name(cluster.names, forgotten.name, forgotten.user, only=oldest)
+        _forget(cluster, oldest)
+    if owner and size_bytes:
+        cluster.ended_bytes[owner] += size_bytes
+        while cluster.ended_bytes[owner] > limits.BYTES_OF_USER:
+            _forget(cluster, cluster.ended_ids.take_oldest_of(owner))
+
+
+def _forget(cluster: Cluster, workload_id: WorkloadId) -> None:
+    ended = cluster.ended.pop(workload_id)
+    if ended.name:
+        drop_name(cluster.names, ended.name, ended.user, only=workload_id)
+    if ended.user and ended.size_bytes:
+        cluster.ended_bytes[ended.user] -= ended.size_bytes

@@ -31,7 +31,8 @@ def capture(cluster: Cluster) -> schema.Tables:
         dependencies=_dependencies(cluster),
         arrays=_arrays(cluster),
         endings=(
-            schema.StoredEnding(each, ended.name, ended.outcome, ended.user) for each, ended in cluster.ended.items()
+            schema.StoredEnding(each, ended.name, ended.outcome, ended.user, ended.size_bytes)
+            for each, ended in cluster.ended.items()
         ),
         grants=(_grant(grant, shape_rows) for grant in cluster.grants.values()),
         placements=_placements(cluster),
@@ -65,6 +66,7 @@ def _cluster(cluster: Cluster) -> schema.StoredCluster:
         rejections={user: (past.since, past.events) for user, past in cluster.rejections.items()},
         latest_by_name=cluster.names,
         keys=cluster.keys,
+        ended_bytes=dict(cluster.ended_bytes),
         spent_keys={owner: [*keys] for owner, keys in cluster.spent_keys.by_owner.items()},
         ended_ids={owner: [*ids] for owner, ids in cluster.ended_ids.by_owner.items()},
         gpu_demand=_in_decimal(cluster.gpu_demand),

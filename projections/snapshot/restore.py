@@ -68,12 +68,16 @@ def _cluster(tables: schema.Tables) -> Cluster:
     cluster.names, cluster.node_timeout_s = record.latest_by_name, record.node_timeout_s
     cluster.shared, cluster.users = record.shared, record.users or cluster.users
     cluster.rejections = {user: Rejections(*past) for user, past in (record.rejections or {}).items()}
+    cluster.ended_bytes.update(record.ended_bytes)
     cluster.keys, cluster.ended_ids = record.keys, Remembered(record.ended_ids.items())
     cluster.spent_keys = Remembered(
         (owner, ((key, user) for key, user in keys)) for owner, keys in record.spent_keys.items()
     )
     cluster.gpu_demand.update(_from_decimal(record.gpu_demand))
-    cluster.ended.update((ending.id, Ended(ending.name, ending.outcome, ending.user)) for ending in tables.endings)
+    cluster.ended.update(
+        (ending.id, Ended(ending.name, ending.outcome, ending.user, None, ending.size_bytes))
+        for ending in tables.endings
+    )
     for pause in tables.pause:
         to_try = tuple(pause.workloads), tuple(pause.queues), tuple(pause.nodes)
         cluster.paused = Pause(pause.seq, *to_try, pause.all_woken, tuple(pause.gangs))

@@ -39,6 +39,7 @@ class StoredCluster(NamedTuple):
     shared: bool = False
     users: dict[str, list[str]] | None = None  # The groups of each.
     rejections: dict[str, tuple[float, int]] | None = None  # By user: since when, and how many.
+    ended_bytes: dict[str, int] | None = None  # By user.
 
 
 class StoredPause(NamedTuple):
@@ -219,6 +220,7 @@ class StoredEnding(NamedTuple):
     name: str | None
     outcome: Outcome
     user: str | None = None
+    size_bytes: int = 0
 
 
 class StoredGrant(NamedTuple):

@@ -47,6 +47,7 @@ class Ended(NamedTuple):
     outcome: Outcome
     user: str | None
     array: ArrayTasks | None = None
+    size_bytes: int = 0  # An array's, on a shared cluster, as its indexes can take much memory.
 
 
 class Pause(NamedTuple):
@@ -107,6 +108,7 @@ class Cluster:
         self.grants: dict[GrantId, Grant] = {}
         self.ended: dict[WorkloadId, Ended] = {}
         self.ended_ids: Remembered[WorkloadId] = Remembered()  # Says which of `ended` to forget next.
+        self.ended_bytes: Counter[str] = Counter()  # The sum of their `size_bytes`, by user.
         self.names: ByNameAndUser[WorkloadId] = {}
         self.keys: ByNameAndUser[KeyUse] = {}  # Idempotency keys.
         # Those of `keys` that no unfinished workload has, each with its user.

@@ -58,6 +58,11 @@ class _Exiting(NamedTuple):
     grants: set[GrantId]
 
 
+class StoredViews(NamedTuple):
+    records: Iterable[WorkloadRecord]
+    names: ByNameAndUser[WorkloadId]
+
+
 @dataclass(slots=True)
 class ViewChanges:
     """What a store must write in order to catch up. A value of None is to be deleted."""
@@ -81,7 +86,7 @@ class Projection:
     history has no store, and calls `workloads`, `nodes` and `queues`.
     """
 
-    def __init__(self, cluster: Cluster | None = None, stored: Iterable[WorkloadRecord] | None = None) -> None:
+    def __init__(self, cluster: Cluster | None = None, stored: StoredViews | None = None) -> None:
         """`stored` is what a store holds at the cluster's position. Without it, records are made from the cluster."""
         self.cluster = cluster or Cluster()
         self.records: dict[WorkloadId, WorkloadRecord] = {}
@@ -107,17 +112,16 @@ class Projection:
             for workload in self.cluster.workloads.values():
                 self._add(recovered_record(workload), workload.each)
         else:
-            self._restore(stored)
+            self.names = stored.names
+            self._restore(stored.records)
 
     def _restore(self, stored: Iterable[WorkloadRecord]) -> None:
         grants_of: dict[WorkloadId, set[GrantId]] = {}
         for grant in self.cluster.grants.values():
             for workload_id in grant.indexes_by_workload("void"):
                 grants_of.setdefault(workload_id, set()).add(grant.id)
-        finished, named = [], []
+        finished = []
         for record in stored:
-            if name := record["name"]:
-                named.append((int(record["id"]), name, record["user"], record["id"]))
             if record["ended_seq"]:
                 finished.append((record["ended_seq"], record["kind"] in _CALLS, _finished_ref(record)))
                 if record["id"] in grants_of:
@@ -125,8 +129,6 @@ class Projection:
             else:
                 self.records[record["id"]] = record
                 self._counts[record["queue"], record["state"]] += 1
-        for _, name, user, workload_id in sorted(named):
-            enter_name(self.names, name, user, workload_id)
         for _, is_call, finished_ref in sorted(finished):
             self._keep(finished_ref, is_call)
         self._changes.losing_inherited.clear()  # Those of successes went in the write that stored their records.

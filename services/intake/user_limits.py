@@ -1,5 +1,8 @@
 """How much one user of a shared cluster may have unfinished, so that nobody fills the memory that all need."""
 
+from collections.abc import Sized
+from typing import cast
+
 import orjson
 
 from ...events import limits, log
@@ -9,8 +12,8 @@ from ...events.values.arrays import count_tasks
 from ...projections.state.cluster import Cluster
 
 # What the scheduler keeps in memory, beyond the text of a submission.
-_BYTES_OF_LINE = 64
 _BYTES_OF_BUNDLE = 512
+_BYTES_OF_ITEM = {"each": 64, "array": 256, "after": 256, "dependencies": 512, "tolerations": 256}
 
 _REMEDY = "Wait for some to end, or cancel some. An array counts as one job."
 
@@ -20,8 +23,10 @@ def size_of(fact: log.WorkloadSubmitted, request: Submit) -> int:
     at_once = 1  # Nodes' slots bound the tasks of all other arrays.
     if fact["kind"] == "external" and "array" in fact:
         at_once = min(count_tasks(fact["array"]), fact.get("throttle", limits.EXTERNAL_TASKS_AT_ONCE))
-    written = len(orjson.dumps([fact, request.env, request.inherited_env, request.script]))
-    return written + _BYTES_OF_LINE * len(fact.get("each", ())) + _BYTES_OF_BUNDLE * len(fact["bundles"]) * at_once
+    size_bytes = len(orjson.dumps([fact, request.env, request.inherited_env, request.script]))
+    for field in _BYTES_OF_ITEM.keys() & fact.keys():
+        size_bytes += _BYTES_OF_ITEM[field] * len(cast(Sized, fact.get(field)))
+    return size_bytes + _BYTES_OF_BUNDLE * len(fact["bundles"]) * at_once
 
 
 def check_room_for(cluster: Cluster, fact: log.WorkloadSubmitted) -> None:

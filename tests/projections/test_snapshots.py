@@ -153,6 +153,7 @@ def test_a_field_that_was_added_later_has_its_default_in_older_snapshots_only(mo
         name: str | None
         outcome: str
         user: str | None
+        size_bytes: int
         owner: str = "nobody"
 
     stored = contents_of(snapshot.dump(fold(random_log(1)), Position()))

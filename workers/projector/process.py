@@ -86,7 +86,7 @@ class Projector:
             cluster, position = history.state_at(When(seq=stored.seq))
         except ARCHIVE_FAULTS:
             return None
-        return (Projection(cluster, self._store.records()), position) if position == stored else None
+        return (Projection(cluster, self._store.stored()), position) if position == stored else None
 
     def _start_afresh(self, from_seq: int) -> None:
         """Replace the views with those of the earliest state, from this event on, that the archive can still give."""

@@ -12,7 +12,7 @@ import redis
 from ...events.codec import Position
 from ...events.transport.connection import Link
 from ...projections.state.cluster import Cluster
-from ...projections.views.projection import FinishedRef, ViewChanges
+from ...projections.views.projection import FinishedRef, StoredViews, ViewChanges
 from ...projections.views.records import WorkloadRecord, WorkloadState
 from ..access.calls.storage import context_key, keys_of
 from ..access.environments import Environments, removing_all_ended
@@ -51,7 +51,11 @@ class ViewStore:
                 return Position(int(fields[b"seq"]), int(fields[b"crc"]))
         return None
 
-    def records(self) -> Iterator[WorkloadRecord]:
+    def stored(self) -> StoredViews:
+        names = self._redis.hscan_iter(self._keys.names, count=5000)
+        return StoredViews(self._records(), {name.decode(): orjson.loads(by_user) for name, by_user in names})
+
+    def _records(self) -> Iterator[WorkloadRecord]:
         seen = set()  # A scan can repeat itself.
         for workload_id, stored in self._redis.hscan_iter(self._keys.workloads, count=5000):
             if workload_id not in seen:

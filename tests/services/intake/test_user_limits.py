@@ -50,3 +50,11 @@ def test_a_flood_of_bad_events_is_answered_but_soon_no_longer_logged(lab, monkey
     lab.now += limits.REJECTION_PERIOD_S
     lab.by("ann").publish(type="nonsense")
     assert lab.logged("event.rejected")
+
+
+def test_what_is_remembered_of_one_user_s_ended_arrays_is_bounded_in_bytes(lab, monkeypatch):
+    monkeypatch.setattr(limits, "BYTES_OF_USER", 25_000)
+    scattered = ",".join(str(number**2) for number in range(2, 40))
+    for user, name in ("ann", "a"), ("bob", "b1"), ("bob", "b2"), ("bob", "b3"):
+        lab.by(user).send([job(name, array=scattered), {"type": "workload.cancelled", "workload": name}])
+    assert [*lab.cluster.names] == ["a", "b2", "b3"]
