@@ -11,12 +11,12 @@ from ...projections.state.task_sets import TaskSet
 from ...projections.views.records import FINISHED
 from ...projections.views.text import indexes_text
 from ...workers.access.views import Views
+from ..jobspec.rerun_environment import check_may_rerun, environment_of_rerun
 from ..options import given_cluster, json_option, url_option
 from ..render.following import label
 from ..render.records import first_names
 from ..render.terminal import notice, say, say_json
 from ..requests import RawEvent, demand
-from ..rerun_environment import check_may_rerun, environment_of_rerun
 from ..stages import Stage, Successor, all_tasks, failed_tasks, later_jobs, rerun_waits, stages_failed_by
 
 _KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")

@@ -3,7 +3,7 @@
 import orjson
 import pytest
 
-from cohortq.cli.rerun_environment import check_may_rerun, environment_of_rerun
+from cohortq.cli.jobspec.rerun_environment import check_may_rerun, environment_of_rerun
 from cohortq.events import limits
 from cohortq.events.errors import Refused
 from cohortq.events.log import LOG_FORMAT

@@ -1,14 +1,14 @@
 """Whose job may be run again, and with which variables."""
 
-from ..events.errors import Refused
-from ..events.transport.connection import Link
-from ..projections.views.records import WorkloadRecord
-from ..workers.access.accounts import is_shared
-from ..workers.access.environments import Environments, parse_parts
-from ..workers.access.submitter import portable_environment
-from .render.following import label
-from .render.terminal import notice
-from .requests import RawEvent
+from ...events.errors import Refused
+from ...events.transport.connection import Link
+from ...projections.views.records import WorkloadRecord
+from ...workers.access.accounts import is_shared
+from ...workers.access.environments import Environments, parse_parts
+from ...workers.access.submitter import portable_environment
+from ..render.following import label
+from ..render.terminal import notice
+from ..requests import RawEvent
 
 
 def check_may_rerun(link: Link, record: WorkloadRecord) -> None:
