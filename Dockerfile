@@ -6,6 +6,9 @@ RUN python -m venv /opt/cohortq && /opt/cohortq/bin/pip install --no-cache-dir /
 FROM python:3.13-slim
 COPY --from=build /opt/cohortq /opt/cohortq
 RUN useradd --create-home cohortq && install -d -o cohortq -g cohortq -m 0700 /var/lib/cohortq
+# The users of a shared cluster, whose jobs a root node runs as them. Add new ones at the end, so that uids stay.
+ARG USERS=
+RUN for user in $USERS; do useradd --create-home --shell /bin/bash "$user" || exit; done
 ENV PATH=/opt/cohortq/bin:$PATH COHORTQ_HOME=/var/lib/cohortq
 USER cohortq
 WORKDIR /home/cohortq

@@ -1,15 +1,18 @@
-# A whole cluster on one Docker host. See docs/operations.md.
+# A whole shared cluster on one Docker host. See docs/operations.md.
 #
 #   (umask 077; echo "COHORTQ_PASSWORD=$(openssl rand -hex 24)" > .env)
 #   docker compose up --detach --scale node=4
-#   docker compose exec node cohortq run -- echo hi
+#   docker compose exec --user alice --workdir /home/alice --env COHORTQ_URL= node cohortq run -- id
 name: cohortq
 
 x-worker: &worker
-  build: .
+  build:
+    context: .
+    args:
+      USERS: ${COHORTQ_USERS:-alice bob}
   init: true
   restart: unless-stopped
-  environment:
+  environment: &admin-account
     COHORTQ_URL: redis://:${COHORTQ_PASSWORD:-}@redis:6379
   depends_on:
     redis:
@@ -48,7 +51,7 @@ services:
 
   scheduler:
     <<: *worker
-    command: [cohortq, worker, scheduler]
+    command: [cohortq, worker, scheduler, --shared]
     deploy:
       replicas: 2
 
@@ -59,10 +62,18 @@ services:
       - archive:/var/lib/cohortq
 
   # Each node is named after its container. They share one host, so each is told how much of it to use.
-  # Jobs run inside the container, and end when it stops or restarts.
+  # Jobs run inside the container, and end when it stops or restarts. The worker is root, to run each as its owner.
   node:
     <<: *worker
     command: [cohortq, worker, node, --resources, "${COHORTQ_NODE_RESOURCES:-cpu=2}"]
+    user: root
+    environment:
+      <<: *admin-account
+      # The image's /var/lib/cohortq is the projector's, and the users' socket needs a folder of root's.
+      COHORTQ_HOME: /var/lib/cohortq-node
+      COHORTQ_SHARED: /var/lib/cohortq-node
+    volumes:
+      - homes:/home
     stop_grace_period: 5m
     deploy:
       replicas: 2
@@ -70,3 +81,4 @@ services:
 volumes:
   redis:
   archive:
+  homes:

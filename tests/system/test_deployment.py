@@ -62,7 +62,7 @@ def test_the_compose_services_own_commands_make_a_cluster(cli):
         return status["nodes"] == {"ready": 2} and status["standbys"] and not status["problems"]
 
     eventually(whole)
-    assert cli("run", "--", "echo", "hi").stdout == "hi\n"
+    assert cli("run", "--", "echo", "hi").stdout == "hi\n" and cli.json("whoami")["shared"]
 
 
 def test_the_compose_server_does_not_start_without_a_password(cli):

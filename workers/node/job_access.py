@@ -8,7 +8,7 @@ from pathlib import Path
 
 import redis
 
-from ...events.errors import CohortqError
+from ...events.errors import CohortqError, Refused
 from ...events.transport.connection import Link
 from ...events.transport.retry import RETRY_S
 from ...events.transport.urls import redacted
@@ -61,18 +61,17 @@ class JobAccess:
         return way | {"COHORTQ_CLUSTER": self._link.keys.cluster}
 
     def _keep_looking(self) -> None:
-        told = ""
         while not self._is_serving:
             # A cluster with no log is about to get its first scheduler, which says whether it is shared.
             self._look_now.wait(LOOK_EVERY_S if self._has_log else RETRY_S)
             self._look_now.clear()
             try:
                 self._look()
-            except redis.RedisError:
-                pass  # The node's other threads tell of that.
-            except CohortqError as error:
-                if told != (told := str(error)):
-                    logger.warning("Jobs can't reach their cluster. %s", error)
+            except Refused as error:
+                logger.error("Jobs can't reach their cluster. %s Then restart this worker.", error)
+                return
+            except (CohortqError, redis.RedisError):
+                pass  # The node's other threads tell of an outage.
 
     def _look(self) -> None:
         self._has_log = self._has_log or bool(self._link.call("EXISTS", self._link.keys.log))

@@ -60,7 +60,7 @@ def _ask_once(folder: SharedFolder) -> Identity:
         raise Refused(
             f"You may not reach {folder.identity_socket}. Ask root to let all users enter its folder."
         ) from None
-    except (OSError, ValueError):
+    except (OSError, orjson.JSONDecodeError):
         raise Unreachable(
             f"The shared cluster of this machine ({folder.path}) is down. Root starts it with `cohortq up --shared`, "
             "or by starting this machine's node worker. Any jobs, output and history are kept."
