@@ -35,12 +35,19 @@ class Subscription:
         try:
             self._pubsub.subscribe(*channels)
             self._read_until("subscribe")
-            if pattern:
-                self._pubsub.psubscribe(pattern)
-                self._read_until("psubscribe")
+            self.has_pattern = pattern is not None and self._add_pattern(pattern)
         except BaseException:
             self.close()
             raise
+
+    def _add_pattern(self, pattern: str) -> bool:
+        """False if Redis denies it, as it does unless the user may use all channels. Only shared clusters need one."""
+        try:
+            self._pubsub.psubscribe(pattern)
+            self._read_until("psubscribe")
+        except redis.exceptions.NoPermissionError:
+            return False
+        return True
 
     def close(self) -> None:
         self._pubsub.close()

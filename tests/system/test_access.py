@@ -102,3 +102,15 @@ def test_a_node_that_is_cut_off_is_declared_dead_and_stops_its_stale_attempt_on_
     cli("wait", job)
     assert (cli.folder / "finishers").read_text() == (cli.folder / "pid2").read_text()
     assert f"Stopped: job {job} index 0 attempt 1" in cli("status").stdout
+
+
+def test_a_personal_cluster_needs_only_its_own_channels_and_a_shared_one_says_that_it_needs_all(
+    make_cluster, make_server
+):
+    server = make_server(requirepass="secret")
+    server.link.call("ACL", "SETUSER", "default", "resetchannels", "&cohortq:*")
+    cluster = make_cluster(url=server.link.url)
+
+    assert cluster.cli("run", "--", "echo", "hi").stdout == "hi\n"
+    cluster.schedulers[0].kill()
+    assert "Add &* to this user's ACL" in cluster.cli.refusal("worker", "scheduler", "--shared")

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from secrets import token_hex
 from typing import Any
 
@@ -21,6 +21,7 @@ from ...events.log import Event
 from ...events.transport.connection import Command, Link, checked, link_to_neighbour
 from ...events.transport.keys import Keys
 from ...events.transport.retry import explained, is_denial
+from ...events.transport.subscription import Subscription
 from ...events.transport.urls import parse_url
 from ...projections.state.cluster import Cluster
 from ..access.accounts import Account, accounts_key, passwords_key
@@ -50,6 +51,9 @@ def check_fit_to_share(link: Link, cluster: Cluster) -> None:
             "A shared cluster needs a Redis that asks for a password, and this one lets anyone in. "
             "Set its requirepass, or turn its user `default` off."
         )
+    with closing(Subscription(link, link.keys.channel("probe"), pattern=link.keys.channel("probe", "*"))) as probe:
+        if not probe.has_pattern:
+            raise Refused("A shared cluster's workers subscribe to patterns of channels. Add &* to this user's ACL.")
 
 
 class _Server:
