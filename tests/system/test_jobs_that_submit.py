@@ -34,7 +34,7 @@ def test_commands_and_calls_submit_to_their_own_cluster_and_queue_whatever_their
     subprocess.run([sys.executable, "-c", NESTING], env=cli.env, cwd=cli.folder, check=True, timeout=PATIENCE_S)
 
     submitted = [event for event in LiveHistory(connect(url, "lab")).events(0) if event["type"] == "workload.submitted"]
-    queues = {event.get("name"): event["requirements"]["queue"] for event in submitted}
+    queues = {event.get("name"): event["queue"] for event in submitted}
     assert queues.items() >= {"from-command-in-b": "b", "from-call-in-a": "a", "from-call-in-b": "b"}.items()
     assert parse_url(url).options["password"] not in variables and not (cli.folder / "laptop").exists()
     assert cli.json("whoami").items() >= {"admin": True, "shared": False}.items()

@@ -83,7 +83,7 @@ def test_a_queue_takes_only_its_users_and_what_a_job_submits_goes_to_its_queue_a
         assert lab.alice("run", "--queue", "vision", "--", *inner, env=laptop).stdout == "alice\n"
 
         [submitted] = logged(lab, "workload.submitted", name="inner")
-        assert (submitted["sender"], submitted["requirements"]["queue"]) == ("alice", "vision")
+        assert (submitted["sender"], submitted["queue"]) == ("alice", "vision")
         assert not (lab.alice.folder / "laptop").exists()
     finally:
         lab.root("delete", "queue", "vision")
