@@ -23,13 +23,13 @@ from ..access import incidents
 from ..access.health import Progress
 from ..access.output import Attempt
 from ..access.presence import Presence
+from ..access.unix_users import UnixAccount
 from ..guard.messages import CommandTerms
 from .gpus import Gpus
 from .network import address_toward, free_port
 from .processes.environment import only_holds_node, owners_environment, slot_environment
 from .processes.exits import Exit
 from .processes.guard_pool import FoundCommand, GuardPool
-from .processes.unix_accounts import UnixAccount
 from .runners.protocol import Process, Runner
 from .runners.registry import make_runner
 from .uplink import Uplink

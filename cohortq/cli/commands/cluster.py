@@ -1,7 +1,6 @@
 """`cohortq up` and `down`: the local cluster, which is personal or shared."""
 
 import os
-import pwd
 import socket
 import sys
 import time
@@ -22,6 +21,7 @@ from ...workers.access.local.shared_folder import SharedFolder
 from ...workers.access.local.start_settings import StartSettings, reuse_notice
 from ...workers.access.locate import is_in_job, shared_folder_in_use, tell_of_other_version
 from ...workers.access.settings import log_to_stderr
+from ...workers.access.unix_users import sole_user
 from ...workers.node.kept_commands import KeptCommand, kept_commands
 from ...workers.supervisor.activity import why_not_idle
 from ...workers.supervisor.process import Supervisor, workers_url
@@ -188,13 +188,6 @@ def _end(kept: list[KeptCommand]) -> None:
         command.await_end()
 
 
-def _own_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return f"uid {os.geteuid()}"
-
-
 def _announce(home: Home, news: str) -> None:
     notice(f"{news} Every user of this machine can use it, as with `cohortq run -- id`." if home.shared else news)
     if host := (settings := StartSettings.remembered_in(home)).host:
@@ -202,7 +195,7 @@ def _announce(home: Home, news: str) -> None:
             notice("To add a machine, run this on it as root. Whoever has the line is root on every node.")
         else:
             notice(
-                f"All work runs as {_own_name()} here, and as the worker's user on other nodes, whoever submits it. "
+                f"All work runs as {sole_user() or 'root'} here, and as the worker's user on other nodes, whoever submits it. "
                 "For each user's to run as that user, use `sudo cohortq up --shared`."
             )
             notice("To add a machine, run this on it. Whoever has the line can run code on every node.")

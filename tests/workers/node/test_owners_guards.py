@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from cohortq.workers.access.output import Attempt
+from cohortq.workers.access.unix_users import UnixAccount
 from cohortq.workers.guard.shared_output import GUARD_FD, PIPE_FDS, STEM_FD, stem_record
 from cohortq.workers.node.processes import guard_pool
-from cohortq.workers.node.processes.unix_accounts import UnixAccount
 from tests.harness import eventually, is_running
 
 pytestmark = pytest.mark.skipif(

@@ -1,8 +1,6 @@
 """Giving Unix users their accounts, and keeping the groups that the log has for them true. It takes an admin's link."""
 
 import grp
-import os
-import pwd
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
@@ -15,6 +13,7 @@ from ..accounts import account_of, accounts, password_of
 from ..health import leader_of
 from ..local.shared_folder import closed_to_others
 from ..presence import is_present
+from ..unix_users import look_up_account
 
 _NEW_USER_PATIENCE_S = 10.0
 _KNOWN_USER_PATIENCE_S = 2.0
@@ -23,8 +22,8 @@ _KNOWN_USER_PATIENCE_S = 2.0
 def local_groups(user: str) -> list[str] | None:
     """The names of a user's groups on this machine, or None if it has no such user."""
     try:
-        gids = os.getgrouplist(user, pwd.getpwnam(user).pw_gid)
-    except KeyError:
+        gids = look_up_account(user).groups
+    except (KeyError, ValueError):
         return None
     names = set()
     for gid in gids:

@@ -9,7 +9,7 @@ from ....events.values.amounts import MILLI
 from ....events.values.arrays import task_number
 from ....events.values.hostlists import format_hostlist
 from ....services.node.instructions import Task
-from .unix_accounts import UnixAccount
+from ...access.unix_users import UnixAccount
 
 _FROM_NODE = ("PATH", "HOME", "USER", "LOGNAME", "LANG")  # Nothing else of the worker's: its COHORTQ_URL is a secret.
 

@@ -16,6 +16,7 @@ import orjson
 from ....events.errors import Refused
 from ....services.node.instructions import CommandRecord
 from ...access.submitter import LIMITS_VARIABLE, parse_limits
+from ...access.unix_users import UnixAccount
 from ...guard.journal import JOURNAL_SUFFIX, read_journal
 from ...guard.messages import GUARD_PROTOCOL, ChildSpec, CommandTerms, ExitMessage, receive_message, send_spec
 from ...guard.owner import OwnerSpec
@@ -24,7 +25,7 @@ from ..output.files import OutputFiles
 from .exits import Exit
 from .guard_folder import GuardFolder
 from .guards import GuardedProcess, GuardHandle
-from .unix_accounts import UnixAccount, UnixAccounts
+from .unix_accounts import UnixAccounts
 
 GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these exits.
 MOST_IDLE_GUARDS = 256  # With this many of other users, the start of a new guard ends the longest idle.

@@ -16,13 +16,13 @@ import psutil
 from ....events.values.used import Used
 from ....services.node.instructions import CommandRecord
 from ... import guard as guard_package
+from ...access.unix_users import UnixAccount
 from ...guard.journal import append_line, open_journal
 from ...guard.messages import AdoptMessage, LimitMessage, MeasureMessage, SignalMessage, StopMessage, send_json
 from ...guard.owner import OwnerSpec
 from ...guard.process_tree import descendants
 from .exits import Exit
 from .guard_folder import GuardFolder
-from .unix_accounts import UnixAccount
 from .use import ProcessUse
 
 # Loads the guard's package by itself, with none of the rest of cohortq.

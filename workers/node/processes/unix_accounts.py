@@ -1,48 +1,19 @@
 """The Unix accounts of jobs' owners on this machine. A name service can be slow, so threads look them up."""
 
-import ctypes
 import os
-import pwd
 import threading
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import NamedTuple
+
+from ...access.unix_users import UnixAccount, look_up_account, sole_user
 
 ACCOUNT_FRESH_S = 1.0  # For this long after a look-up, work starts with no new one.
 LOOK_UP_PATIENCE_S = 30.0
-_MOST_GROUPS = 65_536  # As many as Linux lets a process have.
-
-
-class UnixAccount(NamedTuple):
-    name: str
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
-    home: str
-    shell: str
 
 
 OnFound = Callable[[UnixAccount | str], None]  # It gets the account, or why no work can run as that user.
-
-
-def look_up_account(name: str) -> UnixAccount:
-    """Raises `KeyError` if there is none. It lets other threads run while it waits, as `os.getgrouplist` wouldn't."""
-    entry = pwd.getpwnam(name)
-    gids, count = (ctypes.c_uint * _MOST_GROUPS)(), ctypes.c_int(_MOST_GROUPS)
-    ctypes.CDLL(None).getgrouplist(os.fsencode(entry.pw_name), ctypes.c_uint(entry.pw_gid), gids, ctypes.byref(count))
-    groups = tuple(sorted(set(gids[: count.value])))
-    return UnixAccount(name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell or "/bin/sh")
-
-
-def sole_user() -> str | None:
-    """The only user as whom this worker can run work. None if it is root, which can become anyone."""
-    if not (uid := os.geteuid()):
-        return None
-    with suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return str(uid)  # A container may run under an id that has no name.
 
 
 class UnixAccounts:
