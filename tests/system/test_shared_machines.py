@@ -12,8 +12,8 @@ from tests.harness import PATIENCE_S, ROOT, eventually, free_port
 
 
 def await_join(link, node, times=1):
-    joins = lambda: [event for event in LiveHistory(link).events(0) if event["type"] == "node.joined"]  # noqa: E731
-    eventually(lambda: [join["node"] for join in joins()].count(node) >= times)
+    join = {"type": "node.joined", "node": node}.items()
+    eventually(lambda: sum(join <= event.items() for event in LiveHistory(link).events(0)) >= times)
 
 
 def test_a_shared_cluster_starts_under_any_umask_is_never_replaced_by_a_private_one_and_remembers(make_lab):
@@ -26,6 +26,7 @@ def test_a_shared_cluster_starts_under_any_umask_is_never_replaced_by_a_private_
     token = lab.alice("token")
     assert "works only on this machine" in token.stderr and connect(token.stdout.strip()).keys.cluster == "lab"
     assert "shared cluster is 'lab'" in lab.alice.refusal("list", env={"COHORTQ_CLUSTER": "other"})
+    assert "holds the shared cluster 'lab'" in lab.root.refusal("up", "--shared", env={"COHORTQ_CLUSTER": "other"})
 
     lab.root("down")
     assert "shared cluster of this machine" in lab.alice.refusal("run", "--", "true")
@@ -58,7 +59,7 @@ def test_root_workers_make_their_machine_one_of_the_cluster_and_stand_in_for_eac
     first.wait(PATIENCE_S)
     assert far.alice("run", "--", "cohortq", "whoami").stdout.startswith("alice, a user of the shared cluster")
     assert "no Unix account named bob" in head.bob("run", "--chdir", "/", "--", "true", check=False).stderr
-    assert "Start or stop its `cohortq worker node`" in far.root.refusal("down")
+    assert "Start or stop its `cohortq worker node`" in far.root.refusal("down", "--shared")
 
     second.send_signal(signal.SIGUSR1)
     second.wait(PATIENCE_S)
@@ -88,5 +89,5 @@ def test_the_manuals_acl_line_is_enough_and_a_worker_that_is_not_root_gives_jobs
     assert "needs the admin account's URL" in lab.alice.refusal("worker", "node", env=token)
 
     lab.root("token", "--user", "alice", "--revoke", env=admin)
-    assert lab.root.json("status", env=admin)["problems"] == []
+    assert lab.root.json("status", env=admin)["nodes"] == {"ready": 1}
     assert [entry for entry in server.link.redis.acl_log() if entry["username"] == "cohortq"] == []

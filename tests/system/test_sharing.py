@@ -54,7 +54,7 @@ def test_only_a_jobs_owner_and_admins_change_it_or_read_it_and_everyone_sees_it(
     eventually(lambda: lab.alice("logs", job).stdout == "s3cret\n")
 
     for command in ("cancel", "--force", job), ("logs", job), ("rerun", job):
-        assert "owner or an admin" in lab.bob.refusal(*command)
+        assert "its owner" in lab.bob.refusal(*command)
     assert "Only an admin" in lab.bob.refusal("apply", lab.bob.write("mine.yaml", "admins: [bob]"))
     assert lab.bob.json("show", "alice/private")["id"] == job
     assert "private" in lab.bob("why", job).stdout
@@ -170,7 +170,7 @@ def test_a_dashboard_shows_only_its_starters_output_and_only_to_whoever_has_its_
     try:
         assert json.loads(get(f"api/output?job={bobs}&run=0-1-0&{token}"))["stdout"] == "of bob\n"
         refused = get(f"api/output?job={alices}&run=0-1-0&{token}")
-        assert refused.startswith("400") and "owner or an admin" in refused
+        assert refused.startswith("400") and "Only its owner" in refused
         assert get(f"api/output?job={bobs}&run=0-1-0").startswith("401")
     finally:
         dashboard.kill()

@@ -1,10 +1,28 @@
 """Who may use RQ's keys. They hold pickles, so on a shared cluster they are one user's, whom an admin names."""
 
+import logging
+from urllib.parse import unquote
+
 from ...events.errors import Refused
 from ...events.transport.connection import Link
 from ...events.transport.retry import first_contact
+from ...events.transport.urls import parse_url
 from ..access.accounts import with_own_keys
 from ..access.history import latest_state
+from ..access.submitter import portable_environment
+
+logger = logging.getLogger(__name__)
+
+
+def environment_for_jobs(link: Link) -> dict[str, str]:
+    """The bridge's variables. On a shared cluster, those that hold the admin account's password are left out."""
+    environment = portable_environment()
+    if link.keys.owner and not link.keys.account and (password := parse_url(link.url).options.get("password")):
+        for name, value in list(environment.items()):
+            if value == password or any(form in unquote(value) for form in (f":{password}@", f"password={password}")):
+                logger.warning("Jobs don't get %s, which holds the admin's password. Put your token in it.", name)
+                del environment[name]
+    return environment
 
 
 def link_for_rq(link: Link) -> Link:

@@ -22,7 +22,7 @@ from ...projections.state.cluster import Cluster
 from ..access.calls.from_users import encode_context, encode_payload
 from ..access.calls.storage import context_key, payload_key
 from ..access.calls.wire import PYTHON_VERSION, Context
-from ..access.submitter import portable_environment
+from .account import environment_for_jobs
 from .application import Application
 from .job_options import job_options_in
 from .slot import perform
@@ -52,7 +52,7 @@ class SubmissionBuilder:
         self._user = link.user
         path = list(map(os.path.abspath, sys.path))
         self._context = encode_context(
-            Context(sys.executable, os.getcwd(), path, portable_environment(), PYTHON_VERSION)
+            Context(sys.executable, os.getcwd(), path, environment_for_jobs(link), PYTHON_VERSION)
         )
         self._call = encode_payload([(pickle.dumps(partial(perform, application.to_json())), b"")])
         self._context_name = "rq-" + sha256(self._context + self._call).hexdigest()[:32]

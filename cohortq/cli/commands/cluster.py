@@ -49,7 +49,7 @@ def up(
     if parse_resources(resources) and node is False:
         raise Refused("--resources describes the node, and --no-node starts none. Give one of them.")
     flags = node, ",".join(resources) or None, parse_listen(listen) if listen else None
-    home = _local_home(shared)
+    home = _local_home(shared, may_be_new=shared)
     if is_in_job() and not home.address():
         raise Refused("A job has its cluster, and starts no other. If this one must, unset COHORTQ_JOB for it.")
     if home.shared:
@@ -111,7 +111,7 @@ def down(shared: bool, keep_jobs: bool, force: bool) -> None:
     notice(news)
 
 
-def _local_home(shared: bool) -> Home:
+def _local_home(shared: bool, *, may_be_new: bool = False) -> Home:
     """The cluster that `up` and `down` act on. On a machine of a shared one, that is it, unless COHORTQ_HOME is set."""
     if given_url():
         raise Refused("`up` and `down` act on the local cluster only. On another server, run `cohortq worker`.")
@@ -127,7 +127,12 @@ def _local_home(shared: bool) -> Home:
             "of your own, set COHORTQ_HOME, as in COHORTQ_HOME=~/.local/share/cohortq."
         )
     home = Home.in_shared(folder)
-    if not shared and not home.settings_file.exists():
+    if folder.cluster() not in (None, home.cluster):
+        raise Refused(
+            f"{folder.path} holds the shared cluster {folder.cluster()!r}, and COHORTQ_CLUSTER is {home.cluster!r}. "
+            "Unset that, or give each cluster a COHORTQ_SHARED of its own."
+        )
+    if folder.cluster() and not (may_be_new or home.settings_file.exists()):
         raise Refused(
             f"This machine is a node of a shared cluster ({folder.path}) that `up` didn't start here. Start or stop "
             "its `cohortq worker node`, or set COHORTQ_HOME for a cluster of your own."
@@ -195,8 +200,8 @@ def _announce(home: Home, news: str) -> None:
             notice("To add a machine, run this on it as root. Whoever has the line is root on every node.")
         else:
             notice(
-                f"All work runs as {sole_user() or 'root'} here, and as the worker's user on other nodes, whoever submits it. "
-                "For each user's to run as that user, use `sudo cohortq up --shared`."
+                f"All work runs as {sole_user() or 'root'} here, and as the worker's user on other nodes, whoever "
+                "submits it. To run each user's work as that user, use `sudo cohortq up --shared`."
             )
             notice("To add a machine, run this on it. Whoever has the line can run code on every node.")
         say(join_line(host, settings.port, home.password(), home.cluster))

@@ -37,7 +37,7 @@ def identify(link: Link, user: str, groups: list[str], patience_s: float = _NEW_
     request = {"type": "user.identified", "name": user, "groups": groups}
     [receipt] = Sender(link).ask([request], patience_s)["receipts"]
     if "error" in receipt:
-        raise Refused(f"{user!r} can't have an account: {receipt['error']}")
+        raise Refused(receipt["error"].removeprefix("name: "))
 
 
 def account_url(link: Link, user: str) -> str:
