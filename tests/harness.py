@@ -53,6 +53,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def admin_rules_of_manual():
+    """The ACL rules that the manual gives the user `cohortq`: on a server, and on a sentinel."""
+    lines = (ROOT / "docs/sharing.md").read_text().splitlines()
+    return [line.split()[2:] for line in lines if line.startswith("user cohortq ")]
+
+
 def is_running(pid):
     """A zombie has ended."""
     try:

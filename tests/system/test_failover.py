@@ -12,9 +12,10 @@ from cohortq import Client
 from cohortq.events.errors import Refused
 from cohortq.events.transport.connection import connect
 from cohortq.events.transport.streams import Sender
+from cohortq.events.transport.urls import with_credentials
 from cohortq.workers.access.health import durability_of, leader_of
 from cohortq.workers.access.presence import present
-from tests.harness import PATIENCE_S, Cli, eventually, free_port, server_program
+from tests.harness import PATIENCE_S, Cli, admin_rules_of_manual, eventually, free_port, server_program
 
 
 def leader_and_standby(cluster):
@@ -205,7 +206,12 @@ def test_a_server_out_of_reach_is_named_without_its_password(cli, tmp_path):
 
 def test_tokens_and_revocations_survive_a_sentinel_failover(replicated, make_cluster):
     primary, url = replicated
-    cluster = make_cluster(nodes=0, url=url, projector=False, shared=True)
+    servers_rules, sentinels_rules = admin_rules_of_manual()
+    sentinel = connect(url.replace("+sentinel", "").removesuffix("/main"))
+    replica = connect(f"redis://:secret@127.0.0.1:{sentinel.redis.sentinel_slaves('main')[0]['port']}")
+    for link, rules in (primary.link, servers_rules), (replica, servers_rules), (sentinel, sentinels_rules):
+        link.call("ACL", "SETUSER", "cohortq", *rules)
+    cluster = make_cluster(nodes=0, url=with_credentials(url, "cohortq", "PASSWORD"), projector=False, shared=True)
     alice, revoked = connect(cluster.token("alice")), cluster.token("bob")
     cluster.publish({"type": "token.revoked", "name": "bob"})
     eventually(lambda: alice.redis.ping())

@@ -1,6 +1,5 @@
 """What root does with a shared cluster: starting and stopping it, adding machines, and using a Redis of their own."""
 
-import re
 import signal
 from subprocess import PIPE
 
@@ -8,7 +7,7 @@ import psutil
 
 from cohortq.events.transport.connection import connect
 from cohortq.workers.access.history import LiveHistory
-from tests.harness import PATIENCE_S, ROOT, eventually, free_port
+from tests.harness import PATIENCE_S, admin_rules_of_manual, eventually, free_port
 
 
 def await_join(link, node, times=1):
@@ -73,9 +72,8 @@ def test_the_manuals_acl_line_is_enough_and_a_worker_that_is_not_root_gives_jobs
     make_lab, make_server
 ):
     lab, port = make_lab(), free_port()
-    rules, _ = re.findall(r"^user cohortq (.*)", (ROOT / "docs/sharing.md").read_text(), re.MULTILINE)
     server = make_server(port=port, requirepass="another")
-    server.link.call("ACL", "SETUSER", "cohortq", *rules.split())
+    server.link.call("ACL", "SETUSER", "cohortq", *admin_rules_of_manual()[0])
     admin = {"COHORTQ_URL": f"redis://cohortq:PASSWORD@127.0.0.1:{port}"}
     lab.root.start("worker", "scheduler", "--shared", env=admin)
     lab.root.start("worker", "projector", env=admin)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import urllib.request
 from urllib.error import HTTPError
@@ -56,12 +57,33 @@ def test_only_a_jobs_owner_and_admins_change_it_or_read_it_and_everyone_sees_it(
     for command in ("cancel", "--force", job), ("logs", job), ("rerun", job):
         assert "its owner" in lab.bob.refusal(*command)
     assert "Only an admin" in lab.bob.refusal("apply", lab.bob.write("mine.yaml", "admins: [bob]"))
+    assert "Only an admin" in lab.bob.refusal("cordon", socket.gethostname())
     assert lab.bob.json("show", "alice/private")["id"] == job
     assert "private" in lab.bob("why", job).stdout
     assert lab.carol("logs", job).stdout == "s3cret\n"
 
     lab.carol("cancel", "--force", job)
     assert logged(lab, "workload.cancelled", workload=job)[0]["sender"] == "carol"
+
+
+def test_what_a_job_inherited_goes_when_it_succeeds_and_what_it_was_given_stays(lab):
+    script = "echo $INHERITED $GIVEN"
+    lab.alice("run", "--name", "once", "--env", "GIVEN=kept", "--", "sh", "-c", script, env={"INHERITED": "old"})
+
+    again = lab.alice("rerun", "once", env={"INHERITED": "new"})
+
+    job = again.stdout.strip()
+    eventually(lambda: logged(lab, "workload.ended", workload=job))
+    assert lab.alice("logs", job).stdout == "new kept\n" and "variables" in again.stderr
+
+
+def test_one_users_mass_of_jobs_does_not_stop_anothers(lab):
+    mass = lab.bob.submit("--cpus", "0", "--array", "1-100000", "--", "sleep", "600")
+    try:
+        eventually(lambda: logged(lab, "task.started", workload=mass))
+        assert lab.alice("run", "--cpus", "0", "--", "echo", "mine").stdout == "mine\n"
+    finally:
+        lab.bob("cancel", mass)
 
 
 def test_a_name_means_the_callers_own_job(lab):

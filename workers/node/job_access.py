@@ -18,7 +18,8 @@ from ..access.identity.serving import serve_identities
 from ..access.local.home import write_private
 from ..access.local.shared_folder import SharedFolder
 
-LOOK_EVERY_S = 5.0  # For a cluster that has become shared, a password that has changed, or a file that is gone.
+# For a cluster that has become shared, a password that has changed, or a file that is gone.
+LOOK_AT_CLUSTER_EVERY_S = 5.0
 
 logger = logging.getLogger("cohortq.node")
 
@@ -63,7 +64,7 @@ class JobAccess:
     def _keep_looking(self) -> None:
         while not self._is_serving:
             # A cluster with no log is about to get its first scheduler, which says whether it is shared.
-            self._look_now.wait(LOOK_EVERY_S if self._has_log else RETRY_S)
+            self._look_now.wait(LOOK_AT_CLUSTER_EVERY_S if self._has_log else RETRY_S)
             self._look_now.clear()
             try:
                 self._look()
