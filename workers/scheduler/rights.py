@@ -13,7 +13,7 @@ from ..access.accounts import accounts_key, passwords_key
 _SIGNING_IN = "auth hello ping client|setinfo client|setname"
 _COMMANDS = f"""{_SIGNING_IN} info time multi exec discard watch unwatch script|load script|exists
     publish subscribe unsubscribe pubsub|channels pubsub|numsub
-    exists type del unlink expire pexpire persist ttl pttl get getrange strlen set setex incr incrby
+    exists type del unlink expire pexpire persist ttl pttl get mget getrange strlen set setex incr incrby
     hget hmget hgetall hvals hkeys hlen hexists hscan hset hsetnx hdel hincrby hincrbyfloat
     xadd xread xrange xrevrange xlen xtrim xdel
     zadd zrem zcard zcount zscore zrange zrevrange zrangebyscore zremrangebyscore zscan
