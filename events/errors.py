@@ -1,6 +1,7 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 _COMPARISONS = 2_000_000  # Of one character with another, which is what finding a similar name costs.
@@ -21,6 +22,15 @@ class Unreachable(CohortqError, ConnectionError):
 
 class DamagedLog(CohortqError):
     """A log, snapshot or export has a changed, missing or repeated part."""
+
+
+@contextmanager
+def refusals_about(subject: str) -> Iterator[None]:
+    """Put the name of a field or a flag before any refusal that is raised inside."""
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"{subject}: {error}") from None
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> Refused:

@@ -25,7 +25,7 @@ class DryRun(TypedDict):
     labels: dict[WorkloadId, str]  # What to call each workload below.
     admitted: list[log.WorkloadAdmitted]
     stopped: list[log.GrantStopped | log.WorkloadPreempted]
-    failed: list[log.WorkloadEnded]
+    failed: list[log.WorkloadEnded]  # Also those submitted that would be cancelled at once, as they aren't needed.
     waiting: dict[WorkloadId, WouldWait]  # Those submitted that wouldn't start, if their waits were asked for.
 
 
@@ -51,7 +51,7 @@ def dry_run(
                 outcome["admitted"].append(event)
             case "workload.preempted" | "grant.stopped":
                 outcome["stopped"].append(event)
-            case "workload.ended" if event["outcome"] == "failed":
+            case "workload.ended" if event["outcome"] == "failed" or event["workload"] in submitted:
                 outcome["failed"].append(event)
         if workload_id := log.workload_of(event):
             outcome["labels"].setdefault(workload_id, label_of(cluster, workload_id))

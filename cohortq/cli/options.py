@@ -1,12 +1,12 @@
 """The flags that most commands share, and the cluster that they lead to."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import click
 
-from ..events.errors import Refused
+from ..events.errors import Refused, refusals_about
 from .render.terminal import notice
 
 if TYPE_CHECKING:
@@ -43,13 +43,9 @@ def given_cluster(*, start: bool = False) -> "Link":
     return link
 
 
-@contextmanager
-def blaming(flag: str) -> Iterator[None]:
+def blaming(flag: str) -> AbstractContextManager[None]:
     """Put the flag's name before any refusal that is raised inside."""
-    try:
-        yield
-    except Refused as error:
-        raise Refused(f"--{flag}: {error}") from None
+    return refusals_about(f"--{flag}")
 
 
 def key_and_value(flag: str, written: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ _FIELD_OF: dict[Condition, str] = {
 }
 
 
-class Stage(NamedTuple):
+class StageToRerun(NamedTuple):
     """A job, and those of its tasks that are to run again. A job that is no array has the one task 0."""
 
     record: WorkloadRecord
@@ -54,7 +54,7 @@ def later_jobs(views: Views, record: WorkloadRecord) -> list[WorkloadRecord]:
     return views.records([each for each in reversed(ids) if int(each) > int(record["id"])])
 
 
-def stages_failed_by(first: Stage, later: list[WorkloadRecord]) -> list[Stage]:
+def stages_failed_by(first: StageToRerun, later: list[WorkloadRecord]) -> list[StageToRerun]:
     """The commands among `later` that failed because a stage's tasks didn't succeed, directly or through others."""
     stages = {first.record["id"]: first}
     for record in later:
@@ -65,11 +65,11 @@ def stages_failed_by(first: Stage, later: list[WorkloadRecord]) -> list[Stage]:
                 more.cut(tasks)
                 tasks.add(more)
         if tasks:
-            stages[record["id"]] = Stage(record, tasks)
+            stages[record["id"]] = StageToRerun(record, tasks)
     return list(stages.values())[1:]
 
 
-def _failed_on(record: WorkloadRecord, dependency: LoggedDependency, cause: Stage) -> TaskSet:
+def _failed_on(record: WorkloadRecord, dependency: LoggedDependency, cause: StageToRerun) -> TaskSet:
     """A job's tasks that failed on one dependency, which a rerun of the stage `cause` can meet."""
     failed, made_up = failed_tasks(record), _unsuccessful_tasks(cause.record).within(cause.tasks)
     if "each" in dependency:
@@ -83,7 +83,7 @@ def _failed_on(record: WorkloadRecord, dependency: LoggedDependency, cause: Stag
     return failed.within(TaskSet.of([dependency["for_index"]])) if "for_index" in dependency else failed
 
 
-def rerun_waits(views: Views, stage: Stage, reruns: Mapping[str, Successor]) -> RawEvent:
+def rerun_waits(views: Views, stage: StageToRerun, reruns: Mapping[str, Successor]) -> RawEvent:
     """The fields that have a stage's rerun wait. `reruns` has the stages that were submitted again before it.
 
     It waits for those, and for the latest job of the same name as any other that it still needs.
@@ -109,7 +109,7 @@ def rerun_waits(views: Views, stage: Stage, reruns: Mapping[str, Successor]) -> 
 
 
 def _still_needed(
-    views: Views, stage: Stage, dependency: LoggedDependency, awaited: WorkloadRecord
+    views: Views, stage: StageToRerun, dependency: LoggedDependency, awaited: WorkloadRecord
 ) -> Successor | None:
     """What a stage must wait for in the place of a job that isn't run again with it, unless that has done its part."""
     state = task_record(awaited, dependency.get("index"))["state"]

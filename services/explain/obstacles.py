@@ -90,7 +90,7 @@ def dependency_obstacle(cluster: Cluster, workload: Workload, index: int | None 
     return {
         "reason": "dependency",
         "text": f"It runs after {listed(dict.fromkeys(awaited_text(cluster, each, index) for each in unmet))}.",
-        "wakes": "their success" if all(each.until == "succeeded" for each in unmet) else "that",
+        "wakes": f"the {'start or end' if any(each.until == 'started' for each in unmet) else 'end'} of that work",
         "workloads": list(dict.fromkeys(each.awaited for each in unmet)),
     }
 

@@ -1,10 +1,9 @@
 """Checking what a submission is to wait for, and writing it as the log holds it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from ...events import limits, log
-from ...events.errors import Refused
+from ...events.errors import Refused, refusals_about
 from ...events.ids import WorkloadId
 from ...events.moments import parse_time_ahead
 from ...events.requests import Submit
@@ -29,16 +28,8 @@ def add_waits(cluster: Cluster, now: float, fact: log.WorkloadSubmitted, request
     if others:
         fact["dependencies"] = others
     if request.begin is not None:
-        with _about("begin"):
+        with refusals_about("begin"):
             fact["begin_at"] = parse_time_ahead(request.begin, now)
-
-
-@contextmanager
-def _about(field: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as error:
-        raise Refused(f"{field}: {error}") from None
 
 
 def _dependencies(
@@ -53,17 +44,17 @@ def _dependencies(
     for until, jobs in by_condition.items():
         yield from (_on(*find(job), until) for job in dict.fromkeys(jobs or ()))
     for job in dict.fromkeys(request.after_each or ()):
-        with _about("after_each"):
+        with refusals_about("after_each"):
             yield _on_each(cluster, fact, job, *find(job))
     tasks = TaskSet.of_spans(fact.get("array", ())) if request.after_by_index else TaskSet()
     for index, jobs in (request.after_by_index or {}).items():
-        with _about("after_by_index"):
+        with refusals_about("after_by_index"):
             if not tasks.holds(index):
                 check_index("this job", fact.get("array"), index)
             for job in dict.fromkeys(jobs):
                 yield _on(*find(job), "succeeded") | {"for_index": index}
     if request.singleton:
-        with _about("singleton"):
+        with refusals_about("singleton"):
             yield from (_on(namesake, None, "ended") for namesake in _namesakes(cluster, fact))
 
 

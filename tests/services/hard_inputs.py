@@ -451,6 +451,17 @@ def many_shapes_and_nodes(trial):
 
 
 @hard
+def arrays_that_follow_each_other(trial):
+    """2,000 arrays of a million tasks fail task by task, in a fan and a chain of `after_each`"""
+    count, array = trial.count(1000), "0-999999"
+    trial.accept([job(name="first", array=array), job(name="link", array=array, after_each="first")])
+    trial.accept([job(array=array, after_each="first"), job(name="link", array=array, after_each="link")] * count)
+    trial.accept([cancel("first[7]")])
+    trial.accept([cancel("first")])
+    assert not trial.cluster.workloads
+
+
+@hard
 def failing_dependants(trial):
     """100,000 jobs fail at once, in a fan and a chain of `after`"""
     count = trial.count(50_000)

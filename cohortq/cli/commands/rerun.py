@@ -17,7 +17,7 @@ from ..render.following import label
 from ..render.records import first_names
 from ..render.terminal import notice, say, say_json
 from ..requests import RawEvent, demand
-from ..stages import Stage, Successor, all_tasks, failed_tasks, later_jobs, rerun_waits, stages_failed_by
+from ..stages import StageToRerun, Successor, all_tasks, failed_tasks, later_jobs, rerun_waits, stages_failed_by
 
 _KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
 
@@ -53,7 +53,7 @@ def rerun(job: str, failed: bool, downstream: bool, as_json: bool) -> None:
         notice(f"Not run again, though they failed because of it: {names}. --downstream takes such jobs along.")
 
 
-def _first_stage(views: Views, job: str, only_failed: bool) -> Stage:
+def _first_stage(views: Views, job: str, only_failed: bool) -> StageToRerun:
     record = views.job_or_task(job)
     check_may_rerun(views.link, record)
     if record["kind"] != "command":
@@ -63,11 +63,11 @@ def _first_stage(views: Views, job: str, only_failed: bool) -> Stage:
     if only_failed and not failed_tasks(record):
         raise Refused(f"{label(record)} has no failed task. Leave --failed out to run all of it again.")
     if "index" in record:
-        return Stage(views.workload(record["id"]), TaskSet.of([record["index"]]))
-    return Stage(record, failed_tasks(record) if only_failed else all_tasks(record))
+        return StageToRerun(views.workload(record["id"]), TaskSet.of([record["index"]]))
+    return StageToRerun(record, failed_tasks(record) if only_failed else all_tasks(record))
 
 
-def _request(views: Views, stage: Stage) -> RawEvent:
+def _request(views: Views, stage: StageToRerun) -> RawEvent:
     """The event that submits a stage again, without what it waits for."""
     record, link = stage.record, views.link
     submitted = views.submission(record)

@@ -46,7 +46,7 @@ def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, *
 
 def _fates(rehearsal: "DryRun", first_job: int) -> Iterator[dict[str, Any]]:
     """What would become of each job, in the order of submission."""
-    labels, failures = rehearsal["labels"], {ended["workload"]: ended.get("reason") for ended in rehearsal["failed"]}
+    labels, failures = rehearsal["labels"], {ended["workload"]: ended for ended in rehearsal["failed"]}
     nodes: dict[str, list[str]] = {}
     victims: dict[str, list[str]] = {}
     for admitted in rehearsal["admitted"]:
@@ -61,7 +61,8 @@ def _fates(rehearsal: "DryRun", first_job: int) -> Iterator[dict[str, Any]]:
         if receipt.get("repeated"):
             text = f"Job {job} has this key already, so nothing would be submitted."
         elif job in failures:
-            text = f"{labels[job]} would fail. {failures[job]}"
+            fate = "fail" if failures[job]["outcome"] == "failed" else "be cancelled"
+            text = f"{labels[job]} would {fate}. {failures[job].get('reason')}"
         elif waits:
             text = f"{labels[job]} would wait. {waits['text']} {waits['estimate']}"
         else:

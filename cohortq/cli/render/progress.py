@@ -12,7 +12,7 @@ from ...events.values.durations import format_duration
 from ...projections.views.records import FINISHED, WorkloadRecord
 from ...workers.access.output import Attempt, NodeAway, OutputReader
 from ...workers.access.views import Views
-from ..stages import Stage, failed_tasks, stages_failed_by
+from ..stages import StageToRerun, failed_tasks, stages_failed_by
 from .following import WaitTeller, attempt_of, fate, follow_all
 from .terminal import notice
 
@@ -100,7 +100,7 @@ def _summarise(link: Link, records: Sequence[WorkloadRecord], elapsed_s: float, 
         say(fate(record))
         for line in _stderr_tail(link, record):
             say(f"  | {line}")
-        if record["attempts"] and stages_failed_by(Stage(record, failed_tasks(record)), unsuccessful):
+        if record["attempts"] and stages_failed_by(StageToRerun(record, failed_tasks(record)), unsuccessful):
             flags = "--failed --downstream" if "tasks" in record else "--downstream"
             say(f"  To run it again with the jobs that failed because of it: cohortq rerun {flags} {record['id']}")
         elif record.get("failed_indexes") and record["attempts"]:

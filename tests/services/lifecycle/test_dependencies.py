@@ -4,6 +4,7 @@ import pytest
 
 from cohortq.events.codec import Position
 from cohortq.projections import snapshot
+from cohortq.services.dry_run import dry_run
 from cohortq.services.explain.explain import explain
 from cohortq.services.explain.one_task import explain_task
 from cohortq.services.simulation import Run, VirtualCluster
@@ -74,6 +75,14 @@ def test_after_start_waits_until_every_task_has_started_or_ended():
     story.publish(type="workload.cancelled", workload="server[2]")
     submit(story, "late", after_start="server")
     assert (fate(story, "client"), fate(story, "late")) == ("runs", "runs")
+
+
+def test_a_dry_run_tells_of_a_job_that_would_not_be_needed():
+    story = Story()
+    submit(story, "first")
+    finish(story, "first")
+    [ended] = dry_run(story.cluster, [job("cleanup", after_failure="first")])["failed"]
+    assert ended["reason"] == "It was to run only if first failed, and that succeeded."
 
 
 def test_a_group_has_started_once_it_is_committed():
