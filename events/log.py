@@ -111,6 +111,7 @@ class NodeJoined(Envelope):
     slots: NotRequired[NodeSlots]  # Without it, any number.
     protocol: NotRequired[int]  # See `orders.NODE_PROTOCOL`.
     boot: NotRequired[str]  # If it is that of the node's last worker, the node goes on, with its grants.
+    only_for: NotRequired[str]  # The worker's user, unless that is root. It can run no other owner's work.
 
 
 class NodeCapacityChanged(Envelope):

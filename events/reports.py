@@ -62,6 +62,7 @@ class Join(TypedDict):
     # same, this one takes its place, and a command that is not in `found` has either been reported or never begun.
     boot: NotRequired[_Name]
     found: NotRequired[list[FoundTask]]
+    only_for: NotRequired[_Name]  # The worker's user, unless that is root. It can run no other owner's work.
 
 
 class Left(TypedDict):

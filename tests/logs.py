@@ -58,7 +58,7 @@ def random_log(seed, steps=60, shared=False):
 
     def join():
         if (name := pick(("n1", "n2", "n3"))) not in living():
-            virtual.join(name, {"cpu": 4, "gpu": 2})
+            virtual.join(name, {"cpu": 4, "gpu": 2}, **({"only_for": "root"} if shared else {}))
 
     def living():
         return [node.name for node in virtual.cluster.nodes.by_incarnation.values()]

@@ -18,6 +18,7 @@ def node_joined(cluster: Cluster, event: log.NodeJoined) -> None:
     else:
         node = _add_node(cluster, event)
     node.slots, node.protocol, node.boot = event.get("slots"), event.get("protocol", 1), event.get("boot")
+    node.only_for = event.get("only_for")
 
 
 def _add_node(cluster: Cluster, event: log.NodeJoined) -> Node:

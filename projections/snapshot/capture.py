@@ -142,6 +142,7 @@ def _node(node: Node, is_known: bool) -> schema.StoredNode:
         overdue=node.down_since_maintenance,
         protocol=node.protocol,
         boot=node.boot,
+        only_for=node.only_for,
         silent_since=node.silent_since,
     )
 

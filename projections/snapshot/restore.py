@@ -125,7 +125,7 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
     node.down_since_maintenance = record.overdue
     if record.windows:
         set_windows(cluster, node, tuple(starmap(Window.of, record.windows)), node.in_maintenance)
-    node.protocol, node.boot = record.protocol, record.boot
+    node.protocol, node.boot, node.only_for = record.protocol, record.boot, record.only_for
     if record.silent_since is not None:
         nodes.mark_silent(node, record.silent_since)
     if record.state != "alive":

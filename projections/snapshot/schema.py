@@ -124,6 +124,7 @@ class StoredNode(NamedTuple):
     protocol: int = 1
     boot: str | None = None
     silent_since: float | None = None
+    only_for: str | None = None
 
 
 class StoredLostTask(NamedTuple):

@@ -86,6 +86,7 @@ class Node(Room):
     taints: list[Taint]
     protocol: int = 1  # That of its worker.
     boot: str | None = None  # See `reports.Join`.
+    only_for: str | None = None  # Its worker's user, unless that is root.
     alive: bool = True
     silent_since: float | None = None  # Set from when it is unreachable until it returns, even while it is dead.
     lost_tasks: dict[GrantId, LostTask] = field(default_factory=dict)  # Those to reinstate if it returns.
@@ -126,6 +127,10 @@ class Node(Room):
     def is_expected_back(self) -> bool:
         """For a dead node: whether it was taken out of service on purpose. A worker that stops cordons it first."""
         return bool(self.cordons) or self.down_since_maintenance
+
+    def can_run_as(self, owner: str | None) -> bool:
+        """Whether its worker can run this user's work. Work has an owner only on a shared cluster."""
+        return owner is None or self.only_for in (None, owner)
 
     def is_due_before(self, time: float) -> bool:
         """Whether it has a maintenance window that starts before this time."""

@@ -31,6 +31,8 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
         record["awaited"] = {each.workload: each.awaited_until for each in grants if each.awaited_until is not None}
     if node.gpu_fault and node.alive:
         record["gpu_fault"] = node.gpu_fault
+    if node.only_for and cluster.shared:
+        record["only_for"] = node.only_for
     if node.windows:
         record["maintenance"] = [
             {

@@ -196,6 +196,8 @@ class Projection:
                 self._quotas_or_nodes_changed = True
             case "user.identified" | "token.revoked":
                 pass
+            case "term.started" if event.get("shared"):
+                self._touched_nodes.update(self.cluster.nodes.by_name)  # From now on, some may be only for one user.
             case "term.started" | "deadline.reached" | "event.rejected" | "client.left" | "pass.paused":
                 pass  # No view shows these.
             case _:

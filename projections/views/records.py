@@ -120,6 +120,7 @@ class NodeRecord(TypedDict):
     running: int  # The number of grants on it.
     labels: dict[str, str]
     taints: list[Taint]
+    only_for: NotRequired[str]  # On a shared cluster, the one user whose work it takes, as its worker isn't root.
     maintenance: NotRequired[list[WindowRecord]]  # Its windows, earliest first.
 
 

@@ -50,6 +50,9 @@ def _first_fault(node: Node, node_request: NodeRequest) -> NodeFault | None:
         return _NOT_ITS_NODE
     if not node.ready:
         return _being(node.state)
+    if not node.can_run_as(node_request.owner):
+        name = f"only for {node.only_for}"
+        return NodeFault(name, f"is {name}, as its worker isn't root", f"are {name}, as their workers aren't root")
     if node.is_due_before(node_request.needed_until):
         return _being("due for maintenance")
     if key := unmatched_key(node_request.selector, node.labels):

@@ -49,6 +49,8 @@ def facts_of_join(cluster: Cluster, report: reports.Join, incarnation: str) -> I
         joined["slots"] = report["slots"]
     if "boot" in report:
         joined["boot"] = report["boot"]
+    if "only_for" in report:
+        joined["only_for"] = report["only_for"]
     return _facts(cluster, joined, report.get("found", []))
 
 

@@ -56,6 +56,8 @@ def _unusable(cluster: Cluster, shape: Shape) -> str | None:
         return "is unknown"
     if not node.alive and (shape.requirements["affinity"]["spill_on_failure"] or not node.is_expected_back):
         return "is dead"
+    if not node.can_run_as(shape.requirements.get("owner")):
+        return f"is only for {node.only_for}, as its worker isn't root"
     if key := unmatched_key(shape.requirements.get("selector", {}), node.labels):
         return f"doesn't match its selector on {key}"
     for options in matching_by_group(cluster, shape.queue, shape) if shape.queue else ():

@@ -39,6 +39,7 @@ class NodeRequest(NamedTuple):
     strategy: Spread
     selector: Selector
     tolerations: Sequence[Toleration]
+    owner: str | None = None
     preferred: Node | None = None
     pinned: bool = False  # No node but the preferred one will do.
     kept: Sequence[Node] = ()  # Where the group's other bundles are.
@@ -72,6 +73,8 @@ class NodeRequest(NamedTuple):
     def allows(self, node: Node) -> bool:
         if (self.pinned and node is not self.preferred) or (self.only_if and not self.only_if(node)):
             return False
+        if node.only_for and not node.can_run_as(self.owner):
+            return False
         if node.windows and node.is_due_before(self.needed_until):
             return False
         if self.selector and unmatched_key(self.selector, node.labels) is not None:
@@ -94,9 +97,9 @@ def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) 
             for key, value in flavor["labels"].items():
                 selector = {**selector, key: [value] if value in selector.get(key, [value]) else []}
     preferred, pinned = preference(cluster, shape) if "affinity" in requirements else (None, False)
-    strategy = requirements.get("strategy", "PACK")
+    strategy, owner = requirements.get("strategy", "PACK"), requirements.get("owner")
     node_request = NodeRequest(
-        shape.bundles, shape.bundle_kinds, shape.slot, strategy, selector, tolerations, preferred, pinned
+        shape.bundles, shape.bundle_kinds, shape.slot, strategy, selector, tolerations, owner, preferred, pinned
     )
     if cluster.nodes.calendar.starts:
         return node_request._replace(needed_until=cluster.now + shape.lead_s)
@@ -159,6 +162,7 @@ def could_ever_place(cluster: Cluster, node_request: NodeRequest) -> bool:
             node_request.strategy,
             node_request.selector,
             node_request.tolerations,
+            node_request.owner,
             [node.name for node in node_request.kept],
             cluster.nodes.calendar.nodes_due_before(node_request.needed_until),
         ]

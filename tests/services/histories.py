@@ -246,7 +246,8 @@ class SharedHistory(RandomHistory):
     def _node(self):
         if (name := self._node_name()) in self.cluster.nodes.by_name:
             return super()._node()
-        return self.virtual.join(name, {"cpu": 8, "gpu": 2}, slots={"tasks": 6, "zero_resource_tasks": 4})
+        whose = {"only_for": "ann"} if len(self.cluster.nodes.by_name) == 1 else {}
+        return self.virtual.join(name, {"cpu": 8, "gpu": 2}, slots={"tasks": 6, "zero_resource_tasks": 4}, **whose)
 
     def _submission(self):
         more = {"name": f"w{self.count % 7}", "key": self.random.choice([None, f"k{self.count % 9}"])}

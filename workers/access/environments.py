@@ -88,7 +88,7 @@ class Environments:
             yield "HINCRBY", self._uses, digest, count
 
     def reading(self, job: str) -> Command:
-        """The command that fetches a job's environment. `parse_environment` and `parse_parts` take its reply."""
+        """The command that fetches a job's environment. `parse_parts` takes its reply."""
         fields = (f"{job}:{part}" for part in _PARTS)
         return "EVAL", _READ, 3, self._digests, self._bodies, self._old_prefix + job, *fields
 
@@ -126,12 +126,6 @@ def parse_parts(reply: object) -> EnvironmentParts:
             if isinstance(body, bytes) and _is_environment(variables := orjson.loads(body)):
                 parts[part] = variables
     return parts
-
-
-def parse_environment(reply: object) -> dict[str, str] | None:
-    """All of a job's variables, or None if Redis no longer holds any."""
-    parts = parse_parts(reply)
-    return parts.get("inherited", {}) | parts.get("given", {}) if parts else None
 
 
 def stored_script(reply: object) -> str | None:

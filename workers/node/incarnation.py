@@ -53,14 +53,15 @@ class NodeSlot:
         self.process: Process | None = None
         self.started_at = 0.0  # When its running task did, on the event loop's clock.
         self._incarnation, self._launch = incarnation, launch
+        self._login: dict[str, str] = {}
         self._defaults, self._fixed = slot_environment(
             launch.order, incarnation.name, incarnation.gpus.ids(launch.order["devices"])
         )
         self._defaults |= incarnation.way_to_cluster(launch.order.get("owner"))
 
     def belongs_to(self, account: UnixAccount) -> None:
-        defaults, fixed = owners_environment(account)
-        self._defaults, self._fixed = self._defaults | defaults, self._fixed | fixed
+        defaults, self._login = owners_environment(account)
+        self._defaults |= defaults
 
     def started(self, task: Task) -> None:
         self.started_at = self._incarnation.loop.time()
@@ -78,8 +79,10 @@ class NodeSlot:
     def returned(self, tasks: Sequence[Task]) -> None:
         self._incarnation.tell(Machine.tasks_returned, self._launch, tasks)
 
-    def environment(self, submitted: Mapping[str, str] | None) -> dict[str, str]:
-        return {**self._defaults, **(submitted or {}), **self._fixed}
+    def environment(
+        self, inherited: Mapping[str, str] | None, given: Mapping[str, str] | None = None
+    ) -> dict[str, str]:
+        return {**self._defaults, **(inherited or {}), **self._login, **(given or {}), **self._fixed}
 
     def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
         warning = task.program.get("signal")

@@ -20,11 +20,12 @@ from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier, first_contact
 from ...events.values.amounts import GPU, MILLI, all_in_units, format_amounts
 from ...services.node.machine import Machine
-from ..access.accounts import is_admin
+from ..access.accounts import is_admin, is_shared
 from ..access.output import Attempt
 from ..access.presence import Presence
 from ..access.rpc import RpcClient, RpcRequest, RpcResponse, RpcServer
 from ..access.running_use import PUBLISH_USE_EVERY_S
+from ..access.unix_users import sole_user
 from .gpus import Gpus
 from .hardware import detect_cpu_and_memory
 from .incarnation import Incarnation, attempt_of_task
@@ -32,10 +33,11 @@ from .job_access import JobAccess
 from .measuring import MEASURE_EVERY_S, measure_tasks, publish_measurements
 from .network import own_address
 from .output.files import OutputFiles, history_id
-from .output.retention import Retention
+from .output.retention import OutputRetention
 from .output.server import answer_about_output
 from .processes.guard_folder import GuardFolders, name_is_taken
 from .processes.guard_pool import FoundCommand, GuardPool
+from .roots_folder import refuse_a_users_folder
 from .settings import NodeSettings
 
 LOOK_AT_GPUS_EVERY_S = 5.0
@@ -154,6 +156,8 @@ class Worker:
             rivals = client.ask_once(f"node {self._name}", {"rival_of": self._token}, besides=self._is_subscribed)
         if rivals:
             raise name_is_taken(self._name)
+        if not sole_user() and is_shared(self._link):
+            refuse_a_users_folder(self._folder)
         if not self._has_contact:
             self._has_contact = True
             self._on_contact()
@@ -174,6 +178,8 @@ class Worker:
             "labels": self._gpus.labels() | self._settings.labels,
             "taints": self._settings.taints,
         }
+        if user := sole_user():
+            offer["only_for"] = user
         if boot := guards.folder.boot():
             offer["boot"] = boot
         self._guard_folders.settle_on(contact.history)
@@ -219,7 +225,7 @@ class Worker:
                     monitor(incarnation)
                 time.sleep(every_s)
 
-        retention = Retention(incarnation.files, self._settings.keep_output_s, self._settings.keep_output_bytes)
+        retention = OutputRetention(incarnation.files, self._settings.keep_output_s, self._settings.keep_output_bytes)
 
         def sweep_output(incarnation: Incarnation) -> None:
             if retention.is_due():

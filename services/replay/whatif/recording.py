@@ -205,4 +205,6 @@ def join_of(node: Node) -> log.NodeJoined:
     }
     if node.slots:
         joined["slots"] = node.slots
+    if node.only_for:
+        joined["only_for"] = node.only_for
     return joined

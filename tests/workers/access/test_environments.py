@@ -4,7 +4,7 @@ import orjson
 import pytest
 import redis
 
-from cohortq.workers.access.environments import Environments, parse_environment
+from cohortq.workers.access.environments import Environments, parse_parts
 from cohortq.workers.access.history import latest_state
 from cohortq.workers.projector.archiver import Archiver
 from tests.harness import eventually
@@ -17,7 +17,8 @@ def store(link, by_job, part="given"):
 
 
 def environment_of(link, job):
-    return parse_environment(link.call(*Environments(link.keys).reading(job)))
+    parts = parse_parts(link.call(*Environments(link.keys).reading(job)))
+    return parts.get("inherited", {}) | parts.get("given", {}) if parts else None
 
 
 def remove(link, *jobs):

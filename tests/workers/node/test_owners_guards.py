@@ -123,6 +123,12 @@ def test_that_holds_with_no_worker_too(users):
     assert [found.exit.ending for found in users.bench.adopt()] == ["lost"]
 
 
+def test_a_job_that_hides_its_memory_from_its_own_user_is_still_held_to_its_limit(users):
+    unreadable = "cp /bin/bash hidden; chmod 111 hidden; exec ./hidden"
+    hog = f"""{unreadable} -c 'printf -v held %30000000s; sleep 600; :'"""
+    assert users.run(hog, memory_bytes=10 << 20).ending == "memory"
+
+
 def test_an_owners_command_is_adopted_and_obeys_its_new_worker(users):
     users.start(f"{DETACH}; sleep 600", command=({"grant": 1}, TERMS))
     detached = users.await_pid()

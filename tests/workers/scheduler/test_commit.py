@@ -8,7 +8,7 @@ import redis
 from cohortq.events.codec import Position
 from cohortq.events.transport.streams import log_head
 from cohortq.events.transport.subscription import Subscription
-from cohortq.workers.access.environments import Environments, parse_environment
+from cohortq.workers.access.environments import Environments, parse_parts
 from cohortq.workers.access.health import leader_of
 from cohortq.workers.scheduler.commit import Commit
 from cohortq.workers.scheduler.election import Deposed, Term
@@ -58,7 +58,7 @@ def test_a_commit_writes_the_log_orders_and_mail_and_trims_what_it_consumed(eith
         (b"2-0", {b"orders": b'[{"order":"welcome"}]', b"crc": b"%08x" % made.position.crc})
     ]
     assert server.ttl(keys.mailbox("producer-1")) > 0
-    assert parse_environment(server.execute_command(*Environments(keys).reading("1"))) == {"A": "b"}
+    assert [*parse_parts(server.execute_command(*Environments(keys).reading("1"))).values()] == [{"A": "b"}]
     assert [entry_id for entry_id, _ in server.xrange(keys.inbox)] == [third]
 
 

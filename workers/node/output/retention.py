@@ -50,7 +50,7 @@ class _Surplus:
         return minute < self._last_minute
 
 
-class Retention:
+class OutputRetention:
     def __init__(self, files: OutputFiles, keep_s: float, keep_bytes: int) -> None:
         self._files, self._keep_s, self._keep_bytes = files, keep_s, keep_bytes
         self._due_at = self._not_before = self._due_at_free_bytes = -inf

@@ -22,7 +22,7 @@ def answer_about_output(
     """
     asker, owner = question["asker"], question.get("owner")
     if asker != owner and not is_admin(asker):
-        who = "an admin" if owner is None else f"its owner, {owner!s:.80}, or an admin,"
+        who = "an admin" if owner is None else f"its owner, {owner!s:.80}, or an admin"
         return RpcResponse({"refused": f"Only {who} may read this job's output, and you are {asker}."})
     if "workload" in question:
         most_tasks = min(question["most_tasks"], TASKS_IN_ANSWER)

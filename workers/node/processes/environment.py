@@ -43,7 +43,10 @@ def slot_environment(order: StartOrder, node: str, gpu_ids: list[str]) -> tuple[
 
 
 def owners_environment(account: UnixAccount) -> tuple[dict[str, str], dict[str, str]]:
-    """What replaces the worker's own variables in those two, for work that runs as its owner."""
+    """For work that runs as its owner: what it gets unless it inherits another value, and unless it is given one.
+
+    An inherited HOME may be that of a laptop, or of an admin who submitted the job for its owner.
+    """
     path = f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"  # The last has `cohortq`.
     return {"PATH": path}, {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
 

@@ -25,7 +25,7 @@ from ..output.files import OutputFiles
 from .exits import Exit
 from .guard_folder import GuardFolder
 from .guards import GuardedProcess, GuardHandle
-from .unix_accounts import UnixAccounts
+from .owners import OwnersAccounts
 
 GUARD_IDLE_S = 30.0  # A guard that was idle for between one and two of these exits.
 MOST_IDLE_GUARDS = 256  # With this many of other users, the start of a new guard ends the longest idle.
@@ -55,7 +55,7 @@ class GuardPool:
         files: OutputFiles,
         output_cap_bytes: int,
     ) -> None:
-        self.folder, self.files, self.accounts = folder, files, UnixAccounts(loop, node)
+        self.folder, self.files, self.accounts = folder, files, OwnersAccounts(loop, node)
         self._loop, self._node, self._scratch, self._output_cap_bytes = loop, node, scratch, output_cap_bytes
         self._all: set[GuardHandle] = set()
         self._idle: list[GuardHandle] = []  # The longest idle first.

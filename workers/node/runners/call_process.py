@@ -12,6 +12,7 @@ from ... import call_process
 from ...access.calls.from_users import read_actor_answer, read_call_answer
 from ...access.calls.wire import CHANNEL_FD, Frames, framed
 from ...guard.process_tree import LEFTOVER_GRACE_S
+from ...guard.stream_files import StreamReader
 from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .large_results import LargeResults
@@ -170,8 +171,9 @@ class CallProcess:
         if began or (exit.code or 0) > _SIGNALLED:
             return "lost", f"Its process on node {self._host.name} exited with code {exit.code}."
         cause = exit.reason or f"it exited with code {exit.code}"
-        with suppress(OSError, IndexError), open(self._output + ".err", errors="replace") as errors:
-            cause = exit.reason or errors.read().splitlines()[-1][:_ERROR_LINE_LENGTH]
+        with suppress(OSError, IndexError), StreamReader(self._output + ".err") as errors:
+            end, _ = errors.read(max(0, errors.size - _ERROR_LINE_LENGTH), _ERROR_LINE_LENGTH)
+            cause = exit.reason or end.decode(errors="replace").splitlines()[-1]
         return "unstartable", (
             f"Node {self._host.name} can't start the client's Python, {self._context.interpreter}: "
             f"{cause.rstrip('.')}. Each node needs it, with cohortq, and the client's directory, at the same paths."

@@ -5,7 +5,7 @@ from typing import Any
 
 from ....events.ids import WorkloadId
 from ....services.node.instructions import Task
-from ...access.environments import Environments, parse_environment
+from ...access.environments import Environments, parse_parts
 from ..processes.environment import batch_environment, only_holds_node, task_environment
 from ..processes.exits import Exit
 from .protocol import Host, Slot
@@ -26,9 +26,9 @@ class CommandRunner:
 
         def begin(replies: list[Any]) -> None:
             environments = {workload: slot.environment(None) for workload in programs.keys() - workloads}
-            for workload, submitted in zip(workloads, map(parse_environment, replies), strict=True):
-                if submitted is not None:
-                    environments[workload] = slot.environment(submitted)
+            for workload, parts in zip(workloads, map(parse_parts, replies), strict=True):
+                if parts:
+                    environments[workload] = slot.environment(parts.get("inherited"), parts.get("given"))
             self._next(slot, environments)
 
         if workloads:

@@ -73,8 +73,10 @@ class Slot(Protocol):
     def returned(self, tasks: Sequence[Task]) -> None:
         """Report that these tasks never began, and never will here."""
 
-    def environment(self, submitted: Mapping[str, str] | None) -> dict[str, str]:
-        """The environment of the slot's tasks, given their submitter's. Add each one's `task_environment` to it."""
+    def environment(
+        self, inherited: Mapping[str, str] | None, given: Mapping[str, str] | None = None
+    ) -> dict[str, str]:
+        """The environment of the slot's tasks, from their submitter's. Add each one's `task_environment` to it."""
 
     def command(self, task: Task) -> tuple[CommandRecord, CommandTerms]:
         """What `Host.spawn` needs in order to let a command outlast its worker."""

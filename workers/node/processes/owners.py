@@ -16,7 +16,7 @@ LOOK_UP_PATIENCE_S = 30.0
 OnFound = Callable[[UnixAccount | str], None]  # It gets the account, or why no work can run as that user.
 
 
-class UnixAccounts:
+class OwnersAccounts:
     """Use it on the event loop. A look-up that hangs holds up only the work of its own user."""
 
     def __init__(self, loop: AbstractEventLoop, node: str) -> None:
