@@ -10,6 +10,15 @@ from ...events.values.amounts import all_in_units
 from ...projections.state.task_sets import TaskSet
 from ...projections.views.records import FINISHED
 from ...projections.views.text import indexes_text
+from ...workers.access.stages import (
+    StageToRerun,
+    Successor,
+    all_tasks,
+    failed_tasks,
+    later_jobs,
+    rerun_waits,
+    stages_failed_by,
+)
 from ...workers.access.views import Views
 from ..jobspec.rerun_environment import check_may_rerun, environment_of_rerun
 from ..options import given_cluster, json_option, url_option
@@ -17,7 +26,6 @@ from ..render.following import label
 from ..render.records import first_names
 from ..render.terminal import notice, say, say_json
 from ..requests import RawEvent, demand
-from ..stages import StageToRerun, Successor, all_tasks, failed_tasks, later_jobs, rerun_waits, stages_failed_by
 
 _KEPT = ("name", "labels", "strategy", "selector", "affinity", "bundle", "each", "throttle", "retries", "restarts")
 

@@ -11,8 +11,8 @@ from ...events.transport.connection import Link
 from ...events.values.durations import format_duration
 from ...projections.views.records import FINISHED, WorkloadRecord
 from ...workers.access.output import Attempt, NodeAway, OutputReader
+from ...workers.access.stages import StageToRerun, failed_tasks, stages_failed_by
 from ...workers.access.views import Views
-from ..stages import StageToRerun, failed_tasks, stages_failed_by
 from .following import WaitTeller, attempt_of, fate, follow_all
 from .terminal import notice
 

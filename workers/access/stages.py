@@ -1,14 +1,13 @@
 """A pipeline that is run again: which stages failed because of a job, and what each rerun has to wait for."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..events.log import Condition, LoggedDependency, dependencies_of
-from ..projections.state.task_sets import TaskSet
-from ..projections.views.records import FINISHED, UNFINISHED, WorkloadRecord
-from ..projections.views.tasks import task_record
-from ..workers.access.views import Views
-from .requests import RawEvent
+from ...events.log import Condition, LoggedDependency, dependencies_of
+from ...projections.state.task_sets import TaskSet
+from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord
+from ...projections.views.tasks import task_record
+from .views import Views
 
 _FIELD_OF: dict[Condition, str] = {
     "succeeded": "after",
@@ -83,14 +82,14 @@ def _failed_on(record: WorkloadRecord, dependency: LoggedDependency, cause: Stag
     return failed.within(TaskSet.of([dependency["for_index"]])) if "for_index" in dependency else failed
 
 
-def rerun_waits(views: Views, stage: StageToRerun, reruns: Mapping[str, Successor]) -> RawEvent:
+def rerun_waits(views: Views, stage: StageToRerun, reruns: Mapping[str, Successor]) -> dict[str, Any]:
     """The fields that have a stage's rerun wait. `reruns` has the stages that were submitted again before it.
 
     It waits for those, and for the latest job of the same name as any other that it still needs.
     """
     dependencies = dependencies_of(stage.record["submission"])
     earlier = {each["id"]: each for each in views.records(list({each["workload"] for each in dependencies}))}
-    fields: RawEvent = {}
+    fields: dict[str, Any] = {}
     for dependency in dependencies:
         awaited, own = earlier.get(dependency["workload"]), dependency.get("for_index")
         if awaited is None or (own is not None and not stage.tasks.holds(own)):
