@@ -131,6 +131,7 @@ def check_size(size_bytes: int, what: str) -> None:
 
 
 def loads(pickled: bytes, what: str, where: str) -> Any:
+    """The object in a function's, arguments' or result's bytes: a pickle, or an outline (see `values.references`)."""
     try:
         return pickle.loads(pickled)
     except ImportError as error:
@@ -139,6 +140,16 @@ def loads(pickled: bytes, what: str, where: str) -> Any:
         raise kind(f"{what} can't be imported {where}: {error}. {advice}", name=error.name) from error
     except Exception as error:
         raise pickle.UnpicklingError(f"{what} can't be unpickled {where}: {type(error).__name__}: {error}") from error
+
+
+class Value:
+    """An object that is pickled already. Wherever it is in a call's arguments, the call gets that object."""
+
+    def __init__(self, body: bytes) -> None:
+        self.body = body  # A pickle or an outline, such as a call returned.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, (self.body, "A value", "by the call")
 
 
 def name_of(function: object) -> str:
