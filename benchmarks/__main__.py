@@ -22,6 +22,7 @@ BENCHMARKS = {
     "replay": ("replay", 20),
     "dashboard": ("dashboard", 20),
     "users": ("users", 10),
+    "terminal": ("terminal", 5),
     "idle": ("idle", 3),
     "wide": ("wide", 10),
     "hard": ("hard", 4),

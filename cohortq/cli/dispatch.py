@@ -14,6 +14,7 @@ COMMANDS = {
     "Run jobs": [
         ("run", "run", "Run a job and follow it"),
         ("submit", "submit", "Submit a job and print its id"),
+        ("exec", "entering", "Run a command beside a running job"),
         ("logs", "logs", "Print a job's output"),
         ("wait", "control", "Wait for jobs to end"),
         ("cancel", "control", "Cancel jobs"),

@@ -4,7 +4,7 @@ import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from cohortq.cli.commands import run
+from cohortq.cli.foreground import relay
 from cohortq.cli.render.following import WaitTeller
 from cohortq.workers.access.output import NodeAway
 from tests.harness import eventually
@@ -37,7 +37,7 @@ def test_an_attempt_that_was_lost_and_came_back_with_its_node_is_still_printed(m
         stdout(b"the rest")
         unanswered.clear()
 
-    monkeypatch.setattr(run, "Views", lambda _: SimpleNamespace(follow=follow))
-    monkeypatch.setattr(run, "OutputReader", lambda _: nullcontext(SimpleNamespace(copy=copy)))
-    run._Relay(None, run.sys.stdout).follow("7", WaitTeller(None, []))
+    monkeypatch.setattr(relay, "Views", lambda _: SimpleNamespace(follow=follow))
+    monkeypatch.setattr(relay, "OutputReader", lambda _, owner: nullcontext(SimpleNamespace(copy=copy)))
+    relay.Relay(None, relay.sys.stdout).follow("7", WaitTeller(None, []))
     assert capfd.readouterr() == ("the rest", "")

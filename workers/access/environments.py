@@ -18,8 +18,10 @@ from typing import get_args
 import orjson
 import redis
 
+from ...events.errors import Refused
 from ...events.transport.connection import Command, Link
 from ...events.transport.keys import Keys
+from ...events.values.scripts import parse_script
 from ...events.workload_specs import EnvironmentPart, EnvironmentParts
 from ...projections.state.cluster import Cluster
 
@@ -128,9 +130,10 @@ def parse_parts(reply: object) -> EnvironmentParts:
     return parts
 
 
-def stored_script(reply: object) -> str | None:
-    """A job's script, or None if it has none or Redis no longer holds it."""
-    return parse_parts(reply).get("script", {}).get("text")
+def script_in(parts: EnvironmentParts) -> str | None:
+    with suppress(KeyError, Refused):
+        return parse_script(parts["script"]["text"])
+    return None
 
 
 def _is_environment(variables: object) -> bool:

@@ -22,13 +22,12 @@ from ...events.transport.keys import Keys
 from ...events.transport.subscription import Subscriber, Subscription
 from ...projections.views.records import FINISHED
 from ..guard.descriptors import await_ready, in_background, write_fully
-from ..guard.tunnel import FRAME_BYTES, HANG_UP, RECORD_BYTES, Carries, StartRequest, Tunnel
+from ..guard.tunnel import FRAME_BYTES, HANG_UP, HEARTBEAT_S, RECORD_BYTES, Carries, StartRequest, Tunnel
 from .output import Attempt
 from .views import Views
 
 CUT_OFF = 255  # The exit code if the process's own never came, as with ssh.
 REFUSAL = b"\xff"  # Starts a node's reason for refusing the caller. No frame starts so.
-_HEARTBEAT_S = 1.0
 _FIRST_HEARTBEATS_S = 0.1  # Until the node answers. It may be just about to start the task.
 _SILENT_AFTER_S = 3.0
 _CTRL_C = b"\x03"
@@ -66,12 +65,12 @@ class RemoteProcess:
         directory: str | None = None,
         terminal: tuple[int, int] | None = None,
     ) -> None:
+        self.exit_code: int | None = None  # After `wait`: None if it never came.
         self.problem: str | None = None  # After `wait`: why it couldn't start, or why its exit code never came.
         self.write_error: OSError | None = None  # After `wait`: why its output couldn't be written here.
         self._link, self._node, self._attempt, self._has_terminal = link, node, attempt, terminal is not None
         keys, tunnel_id = Keys(link.keys.cluster, link.keys.database, link.keys.account), token_hex(16)
         self._channel, self._address = node_channel(keys, node), orjson.dumps([tunnel_id, *attempt]) + b"\n"
-        self._code: int | None = None
         self._refusal: str | None = None
         self._was_answered, self._heard_at = False, time.monotonic()
         self._tunnel, self._closed = Tunnel(), threading.Event()
@@ -103,7 +102,7 @@ class RemoteProcess:
             thread.join()
         if self._refusal:
             raise Refused(self._refusal)
-        return CUT_OFF if self._code is None else self._code
+        return CUT_OFF if self.exit_code is None else self.exit_code
 
     def send_signal(self, number: int) -> None:
         """Signal its process group."""
@@ -120,7 +119,7 @@ class RemoteProcess:
             self._tunnel.close()
 
     def _transmit(self) -> None:
-        while frame := self._tunnel.next_frame(_HEARTBEAT_S if self._was_answered else _FIRST_HEARTBEATS_S):
+        while frame := self._tunnel.next_frame(HEARTBEAT_S if self._was_answered else _FIRST_HEARTBEATS_S):
             self._publish(frame)
         self._publish(HANG_UP)  # If this one is lost, the node finds that nobody listens any more.
         self._subscriber.__exit__()
@@ -139,27 +138,30 @@ class RemoteProcess:
             self._refusal = message.data.removeprefix(REFUSAL).decode(errors="replace")
             self.hang_up()
         elif message.data == HANG_UP:
-            self.hang_up(f"It was ended, as {self._node} had lost touch with this command.")
+            self.hang_up(f"{self._node} has hung up, so some output may be missing.")
         elif (record := self._tunnel.take_frame(message.data)) and record.carries is Carries.EXIT:
-            self._code, problem = orjson.loads(record.body)
+            self.exit_code, problem = orjson.loads(record.body)
             self.hang_up(problem)
 
     def _read_input(self, stdin: int) -> None:
         with open(stdin, "rb", buffering=0) as source:
-            while True:
-                await_ready({stdin: select.POLLIN})
-                if self._closed.is_set():
-                    return None
+            is_keyboard = self._has_terminal and source.isatty()
+            while not self._closed.is_set():
+                if not await_ready({stdin: select.POLLIN}, HEARTBEAT_S) or self._closed.is_set():
+                    continue
                 try:
                     chunk = source.read(RECORD_BYTES)
                 except OSError as error:  # Passing on an end of input would make a part look like the whole.
                     return self.hang_up(f"Its input can't be read: {error.strerror}.")
                 if chunk is None:
                     continue
-                if self._has_terminal and _CTRL_C in chunk and self.is_silent:
+                if is_keyboard and not chunk:
+                    return self.hang_up("Its terminal has gone.")
+                if is_keyboard and _CTRL_C in chunk and self.is_silent:
                     return self.hang_up(f"{self._node} doesn't answer.")
                 if not (self._tunnel.send(Carries.STDIN, chunk) and chunk):
-                    return None
+                    break
+        return None
 
     def _write_output(self, stdout: int, stderr: int) -> None:
         try:
@@ -174,7 +176,7 @@ class RemoteProcess:
 
     def _watch_job(self) -> None:
         """A node that has died says nothing, so during a silence the job's record is asked."""
-        while not self._closed.wait(_HEARTBEAT_S):
+        while not self._closed.wait(HEARTBEAT_S):
             with suppress(redis.RedisError):
                 if self.is_silent and self._attempt_has_ended():
                     self.hang_up(f"Job {self._attempt.workload} no longer runs on {self._node}.")

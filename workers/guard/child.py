@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
@@ -13,6 +14,7 @@ from .messages import ChildSpec, ExitMessage, WaitMessage
 from .process_tree import LEFTOVER_GRACE_S, signal_named, signal_tree
 
 MEASURE_MEMORY_EVERY_S = 0.2
+LAST_OUTPUT_S = 2.0  # How long output that is still on its way may hold up the report of an end that was forced.
 _KILL_AGAIN_S = 0.05
 
 
@@ -23,16 +25,21 @@ class Child:
     """
 
     def __init__(self, pid: int, spec: ChildSpec) -> None:
-        self._pid, self._terms, self._memory_limit_bytes = pid, spec["terms"], spec["memory_bytes"]
+        self.pid, self._terms, self._memory_limit_bytes = pid, spec["terms"], spec["memory_bytes"]
         self._started_at = time.monotonic()
         self.gauge = Gauge()
         self._exit: ExitMessage = {"code": None, "seconds": 0, "ending": None, "reason": None, "memory_bytes": []}
         self._measure_at = self._started_at + MEASURE_MEMORY_EVERY_S if self._memory_limit_bytes else inf
-        self._warn_at = self._time_out_at = self._give_up_at = self._kill_at = inf
+        self._warn_at = self._time_out_at = self._give_up_at = self._kill_at = self._stopped_at = inf
         self._was_warned = self._was_terminated = False
         self._warning = self._terms["warning"] if self._terms else None
         if self._terms and self._terms["time_s"]:
             self.limit_time(self._terms["time_s"])
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether it has been told to stop, or its main process has exited."""
+        return self._kill_at < inf
 
     def limit_time(self, time_s: float) -> None:
         """Set the time limit. A child that was warned is warned again only if the new time for that is still ahead."""
@@ -54,12 +61,23 @@ class Child:
         left_s = 0 if self._give_up_at == inf else max(self._give_up_at - time.monotonic(), 0)
         return {"left_s": left_s, "grace_s": self._terms["grace_s"] if self._terms else 0}
 
-    def stop(self, ending: str, grace_s: float, reason: str | None = None, *, warn: bool = False) -> None:
+    def stop(self, ending: str | None, grace_s: float, reason: str | None = None, *, warn: bool = False) -> None:
+        self._stopped_at = min(self._stopped_at, time.monotonic())
         if self._kill_at == inf:
             self._exit["ending"], self._exit["reason"] = ending, reason
             if grace_s and not (warn and self._warn()):
                 self._terminate()
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+
+    def hang_up(self, reason: str, *, has_terminal: bool) -> None:
+        """End it, as its caller has gone. That counts as its own exit, so it doesn't start again."""
+        if has_terminal:
+            signal_tree(self.pid, signal.SIGHUP)
+        self.stop(None, self._terms["grace_s"] if self._terms else 0, reason)
+
+    def last_output_due_at(self, ended_at: float) -> float:
+        """Until when the output of a child that has ended is waited for: for as long as the child might have run."""
+        return max(min(self._stopped_at, self._time_out_at, self._give_up_at), ended_at) + LAST_OUTPUT_S
 
     def next_duty_at(self) -> float:
         limits_at = self._measure_at, self._warn_at, self._time_out_at, self._give_up_at, self._kill_at
@@ -87,23 +105,26 @@ class Child:
             self._give_up_at = inf
             self.stop("lost", 0, "Its node's worker ended, and no other took its place in time.")
         if (now := time.monotonic()) >= self._kill_at:
-            signal_tree(self._pid, signal.SIGKILL)
+            signal_tree(self.pid, signal.SIGKILL)
             self._kill_at = now + _KILL_AGAIN_S  # One may have forked meanwhile.
 
-    def reap(self) -> ExitMessage | None:
+    def reap(self, note_other_exit: Callable[[int, int], None]) -> ExitMessage | None:
         """Collect the processes that have ended. Returns the child's exit once none of its tree is left."""
         main_has_just_ended = False
         try:
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 self.gauge.note_reaped(reaped[2])
-                if reaped[0] == self._pid:
-                    code, main_has_just_ended = os.waitstatus_to_exitcode(reaped[1]), True
-                    self._exit["code"] = code if code >= 0 else 128 - code
+                code = code if (code := os.waitstatus_to_exitcode(reaped[1])) >= 0 else 128 - code
+                if reaped[0] == self.pid:
+                    self._exit["code"], main_has_just_ended = code, True
+                else:
+                    note_other_exit(reaped[0], code)
         except ChildProcessError:
             if sys.platform != "linux":
-                signal_tree(self._pid, signal.SIGKILL)
+                signal_tree(self.pid, signal.SIGKILL)
             self._exit["seconds"] = time.monotonic() - self._started_at
             self._exit["used"] = self.gauge.used()
+            self._was_terminated = True  # Nothing is left, and its ids may soon be other processes'.
             return self._exit
         if main_has_just_ended:
             self._terminate()
@@ -114,7 +135,7 @@ class Child:
     def _terminate(self) -> None:
         if not self._was_terminated:
             self._was_terminated = True
-            signal_tree(self._pid, signal.SIGTERM, signal.SIGCONT)
+            signal_tree(self.pid, signal.SIGTERM, signal.SIGCONT)
 
     def _warn(self) -> bool:
         """Send the main process its warning signal. Returns False if it has none, or no `srun` is there for it."""
@@ -130,8 +151,8 @@ class Child:
         if not (number := getattr(signal, f"SIG{name}", None)):
             return False
         if all_processes:
-            signal_tree(self._pid, number)
+            signal_tree(self.pid, number)
         elif self._exit["code"] is None:  # Once it is reaped, its id may be another process's.
             with suppress(PermissionError):
-                os.kill(self._pid, number)
+                os.kill(self.pid, number)
         return True

@@ -19,12 +19,12 @@ def wake_guard() -> None:
     os.kill(os.getpid(), signal.SIGCHLD)
 
 
-def await_ready(events: dict[int, int]) -> dict[int, int]:
+def await_ready(events: dict[int, int], timeout_s: float | None = None) -> dict[int, int]:
     """Wait until some descriptors have the `select.POLL…` events given for them, and return what each of those has."""
     poller = select.poll()
     for descriptor, wanted in events.items():
         poller.register(descriptor, wanted)
-    return dict(poller.poll())
+    return dict(poller.poll(None if timeout_s is None else timeout_s * 1000))
 
 
 def write_fully(descriptor: int, chunk: bytes) -> None:

@@ -15,16 +15,22 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from functools import partial
 
-from .child import Child
+from .callers import Callers
+from .child import LAST_OUTPUT_S, Child
 from .diagnosis import crlf_problem
 from .journal import append_line, open_journal
 from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, encode_exit, receive_message, send_json
+from .named_files import NamedFiles
 from .output import Output
 from .owner import Owner, OwnerSpec
+from .process_streams import ProcessStreams
 from .process_tree import adopt_orphans
+from .script_copy import ScriptCopy
 from .shared_output import SharedOutput
 from .spawn import Spawner, Unstartable
+from .tunnel import StartRequest
 from .warden import fork_under_warden
 
 _DISK_TRUSTED_S = 0.25  # After a successful check of the disk, children start with no new one for this long.
@@ -81,9 +87,12 @@ class Guard:
                 return
             if message["say"] == "run":
                 self.run(message, dict(zip(message["fd_numbers"], fds, strict=True)))
+            elif fds:
+                os.close(fds[0])
 
     def run(self, spec: ChildSpec, fds: dict[int, int]) -> None:
-        output, directory = None, spec["directory"]
+        argv, directory, extras = spec["argv"], spec["directory"], spec["extras"]
+        output = streams = script = None
         exit: ExitMessage
         if spec["inheritance"]:
             self.spawner = Spawner(**spec["inheritance"])
@@ -102,8 +111,17 @@ class Guard:
                 self.check_disk()
                 output = self.open_output(spec)
                 self.enter(directory)
+                if "files" in extras and output and spec["terms"]:
+                    output.copy_to(NamedFiles(extras["files"], self.spawner.umask, spec["terms"]["time_s"]))
+                if "script" in extras:
+                    script = ScriptCopy(extras["script"], argv, self.scratch + ".script")
+                    argv = script.argv
                 all_fds = {0: self.null, **(output.child_fds if output else {1: self.null, 2: self.null}), **fds}
-                pid = self.spawner.spawn(spec["argv"], spec["variables"] | {"PWD": directory or self.scratch}, all_fds)
+                if "terminal" in extras:
+                    streams = ProcessStreams(extras["terminal"])
+                    all_fds |= streams.child_fds
+                spec["variables"]["PWD"] = directory or self.scratch
+                pid = self.spawner.spawn(argv, spec["variables"], all_fds, bool(extras.get("terminal")))
             finally:
                 for fd in fds.values():
                     os.close(fd)
@@ -118,12 +136,20 @@ class Guard:
                 exit["reason"] = f"{reason} Its owner has reached their limit of processes or of disk space there."
         else:
             self.die_if_stuck_for(0)
-            exit = self.watch(Child(pid, spec), output)
+            child = Child(pid, spec)
+            callers = Callers(child, partial(self.start_beside, spec), self.node, streams)
+            if streams:
+                streams.close_child_fds()
+            exit, streams = self.watch(child, output, callers), None  # Its callers have closed those.
             self.die_if_stuck_for(_STUCK_S)
             # With `#!/usr/bin/env python` and CRLF, the child does start: it is `env` that finds no "python\r".
-            if exit["code"] == 127 and not exit["ending"] and (problem := crlf_problem(spec["argv"][0])):
+            if exit["code"] == 127 and not exit["ending"] and (problem := crlf_problem(argv[0])):
                 exit["ending"] = "unstartable"
-                exit["reason"] = f"Node {self.node} can't run {spec['argv'][0][:999]!r}: {problem}"
+                exit["reason"] = f"Node {self.node} can't run {argv[0][:999]!r}: {problem}"
+        if streams:
+            streams.close()
+        if script:
+            script.remove()
         output_problem = output.close() if output else None
         exit["reason"] = exit["reason"] or output_problem
         if exit["code"] != 0:
@@ -137,6 +163,17 @@ class Guard:
         if self.worker:
             with suppress(ConnectionError):
                 send_json(self.worker, encoded)
+
+    def start_beside(self, spec: ChildSpec, request: StartRequest, streams: ProcessStreams) -> int:
+        """Start a caller's process beside the child of `spec`, and return its id."""
+        spawner = self.spawner.beside(spec["variables"], request["variables"], request["inherit"])
+        directory = os.path.normpath(os.path.join(spec["variables"]["PWD"], request["directory"] or ""))
+        self.die_if_stuck_for(_STUCK_S)
+        try:
+            self.enter(directory)
+            return spawner.spawn(request["command"], {"PWD": directory}, streams.child_fds, streams.is_terminal)
+        finally:
+            self.die_if_stuck_for(0)
 
     def die_if_stuck_for(self, seconds: int) -> None:
         """Have SIGALRM end an owner's guard after this long, or never for 0. The warden then ends the job.
@@ -190,30 +227,54 @@ class Guard:
 
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def watch(self, child: Child, output: Output | None) -> ExitMessage:
+    def watch(self, child: Child, output: Output | None, callers: Callers) -> ExitMessage:
         """Copy output, enforce limits and obey the worker, until no process of the child's tree is left."""
         while True:
-            due_at, contact = child.next_duty_at(), (self.worker or self.listener).fileno()
-            wait_s = max(due_at - time.monotonic(), 0)
-            watched = [self.child_exits, contact, *(output.watched_fds if output else ())]
-            ready, _, _ = select.select(watched, (), (), wait_s)
-            for fd in ready:
-                if output and fd in output.watched_fds:
-                    output.on_readable(fd)
-            if self.child_exits in ready:
-                os.read(self.child_exits, 4096)
-            if exit := child.reap():
+            has_contact = self.await_news(min(child.next_duty_at(), callers.next_duty_at()), output)
+            if exit := child.reap(callers.note_exit):
+                self.deliver_last_output(exit, child, output, callers)
                 return exit
-            if contact in ready:
-                if self.worker:
-                    self.obey(self.worker, child)
-                else:
-                    self.worker, _ = self.listener.accept()
+            if has_contact:
+                self.hear_worker(child, callers)
             child.do_duties()
+            callers.do_duties()
 
-    def obey(self, worker: socket.socket, child: Child) -> None:
+    def deliver_last_output(self, exit: ExitMessage, child: Child, output: Output | None, callers: Callers) -> None:
+        """Wait until the named files and the callers have all of it, so that whoever sees the job's end finds it."""
+        callers.note_end_of_job(exit["code"])
+        ended_at, files = time.monotonic(), output.named_files if output else None
+        if output and files:
+            output.drain()
+        while (is_owed := callers.are_owed_own_output or (files and not files.is_written)) or callers.are_present:
+            due_at = child.last_output_due_at(ended_at) if is_owed else ended_at + LAST_OUTPUT_S
+            if (now := time.monotonic()) >= due_at:
+                break
+            if self.await_news(min(due_at, callers.next_duty_at(), now + LAST_OUTPUT_S), None):
+                self.hear_worker(child, callers)
+            callers.do_duties()
+        callers.close()
+
+    def await_news(self, due_at: float, output: Output | None) -> bool:
+        """Wait for anything to happen, and copy the output that has come. Returns whether a worker is to be heard."""
+        contact, sources = (self.worker or self.listener).fileno(), output.fds_to_watch() if output else ()
+        ready, _, _ = select.select([self.child_exits, contact, *sources], (), (), max(due_at - time.monotonic(), 0))
+        for fd in ready:
+            if output and fd in sources:
+                output.on_readable(fd)
+        if self.child_exits in ready:
+            os.read(self.child_exits, 4096)
+        return contact in ready
+
+    def hear_worker(self, child: Child, callers: Callers) -> None:
+        if self.worker:
+            self.obey(self.worker, child, callers)
+        else:
+            self.worker, _ = self.listener.accept()
+
+    def obey(self, worker: socket.socket, child: Child, callers: Callers) -> None:
         """Act on the worker's next message. A hang-up, or an unknown message, leaves us with no worker."""
-        match receive_message(worker)[0]:
+        message, fds = receive_message(worker)
+        match message:
             case {"say": "stop", "grace_s": grace_s, "warn": warn}:
                 child.stop("stopped", grace_s, warn=warn)
             case {"say": "signal", "name": name, "all_processes": all_processes}:
@@ -226,6 +287,12 @@ class Guard:
                 child.gauge.note_gpus(memory_bytes, busy)
                 with suppress(ConnectionError):
                     send_json(worker, json.dumps(child.gauge.so_far()).encode())
+            case {"say": "caller", "name": name}:
+                for fd in fds:  # It is missing if we have no descriptor left.
+                    os.set_inheritable(fd, False)
+                    callers.connect(name, socket.socket(fileno=fd))
+            case {"say": "drop_unconnected_callers"}:
+                callers.drop_unconnected()
             case {"say": "ask"}:
                 with suppress(ConnectionError):
                     send_json(worker, json.dumps(child.patience_left()).encode())

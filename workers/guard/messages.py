@@ -7,7 +7,9 @@ All others are JSON, as they may pass between different versions of cohortq and 
 import json
 import marshal
 import socket
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from json.encoder import encode_basestring
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -46,6 +48,30 @@ class CommandTerms(TypedDict):
     warn_srun: bool  # The warning goes to each `srun` among the child's descendants, and not to the child.
 
 
+class ScriptSpec(TypedDict):
+    """A script to run. The first word of `argv` is then only its name."""
+
+    text: str
+    beside_original: bool  # Whether that name is also a path, in whose folder the script expects its neighbours.
+
+
+class NamedFilesSpec(TypedDict):
+    """The paths to which output goes too. They may be equal."""
+
+    stdout: str | None
+    stderr: str | None
+    append: bool
+    merge: bool  # The child's stderr is its stdout, which keeps their order exactly.
+
+
+class CommandExtras(TypedDict, total=False):
+    """What only some commands have."""
+
+    script: ScriptSpec
+    files: NamedFilesSpec
+    terminal: tuple[int, int] | None  # If present, its streams are its caller's: on a terminal of this size, or pipes.
+
+
 class ChildSpec(TypedDict):
     """Asks for a child."""
 
@@ -59,6 +85,7 @@ class ChildSpec(TypedDict):
     runs_calls: bool  # Whether it goes on to name another path for each call: see `shared_output`.
     fd_numbers: list[int]  # The child's numbers for the descriptors that come with the message.
     terms: CommandTerms | None  # Only a child that has these outlasts its worker, and has its exit in the journal.
+    extras: CommandExtras
 
 
 class StopMessage(TypedDict):
@@ -89,6 +116,19 @@ class AdoptMessage(TypedDict):
 
     say: Literal["adopt"]
     protocol: int
+
+
+class CallerMessage(TypedDict):
+    """Comes with a socket, which carries the frames of one tunnel: see `callers`."""
+
+    say: Literal["caller"]
+    name: str
+
+
+class DropCallersMessage(TypedDict):
+    """The callers whom this worker hasn't connected have gone."""
+
+    say: Literal["drop_unconnected_callers"]
 
 
 class AskMessage(TypedDict):
@@ -146,16 +186,28 @@ def send_spec(guard: socket.socket, spec: ChildSpec, fds: list[int]) -> None:
     _send(guard, _MARSHAL, marshal.dumps(spec), fds)  # type: ignore[arg-type]  # It takes a TypedDict as any dict.
 
 
-def send_json(peer: socket.socket, message: bytes, flags: int = 0) -> None:
-    _send(peer, _JSON, message, [], flags)
+def send_json(peer: socket.socket, message: bytes, flags: int = 0, fds: list[int] | None = None) -> None:
+    _send(peer, _JSON, message, fds or [], flags)
 
 
 def _send(peer: socket.socket, codec: bytes, body: bytes, fds: list[int], flags: int = 0) -> None:
     framed = codec + len(body).to_bytes(_SIZE_BYTES) + body
     if fds:
-        framed = framed[socket.send_fds(peer, [framed], fds) :]
+        framed = framed[peer.sendmsg([framed], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))], flags) :]
     if framed:
         peer.sendall(framed, flags)
+
+
+def send_frame(peer: socket.socket, frame: bytes) -> None:
+    peer.sendall(len(frame).to_bytes(_SIZE_BYTES) + frame)
+
+
+def frames_from(peer: socket.socket) -> Iterator[bytes]:
+    """The frames that come over a tunnel's socket, until it is closed."""
+    with suppress(OSError), peer.makefile("rb") as stream:
+        while len(header := stream.read(_SIZE_BYTES)) == _SIZE_BYTES:
+            if len(frame := stream.read(size := int.from_bytes(header))) == size:
+                yield frame
 
 
 def receive_message(peer: socket.socket, parse_json: Callable[[bytes], Any] = json.loads) -> tuple[Any, list[int]]:

@@ -3,6 +3,7 @@
 import os
 import select
 
+from .named_files import NamedFiles
 from .stream_files import StreamWriter
 
 STREAMS = (".out", ".err")
@@ -18,6 +19,7 @@ class Output:
 
     def __init__(self, stem: str, cap_bytes: int) -> None:
         self._stem, self._cap_bytes = stem, cap_bytes
+        self.named_files: NamedFiles | None = None
         (out, out_sink), (err, err_sink) = os.pipe(), os.pipe()
         self._sources = out, err
         self._open_fds = [out, out_sink, err, err_sink]
@@ -27,13 +29,22 @@ class Output:
             os.set_blocking(source, False)
         self._writers = self._new_writers()
 
+    def copy_to(self, files: NamedFiles) -> None:
+        """Copy to these files too. Call it before the child starts."""
+        self.named_files = files
+        if files.merges_streams:
+            self.child_fds[2] = self.child_fds[1]
+
+    def fds_to_watch(self) -> list[int]:
+        return [] if self.named_files and not self.named_files.has_room else self.watched_fds
+
     def on_readable(self, fd: int) -> None:
         self._copy(fd)
 
     def close(self) -> str | None:
         """Copy what is left. Returns why some output was lost, if it was."""
-        self._drain()
-        problem = None
+        self.drain()
+        problem = self.named_files.close() if self.named_files else None
         for writer in self._writers.values():
             writer.close()
             problem = problem or writer.problem
@@ -48,7 +59,7 @@ class Output:
             err: StreamWriter(self._stem + err_suffix, self._cap_bytes),
         }
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         """Copy what the pipes hold now. It ends even if something goes on writing."""
         readable, _, _ = select.select(self._sources, (), (), 0)
         for source in readable:
@@ -63,4 +74,6 @@ class Output:
         except BlockingIOError:
             return False
         self._writers[source].write(chunk)
+        if self.named_files:
+            self.named_files.write(self._sources.index(source), chunk)
         return True

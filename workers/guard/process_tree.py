@@ -35,6 +35,15 @@ def signal_tree(child: int, *signals: int) -> None:
                 os.kill(pid, number)
 
 
+def signal_group_and_descendants(leader: int, *signals: int) -> None:
+    """Signal a process group, and the descendants of its leader that have left it."""
+    for pid in -leader, *descendants(leader):
+        with suppress(ProcessLookupError, PermissionError):
+            if pid < 0 or os.getpgid(pid) != leader:
+                for number in signals:
+                    os.kill(pid, number)
+
+
 def signal_named(name: str, number: int) -> bool:
     """Signal those of our descendants whose process has this name, and return whether there was any."""
     found = False

@@ -58,7 +58,7 @@ class SharedOutput(Output):
             with suppress(BlockingIOError):
                 if not os.read(fd, len(STORE_ALL)):
                     self.watched_fds.remove(fd)
-            self._drain()
+            self.drain()
             self._tell_child(STORED)
             self._said_copying = False
             return
@@ -72,9 +72,9 @@ class SharedOutput(Output):
         with suppress(OSError):  # It doesn't read its socket, or has shut it.
             os.write(self._socket, word)
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         self._follow_child()
-        super()._drain()
+        super().drain()
 
     def _follow_child(self) -> None:
         """Turn to the files of the call that the child has named last."""

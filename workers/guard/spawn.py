@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import resource
+import termios
 from typing import NoReturn
 
 from .diagnosis import find_file, is_plain_script, why_it_cannot_run
@@ -11,6 +12,10 @@ from .messages import MOST_FDS, ProcessLimits
 
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _REPORT_BYTES = 4
+# What tells a process its job, its node, its GPUs and the way to its cluster. A caller can't change these.
+_OF_THE_NODE = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"} | {
+    f"COHORTQ_{name}" for name in ("JOB", "INDEX", "ATTEMPT", "NODE", "RANK", "URL", "URL_FILE", "SHARED", "CLUSTER")
+}
 
 
 class Unstartable(Exception):
@@ -21,27 +26,36 @@ class Spawner:
     """Starts children that have one inheritance. How that differs from the guard's own state is worked out once."""
 
     def __init__(self, environment: dict[str, str], limits: ProcessLimits) -> None:
-        self._environment, self._umask = environment, limits.get("umask")
+        self._environment, self.umask = environment, limits.get("umask")
         self._rlimits = _rlimits_to_set(limits.get("rlimits", {}))
         self._nicer_by = max(0, limits["nice"] - os.nice(0)) if "nice" in limits else 0
-        os.environ["PATH"] = environment.get("PATH", os.defpath)  # The search for a program uses our own.
+        self._limits, self._path = limits, environment.get("PATH", os.defpath)
 
-    def spawn(self, argv: list[str], variables: dict[str, str], fds: dict[int, int]) -> int:
+    def beside(self, variables: dict[str, str], given: dict[str, str], inherit: bool) -> "Spawner":
+        """One for a process beside a child that has `variables`. `given` add to its environment, or replace it."""
+        of_child = self._environment | variables
+        environment = {name: value for name, value in of_child.items() if inherit or name in _OF_THE_NODE}
+        return Spawner(environment | {name: given[name] for name in given.keys() - _OF_THE_NODE}, self._limits)
+
+    def spawn(self, argv: list[str], variables: dict[str, str], fds: dict[int, int], terminal: bool = False) -> int:
         """Start a child in a process group of its own, and return its id. An `OSError` is the node's fault.
 
-        `variables` are added to its environment. `fds` are the descriptors that it gets, by its own numbers.
+        `variables` are added to its environment. `fds` are the descriptors that it gets, by its own numbers. With
+        `terminal`, it leads a session, which is controlled by the terminal that is its stdin.
         """
         environment, moved = self._environment | variables, {}
         try:
+            if os.environ.get("PATH") != self._path:
+                os.environ["PATH"] = self._path  # The search for a program uses our own.
             for number, fd in fds.items():  # Out of the way of the numbers that the child wants. 0 to 2 are set first.
                 if number > 2:
                     moved[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, MOST_FDS)
             fds = fds | moved
             try:
-                return self._start(argv, environment, fds)
+                return self._start(argv, environment, fds, terminal)
             except OSError as error:
                 if error.errno == errno.ENOEXEC and (script := find_file(argv[0])) and is_plain_script(script):
-                    return self._start(["/bin/sh", "--", script, *argv[1:]], environment, fds)
+                    return self._start(["/bin/sh", "--", script, *argv[1:]], environment, fds, terminal)
                 raise
         except OSError as error:
             if error.errno in _EXHAUSTED:
@@ -56,15 +70,15 @@ class Spawner:
             for fd in moved.values():
                 os.close(fd)
 
-    def _start(self, argv: list[str], environment: dict[str, str], fds: dict[int, int]) -> int:
+    def _start(self, argv: list[str], environment: dict[str, str], fds: dict[int, int], terminal: bool) -> int:
         """Start the program, by the quick `posix_spawn` if possible.
 
         For a umask, the guard changes its own for a moment. It couldn't undo limits or niceness, so those need a fork.
         """
-        own_umask = None if self._umask is None else os.umask(self._umask)
+        own_umask = None if self.umask is None else os.umask(self.umask)
         try:
-            if self._rlimits or self._nicer_by:
-                return _fork_and_exec(argv, environment, fds, self._rlimits, self._nicer_by)
+            if self._rlimits or self._nicer_by or terminal:
+                return _fork_and_exec(argv, environment, fds, self._rlimits, self._nicer_by, terminal)
             actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
             return os.posix_spawnp(argv[0], argv, environment, file_actions=actions, setpgroup=0)
         finally:
@@ -94,6 +108,7 @@ def _fork_and_exec(
     fds: dict[int, int],
     rlimits: dict[int, tuple[int, int]],
     nicer_by: int,
+    terminal: bool,
 ) -> int:
     """Start the program in a fork. That reports a failure through a pipe, which a successful `exec` closes."""
     program = argv[0] if "/" in argv[0] else find_file(argv[0])  # Here, as all that a fork does is slow.
@@ -101,7 +116,11 @@ def _fork_and_exec(
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
 
     def become_program() -> NoReturn:
-        os.setpgid(0, 0)
+        if terminal:
+            os.setsid()
+            fcntl.ioctl(fds[0], termios.TIOCSCTTY, 0)
+        else:
+            os.setpgid(0, 0)
         for number, fd in fds.items():
             os.dup2(fd, number)
         os.nice(nicer_by)

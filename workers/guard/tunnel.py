@@ -17,6 +17,7 @@ RECORD_BYTES = 256 << 10  # The most to put in one record of a stream.
 WINDOW_BYTES = 1 << 20  # How far a stream's writer may be ahead of its reader.
 FRAME_BYTES = 8 << 20  # The limit of any frame. Only a command with its variables comes near it.
 HANG_UP = b""
+HEARTBEAT_S = 1.0
 MOST_TUNNELS = 128  # To one task.
 _OVERHEAD_BYTES = 256  # What a record counts as besides its body, which bounds the number of small ones.
 

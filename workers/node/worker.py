@@ -39,6 +39,7 @@ from .processes.guard_folder import GuardFolders, name_is_taken
 from .processes.guard_pool import FoundCommand, GuardPool
 from .roots_folder import refuse_a_users_folder
 from .settings import NodeSettings
+from .tunnels import TunnelServer
 
 LOOK_AT_GPUS_EVERY_S = 5.0
 LOOK_AT_DISK_EVERY_S = 1.0
@@ -169,6 +170,7 @@ class Worker:
         if not self._is_subscribed:
             self._is_subscribed = True
             self._subscribers.enter_context(RpcServer(self._link, f"node {self._name}", self._answer))
+            self._subscribers.enter_context(TunnelServer(self._link, self._name, lambda: self._incarnation))
             self._subscribers.enter_context(self._presence)
         offer: Join = {
             "type": "node.joined",

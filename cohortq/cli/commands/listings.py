@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import click
 
 from ...events.errors import Refused, unknown
+from ...events.transport.connection import Link
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord, WorkloadState
 from ...projections.views.text import described
 from ...workers.access.running_use import with_latest_use
@@ -16,7 +17,7 @@ from ...workers.access.views import Views
 from ..options import given_cluster, json_option, label_filter, url_option
 from ..render.expected_start import estimates_of, notes_on
 from ..render.records import job_details, jobs_table, nodes_table, queues_table
-from ..render.terminal import exit_with_reader, notice, say_json
+from ..render.terminal import exit_with_reader, inert, notice, say_json
 
 ROWS = 100
 REDRAW_S = 0.25
@@ -124,19 +125,33 @@ def queue_names(views: Views, asked: Sequence[str]) -> list[str]:
 
 @click.command("show")
 @click.argument("job")
+@click.option("--script", is_flag=True, help="Print its script, as it was when submitted.")
 @json_option
 @url_option
-def show(job: str, as_json: bool) -> None:
+def show(job: str, script: bool, as_json: bool) -> None:
     """Show one job, by id or name, or one task of an array.
 
     Example: cohortq show train
     """
     link = given_cluster()
     record = with_latest_use(link, Views(link).job_or_task(job))
-    if as_json:
+    if script:
+        _print_script(link, record, as_json)
+    elif as_json:
         say_json(described(record))
     else:
         click.echo(job_details(record, time.time()))
+
+
+def _print_script(link: Link, record: WorkloadRecord, as_json: bool) -> None:
+    from ..jobspec.stored_scripts import script_of
+
+    if (text := script_of(link, record)) is None:
+        raise Refused(f"Job {record['id']} has no stored script. Only `submit SCRIPT` and `run SCRIPT` store one.")
+    if as_json:
+        say_json({"script": text})
+    else:
+        click.echo(inert(text).encode() if sys.stdout.isatty() else text.encode(), nl=False)
 
 
 @click.command("nodes")

@@ -44,7 +44,9 @@ def logs(
         raise Refused(f"--index: {job} names a task already.")
     index = record.get("index", index)
     _check_choice(record, index, None if follow and record["state"] not in FINISHED else attempt, rank)
-    if record["state"] == "pending" and not record["attempts"]:
+    if "caller" in record["submission"].get("program", {}) and not rank:
+        notice(f"Job {job} was run with a terminal or stdin, so its output goes only to that command, and isn't kept.")
+    elif record["state"] == "pending" and not record["attempts"]:
         notice(f"Job {job} hasn't started yet.")
     with OutputReader(link, NODE_PATIENCE_S, owner=record["submission"].get("owner")) as reader:
         printer = _Printer(reader, index, attempt, rank, {} if as_json else None)

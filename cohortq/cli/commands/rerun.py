@@ -21,6 +21,7 @@ from ...workers.access.stages import (
 )
 from ...workers.access.views import Views
 from ..jobspec.rerun_environment import check_may_rerun, environment_of_rerun
+from ..jobspec.stored_scripts import script_of
 from ..options import given_cluster, json_option, url_option
 from ..render.following import label
 from ..render.records import first_names
@@ -79,7 +80,11 @@ def _request(views: Views, stage: StageToRerun) -> RawEvent:
     """The event that submits a stage again, without what it waits for."""
     record, link = stage.record, views.link
     submitted = views.submission(record)
-    request = _as_requested(submitted) | {"priority": record["priority"]}
+    if "caller" in submitted["program"]:
+        raise Refused(
+            f"{label(record)} had a terminal or stdin, which isn't stored. Start it again with `cohortq run`."
+        )
+    request = _as_requested(submitted) | {"priority": record["priority"], "script": script_of(link, record)}
     if "array" in submitted:
         request["array"] = indexes_text(stage.tasks.spans())
     return request | environment_of_rerun(link, record)
@@ -88,6 +93,8 @@ def _request(views: Views, stage: StageToRerun) -> RawEvent:
 def _as_requested(submitted: WorkloadSubmitted) -> RawEvent:
     """A logged submission, as a producer would write it."""
     request = {field: value for field, value in submitted.items() if field in _KEPT}
+    if files := submitted["program"].get("files"):
+        request |= {"output": files["output"], "error": files["error"], "append": files["append"]}
     return request | {
         "type": "workload.submitted",
         "command": submitted["program"]["command"],

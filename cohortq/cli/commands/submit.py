@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @url_option
 @json_option
 def submit(command: list[str], file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Submit a command, or a FILE of jobs, and print each job's id once it is durably accepted.
+    """Submit a command, a SCRIPT or a FILE of jobs, and print each job's id once it is durably accepted.
 
     Example: cohortq submit --name sweep --array 0-499%8 --mem 4G -- python sweep.py
     """

@@ -8,16 +8,28 @@ from contextlib import nullcontext, suppress
 from ...events import limits
 from ...events.errors import Refused
 from ...events.values.scripts import BYTE_ORDER_MARK, parse_script
+from ..requests import RawEvent
+from .flags import JobFlags
 
 _STARTS = b"#!", f"{BYTE_ORDER_MARK}#!".encode()
 
 
 def is_script(word: str) -> bool:
     """Whether it names a file that starts with `#!`. A bare name that is on PATH means that program, as in a shell."""
-    if os.path.isfile(word) and ("/" in word or not shutil.which(word)):
+    if os.path.isfile(word) and ("/" in word or not _is_another_program(word)):
         with suppress(OSError), open(word, "rb") as file:
             return file.read(8).startswith(_STARTS)
     return False
+
+
+def _is_another_program(name: str) -> bool:
+    return bool((program := shutil.which(name)) and not os.path.samefile(program, name))
+
+
+def script_fields(command: list[str], flags: JobFlags) -> RawEvent:
+    """The fields that submit the script which `command` starts with. Its path must lead to it from the job's folder."""
+    path = os.path.abspath(command[0]) if "chdir" in flags.fields else command[0]
+    return {"command": [path, *command[1:]], "script": read_script(command[0])}
 
 
 def read_script(path: str) -> str:

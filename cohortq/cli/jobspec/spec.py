@@ -1,8 +1,9 @@
-"""What `submit` and `run` are given: a command or a file, with flags."""
+"""What `submit` and `run` are given: a command, a script or a file, with flags."""
 
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from ...workers.access.submitter import is_utf8
 from ..render.terminal import notice
 from ..requests import RawEvent, ask, print_notices, signed
 from .flags import read_flags
+from .scripts import is_script, script_fields
 
 if TYPE_CHECKING:
     from ...services.dry_run import DryRun
@@ -23,17 +25,21 @@ _DOCUMENTS = (".yaml", ".yml", ".json", ".jsonl")
 
 
 class JobCommand(click.Command):
-    """Takes `-- CMD…` or `FILE`, which its callback gets as `command` and `file`."""
+    """Takes `-- CMD…` or `FILE`, which its callback gets as `command` and `file`. For `SCRIPT [ARG…]` it gets both."""
 
     allow_extra_args = True
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS] (-- CMD... | FILE)"]
+        return ["[OPTIONS] (-- CMD... | SCRIPT [ARG...] | FILE)"]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if garbled := [word for word in args if not is_utf8(word)]:
             raise Refused(f"The argument {os.fsencode(garbled[0])!r:.200} is not UTF-8, and a job's arguments must be.")
         split = args.index("--") if "--" in args else len(args)
+        if script := self._script_and_arguments(ctx, args, split):
+            super().parse_args(ctx, args[: -len(script)])
+            ctx.params["command"], ctx.params["file"] = script, script[0]
+            return []
         try:
             words = super().parse_args(ctx, args[:split])
         except click.NoSuchOption as error:
@@ -43,10 +49,22 @@ class JobCommand(click.Command):
             ctx.params["command"], ctx.params["file"] = _command_or_file(args, words, args[split + 1 :])
         return []
 
+    def _script_and_arguments(self, ctx: click.Context, args: list[str], split: int) -> list[str]:
+        """The first word that is no flag, if it names a script, and all that follows it. Those are the script's."""
+        parser, words = self.make_parser(ctx), list[str]()
+        parser.allow_interspersed_args = False
+        with suppress(click.UsageError):  # The real parse says so.
+            words = parser.parse_args(args[:split])[1]
+        if ctx.resilient_parsing or not (words and is_script(words[0])):
+            return []
+        if ours := [word for word in words if any(word.partition("=")[0] in each.opts for each in self.params)]:
+            notice(f"{ours[0]} comes after the script, so the script gets it. If it is for cohortq, put it before.")
+        return words + args[split:]
+
 
 def _command_or_file(args: list[str], words: list[str], command: list[str]) -> tuple[list[str], str | None]:
     if not words and not command:
-        raise Refused("There is nothing to run. Give a command after --, or a FILE of jobs.")
+        raise Refused("There is nothing to run. Give a command after --, a script, or a FILE of jobs.")
     if not words:
         return command, None
     if command:
@@ -98,8 +116,8 @@ class JobSpec:
 
 def read_job_spec(command: list[str], file: str | None, typed: dict[str, Any]) -> JobSpec:
     flags = read_flags(typed)
-    if file is None:
-        request = flags.request({"command": command})
+    if file is None or command:
+        request = flags.request(script_fields(command, flags) if file else {"command": command})
         return JobSpec([], [request], lambda _, error: Refused(flags.reworded(error)), from_file=False)
 
     from .files import read_job_file

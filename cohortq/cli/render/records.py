@@ -108,6 +108,11 @@ def _detail(record: WorkloadRecord) -> str:
     return clauses(parts)
 
 
+def _files(record: WorkloadRecord) -> dict[str, str | None]:
+    files = record["submission"].get("program", {}).get("files")
+    return {"output": files["output"], "error": files["error"]} if files else {}
+
+
 def _wait(record: WorkloadRecord) -> str | None:
     wait = record.get("waits")
     return ": ".join(filter(None, (wait["reason"], wait["text"]))) if wait else None
@@ -145,6 +150,7 @@ def job_details(record: WorkloadRecord, now: float) -> str:
             "command": _command(record),
             "function": _function(record),
             "directory": submission.get("program", {}).get("chdir"),
+            **_files(record),
             "labels": labels_text(submission.get("labels", {})) or None,
             "user": record["user"],
             "queue": record["queue"],

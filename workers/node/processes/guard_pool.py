@@ -18,7 +18,15 @@ from ....services.node.instructions import CommandRecord
 from ...access.submitter import LIMITS_VARIABLE, parse_limits
 from ...access.unix_users import UnixAccount
 from ...guard.journal import JOURNAL_SUFFIX, read_journal
-from ...guard.messages import GUARD_PROTOCOL, ChildSpec, CommandTerms, ExitMessage, receive_message, send_spec
+from ...guard.messages import (
+    GUARD_PROTOCOL,
+    ChildSpec,
+    CommandExtras,
+    CommandTerms,
+    ExitMessage,
+    receive_message,
+    send_spec,
+)
 from ...guard.owner import OwnerSpec
 from ...guard.process_tree import LEFTOVER_GRACE_S
 from ..output.files import OutputFiles
@@ -139,6 +147,7 @@ class GuardPool:
         runs_calls: bool = False,
         fds: Mapping[int, int] | None = None,
         command: tuple[CommandRecord, CommandTerms] | None = None,
+        extras: CommandExtras | None = None,
     ) -> GuardedProcess:
         """See `runners.protocol.Host.spawn`."""
         child, fds = GuardedProcess(on_exit), fds or {}
@@ -167,6 +176,7 @@ class GuardPool:
             "runs_calls": runs_calls,
             "fd_numbers": list(fds),
             "terms": command[1] if command else None,
+            "extras": extras or {},
         }
         if environment != chosen.environment:
             chosen.environment, passed_on = dict(environment), dict(environment)

@@ -18,7 +18,16 @@ from ....services.node.instructions import CommandRecord
 from ... import guard as guard_package
 from ...access.unix_users import UnixAccount
 from ...guard.journal import append_line, open_journal
-from ...guard.messages import AdoptMessage, LimitMessage, MeasureMessage, SignalMessage, StopMessage, send_json
+from ...guard.messages import (
+    AdoptMessage,
+    CallerMessage,
+    DropCallersMessage,
+    LimitMessage,
+    MeasureMessage,
+    SignalMessage,
+    StopMessage,
+    send_json,
+)
 from ...guard.owner import OwnerSpec
 from ...guard.process_tree import descendants
 from .exits import Exit
@@ -80,7 +89,9 @@ class GuardHandle:
         started.process = process
         return started
 
-    def say(self, message: StopMessage | SignalMessage | LimitMessage | AdoptMessage | MeasureMessage) -> None:
+    def say(
+        self, message: StopMessage | SignalMessage | LimitMessage | AdoptMessage | MeasureMessage | DropCallersMessage
+    ) -> None:
         """Send a message. If the guard has left so many unread that this would block the node, its job is killed."""
         try:
             if self.connection:
@@ -160,6 +171,16 @@ class GuardedProcess:
         if self.guard and not self.use.is_asked:  # Or questions to a paused guard would fill its socket, and block us.
             self.use.is_asked = True
             self.guard.say({"say": "measure", "gpu_memory_bytes": gpu_memory_bytes, "gpu_busy": gpu_busy})
+
+    def connect_caller(self, name: str, connection: socket.socket) -> None:
+        message: CallerMessage = {"say": "caller", "name": name}
+        with connection, suppress(OSError):  # The caller's next frame tries again.
+            if self.guard and self.guard.connection:
+                send_json(self.guard.connection, orjson.dumps(message), socket.MSG_DONTWAIT, [connection.fileno()])
+
+    def drop_unconnected_callers(self) -> None:
+        if self.guard:
+            self.guard.say({"say": "drop_unconnected_callers"})
 
     def charge_task(self) -> Used | None:
         return self.use.charge_while_warm(self.guard.pid) if self.guard else self.use.charge_at_exit()

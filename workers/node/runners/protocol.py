@@ -4,6 +4,7 @@ The node and its guards see to time limits, leases, stops, memory and reports. A
 processes, and says what became of each. Everything here is called on the node's event loop, and must not block it.
 """
 
+import socket
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
 from threading import Event
@@ -15,7 +16,7 @@ from ....events.orders import StartOrder
 from ....events.transport.connection import Command, Link
 from ....events.values.used import Used
 from ....services.node.instructions import CommandRecord, Task
-from ...guard.messages import CommandTerms
+from ...guard.messages import CommandExtras, CommandTerms
 from ..processes.exits import Exit
 from ..processes.use import ProcessUse
 
@@ -42,6 +43,12 @@ class Process(Protocol):
 
     def measure(self, gpu_memory_bytes: int | None, gpu_busy: float | None) -> None:
         """Add a reading of its GPUs to what it has used, and have `use` brought up to date soon."""
+
+    def connect_caller(self, name: str, connection: socket.socket) -> None:
+        """Hand a command's guard the socket of a tunnel, and close it here."""
+
+    def drop_unconnected_callers(self) -> None:
+        """Tell a command's guard that the callers whom this worker hasn't connected have gone."""
 
     def charge_task(self) -> Used | None:
         """What to report as used by a task of it that has just ended."""
@@ -106,6 +113,7 @@ class Host(Protocol):
         runs_calls: bool = False,
         fds: Mapping[int, int] | None = None,
         command: tuple[CommandRecord, CommandTerms] | None = None,
+        extras: CommandExtras | None = None,
     ) -> Process:
         """Start a process, in a scratch folder if there is no directory. `on_exit` is called once, and later.
 
