@@ -24,10 +24,14 @@ def terminal(effort: Effort) -> Iterator[Row]:
             runs = effort.repeat(lambda: sorted(1000 * seconds(echo) for _ in range(effort.count(500))))
         target = Target("at most", 20)
         yield Row("A keystroke's echo, median", "ms", [statistics.median(run) for run in runs], target=target)
-        yield Row("A keystroke's echo, 99th percentile", "ms", [run[len(run) * 99 // 100] for run in runs], target=target)
+        yield Row(
+            "A keystroke's echo, 99th percentile", "ms", [run[len(run) * 99 // 100] for run in runs], target=target
+        )
 
         def pipe(megabytes: int) -> None:
-            with subprocess.Popen(["head", "-c", str(megabytes * 10**6), "/dev/zero"], stdout=subprocess.PIPE) as source:
+            with subprocess.Popen(
+                ["head", "-c", str(megabytes * 10**6), "/dev/zero"], stdout=subprocess.PIPE
+            ) as source:
                 job = cluster.cli.start("run", "--stdin", "--", "wc", "-c", stdin=source.stdout, stdout=subprocess.PIPE)
                 if int(job.communicate()[0]) != megabytes * 10**6:
                     raise RuntimeError("The job didn't get all of its input.")

@@ -5,6 +5,7 @@ from typing import Literal, NotRequired, TypedDict
 from .ids import WorkloadId
 from .quota_specs import Toleration
 from .values.amounts import Amounts
+from .values.file_patterns import FilePatterns
 
 Kind = Literal["command", "call", "actor", "rq", "group", "external"]
 Spread = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
@@ -56,17 +57,6 @@ class WarningSignal(TypedDict):
     name: str  # Such as "USR1". Numbers differ between systems.
     before_s: float
     to_srun: NotRequired[bool]  # It goes to each `srun` that the command has started instead, and so to their tasks.
-
-
-class FilePatterns(TypedDict):
-    """The files to which a command's output goes too, and what a node needs in order to fill in their names."""
-
-    output: str | None
-    error: str | None  # If None, stderr goes to `output`.
-    append: bool  # Otherwise each attempt empties them.
-    name: str
-    user: str
-    in_array: bool
 
 
 class CallerStreams(TypedDict):

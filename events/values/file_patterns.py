@@ -2,13 +2,24 @@
 
 import re
 from collections.abc import Mapping
+from typing import TypedDict
 
-from ..workload_specs import FilePatterns
 from .arrays import task_number
 
 NO_INDEX = 4_294_967_294  # What Slurm puts for %a in a job that is no array.
 _WIDEST = 10
 _SYMBOL = re.compile(r"%%|%([0-9]{0,9})([A-Za-z])")
+
+
+class FilePatterns(TypedDict):
+    """The files to which a command's output goes too, and what a node needs in order to fill in their names."""
+
+    output: str | None
+    error: str | None  # If None, stderr goes to `output`.
+    append: bool  # Otherwise each attempt empties them.
+    name: str
+    user: str
+    in_array: bool
 
 
 def fill_pattern(pattern: str, values: Mapping[str, str | int]) -> str:

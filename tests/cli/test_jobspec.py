@@ -151,7 +151,7 @@ jobs:
         ("jobs: {a: 1}", "line 1: jobs: it must be a list"),
         ("queues: {a: {quota: {cpu: x}}}\njobs: [{command: [a]}]", "line 1: queues.a.quota"),
         ("queues: {a: {}}", "has no `jobs`"),
-        ("#!/bin/sh\necho hi", "put -- before it"),
+        ("echo hi", "put -- before it"),
     ],
 )
 def test_a_mistake_in_a_file_is_named_by_its_line_and_field(tmp_path, text, message):

@@ -30,7 +30,9 @@ def test_a_script_runs_as_it_was_submitted_and_finds_its_neighbours(cluster, tmp
     assert cli("show", "--script", job).stdout == text
     assert not list(script.parent.glob(".*")) and "neighbour" not in str(cluster.events())
 
-    elsewhere = cluster.submit("/no/such/job.sh", "x", script='#!/bin/sh -e\necho "${0##*/}" $1', output=f"{tmp_path}/o")
+    elsewhere = cluster.submit(
+        "/no/such/job.sh", "x", script='#!/bin/sh -e\necho "${0##*/}" $1', output=f"{tmp_path}/o"
+    )
     cluster.outcome(elsewhere)
     assert (tmp_path / "o").read_text() == "job.sh x\n"
 

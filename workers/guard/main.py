@@ -151,7 +151,8 @@ class Guard:
         if script:
             script.remove()
         output_problem = output.close() if output else None
-        exit["reason"] = exit["reason"] or output_problem
+        if not exit["ending"]:  # Or this would stand in the place of the cause, such as its time limit.
+            exit["reason"] = exit["reason"] or output_problem
         if exit["code"] != 0:
             self.disk_trusted_until = 0.0
         encoded = encode_exit(exit)

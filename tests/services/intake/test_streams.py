@@ -56,7 +56,9 @@ def test_a_job_with_its_callers_streams_runs_once_and_stores_nothing(fields):
         logged(**fields)
 
 
-@pytest.mark.parametrize("script", ["echo", "#!\n", "#!/bin/sh\n\0", "#!/bin/sh\n" + "#" * limits.SCRIPT_BYTES], ids=len)
+@pytest.mark.parametrize(
+    "script", ["echo", "#!\n", "#!/bin/sh\n\0", "#!/bin/sh\n" + "#" * limits.SCRIPT_BYTES], ids=len
+)
 def test_a_script_is_text_that_names_its_interpreter_within_the_limit(script):
     with pytest.raises((Refused, ValidationError)):
         logged(script=script)
