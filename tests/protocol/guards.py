@@ -76,6 +76,9 @@ class Child:
     def _age_s(self):
         return self._guards.world.timeline.true_now - self.born_at
 
+    def charge_task(self):
+        return None
+
     def limit_time(self, time_s):
         if self._time_limit:
             self._time_limit.cancel()
