@@ -3,6 +3,7 @@
 from ...events import log
 from ..state.accounts import Accounts
 from ..state.cluster import Cluster
+from ..state.turn_order import overdue_at
 from ..state.workloads import Grant, Queue, Shape, Workload
 
 
@@ -14,6 +15,10 @@ def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None
             known, account = len(accounts.by_user), accounts.open(shape.user)
             if len(accounts.by_user) <= known:  # Others were forgotten, which moves them up.
                 queue.turn_order = None
+        if sign > 0:
+            if not account.grants and (blocked := queue.reserver) and blocked.user == shape.user:
+                _keep_overdue(cluster, blocked)
+            shape.overdue_turn = 0
         account.hold(shape.request, sign, cluster.now)
         accounts.counted_at = shape.served_at = cluster.now
         if queue.turn_order:
@@ -22,6 +27,12 @@ def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None
             cluster.waiting.reordered[queue] = None
         if shape.parking:
             cluster.waiting.restart_wait(shape)
+
+
+def _keep_overdue(cluster: Cluster, blocked: Shape) -> None:
+    """An overdue job doesn't lose its reservation because a later job of its user fills a gap before it."""
+    if blocked.queue_position and overdue_at(blocked) <= cluster.now:
+        blocked.overdue_turn = blocked.queue_position[1]
 
 
 def recount(cluster: Cluster, queue: Queue | None) -> None:

@@ -160,6 +160,7 @@ def _shape(shape: Shape) -> schema.StoredShape:
         task_s=shape.task_s,
         user=shape.user,
         served_at=shape.served_at,
+        overdue_turn=shape.overdue_turn,
         at_user_limit=bool(parking and parking.per_user),
     )
 

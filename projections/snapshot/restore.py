@@ -135,7 +135,7 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
 
 def _shape(cluster: Cluster, record: schema.StoredShape) -> Shape:
     shape = cluster.use_shape(record.requirements, record.user)
-    shape.served_at = record.served_at
+    shape.served_at, shape.overdue_turn = record.served_at, record.overdue_turn
     shape.references = 0  # Its workloads and grants are counted as they are restored.
     shape.priority, shape.reserved_seq, shape.task_s = record.priority, record.reserved_seq, record.task_s
     return shape

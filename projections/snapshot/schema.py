@@ -153,6 +153,7 @@ class StoredShape(NamedTuple):
     user: str = ""
     served_at: float = 0.0
     at_user_limit: bool = False
+    overdue_turn: int = 0
 
 
 class StoredWorkload(NamedTuple):

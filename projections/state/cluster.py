@@ -235,14 +235,14 @@ class Cluster:
     def next_review(self) -> float | None:
         """When the passing of time may next let in work that a reservation holds back.
 
-        That is when a grant outlives its expected time, or when such work has waited long enough to go first.
+        That is when a grant's expected end is put off, or when such work has waited long enough to go first.
         """
         waiting = self.waiting
         if not (waiting.held_back.queues and (waiting.reservers or waiting.other_reservers or self.incomplete_groups)):
             return None
-        at, grant = waiting.held_back.next_overdue(self.now), self.ends_of().first_estimated(self.now)
-        if grant and (end := grant.expected_end(self.now)) - grant.started_at < _LONGEST_WATCHED_S:
-            return end if at is None else min(at, end)
+        at, revision = waiting.held_back.next_overdue(self.now), self.ends_of().next_revision(self.now)
+        if revision and revision[0] - revision[1].started_at < _LONGEST_WATCHED_S:
+            return revision[0] if at is None else min(at, revision[0])
         return at
 
     def shape_user(self, event: WorkloadSubmitted) -> str:

@@ -1,20 +1,20 @@
 """Running grants in the order in which they are expected to end."""
 
 from collections.abc import Iterable, Iterator
-from heapq import merge
+from math import inf
 from typing import Generic, Protocol, TypeVar
 
 from ...events.ids import GrantId
 from .keyed_heap import KeyedHeap
+from .run_times import Outlook
 
 EndKey = tuple[float, GrantId]
 
 
 class _Running(Protocol):
     id: GrantId
-    ends_at: float | None
 
-    def expected_end(self, now: float) -> float: ...
+    def outlook(self, now: float) -> Outlook: ...
 
 
 G = TypeVar("G", bound=_Running)
@@ -27,30 +27,33 @@ class ExpectedEnds(Generic[G]):
     """
 
     def __init__(self, grants: Iterable[G], now: float) -> None:
-        self._at_limit: KeyedHeap[EndKey, G] = KeyedHeap()
-        self._estimated: KeyedHeap[EndKey, G] = KeyedHeap()  # These may run past their expected end.
-        self._ends: dict[GrantId, float] = {}
+        self._by_end: KeyedHeap[EndKey, G] = KeyedHeap()
+        self._by_revision: KeyedHeap[EndKey, G] = KeyedHeap()  # Those that aren't expected to run until their limit.
+        self._outlooks: dict[GrantId, Outlook] = {}
         for grant in grants:
             self.put(grant, now)
 
     def put(self, grant: G, now: float) -> None:
         """Enter a grant, or move it."""
-        self.drop(grant)
-        end = self._ends[grant.id] = grant.expected_end(now)
-        (self._at_limit if end == grant.ends_at else self._estimated).put((end, grant.id), grant)
+        if (outlook := grant.outlook(now)) != self._outlooks.get(grant.id):
+            self.drop(grant)
+            self._outlooks[grant.id] = outlook
+            self._by_end.put((outlook.end, grant.id), grant)
+            if outlook.revised_at < inf:
+                self._by_revision.put((outlook.revised_at, grant.id), grant)
 
     def drop(self, grant: G) -> None:
-        if (before := self._ends.pop(grant.id, None)) is not None:
-            key = before, grant.id
-            (self._estimated if key in self._estimated.members else self._at_limit).drop(key)
+        if outlook := self._outlooks.pop(grant.id, None):
+            self._by_end.drop((outlook.end, grant.id))
+            self._by_revision.drop((outlook.revised_at, grant.id))
 
     def in_order(self, now: float) -> Iterator[tuple[EndKey, G]]:
-        self.first_estimated(now)
-        return merge(self._at_limit.in_order(), self._estimated.in_order())
+        self.next_revision(now)
+        return self._by_end.in_order()
 
-    def first_estimated(self, now: float) -> G | None:
-        """Of the grants that may run past their expected end, the one that would do so first."""
-        estimated = self._estimated
-        while estimated.members and estimated.first_key()[0] <= now:
-            self.put(estimated.first(), now)
-        return estimated.first() if estimated.members else None
+    def next_revision(self, now: float) -> tuple[float, G] | None:
+        """When an expected end is next put off, and whose."""
+        pending = self._by_revision
+        while pending.members and pending.first_key()[0] <= now:
+            self.put(pending.first(), now)
+        return (pending.first_key()[0], pending.first()) if pending.members else None

@@ -1,9 +1,11 @@
 """How long each user's attempts have been taking, and so how long the next is expected to."""
 
+from math import inf
 from typing import Literal, NamedTuple
 
 DEFAULT_RUN_S = 3600.0  # What is expected of work that has neither a history nor a time limit.
 LEAST_OVERRUN_S = 60.0  # Work that outlives its expected time is expected to run at least this much longer.
+_REVISED_AFTER = 0.4  # That expectation is revised each time that the work has run longer by this part.
 ATTEMPTS_KEPT = 3
 KINDS_KEPT = 100  # For each user, the latest kinds of job,
 USERS_KEPT = 5_000  # and the latest users.
@@ -24,6 +26,25 @@ _BY_DEFAULT = Estimate(DEFAULT_RUN_S, "default")
 
 def estimate_without_history(limit_s: float | None) -> Estimate:
     return Estimate(limit_s, "limit") if limit_s else _BY_DEFAULT
+
+
+class Outlook(NamedTuple):
+    end: float
+    revised_at: float  # When the end is next put off, if the work still runs. Infinite if the end is its limit.
+
+
+def outlook_of(started_at: float, expected_s: float, limit_at: float | None, now: float) -> Outlook:
+    """Work that outlives its expected time is expected to run as long again as it has, up to its limit.
+
+    That end moves in steps, so that the scheduler can name each time at which it has to decide anew.
+    """
+    run_s = revised_s = expected_s
+    while started_at + revised_s <= now:
+        run_s = revised_s + max(revised_s, LEAST_OVERRUN_S)
+        revised_s += max(revised_s * _REVISED_AFTER, LEAST_OVERRUN_S)
+    if limit_at is not None and limit_at <= started_at + run_s:
+        return Outlook(limit_at, inf)
+    return Outlook(started_at + run_s, started_at + revised_s)
 
 
 class RunTimes:

@@ -23,6 +23,7 @@ TurnKey = tuple[float, ...]
 
 class _InLine(Protocol):
     user: str
+    overdue_turn: int
     queue_position: QueuePosition | None
 
     @property
@@ -133,7 +134,8 @@ class TurnOrder(Generic[S]):
 
     def _idle_key(self, shape: S) -> TurnKey | None:
         assert shape.queue_position
-        if (account := self._accounts.by_user.get(shape.user)) and account.grants:
+        account = self._accounts.by_user.get(shape.user)
+        if account and account.grants and shape.overdue_turn != shape.queue_position[1]:
             return None
         return shape.queue_position[0], 0, overdue_at(shape), shape.queue_position[1]
 

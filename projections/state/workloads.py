@@ -27,7 +27,7 @@ from .keyed_heap import KeyedHeap
 from .nodes import Node, OwnedSlot, Room, SlotKind
 from .parked import ParkedShapes, Parking
 from .quotas import Charge, FlavorOption, Member
-from .run_times import LEAST_OVERRUN_S, Estimate
+from .run_times import Estimate, Outlook, outlook_of
 from .task_ranges import TaskRanges
 from .task_sets import ArrayTasks, TaskSet, joined
 from .turn_order import QueuePosition, TurnOrder
@@ -173,6 +173,7 @@ class Shape:
     parking: Parking | None = None
     reserved_seq: int = 0  # When it got its queue's reservation.
     served_at: float = 0.0  # When one of its tasks last got or gave up a grant, if its queue keeps accounts.
+    overdue_turn: int = 0  # That of a workload which stays overdue, though a later job of its user has passed it.
     task_s: float | None = None  # How long its tasks have been taking.
     options: list[list[FlavorOption]] | None = None  # A cache of the flavors that it could take, until quotas change.
     bundle_kinds: list[list[int]] = field(init=False)  # The numbers of its bundles, with equal ones together.
@@ -201,8 +202,7 @@ class Shape:
 
     @property
     def waits_since(self) -> float:
-        """From when its next task's wait counts. Each task takes its own turn, so that is after the one before it."""
-        return max(self.waiting.first().since, self.served_at)
+        return self.waiting.first().waits_since
 
     @property
     def lead_s(self) -> float:
@@ -286,6 +286,11 @@ class Workload:
             runs = program.get("function") or program.get("command")
             self.cached_kind = crc32(orjson.dumps([shape.bundles, shape.requirements.get("time_s"), runs]))
         return self.cached_kind
+
+    @property
+    def waits_since(self) -> float:
+        """From when its next task's wait counts. In an array, each task takes its own turn, after the one before it."""
+        return max(self.since, self.shape.served_at) if self.array else self.since
 
     def was_delayed_by(self, user: str, now: float) -> bool:
         """Whether a job of this user passed it on an expected run time, and then ran past the reserved start."""
@@ -421,11 +426,10 @@ class Grant:
         return "lost" if self.stopped in (None, "failed") else "stopped"
 
     def expected_end(self, now: float) -> float:
-        """Each time that it outlives what was expected, it is expected to run as long again, up to its limit."""
-        run_s = self.estimate.seconds
-        while self.started_at + run_s <= now:
-            run_s += max(run_s, LEAST_OVERRUN_S)
-        return min(self.started_at + run_s, inf if self.ends_at is None else self.ends_at)
+        return self.outlook(now).end
+
+    def outlook(self, now: float) -> Outlook:
+        return outlook_of(self.started_at, self.estimate.seconds, self.ends_at, now)
 
     def occupy(self, sign: int = 1) -> None:
         """Count it in the books of its queue and rooms, or with -1, take it out."""

@@ -30,6 +30,7 @@ from .fair_share import share, sides
 from .hypothetical import Hypothesis
 
 UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload that jobs with no time limit are in the way of.
+LONG_WAIT_S = 48 * 3600.0  # After this, a workload is passed on time limits, or with none, on twice the expected time.
 FOREIGN_RESERVATIONS = 8  # The oldest that bind other queues. The rest bind once they are among these.
 _ALTERNATIVES_WORK = 20_000  # A reservation has only as many choices of flavors as this much work checks.
 _OTHER_ENDS = 64  # Of the grants that are to end by its start and aren't in its way, a reservation counts on so many.
@@ -170,6 +171,10 @@ class Reservation:
             return False
         return self.start is None or any(grant.ends_at is None for grant in self.start.in_the_way)
 
+    @property
+    def has_waited_long(self) -> bool:
+        return self.now >= max(self.since, self.workload.waits_since) + LONG_WAIT_S
+
     def trusts_estimates_of(self, shape: Shape) -> bool:
         """Whether a shape's user may still pass on expected run times, and not only on time limits."""
         return not self.workload.was_delayed_by(shape.user, self.now)
@@ -180,8 +185,10 @@ class Reservation:
 
     def lets_pass_on_estimate(self, passer: Workload) -> bool:
         assert self.start
-        is_in_time = self.now + self.cluster.estimate(passer).seconds <= self.start.time
-        return is_in_time and self.trusts_estimates_of(passer.shape)
+        run_s = self.cluster.estimate(passer).seconds
+        if self.has_waited_long:
+            run_s = passer.shape.requirements.get("time_s", 2 * run_s)
+        return self.now + run_s <= self.start.time and self.trusts_estimates_of(passer.shape)
 
     def could_be_delayed_by(self, shape: Shape, fits: Fits, proposals: Sequence[ProposedPlacement]) -> bool:
         """Whether it would start late if this work were admitted, and ran until its time limit."""

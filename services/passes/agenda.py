@@ -20,6 +20,8 @@ from ..placement.flavors import options_by_group
 
 BEHIND_THE_HEAD = Parking("order")  # In StrictFIFO. No event wakes it: it is tried on becoming the head.
 PASSERS_TRIED = 64  # How many held-back shapes of a Backfill queue one change wakes.
+# Where so many equal tasks wait, each one's wait counts from when the last was served. Or no newcomer could catch up.
+FLOOD_TASKS = 32
 FEW_SHAPES = 64  # Up to this many, trying each shape is cheap enough not to check its victims first.
 
 _Key = tuple[float, ...]
@@ -147,7 +149,9 @@ class Agenda:
         assert shape.queue_position
         if queue.spec["strategy"] != "Backfill":
             return shape.queue_position
-        urgency = (self.now - shape.waits_since) / self.cluster.estimate(shape.waiting.first()).seconds
+        first = shape.waiting.first()
+        since = max(first.since, shape.served_at) if shape.waiting_tasks >= FLOOD_TASKS else first.since
+        urgency = (self.now - since) / self.cluster.estimate(first).seconds
         return shape.queue_position[0], -urgency, shape.running, shape.queue_position[1]
 
     def _wake_next(self, queue: Queue, first: Shape | None) -> None:

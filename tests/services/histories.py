@@ -32,6 +32,7 @@ class RandomHistory:
     def __init__(self, seed, preemption=True):
         self.preemption = preemption
         self.random = random.Random(seed)
+        self.users = random.Random(f"users {seed}")
         self.virtual = VirtualCluster(keep_events=True, run_of=self._run_of)
         self.cluster = self.virtual.cluster
         self.queues = [f"q{number}" for number in range(self.random.randint(1, 4))]
@@ -90,6 +91,8 @@ class RandomHistory:
         if self.random.random() < 0.5:
             spec = {"cohort": cohort, "strategy": choice(STRATEGIES), "quota": {"cpu": self.random.randint(0, 8)}}
             spec |= {"reclaim": choice([self.preemption, False]), "preempt": choice([self.preemption, False])}
+            if self.users.random() < 0.3:
+                spec["per_user"] = {"cpu": self.users.randint(2, 5)}
             return {"queues": {name: spec | {"min_run_time": choice([0, 0, 30])}}}
         preemption = {
             "withinClusterQueue": choice(["Never", "LowerPriority", "LowerOrNewerEqualPriority"]),
@@ -147,6 +150,7 @@ class RandomHistory:
         event = {"type": "workload.submitted", "name": f"w{self.count}", "queue": choice(self.queues)}
         event |= {"priority": choice([0, 0, 1, 5]), "restarts": choice([0, 1, 3]), "retries": choice([0, 0, 1])}
         event |= {"time": choice([None, None, 50, 400]), "after": self._some() if draw() < 0.1 else None}
+        event["user"] = self.users.choice([None, "ada", "ada", "bo", "cy"])
         kind = choice(["job"] * 4 + ["array", "external", "external", "gang", "group", "member", "member"])
         if kind in ("gang", "group"):
             event["bundles"] = [self._bundle() for _ in range(self.random.randint(2, 3))]
@@ -190,7 +194,8 @@ class RandomHistory:
             self._publish({"type": "workload.updated", "workload": job, **change})
 
     def _wait(self):
-        self.virtual.advance(self.virtual.now + self.random.choice([0.05, 1, 60, 700]))
+        seconds = self.random.choice([0.05, 1, 60, 700])
+        self.virtual.advance(self.virtual.now + seconds * self.users.choice([1, 1, 1, 130]))
         self.virtual.rest()
 
 
