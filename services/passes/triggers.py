@@ -60,7 +60,7 @@ class Triggers:
         """Note that a workload which may hold others back is about to move. Call it while it is still in line."""
         shape, queue = workload.shape, workload.shape.queue
         if queue and workload.turn and shape.waiting.first() is workload:
-            strict_head = queue.spec["strategy"] == "StrictFIFO" and queue.line.first() is shape
+            strict_head = queue.spec["strategy"] == "StrictFIFO" and queue.line and queue.line.first() is shape
             if strict_head or queue.reserver is shape:
                 self.order_changed.setdefault(queue, cause)
 
