@@ -32,7 +32,7 @@ class Guards:
             self.node.process.call_later(0.01, on_exit, Exit(0, 0))
         else:
             return Child(self, output, float(argv[1]), *command, on_exit)
-        return SimpleNamespace(stop=lambda grace_s, warn: None, limit_time=lambda time_s: None, forget=lambda: None)
+        return SimpleNamespace(**dict.fromkeys(["stop", "limit_time", "forget", "charge_task"], lambda *_, **__: None))
 
     def lose_worker(self):
         for child in self.running:

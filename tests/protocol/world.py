@@ -141,6 +141,12 @@ class World:
         self._come_to_rest()
         self.audit.at_rest()
         while cluster.workloads:
+            if begins := [each.begin_at for each in cluster.workloads.values() if each.begin_at]:
+                self._skip(max(begins) - cluster.now)
+                self._pass_time(2)  # The leader looks at its clock each second.
+                self._come_to_rest()
+                require(not any(each.begin_at for each in cluster.workloads.values()), "A time to begin never comes.")
+                continue
             requests = list(self._giving_way())
             require(requests, f"The jobs {', '.join(cluster.workloads)} could run, but wait for ever.")
             publish(*requests)
