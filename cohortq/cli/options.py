@@ -30,7 +30,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def given_url() -> str | None:
     """What `--url` said, before or after the command's name."""
-    url: str | None = click.get_current_context().meta.get("url")
+    context = click.get_current_context(silent=True)  # Slurm's programs have none.
+    url: str | None = context.meta.get("url") if context else None
     return url
 
 

@@ -91,6 +91,8 @@ def queue_record(queue: Queue, local_queues: list[str], counts: Mapping[tuple[st
         "pending": sum(counts.get((name, "pending"), 0) for name in names),
         "running": sum(counts.get((name, "running"), 0) for name in names),
         "quotas": [_quota_use(queue, flavor_resource) for flavor_resource in flavor_resources],
+        "default_time_s": queue.spec["default_time_s"],
+        "max_time_s": queue.spec["max_time_s"],
     }
 
 

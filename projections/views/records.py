@@ -147,6 +147,8 @@ class QueueRecord(TypedDict):
     pending: int
     running: int
     quotas: list[QuotaUse]
+    default_time_s: NotRequired[float | None]
+    max_time_s: NotRequired[float | None]
 
 
 def runs_of(record: WorkloadRecord) -> list[RunRecord]:

@@ -138,18 +138,20 @@ class Child:
             signal_tree(self.pid, signal.SIGTERM, signal.SIGCONT)
 
     def _warn(self) -> bool:
-        """Send the main process its warning signal. Returns False if it has none, or no `srun` is there for it."""
-        if not (self._warning and (number := getattr(signal, f"SIG{self._warning[0]}", None))):
-            return False
+        """Send the warning signal. Returns False if there is none, or it reaches no process."""
         self._was_warned = True
-        if self._terms and self._terms.get("warn_srun"):
-            return signal_named("srun", number)
-        return self.send_signal(self._warning[0])
+        return self._warning is not None and self.send_signal(self._warning[0])
 
     def send_signal(self, name: str, *, all_processes: bool = False) -> bool:
-        """Signal the main process, or the whole tree. Returns False if this system has no such signal."""
+        """Signal the main process, or the whole tree, or for a name such as `srun:USR1`, the processes called `srun`.
+
+        Returns False if this system has no such signal, or the tree has no such process.
+        """
+        receivers, _, name = name.rpartition(":")
         if not (number := getattr(signal, f"SIG{name}", None)):
             return False
+        if receivers:
+            return signal_named(receivers, number)
         if all_processes:
             signal_tree(self.pid, number)
         elif self._exit["code"] is None:  # Once it is reaped, its id may be another process's.

@@ -45,7 +45,6 @@ class CommandTerms(TypedDict):
     grace_s: float  # Between SIGTERM and SIGKILL, at the time limit.
     patience_s: tuple[float, float]  # With no worker, it runs on for as long as it has run, within these bounds.
     warning: tuple[str, float] | None  # A signal's name, such as "USR1", and how long before the time limit it is sent.
-    warn_srun: bool  # The warning goes to each `srun` among the child's descendants, and not to the child.
 
 
 class ScriptSpec(TypedDict):

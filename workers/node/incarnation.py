@@ -14,6 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from ...events.errors import CohortqError, Refused
 from ...events.log import Ending
 from ...events.orders import NODE_PROTOCOL, Order, PrepareOrder
+from ...events.signals import addressed_name
 from ...events.transport.connection import Command, Link
 from ...events.workload_specs import Kind
 from ...services.node import instructions as do
@@ -92,8 +93,7 @@ class NodeSlot:
             "time_s": self._launch.time_limit_s(task),
             "grace_s": self.order["grace_s"],
             "patience_s": self.order["patience_s"],
-            "warning": (warning["name"], warning["before_s"]) if warning else None,
-            "warn_srun": warning is not None and "to_srun" in warning,
+            "warning": (addressed_name(warning), warning["before_s"]) if warning else None,
         }
 
     def output(self, task: Task) -> str:
@@ -305,7 +305,7 @@ class Incarnation:
             case do.StopProcess(launch, grace_s, warn) if launch.tasks and (process := self.slots[launch].process):
                 process.stop(grace_s, warn=warn)
             case do.SignalProcess(launch, task, name, all_processes) if launch.running is task:
-                if process := self.slots[launch].process:
+                if (process := self.slots[launch].process) and not only_holds_node(launch.order, task):
                     process.send_signal(name, all_processes=all_processes)
             case do.LimitTime(launch, task, time_s) if launch.running is task:
                 self._limit_time(launch, task, time_s)

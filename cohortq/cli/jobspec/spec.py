@@ -16,7 +16,7 @@ from ...workers.access.submitter import is_utf8
 from ..render.terminal import notice
 from ..requests import RawEvent, ask, print_notices, signed
 from .flags import read_flags
-from .scripts import is_script, script_fields
+from .scripts import command_request, is_script, script_request
 
 if TYPE_CHECKING:
     from ...services.dry_run import DryRun
@@ -117,7 +117,7 @@ class JobSpec:
 def read_job_spec(command: list[str], file: str | None, typed: dict[str, Any]) -> JobSpec:
     flags = read_flags(typed)
     if file is None or command:
-        request = flags.request(script_fields(command, flags) if file else {"command": command})
+        request = script_request(command, flags) if file else command_request(command, flags)
         return JobSpec([], [request], lambda _, error: Refused(flags.reworded(error)), from_file=False)
 
     from .files import read_job_file

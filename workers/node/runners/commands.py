@@ -12,8 +12,7 @@ from ..processes.environment import batch_environment, only_holds_node, task_env
 from ..processes.exits import Exit
 from .protocol import Host, Slot
 
-# It waits to be stopped, and outlives the signals that are meant for the job's script or tasks.
-_HOLD_NODE = ["/bin/sh", "-c", "trap '' HUP INT QUIT USR1 USR2 ALRM XCPU; exec /bin/sleep 2147483647"]
+_HOLD_NODE = ["/bin/sleep", "2147483647"]
 _OWN_STREAMS = ("/dev/stdout", "/dev/stderr")  # As a job's file, each means where its output goes in any case.
 
 

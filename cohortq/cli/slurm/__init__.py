@@ -1,0 +1,1 @@
+"""Slurm's programs, each a module with a `main`. `cohortq slurm DIR` writes the scripts that start them."""

@@ -1,0 +1,39 @@
+"""Runs one of Slurm's programs: `python -m cohortq.cli.slurm PROGRAM ARG…`."""
+
+import signal
+import sys
+from importlib import import_module
+
+from ...events.errors import CohortqError
+from ...slurm.command_line import BadOption
+from ..render.terminal import READER_GONE, Unwritable, guard_stdout, notice
+
+
+def _run(program: str, words: list[str]) -> int:
+    guard_stdout()
+    try:
+        exit_code: int = import_module(f".{program}", __package__).main(words)
+        return exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if isinstance(error, Unwritable) and error.unwanted:
+            return READER_GONE
+        notice(f"{program}: error: {_told(error)}")
+        return 255 if isinstance(error, BadOption) and program in ("sbatch", "srun") else 1
+
+
+def _told(error: Exception) -> Exception:
+    """The error as the user is told it. One that is our own fault is raised again."""
+    if isinstance(error, CohortqError):
+        return error
+    from redis import RedisError
+
+    from ...events.transport.retry import explained
+
+    if isinstance(error, RedisError):
+        return explained(error)
+    raise error
+
+
+sys.exit(_run(sys.argv[1], sys.argv[2:]))

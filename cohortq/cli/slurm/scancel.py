@@ -1,0 +1,63 @@
+"""`scancel`: cancelling or signalling jobs."""
+
+from ...events.errors import Refused
+from ...events.signals import TO_SRUN, parse_signal_name
+from ...slurm.command_line import Option, Options, OptionTable
+from ...slurm.jobs import ACTIVE_STATES, parse_job_ids, parse_states
+from ..requests import RawEvent
+from .changes import change_jobs
+from .lookup import INVALID_JOB, chosen_jobs, chosen_records, open_views
+from .usage import read_arguments
+
+_FILTERS = (
+    Option("-u --user="),
+    Option("--me"),
+    Option("-n --name --jobname="),
+    Option("-p --partition="),
+    Option("-t --state=", parse_states),
+    Option("-A --account="),
+    Option("-q --qos="),
+    Option("-w --nodelist="),
+)
+_OPTIONS = OptionTable(
+    *_FILTERS,
+    Option("--help --usage"),
+    Option("-V --version"),
+    Option("-M --clusters="),
+    Option("-s --signal=", parse_signal_name),
+    Option("-b --batch"),
+    Option("-f --full"),
+    Option("-Q --quiet"),
+    Option("-v --verbose"),
+)
+
+
+def main(words: list[str]) -> int:
+    options, others = read_arguments("scancel [OPTION…] [JOB…]", _OPTIONS, words)
+    ids = parse_job_ids(" ".join(others))
+    if not ids and not any(options.get(each.name) or each.name == "me" in options for each in _FILTERS):
+        raise Refused("No job identification provided")
+    if steps := [each.step for each in ids if each.step not in (None, "batch")]:
+        raise Refused(f"A step, such as .{steps[0]}, is not supported. Name the job, or end the step's srun.")
+    request = _request(options, to_script=any(each.step for each in ids))
+    states = parse_states(options["state"]) & ACTIVE_STATES if "state" in options else ACTIVE_STATES
+    if "signal" in request:
+        states &= {"RUNNING"}
+    views = open_views(options)
+    if not ids and "user" not in options:
+        options["me"] = ""
+    found = chosen_records(views, options, states, ids)
+    chosen = [(record, jobs) for each, record in found if (jobs := list(chosen_jobs(each, record, options, states)))]
+    if "signal" in request and ids and not chosen and "quiet" not in options:
+        raise Refused(f"Kill job error on job id {ids[0].job}: {INVALID_JOB}, as it doesn't run")
+    # The latest first, or a job would start because the one that it waits for was cancelled before it.
+    change_jobs(views.link, request, sorted(chosen, key=lambda pair: -int(pair[0]["id"])))
+    return 0
+
+
+def _request(options: Options, to_script: bool) -> RawEvent:
+    """As in Slurm, a signal goes to what the job runs with srun, unless --batch or --full is given."""
+    if (name := parse_signal_name(options.get("signal", "KILL"))) == "KILL":
+        return {"type": "workload.cancelled"}
+    receiver = "" if to_script or options.keys() & {"batch", "full"} else TO_SRUN
+    return {"type": "workload.signalled", "signal": receiver + name, "all_processes": "full" in options}
