@@ -35,6 +35,8 @@ def test_a_script_runs_as_it_was_submitted_and_finds_its_neighbours(cluster, tmp
     )
     cluster.outcome(elsewhere)
     assert (tmp_path / "o").read_text() == "job.sh x\n"
+    [refused] = cluster.publish({"type": "workload.submitted", "command": ["x"], "script": "hunter2"})
+    assert "interpreter" in refused["error"] and "hunter2" not in str(cluster.events())
 
 
 def test_output_files_are_emptied_shared_or_refused_and_never_hold_up_a_limit(cluster, tmp_path):
@@ -48,7 +50,8 @@ def test_output_files_are_emptied_shared_or_refused_and_never_hold_up_a_limit(cl
     assert [(tmp_path / name).read_text() for name in ("out", "err", "both")] == ["2\n", "e\n", "a\nb\nc\n"]
     assert sorted((tmp_path / "all").read_text().split()) == list("0123")
     assert "Not a directory" in ended("touch ran", output="out/below")["reason"] and not (tmp_path / "ran").exists()
-    assert ended("echo a", output="/dev/full")["outcome"] == "succeeded"
+    full = ended("echo a", output="/dev/full")
+    assert full["outcome"] == "succeeded" and "No space left" in cluster.cli("logs", full["workload"]).stderr
     os.mkfifo(tmp_path / "stuck")
     with open(tmp_path / "stuck", "r+b", buffering=0):  # Nothing reads it.
         assert "time" in ended("yes", output="stuck", time=0.3)["reason"]

@@ -26,6 +26,7 @@ from .tunnel import HANG_UP, HEARTBEAT_S, MOST_TUNNELS, Carries, Record, StartRe
 
 CLAIM_WITHIN_S = 30.0  # How long a job that has its caller's streams waits for that caller.
 _GONE = "The command that held its terminal or input has gone."
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError  # Of a caller's record.
 
 Start = Callable[[StartRequest, ProcessStreams], int]  # Starts a process beside the job's, and returns its id.
 
@@ -133,7 +134,7 @@ class Callers:
             caller, record = self._news.popleft()
             try:
                 self._obey(caller, record) if record else self._lose(caller)
-            except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):  # It is no record of ours.
+            except _MALFORMED:
                 caller.hang_up()
         now = time.monotonic()
         if now >= self._claim_by:

@@ -246,6 +246,7 @@ class Guard:
         ended_at, files = time.monotonic(), output.named_files if output else None
         if output and files:
             output.drain()
+            files.finish()
         while (is_owed := callers.are_owed_own_output or (files and not files.is_written)) or callers.are_present:
             due_at = child.last_output_due_at(ended_at) if is_owed else ended_at + LAST_OUTPUT_S
             if (now := time.monotonic()) >= due_at:

@@ -25,7 +25,8 @@ class NamedFiles:
         self._changed = threading.Condition()
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._backlog_bytes = 0
-        self._is_closed = False
+        self._is_finished = self._is_closed = False
+        self.is_written = False  # After `finish`: all is written, and the files are closed, which NFS needs too.
         opened, patience_s = threading.Event(), min(time_s or OPEN_WITHIN_S, OPEN_WITHIN_S)
         own_umask = None if umask is None else os.umask(umask)
         in_background(self._open_and_write, os.getcwd(), opened)
@@ -40,10 +41,6 @@ class NamedFiles:
     def has_room(self) -> bool:
         return self._backlog_bytes < _BACKLOG_BYTES
 
-    @property
-    def is_written(self) -> bool:
-        return not self._backlog_bytes
-
     def write(self, stream: int, chunk: bytes) -> None:
         """`stream` is 0 for stdout, and 1 for stderr."""
         if chunk and (path := self._paths[stream]):
@@ -51,6 +48,12 @@ class NamedFiles:
                 self._backlog.append((path, chunk))
                 self._backlog_bytes += len(chunk)
                 self._changed.notify()
+
+    def finish(self) -> None:
+        """No more will come."""
+        with self._changed:
+            self._is_finished = True
+            self._changed.notify()
 
     def close(self) -> str | None:
         """Give up what is unwritten. Returns why some output is missing from the files, if it is."""
@@ -70,14 +73,18 @@ class NamedFiles:
         opened.set()
         while self._write_next(files):
             pass
-        for file in files.values():
-            with suppress(OSError):
+        for path, file in files.items():
+            try:
                 os.close(file)
+            except OSError as error:
+                self._problem = _missing(path, error.strerror)
+        self.is_written = True
+        wake_guard()
 
     def _write_next(self, files: dict[str, int]) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._backlog or self._is_closed)
-            if self._is_closed:
+            self._changed.wait_for(lambda: self._backlog or self._is_finished or self._is_closed)
+            if self._is_closed or not self._backlog:
                 return False
             path, chunk = self._backlog[0]
         try:
@@ -88,7 +95,7 @@ class NamedFiles:
             had_room = self.has_room
             self._backlog.popleft()
             self._backlog_bytes -= len(chunk)
-            if self.is_written or self.has_room != had_room:
+            if self.has_room != had_room:
                 wake_guard()
         return True
 

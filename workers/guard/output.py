@@ -45,6 +45,8 @@ class Output:
         """Copy what is left. Returns why some output was lost, if it was."""
         self.drain()
         problem = self.named_files.close() if self.named_files else None
+        if problem:  # The record of a job that succeeds shows no reason.
+            self._writers[self._sources[1]].write(f"[cohortq: {problem}]\n".encode(errors="replace"))
         for writer in self._writers.values():
             writer.close()
             problem = problem or writer.problem
