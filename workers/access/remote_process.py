@@ -22,13 +22,13 @@ from ...events.transport.keys import Keys
 from ...events.transport.subscription import Subscriber, Subscription
 from ...projections.views.records import FINISHED
 from ..guard.descriptors import await_ready, in_background, write_fully
-from ..guard.tunnel import FRAME_BYTES, HANG_UP, HEARTBEAT_S, RECORD_BYTES, Carries, StartRequest, Tunnel
+from ..guard.tunnel import FRAME_BYTES, HANG_UP, KEEPALIVE_S, RECORD_BYTES, Carries, StartRequest, Tunnel
 from .output import Attempt
 from .views import Views
 
 CUT_OFF = 255  # The exit code if the process's own never came, as with ssh.
 REFUSAL = b"\xff"  # Starts a node's reason for refusing the caller. No frame starts so.
-_FIRST_HEARTBEATS_S = 0.1  # Until the node answers. It may be just about to start the task.
+_FIRST_KEEPALIVES_S = 0.1  # Until the node answers. It may be just about to start the task.
 _SILENT_AFTER_S = 3.0
 _CTRL_C = b"\x03"
 
@@ -119,7 +119,7 @@ class RemoteProcess:
             self._tunnel.close()
 
     def _transmit(self) -> None:
-        while frame := self._tunnel.next_frame(HEARTBEAT_S if self._was_answered else _FIRST_HEARTBEATS_S):
+        while frame := self._tunnel.next_frame(KEEPALIVE_S if self._was_answered else _FIRST_KEEPALIVES_S):
             self._publish(frame)
         self._publish(HANG_UP)  # If this one is lost, the node finds that nobody listens any more.
         self._subscriber.__exit__()
@@ -128,7 +128,7 @@ class RemoteProcess:
         try:
             self._link.call("PUBLISH", self._channel, self._address + frame)
         except redis.RedisError:  # The tunnel repeats what is lost, and the subscriber tells of the outage.
-            self._closed.wait(_FIRST_HEARTBEATS_S)
+            self._closed.wait(_FIRST_KEEPALIVES_S)
 
     def _listen(self, subscription: Subscription) -> None:
         if not (message := subscription.receive(LONGEST_BLOCK_S)):
@@ -147,7 +147,7 @@ class RemoteProcess:
         with open(stdin, "rb", buffering=0) as source:
             is_keyboard = self._has_terminal and source.isatty()
             while not self._closed.is_set():
-                if not await_ready({stdin: select.POLLIN}, HEARTBEAT_S) or self._closed.is_set():
+                if not await_ready({stdin: select.POLLIN}, KEEPALIVE_S) or self._closed.is_set():
                     continue
                 try:
                     chunk = source.read(RECORD_BYTES)
@@ -176,7 +176,7 @@ class RemoteProcess:
 
     def _watch_job(self) -> None:
         """A node that has died says nothing, so during a silence the job's record is asked."""
-        while not self._closed.wait(HEARTBEAT_S):
+        while not self._closed.wait(KEEPALIVE_S):
             with suppress(redis.RedisError):
                 if self.is_silent and self._attempt_has_ended():
                     self.hang_up(f"Job {self._attempt.workload} no longer runs on {self._node}.")

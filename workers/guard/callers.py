@@ -22,11 +22,18 @@ from .messages import frames_from, send_frame
 from .process_streams import ProcessStreams
 from .process_tree import LEFTOVER_GRACE_S, signal_group_and_descendants
 from .spawn import Unstartable
-from .tunnel import HANG_UP, HEARTBEAT_S, MOST_TUNNELS, Carries, Record, StartRequest, Tunnel
+from .tunnel import HANG_UP, KEEPALIVE_S, MOST_TUNNELS, Carries, Record, StartRequest, Tunnel
 
 CLAIM_WITHIN_S = 30.0  # How long a job that has its caller's streams waits for that caller.
 _GONE = "The command that held its terminal or input has gone."
-_MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError  # Of a caller's record.
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)  # Of a caller's record.
 
 Start = Callable[[StartRequest, ProcessStreams], int]  # Starts a process beside the job's, and returns its id.
 
@@ -64,7 +71,7 @@ class Caller:
 
     def _transmit(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # The worker has ended, and the next one will connect anew.
-            while frame := self.tunnel.next_frame(HEARTBEAT_S):
+            while frame := self.tunnel.next_frame(KEEPALIVE_S):
                 send_frame(connection, frame)
             send_frame(connection, HANG_UP)
             connection.shutdown(socket.SHUT_RDWR)

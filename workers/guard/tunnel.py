@@ -17,7 +17,7 @@ RECORD_BYTES = 256 << 10  # The most to put in one record of a stream.
 WINDOW_BYTES = 1 << 20  # How far a stream's writer may be ahead of its reader.
 FRAME_BYTES = 8 << 20  # The limit of any frame. Only a command with its variables comes near it.
 HANG_UP = b""
-HEARTBEAT_S = 1.0
+KEEPALIVE_S = 1.0
 MOST_TUNNELS = 128  # To one task.
 _OVERHEAD_BYTES = 256  # What a record counts as besides its body, which bounds the number of small ones.
 
@@ -86,10 +86,10 @@ class Tunnel:
                 self._answer_soon()
             return record
 
-    def next_frame(self, heartbeat_s: float) -> bytes | None:
-        """Wait for a frame to transmit. After `heartbeat_s`, that is one with no record. None once it is closed."""
+    def next_frame(self, keepalive_s: float) -> bytes | None:
+        """Wait for a frame to transmit. After `keepalive_s`, that is one with no record. None once it is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self.is_closed or self._owes_answer or self._has_unsent(), heartbeat_s)
+            self._changed.wait_for(lambda: self.is_closed or self._owes_answer or self._has_unsent(), keepalive_s)
             if self.is_closed:
                 return None
             before, record = self._transmitted, Record(Carries.NOTHING, b"")

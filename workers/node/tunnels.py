@@ -23,7 +23,7 @@ from ..access.output import Attempt
 from ..access.remote_process import REFUSAL, caller_channel, node_channel
 from ..guard.descriptors import in_background
 from ..guard.messages import frames_from, send_frame
-from ..guard.tunnel import FRAME_BYTES, HANG_UP, HEARTBEAT_S, WINDOW_BYTES
+from ..guard.tunnel import FRAME_BYTES, HANG_UP, KEEPALIVE_S, WINDOW_BYTES
 from .incarnation import Incarnation, attempt_of_task
 from .runners.protocol import Process
 
@@ -133,7 +133,7 @@ class _Bridge:
                 elif time.monotonic() - heard_at > CALLER_GONE_S:
                     self._frames.put(HANG_UP)
             except redis.RedisError:
-                time.sleep(HEARTBEAT_S / 10)
+                time.sleep(KEEPALIVE_S / 10)
                 heard_at = time.monotonic() + CALLER_GONE_S  # The caller too needs time to find Redis again.
         self.is_open = False
         self._frames.put(None)
