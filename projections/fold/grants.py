@@ -4,6 +4,7 @@ from ...events import log
 from ...events.ids import GrantId, WorkloadId
 from ...events.values.amounts import Amounts
 from ..state.cluster import Cluster
+from ..state.expected_ends import ExpectedEnds
 from ..state.nodes import LostTask, Room, room_of
 from ..state.task_sets import TaskSet
 from ..state.workloads import BundlePlacement, Grant, Workload
@@ -114,11 +115,17 @@ def set_end(cluster: Cluster, grant: Grant, ends_at: float | None) -> None:
         grant.ends_at = ends_at
         if grant.shape.kind in ("external", "group"):  # No node watches their time.
             set_deadline(cluster, grant, "limit", ends_at)
-    for index in cluster.expected_ends, grant.queue and grant.queue.expected_ends:
-        if index and grant.in_books:
-            index.put(grant, cluster.now)
-        elif index:
-            index.drop(grant)
+    if cluster.expected_ends:
+        _file_expected_end(cluster, cluster.expected_ends, grant)
+    if grant.queue and grant.queue.expected_ends:
+        _file_expected_end(cluster, grant.queue.expected_ends, grant)
+
+
+def _file_expected_end(cluster: Cluster, index: ExpectedEnds[Grant], grant: Grant) -> None:
+    if grant.in_books:
+        index.put(grant, cluster.now)
+    else:
+        index.drop(grant)
 
 
 def grant_cleared(cluster: Cluster, event: log.GrantCleared) -> None:

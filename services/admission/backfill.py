@@ -33,7 +33,7 @@ UNTIMED_PASSING_S = 600.0  # How long anything may pass a workload that jobs wit
 LONG_WAIT_S = 48 * 3600.0  # After this, a workload is passed on time limits, or with none, on twice the expected time.
 FOREIGN_RESERVATIONS = 8  # The oldest that bind other queues. The rest bind once they are among these.
 _ALTERNATIVES_WORK = 20_000  # A reservation has only as many choices of flavors as this much work checks.
-_OTHER_ENDS = 64  # Of the grants that are to end by its start and aren't in its way, a reservation counts on so many.
+_OTHER_ENDS = 16  # Of the grants that are to end by its start and aren't in its way, a reservation counts on so many.
 _AGE = attrgetter("reserved_seq")
 
 Alternative = tuple[Charge, NodeRequest | None]  # What it needs, in one choice of flavors.
@@ -202,6 +202,8 @@ class Reservation:
         if self.start is None or self.is_open_to_all:
             return False
         if self.now + shape.requirements.get("time_s", inf) <= self.start.time:
+            return False
+        if not (charge or any(proposal.node in self.start.spare for proposal in proposals)):
             return False
         with Hypothesis(self.cluster) as suppose:
             suppose.remove(self.start.ended)

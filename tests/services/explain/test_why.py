@@ -125,6 +125,7 @@ class Trial:
 
     def make_room(self, name, labels):
         if (node := self.cluster.nodes.by_name.get(name)) and node.alive:
+            node.only_for = None
             self.accept("node.capacity_changed", node=name, capacity=ROOMY, labels=node.labels | labels)
         else:
             joined = {"node": name, "incarnation": f"new-{name}", "address": "", "taints": []}
