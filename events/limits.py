@@ -17,6 +17,7 @@ SCRIPT_BYTES = 4 << 20  # Of a stored script, as in Slurm.
 GANG_PROGRAM_BYTES = 32 << 20  # Each rank's order has a copy of the program, and all are in one commit.
 EXTERNAL_TASKS_AT_ONCE = 10_000  # Of one array. No node's slots bound those.
 ARRAY_TASKS = 10_000_000
+CALLS_AT_ONCE_IN_ACTOR = 100_000
 BUNDLES = 10_000
 KINDS_OF_BUNDLE = 256
 RESOURCES_IN_BUNDLE = 64

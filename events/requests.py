@@ -176,6 +176,7 @@ class Submit(Request):
     reserve: bool = Field(False, description="A placement group: it holds its bundles and runs nothing.")
     external: bool = Field(False, description="It takes quota only. Its producer reports `task.finished`.")
     actor: bool = False
+    max_concurrency: Annotated[Count, Field(ge=1, le=limits.CALLS_AT_ONCE_IN_ACTOR)] | None = None
     rq: bool = False
     payload: Name | None = None
     context: Name | None = None

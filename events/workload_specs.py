@@ -80,3 +80,4 @@ class Program(TypedDict, total=False):
     payload: str  # Names what a call, an actor or an RQ job runs.
     context: str  # Names the interpreter, directory and environment that runs it.
     function: str  # For listings. A batch of calls has that of its first.
+    max_concurrency: int  # How many of an actor's calls may run at once.

@@ -16,6 +16,7 @@ from ..workers.access.calls.wire import Call, Fate
 from .callbacks import ClientFuture
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
+from .prints import current_cell
 from .session import Session
 from .submissions import Submission, describe_end
 
@@ -37,7 +38,9 @@ class ActorState(Submission):
 
     def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
         arguments = pickles.dumps_arguments(args, kwargs, method)
-        future: Future[Any] = ClientFuture(self.session.callbacks)
+        future: ClientFuture[Any] = ClientFuture(self.session.callbacks)
+        if (cell := current_cell()) is not None:
+            future.cell = cell
         future.set_running_or_notify_cancel()  # An actor's calls can't be taken back.
         number, outbox = next(_numbers), self.session.outbox
         call = encode((self.session.id, number, (pickled_name, arguments)))

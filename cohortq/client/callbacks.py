@@ -6,9 +6,10 @@ The thread that settles futures also reads the cluster's answers. A callback tha
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import Context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -50,10 +51,26 @@ class ClientFuture(Future[T]):
 
     _callbacks: list[Callback[T]] | None = None
     _threads_claiming_callbacks = 0
+    cell: Context | None = None  # Where a notebook shows what its call prints, if not where its job's output is.
 
     def __init__(self, callback_thread: CallbackThread) -> None:
         super().__init__()
         self._callback_thread = callback_thread
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Wait in a coroutine. If that is cancelled, as by a timeout, the call goes on, and can be awaited again."""
+        import asyncio
+
+        if not self.done():
+            loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: object) -> None:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(done.set)
+
+            Future.add_done_callback(self, wake)  # It doesn't wait behind the user's callbacks.
+            yield from done.wait().__await__()
+        return self.result()
 
     def add_done_callback(self, fn: Callback[T]) -> None:
         with self._condition:

@@ -20,6 +20,7 @@ class PackedContext(NamedTuple):
 
 class Contexts:
     def __init__(self, client: str) -> None:
+        self.shows_prints = True
         self.names: set[str] = set()
         self._client = client
         self._umask = current_umask()
@@ -44,6 +45,7 @@ class Contexts:
             python_version=PYTHON_VERSION,
             argv=list(map(str, sys.argv)),
             script=_script(),
+            shows_prints=self.shows_prints,
         )
         name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
         self.names.add(name)

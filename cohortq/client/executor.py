@@ -50,12 +50,14 @@ class Client(futures.Executor):
 
     _max_workers = 10_000  # Dask keeps this many calls in flight. Without it, only as many as this machine has cores.
 
-    def __init__(self, url: str | None = None) -> None:
+    def __init__(self, url: str | None = None, *, show_prints: bool = True) -> None:
         self._options: dict[str, Any] = {}
         self._fields = submission_fields({})
         self._group: Submission | None = None
         self._is_view = self._is_shut_down = False
         self._session = Session(open_cluster(url, start=True))
+        if not show_prints:
+            self._session.hide_prints()
 
     def options(self, **options: Unpack[Options]) -> Self:
         """This client, with other options for its work. Shutting that down leaves this one open."""

@@ -15,9 +15,11 @@ from ..events.transport.connection import LONGEST_BLOCK_S, Link
 from ..events.transport.retry import RETRY_S, Retrier
 from ..events.transport.slices import SideLane, download
 from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key, referred_key, undeliverable
-from ..workers.access.calls.wire import CallResult, Fate, pack, unpack
+from ..workers.access.calls.wire import CallResult, Fate, Printed, pack, unpack
+from ..workers.access.locate import is_in_job
 from ..workers.access.views import Views
 from .outbox import WRITES_KEPT_S, Outbox, logger
+from .prints import show_print
 from .submissions import Submission, WorkloadStatus
 
 ENTRIES_IN_READ = 256
@@ -34,6 +36,7 @@ class Mailbox:
     def __init__(self, link: Link, client: str, outbox: Outbox) -> None:
         self.by_key: dict[str, Submission] = {}
         self.by_id: dict[str, Submission] = {}
+        self.shows_prints = True
         self.unneeded: list[str] = []  # Keys to delete.
         self._link, self._outbox = link, outbox
         self._stream = link.keys.mailbox(client)
@@ -73,12 +76,21 @@ class Mailbox:
             self._cursor = entry
             if b"results" in fields:
                 self._take_results(unpack(fields[b"results"]))
+            elif b"prints" in fields:
+                self._take_prints(unpack(fields[b"prints"]))
             elif b"mail" in fields:
                 self._take_mail(orjson.loads(fields[b"mail"]))
             elif b"standing" in fields:
                 status = WorkloadStatus(*unpack(fields[b"standing"]))
                 if submission := self.by_id.get(status.workload):
                     self._tell(submission, submission.on_status, status)
+
+    def _take_prints(self, prints: list[Printed]) -> None:
+        """Inside a job, only its own work's output is shown. Actors that call each other would echo it for ever."""
+        for job, number, stream, text in prints if self.shows_prints else ():
+            submission = self.by_id.get(job)
+            if (submission and submission.is_ours) or not is_in_job():
+                show_print(stream, text, submission.cell_of(number) if submission else None)
 
     def _take_results(self, results: list[CallResult]) -> None:
         for payload, number, fate, body in results:

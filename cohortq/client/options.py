@@ -26,6 +26,8 @@ class Options(TypedDict, total=False):
     priority: int | str
     resources: Resources | None
     time: float | str | timedelta | None
+    max_workers: int | None
+    max_concurrency: int | None
     retries: int
     restarts: int
     lost_after: float | str | timedelta | None
@@ -50,6 +52,7 @@ def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
     for name in options.keys() - Options.__annotations__.keys():
         raise Refused(f"There is no option {name!r}.{suggestion(name, Options.__annotations__, cutoff=0.6)}")
     fields = {name: value for name, value in options.items() if value is not None} | more
+    fields.pop("max_workers", None)  # The client sees to that itself.
     if affinity := {name: value for name in _AFFINITY if (value := fields.pop(name, False)) is not False}:
         if "node" not in affinity:
             raise Refused(f"{next(iter(affinity))} is about a preferred node. Name one with node=.")

@@ -102,8 +102,12 @@ class Session:
             if not is_admin(self.link, self.link.keys.account):
                 raise Refused(f"That actor belongs to {owner}. Only its owner or an admin may call it.")
             self._guests[owner] = guest = Session(self.link.another().of(owner))
-            guest._is_guest = True
+            guest._is_guest, guest.mailbox.shows_prints = True, self.mailbox.shows_prints
         return self._guests[owner]
+
+    def hide_prints(self) -> None:
+        """Have nothing shown of what calls print. Call it before any is submitted."""
+        self.contexts.shows_prints = self.mailbox.shows_prints = False
 
     def new_key(self) -> str:
         return f"{self.id}-{next(self._counter)}"

@@ -1,5 +1,6 @@
 """What a client knows of each workload that it submitted or holds a handle to."""
 
+from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
 import orjson
@@ -15,6 +16,7 @@ from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
 from ..workers.access.calls.wire import Call, Fate
 from .contexts import PackedContext
 from .outbox import Outbox
+from .prints import current_cell
 from .receipts import PendingReceipt
 
 
@@ -57,10 +59,16 @@ class Submission:
         self.answer = PendingReceipt()
         self.futures: dict[int, Any] = {}  # Whichever thread takes a future out of this settles it.
         self.has_ended = False
+        self.cell = current_cell()  # Where a notebook shows what it prints.
 
     @property
     def detached(self) -> bool:
         return bool(self.fields.get("detached"))
+
+    def cell_of(self, number: int) -> Context | None:
+        """Where a notebook shows what one of its calls prints."""
+        own: Context | None = getattr(self.futures.get(number), "cell", None)
+        return self.cell if own is None else own
 
     def name_function(self, name: str) -> None:
         if name and name.isprintable():

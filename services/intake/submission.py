@@ -230,6 +230,12 @@ def _program(request: Submit) -> Program:
         program["context"] = request.context
     if request.function:
         program["function"] = request.function
+    if request.max_concurrency:
+        if not request.actor:
+            raise Refused(
+                "max_concurrency: only an actor has it. To bound the calls that run at once, use max_workers."
+            )
+        program["max_concurrency"] = request.max_concurrency
     if parts := request.environment_parts():
         program["env"], program["env_parts"] = True, [*parts]
     return program

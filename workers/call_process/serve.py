@@ -8,7 +8,9 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from itertools import chain
+from threading import get_ident
 from types import CoroutineType
 from typing import Any, NoReturn
 
@@ -17,7 +19,7 @@ from ..access.calls import open_clients, pickles
 from ..access.calls.definitions import Definitions
 from ..access.calls.from_users import encode, encode_failure
 from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Frames, framed
-from . import prints
+from . import actors, prints
 from .leftovers import Leftovers
 from .script import Script, stand_in_for
 from .sources import Sources
@@ -59,26 +61,42 @@ def serve_calls() -> None:
 
 
 def serve_actor() -> None:
-    """Make the actor, and then run batches of calls to it. None tells the node that either of those has begun."""
+    """Make the actor, and then run the batches of calls that the node sends."""
     channel, messages = _open_channel(_read_or_exit)
-    actor, definitions = None, Definitions()
+    prints.keep_from_children()
+    node, (construction, most) = actors.NodeLine(channel), next(messages)
+    actor, kind, definitions = None, None, Definitions()
 
-    def construct(call: Call) -> tuple[None, str]:
-        nonlocal actor, definitions
+    def load_class(call: Call) -> actors.Run:
+        nonlocal kind, definitions
         kind, definitions = _script.load_anew(call[0])
-        actor, name = _call(kind, call[1], definitions, shares_globals=True)
+        return construct
+
+    def construct() -> tuple[None, str]:
+        nonlocal actor
+        actor, name = _call(kind, construction[1], definitions, shares_globals=True)
         return None, name
 
-    def call_method(call: Call) -> tuple[Any, str]:
+    def prepare(call: Call) -> actors.Run:
         method = getattr(actor, pickles.loads(call[0], "The method's name", _HERE))
-        return _call(method, call[1], definitions, shares_globals=False)
+        return _with_arguments(method, call[1], definitions, shares_globals=False)
 
-    channel.sendall(framed(None, encode))
-    channel.sendall(framed(_answer(construct, next(messages)), encode))
-    for calls in messages:
-        channel.sendall(framed(None, encode))
-        for call in calls:
-            channel.sendall(framed(_answer(call_method, call), encode))
+    def serve_on_loop(construct: Callable[[], CallOutcome]) -> None:
+        from .async_actors import AsyncActor
+
+        AsyncActor(node, prepare, _outcome, most).serve(construct)
+
+    run_constructor = partial(_answer, actors.prepared(load_class, construction))
+    if actors.has_async_methods(kind):
+        return serve_on_loop(run_constructor)
+    outcome = run_constructor()
+    if actors.has_async_methods(type(actor)):  # A function made it, so its class wasn't known before.
+        return serve_on_loop(lambda: outcome)
+    node.constructed(outcome, most or 1)
+    answer = partial(_answer, _to_its_end)
+    if most and most > 1:
+        return actors.serve_in_threads(node, chain.from_iterable(messages), prepare, answer, most)
+    return actors.serve_one_at_a_time(node, chain.from_iterable(messages), prepare, answer)
 
 
 def _open_channel(read: Callable[[Frames], list[Any]]) -> tuple[socket.socket, Iterator[Any]]:
@@ -130,14 +148,23 @@ def _call_in(directory: str, call: Call) -> tuple[Any, str]:
 
 def _call(function: Any, arguments: bytes, definitions: Definitions, *, shares_globals: bool) -> tuple[Any, str]:
     """Returns the function's result and its name."""
+    return _to_its_end(_with_arguments(function, arguments, definitions, shares_globals=shares_globals))
+
+
+def _with_arguments(function: Any, arguments: bytes, definitions: Definitions, *, shares_globals: bool) -> actors.Run:
     name = pickles.name_of(function)
     args, kwargs = _script.load_arguments(arguments, name, definitions, shares_globals=shares_globals)
-    result = function(*args, **kwargs)
-    return _event_loop().run(result) if isinstance(result, CoroutineType) else result, name
+    return lambda: (function(*args, **kwargs), name)
+
+
+def _to_its_end(run: actors.Run) -> tuple[Any, str]:
+    """Run a call, and then the coroutine that it returns, if it does."""
+    result, name = run()
+    return _event_loop(get_ident()).run(result) if isinstance(result, CoroutineType) else result, name
 
 
 @cache
-def _event_loop() -> Any:
+def _event_loop(thread: int) -> Any:
     import asyncio
 
     return asyncio.Runner()
@@ -145,19 +172,23 @@ def _event_loop() -> Any:
 
 def _answer(run: Callable[..., tuple[Any, str]], *args: Any) -> CallOutcome:
     """Run a call, and wait until what it sent through any client of its own is delivered."""
+    outcome = _outcome(run, *args)
+    open_clients.flush_all()
+    return outcome
+
+
+def _outcome(run: Callable[..., tuple[Any, str]], *args: Any) -> CallOutcome:
     began = time.monotonic()
     try:
         result, name = run(*args)
         return None, pickles.dumps(result, f"The result of {name} {_HERE}"), time.monotonic() - began
     except BaseException as error:
         return type(error).__name__[:NAME_LENGTH], _failure(error), time.monotonic() - began
-    finally:
-        open_clients.flush_all()
 
 
 def _failure(error: BaseException) -> bytes:
     frames, pickled = error.__traceback__, None
-    while frames and frames.tb_frame.f_globals is globals():
+    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next
     with suppress(pickles.Unpicklable):
         pickled = pickles.dumps_exception(error)

@@ -20,6 +20,7 @@ from functools import partial
 from .callers import Callers
 from .child import LAST_OUTPUT_S, Child
 from .diagnosis import crlf_problem
+from .echo import ECHO_FD
 from .journal import append_line, open_journal
 from .messages import GUARD_PROTOCOL, ChildSpec, ExitMessage, encode_exit, receive_message, send_json
 from .named_files import NamedFiles
@@ -109,7 +110,7 @@ class Guard:
                 if spec["terms"] and self.journal is None:
                     self.journal = open_journal(self.stem)
                 self.check_disk()
-                output = self.open_output(spec)
+                output = self.open_output(spec, fds.get(ECHO_FD))
                 self.enter(directory)
                 if "files" in extras and output and spec["terms"]:
                     output.copy_to(NamedFiles(extras["files"], self.spawner.umask, spec["terms"]["time_s"]))
@@ -117,6 +118,7 @@ class Guard:
                     script = ScriptCopy(extras["script"], argv, self.scratch + ".script")
                     argv = script.argv
                 all_fds = {0: self.null, **(output.child_fds if output else {1: self.null, 2: self.null}), **fds}
+                all_fds.pop(ECHO_FD, None)
                 if "terminal" in extras:
                     streams = ProcessStreams(extras["terminal"])
                     all_fds |= streams.child_fds
@@ -184,13 +186,13 @@ class Guard:
         if self.owner:
             signal.alarm(seconds)
 
-    def open_output(self, spec: ChildSpec) -> Output | None:
+    def open_output(self, spec: ChildSpec, echo_fd: int | None) -> Output | None:
         if not (stem := spec["output"]):
             return None
         if self.owner:
             stem = self.owner.reachable(stem)
         if spec["runs_calls"]:
-            return SharedOutput(stem, self.output_cap_bytes, self.scratch + ".stem")
+            return SharedOutput(stem, self.output_cap_bytes, self.scratch + ".stem", echo_fd)
         return Output(stem, self.output_cap_bytes)
 
     def check_disk(self) -> None:

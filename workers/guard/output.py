@@ -76,6 +76,9 @@ class Output:
         except BlockingIOError:
             return False
         self._writers[source].write(chunk)
-        if self.named_files:
-            self.named_files.write(self._sources.index(source), chunk)
+        self._pass_on(self._sources.index(source), chunk)
         return True
+
+    def _pass_on(self, stream: int, chunk: bytes) -> None:
+        if self.named_files:
+            self.named_files.write(stream, chunk)

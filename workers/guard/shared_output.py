@@ -13,6 +13,7 @@ import socket
 from binascii import crc32
 from contextlib import suppress
 
+from .echo import Echo
 from .output import Output
 
 # The child's descriptors, besides its stdout and stderr.
@@ -37,8 +38,8 @@ def stem_record(stem: str) -> bytes:
 
 
 class SharedOutput(Output):
-    def __init__(self, stem: str, cap_bytes: int, scratch_file: str) -> None:
-        """`stem` is for what the child prints before its first call."""
+    def __init__(self, stem: str, cap_bytes: int, scratch_file: str, echo_fd: int | None = None) -> None:
+        """`stem` is for what the child prints before its first call. A copy of all output goes to `echo_fd`."""
         self._stem_file = os.open(scratch_file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(scratch_file)
         os.write(self._stem_file, bytes(_LONGEST_RECORD_BYTES))  # So that the child needs no space on a full disk.
@@ -52,6 +53,18 @@ class SharedOutput(Output):
         self._open_fds += self._stem_file, self._socket, theirs, *pipes
         self.child_fds |= dict(zip(PIPE_FDS, pipes, strict=True)) | {GUARD_FD: theirs, STEM_FD: self._stem_file}
         self.watched_fds.append(self._socket)
+        self._echo = None if echo_fd is None else Echo(echo_fd)
+        self._label = b""  # What the child named last.
+
+    def close(self) -> str | None:
+        problem = super().close()
+        if self._echo:
+            self._echo.close()
+        return problem
+
+    def _pass_on(self, stream: int, chunk: bytes) -> None:
+        if self._echo:
+            self._echo.send(stream, self._label, chunk)
 
     def on_readable(self, fd: int) -> None:
         if fd == self._socket:
@@ -80,7 +93,9 @@ class SharedOutput(Output):
         """Turn to the files of the call that the child has named last."""
         record = os.pread(self._stem_file, _LONGEST_RECORD_BYTES, 0)
         named = os.fsdecode(record[_CHECKSUM_BYTES:].partition(b"\0")[0])
-        attempt = _ATTEMPT_PATH.search(named) if record.startswith(stem_record(named)) else None
+        if not record.startswith(stem_record(named)):
+            return
+        self._label, attempt = os.fsencode(named), _ATTEMPT_PATH.search(named)
         if attempt and (stem := self._folder + attempt[0]) != self._stem:
             for writer in self._writers.values():
                 writer.close()

@@ -24,7 +24,7 @@ ActorCallEntry = tuple[_Name, int, Call | bytes]  # A client, its number for the
 encode = msgspec.msgpack.encode
 
 read_call_answer = msgspec.msgpack.Decoder(tuple[_Outcome, bool]).decode  # With whether it left processes running.
-read_actor_answer = msgspec.msgpack.Decoder(_Outcome | None).decode
+read_actor_answer = msgspec.msgpack.Decoder(tuple[_Outcome, int] | None).decode  # See `call_process.actors.NodeLine`.
 read_actor_call = msgspec.msgpack.Decoder(ActorCallEntry).decode
 read_call = msgspec.msgpack.Decoder(Call).decode
 read_failure = msgspec.msgpack.Decoder(Failure).decode

@@ -18,6 +18,7 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"  # Pickled
 # The descriptors that a call process is started with.
 CHANNEL_FD = 3  # A socket to its node worker.
 TOKENS_FD = 4  # A socket with a byte for each call that it may begin.
+BEGUN_FD = 4  # For an actor instead, a pipe into which it writes a byte for each call that it begins.
 
 _MARSHAL_VERSION = 4  # Every supported Python reads it, so the two ends need not run the same one.
 _LENGTH = struct.Struct("<Q")
@@ -30,6 +31,8 @@ CallOutcome = tuple[str | None, bytes, float]
 # To a client: a payload's name, a call's number, what became of it, and the answer's pickle or why it was lost.
 Fate = Literal["returned", "raised", "lost"]
 CallResult = tuple[str, int, Fate, bytes]
+Printed = tuple[str, int, int, bytes]  # To a client: a job, a call's number, 0 for stdout or 1 for stderr, and output.
+ActorMessage = tuple[str, Call]  # To an actor's process: the label for what a call prints, and the call.
 
 
 class Context(NamedTuple):
@@ -43,6 +46,7 @@ class Context(NamedTuple):
     python_version: str = ""
     argv: Sequence[str] = ()
     script: tuple[str, str] = ("", "")  # The path of `__main__`, and its module's name if it was run with `-m`.
+    shows_prints: bool = False  # Whether what its calls print is sent to the client.
 
 
 class Failure(NamedTuple):

@@ -1,11 +1,12 @@
 """Running actors, each in a process of its own, with calls from its own stream.
 
 A call runs at most once. It stays in the stream until it is answered. A consumer group, named for the grant, is the
-*mark* of how far the node has read. A node that sees the process end knows which call was interrupted: it fails that
-one and removes the mark, so the rest go to the next attempt. If the next attempt finds a mark, the node vanished. Any
-call before the mark may then have run, so they all fail.
+*mark* of how far the node has read. A node that sees the process end knows which calls had begun: it fails those and
+removes the mark, so the rest go to the next attempt. If the next attempt finds a mark, the node vanished. Any call
+before the mark may then have run, so they all fail.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -21,13 +22,15 @@ from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
 from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_call, read_stored
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
-from ...access.calls.wire import Call, CallOutcome, CallResult, result_of
+from ...access.calls.wire import BEGUN_FD, Call, CallOutcome, CallResult, result_of
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
 from .payloads import MISSING, LoadedCall, Payloads
+from .print_relay import caller_label
 from .protocol import Host, Slot
 
 CALLS_IN_BATCH = 1000
+_PIPE_BYTES = 4096  # The least that a pipe holds.
 
 # Moves the mark to this grant, unless a later one has it, and returns where it stands. ARGV[2] overrides that.
 _CLAIM = """
@@ -82,34 +85,59 @@ class ActorAttempt:
         self._stream, self._group = calls_key(self._keys, self._payload), slot.order["grant"]
         self._constructed: CallOutcome | None = None
         self._began = self._claimed = False
-        self._taken: deque[Taken] = deque()
-        self._batches: deque[int] = deque()  # The sizes of those that the process hasn't begun.
-        self._begun = 0  # Unanswered calls in the batch that the process is working on.
-        self._room = threading.Semaphore()  # One batch may wait behind the one that runs.
+        self._taken: dict[int, Taken] = {}  # By position: the process is sent them, and begins them, in that order.
+        self._sent = self._begun = 0  # Counts of calls. The second is as of the last look at the pipe.
+        self._calls_at_once = 1
+        self._batches: deque[int] = deque()  # The first position of each that the process has had no room to begin.
+        self._room = threading.Semaphore()  # One batch may wait behind those that run.
         self._ended = threading.Event()
-        self._child = CallProcess(host, "serve_actor", slot, work, self._on_messages, self._exited)
-        self._child.send(work.call, replies=2)
+        self._beginnings, theirs = os.pipe()  # It has a byte for each call that has begun.
+        try:
+            os.set_blocking(self._beginnings, False)
+            fds = {BEGUN_FD: theirs}
+            self._child = CallProcess(host, "serve_actor", slot, work, self._on_messages, self._exited, fds)
+        except OSError:
+            os.close(self._beginnings)
+            raise
+        finally:
+            os.close(theirs)
+        self._child.send((work.call, work.task.program.get("max_concurrency")), replies=2)
         slot.process = self._child.process
         slot.started(work.task)
 
-    def _on_messages(self, messages: list[CallOutcome | None]) -> None:
+    def _on_messages(self, messages: list[tuple[CallOutcome, int] | None]) -> None:
+        """None says that the process has started. Then comes its constructor's outcome, and then those of calls."""
+        self._began = True
         answered = []
-        for message in messages:
-            if not self._began:
-                self._began = True
-            elif message is None:
-                self._begun = self._batches.popleft()
-                self._room.release()
-            elif self._constructed:
-                self._begun -= 1
-                taken = self._taken.popleft()
-                answered.append((taken, result_of(self._payload, taken.number, message)))
-            else:
-                self._note_construction(message)
+        for outcome, number in filter(None, messages):
+            if not self._constructed:
+                self._note_construction(outcome, calls_at_once=number)
+            elif taken := self._taken.pop(number, None):
+                answered.append((taken, result_of(self._payload, taken.number, outcome)))
         self._deliver(answered)
+        self._make_room()
 
-    def _note_construction(self, answer: CallOutcome) -> None:
-        self._constructed = answer
+    def _make_room(self) -> None:
+        """Let another batch be read for each that the process can now have begun."""
+        while self._batches and self._batches[0] <= self._sent - len(self._taken) + self._calls_at_once:
+            self._batches.popleft()
+            self._room.release()
+
+    def _count_beginnings(self) -> None:
+        """Empty the pipe. It is watched only while the process could fill it, as each byte would wake the node."""
+        has_closed = False
+        with suppress(BlockingIOError):
+            begun = len(os.read(self._beginnings, 1 << 20))
+            self._begun, has_closed = self._begun + begun, not begun
+        if self._sent - self._begun > _PIPE_BYTES and not has_closed and not self._ended.is_set():
+            self._host.loop.add_reader(self._beginnings, self._count_beginnings)
+        else:
+            self._host.loop.remove_reader(self._beginnings)
+
+    def _note_construction(self, answer: CallOutcome, calls_at_once: int) -> None:
+        self._constructed, self._calls_at_once = answer, calls_at_once
+        if calls_at_once > 1:
+            self._child.gather_s = 0  # The other calls may be waiting for what this answer's caller does next.
         if not answer[0]:
             threading.Thread(target=self._take_calls, name="cohortq-actor", daemon=True).start()
             return
@@ -125,8 +153,13 @@ class ActorAttempt:
             by_client.setdefault(taken.client, []).append(result)
         for client, results in by_client.items():
             self._host.write(*delivery(self._keys, client, results))
-        milliseconds, sequence = map(int, answered[-1][0].entry.split(b"-"))
-        self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
+        entries = [taken.entry for taken, _ in answered]
+        if self._calls_at_once > 1:  # Earlier calls may still be running.
+            for first in range(0, len(entries), CALLS_IN_BATCH):
+                self._host.write(("XDEL", self._stream, *entries[first : first + CALLS_IN_BATCH]))
+        else:
+            milliseconds, sequence = map(int, entries[-1].split(b"-"))
+            self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
 
     def _fail(self, calls: list[Taken], why: str) -> None:
         self._deliver([(taken, (self._payload, taken.number, "lost", why.encode())) for taken in calls])
@@ -135,8 +168,10 @@ class ActorAttempt:
         self._ended.set()
         self._room.release()
         ending, reason = self._child.ending(exit, began=self._began)
-        if self._begun:
-            self._fail([self._taken[0]], f"The actor ended while it ran this call. {reason or 'It was stopped.'}")
+        self._count_beginnings()
+        os.close(self._beginnings)
+        interrupted = [taken for position, taken in self._taken.items() if position <= self._begun]
+        self._fail(interrupted, f"The actor ended while it ran this call. {reason or 'It was stopped.'}")
         if self._claimed:
             self._host.write(("XGROUP", "DESTROY", self._stream, self._group))
         if self._constructed and (raised := self._constructed[0]):
@@ -151,9 +186,14 @@ class ActorAttempt:
         self._fail(taken, "The actor's node was lost after it took this call, which may have run.")
 
     def _run(self, taken: list[Taken], calls: list[Call]) -> None:
-        self._taken += taken
-        self._batches.append(len(calls))
-        self._child.send(calls, replies=len(calls) + 1)
+        self._batches.append(self._sent + 1)
+        self._taken.update(enumerate(taken, self._sent + 1))
+        self._sent += len(taken)
+        labels = (caller_label(each.client, each.number) for each in taken)
+        self._child.send(list(zip(labels, calls, strict=True)), replies=len(calls))
+        self._make_room()
+        if self._sent - self._begun > _PIPE_BYTES:
+            self._count_beginnings()
 
     def _take_calls(self) -> None:
         link = self._host.link

@@ -3,7 +3,7 @@
 import socket
 from asyncio import TimerHandle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 from ....events.log import Ending
@@ -11,12 +11,14 @@ from ....services.node.instructions import Task
 from ... import call_process
 from ...access.calls.from_users import read_actor_answer, read_call_answer
 from ...access.calls.wire import CHANNEL_FD, Frames, framed
+from ...guard.echo import ECHO_FD
 from ...guard.process_tree import LEFTOVER_GRACE_S
 from ...guard.stream_files import StreamReader
 from ..processes.environment import task_environment
 from ..processes.exits import Exit
 from .large_results import LargeResults
 from .payloads import LoadedCall
+from .print_relay import PrintRelay
 from .protocol import Host, Slot
 
 GATHER_ANSWERS_S = 0.002  # How long an answer waits for those behind it, so that they share one write to Redis.
@@ -57,6 +59,7 @@ class CallProcess:
         fds: Mapping[int, int] | None = None,
     ) -> None:
         self.alive = True
+        self.gather_s = GATHER_ANSWERS_S
         self._awaited = 0  # Replies that are due. Once all have come, they are passed on at once.
         context, owner = first.context, slot.order.get("owner")
         self._host, self._context, self._output = host, context, slot.output(first.task)
@@ -66,14 +69,17 @@ class CallProcess:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._frames = Frames(self._socket, read_call_answer if serve == "serve_calls" else read_actor_answer)
-        self._unsent = bytearray()
+        self._unsent, self._waits_to_write = bytearray(), False
         self._gathered: list[Any] = []
         self._gathering: TimerHandle | None = None
         self._exit_deadline: TimerHandle | None = None
         boot = _BOOT.format(version=context.python_version, package=call_process.__name__, serve=serve)
         argv = [context.interpreter, "-c", boot, *context.path]
-        with theirs:
+        self._prints = PrintRelay(host, owner, first.task) if context.shows_prints else None
+        with theirs, ExitStack() as closing:
             given = {CHANNEL_FD: theirs.fileno(), **(fds or {})}
+            if self._prints:
+                given[ECHO_FD] = closing.enter_context(self._prints.guards_end).fileno()
             self.process = host.spawn(
                 argv,
                 slot.environment(context.environment) | task_environment(first.task),
@@ -82,10 +88,12 @@ class CallProcess:
                 owner=owner,
                 output=self._output,
                 memory_bytes=slot.order["amounts"].get("memory"),
-                runs_calls=serve == "serve_calls",
+                runs_calls=True,
                 fds=given,
             )
         host.loop.add_reader(self._socket.fileno(), self._read)
+        if self._prints:
+            self._prints.open()
         self.send((context.argv, *context.script), replies=0)
 
     def send(self, message: Any, replies: int) -> None:
@@ -113,8 +121,9 @@ class CallProcess:
             self._unsent.clear()  # Its exit follows.
         if self._unsent:
             self._host.loop.add_writer(self._socket.fileno(), self._write)
-        else:
+        elif self._waits_to_write:
             self._host.loop.remove_writer(self._socket.fileno())
+        self._waits_to_write = bool(self._unsent)
 
     def _read(self) -> bool:
         """Returns whether there may be more to read."""
@@ -136,7 +145,7 @@ class CallProcess:
         if len(self._gathered) >= self._awaited:
             self.pass_on()
         elif not self._gathering:
-            self._gathering = self._host.loop.call_later(GATHER_ANSWERS_S, self.pass_on)
+            self._gathering = self._host.loop.call_later(self.gather_s, self.pass_on)
         return True
 
     def pass_on(self) -> None:
@@ -146,6 +155,8 @@ class CallProcess:
         messages, self._gathered, self._gathering = self._gathered, [], None
         self._awaited -= len(messages)
         if messages:
+            if self._prints:
+                self._prints.flush()
             self._on_messages(messages)
 
     def _exited(self, exit: Exit) -> None:
@@ -160,6 +171,8 @@ class CallProcess:
             self._host.loop.remove_reader(self._socket.fileno())
             self._host.loop.remove_writer(self._socket.fileno())
             self._socket.close()
+            if self._prints:
+                self._prints.close()
             self._on_exit(exit)
 
     def ending(self, exit: Exit, *, began: bool) -> tuple[Ending, str | None]:

@@ -7,7 +7,6 @@ from typing import Any
 from ....events.errors import CohortqError
 from ....events.transport.slices import SLICE_BYTES
 from ...access.calls.storage import undeliverable, upload_aside
-from ...access.calls.wire import CallOutcome
 from ..processes.exits import Exit
 from .protocol import Host
 
@@ -40,12 +39,12 @@ class LargeResults:
             self._on_exit(exit)
 
     def _pass_on(self) -> None:
-        sizes = [len(_outcome_in(message)[1]) if message else 0 for message in self._held]
+        sizes = [len(message[0][1]) if message else 0 for message in self._held]
         first_large = next((at for at, size in enumerate(sizes) if size > SLICE_BYTES), len(sizes))
         ready, held = self._held[:first_large], self._held[first_large:]
         self._held = held
         if held:
-            self._host.transfer(partial(upload_aside, self._link, _outcome_in(held[0])[1]), self._uploaded)
+            self._host.transfer(partial(upload_aside, self._link, held[0][0][1]), self._uploaded)
         if ready:
             self._on_messages(ready)
         if self._exit and not held:
@@ -53,15 +52,8 @@ class LargeResults:
 
     def _uploaded(self, reference: bytes | CohortqError) -> None:
         message = self._held[0]
-        raised, _, seconds = outcome = _outcome_in(message)
+        raised, _, seconds = message[0]
         if isinstance(reference, CohortqError):
             raised, reference = "Undeliverable", undeliverable(reference)
-        stored = raised, reference, seconds
-        self._held[0] = stored if message is outcome else (stored, *message[1:])
+        self._held[0] = (raised, reference, seconds), *message[1:]
         self._pass_on()
-
-
-def _outcome_in(message: Any) -> CallOutcome:
-    """An actor's process sends an outcome alone, and a warm process sends it first in a tuple."""
-    outcome: CallOutcome = message[0] if isinstance(message[0], tuple) else message
-    return outcome

@@ -121,7 +121,8 @@ class Host(Protocol):
 
         `fds` gives the child copies of our descriptors, by its own numbers (3 to 5), so close yours afterwards. Its
         stdout and stderr go to `output` (see `Slot.output`), and its stdin is /dev/null.
-        One that `runs_calls` names another output for each call, with `call_process.prints`. The environment's
+        One that `runs_calls` names another output for each call, with `call_process.prints`, and its guard
+        sends a copy of that output to the socket that `fds` has under `ECHO_FD`. The environment's
         `LIMITS_VARIABLE` sets its umask and limits, and isn't passed on. `variables` are added to the environment:
         put there what differs from task to task, as a guard isn't sent the same environment twice in a row.
 

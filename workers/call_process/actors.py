@@ -1,0 +1,121 @@
+"""Running the calls to an actor, one at a time or in threads. `async_actors` runs them on an event loop.
+
+Calls are numbered from 1 as they arrive, and begin in that order. Before one begins, a byte goes into a pipe to the
+node, which so knows exactly which calls a crash has interrupted. An answer names its call's position in that order.
+"""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType
+from typing import Any, NoReturn
+
+from ..access.calls.from_users import encode
+from ..access.calls.wire import BEGUN_FD, ActorMessage, Call, CallOutcome, framed
+from . import prints
+
+Run = Callable[[], tuple[Any, str]]  # It returns a call's result, and the name of what was called.
+Prepare = Callable[[Call], Run]  # It finds the method, and loads its arguments.
+Answer = Callable[[Run], CallOutcome]
+
+
+class NodeLine:
+    """What an actor's process tells its node."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self._begun = 0
+        os.set_inheritable(BEGUN_FD, False)
+        channel.sendall(framed(None, encode))
+
+    def constructed(self, outcome: CallOutcome, calls_at_once: int) -> None:
+        self.answer(calls_at_once, outcome)
+
+    def begin(self) -> int:
+        """Say that the next call begins, and return its position."""
+        os.write(BEGUN_FD, b".")
+        self._begun += 1
+        return self._begun
+
+    def answer(self, position: int, outcome: CallOutcome) -> None:
+        prints.wait_until_stored()
+        self.channel.sendall(framed((outcome, position), encode))
+
+
+def has_async_methods(kind: object) -> bool:
+    """Whether it is a class with an `async def` method, even a decorated one, or is a `partial` of such a class."""
+    while isinstance(kind, partial):
+        kind = kind.func
+    members = (member for base in getattr(kind, "__mro__", ()) for member in vars(base).items())
+    return any(_is_async(value) for name, value in members if not name.startswith("__"))
+
+
+def _is_async(member: object) -> bool:
+    import inspect
+
+    layers = []
+    while isinstance(member, FunctionType | staticmethod | classmethod) and member not in layers:
+        layers.append(member)
+        member = getattr(member, "__wrapped__", None)
+    return any(map(inspect.iscoroutinefunction, layers))
+
+
+def serve_one_at_a_time(node: NodeLine, calls: Iterable[ActorMessage], prepare: Prepare, answer: Answer) -> None:
+    for caller, call in calls:
+        position = node.begin()
+        prints.send_to(caller)
+        node.answer(position, answer(prepared(prepare, call)))
+
+
+def serve_in_threads(
+    node: NodeLine, calls: Iterable[ActorMessage], prepare: Prepare, answer: Answer, most: int
+) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    places, running, callers = threading.Semaphore(most), set[int](), prints.OverlappingCallers()
+
+    def run_one(position: int, caller: str, run: Run) -> None:
+        try:
+            callers.begin(caller)
+            outcome = answer(run)
+            with callers.lock:
+                running.remove(position)
+                node.answer(position, outcome)
+        finally:
+            places.release()
+
+    exit_on_sigterm_unless(lambda: bool(running))
+    with ThreadPoolExecutor(most, "actor") as threads:
+        for caller, call in calls:
+            places.acquire()
+            running.add(position := node.begin())
+            threads.submit(run_one, position, caller, prepared(prepare, call))
+
+
+def prepared(prepare: Prepare, call: Call) -> Run:
+    """Prepare a call. If that fails, running the call raises the error."""
+    try:
+        return prepare(call)
+    except BaseException as error:
+        return partial(reraise, error)
+
+
+def reraise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def exit_on_sigterm_unless(is_busy: Callable[[], bool]) -> None:
+    """Have an actor that is stopped between calls exit as a script does. A handler of its own stays in force."""
+
+    def stop(number: int, _: object) -> None:
+        if not is_busy():
+            sys.exit(128 + number)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, stop)
