@@ -3,7 +3,7 @@
 from typing import NotRequired
 
 from ..events.ids import WorkloadId
-from ..projections.fold.accounts import recount
+from ..projections.fold.ledgers import recount
 from ..projections.state.cluster import Cluster
 from .explain.explain import Explanation, explain
 from .explain.one_task import explain_task

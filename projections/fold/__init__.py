@@ -5,7 +5,7 @@ from typing import assert_never
 
 from ...events.log import Event
 from ..state.cluster import Cluster, Rejections
-from . import accounts, deadlines, grants, maintenance, nodes, quotas, updates, workloads
+from . import deadlines, grants, ledgers, maintenance, nodes, quotas, updates, workloads
 
 
 def apply(cluster: Cluster, event: Event) -> None:
@@ -101,7 +101,7 @@ def apply(cluster: Cluster, event: Event) -> None:
         case "quotas.deleted":
             quotas.quotas_deleted(cluster, event)
         case "term.started":
-            accounts.set_rules(cluster, event["rules"])
+            ledgers.set_rules(cluster, event["rules"])
             cluster.node_timeout_s = event.get("node_timeout_s", cluster.node_timeout_s)
             cluster.shared |= event.get("shared", False)
         case "event.rejected":

@@ -8,9 +8,9 @@ from ..state.expected_ends import ExpectedEnds
 from ..state.nodes import LostTask, Room, room_of
 from ..state.task_sets import TaskSet
 from ..state.workloads import BundlePlacement, Grant, Workload
-from .accounts import count_grant, note_passing, record_run_time, settle_passing
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import meet_dependencies
+from .ledgers import count_grant, note_passing, record_run_time, settle_passing
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
 

@@ -4,12 +4,12 @@ from ...events import log
 from ...events.quota_specs import DEFAULT_QUEUE, plain_queue
 from ..state.cluster import Cluster
 from ..state.workloads import Queue
-from .accounts import review_accounts, shapes_with_accounts
+from .ledgers import review_ledgers, shapes_with_ledger
 
 
 def quotas_applied(cluster: Cluster, event: log.QuotasApplied) -> None:
     book = cluster.quotas
-    balanced, had_accounts = _balanced_shapes(cluster), shapes_with_accounts(cluster)
+    balanced, had_ledger = _balanced_shapes(cluster), shapes_with_ledger(cluster)
     book.flavors.update(event.get("flavors", {}))
     book.cohort_specs.update(event.get("cohorts", {}))
     book.local_queues.update(event.get("local_queues", {}))
@@ -23,12 +23,12 @@ def quotas_applied(cluster: Cluster, event: log.QuotasApplied) -> None:
         queue.spec, queue.deleted = spec, False
         book.declared.add(name)
     _rebind(cluster, balanced)
-    review_accounts(cluster, had_accounts)
+    review_ledgers(cluster, had_ledger)
 
 
 def quotas_deleted(cluster: Cluster, event: log.QuotasDeleted) -> None:
     book, name = cluster.quotas, event["name"]
-    balanced, had_accounts = _balanced_shapes(cluster), shapes_with_accounts(cluster)
+    balanced, had_ledger = _balanced_shapes(cluster), shapes_with_ledger(cluster)
     match event["kind"]:
         case "flavors":
             del book.flavors[name]
@@ -47,7 +47,7 @@ def quotas_deleted(cluster: Cluster, event: log.QuotasDeleted) -> None:
                 built_in = book.queues.setdefault(DEFAULT_QUEUE, Queue(DEFAULT_QUEUE))
                 built_in.spec, built_in.deleted = plain_queue(), False
     _rebind(cluster, balanced)
-    review_accounts(cluster, had_accounts)
+    review_ledgers(cluster, had_ledger)
 
 
 def finish_deletion(cluster: Cluster, queue: Queue) -> None:

@@ -3,8 +3,8 @@
 from ...events import log
 from ..state.cluster import Cluster
 from ..state.workloads import Grant, Shape
-from .accounts import reshape, reshape_grant
 from .grants import set_end
+from .ledgers import reshape, reshape_grant
 
 
 def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:

@@ -13,9 +13,9 @@ from ..state.parked import Parking
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, Workload
-from .accounts import recount
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import add_dependencies, drop_dependencies, meet_dependencies
+from .ledgers import recount
 from .maintenance import watch_last_start
 
 _RESOURCES_IN_DEMAND = 1024  # Users can make up any number of names of resources, and demand is never forgotten.

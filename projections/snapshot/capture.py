@@ -41,7 +41,7 @@ def capture(cluster: Cluster) -> schema.Tables:
             for node in cluster.nodes.by_name.values()
             for grant_id, task in node.lost_tasks.items()
         ),
-        accounts=_accounts(book),
+        ledgers=_ledgers(book),
         run_times=(
             schema.StoredRunTimes(user, kind, last)
             for user, kinds in cluster.run_times.by_user.items()
@@ -99,17 +99,17 @@ def _queue(book: QuotaBook, queue: Queue) -> schema.StoredQueue:
         spec=queue.spec,
         declared=queue.name in book.declared,
         deleted=queue.deleted,
-        counted_at=queue.accounts.counted_at if queue.accounts else 0.0,
+        counted_at=queue.ledger.counted_at if queue.ledger else 0.0,
         ever_used=sorted(queue.used),
         shielded_tasks=sorted(queue.tree.shielded_tasks) if queue is queue.tree.queues[0] else [],
     )
 
 
-def _accounts(book: QuotaBook) -> Iterator[schema.StoredAccount]:
+def _ledgers(book: QuotaBook) -> Iterator[schema.StoredLedgerEntry]:
     for queue in book.queues.values():
-        for user, account in queue.accounts.by_user.items() if queue.accounts else ():
-            held, balance = _in_decimal(account.held), _in_decimal(account.balance)
-            yield schema.StoredAccount(queue.name, user, held, balance, account.grants, account.week)
+        for user, entry in queue.ledger.by_user.items() if queue.ledger else ():
+            held, balance = _in_decimal(entry.held), _in_decimal(entry.balance)
+            yield schema.StoredLedgerEntry(queue.name, user, held, balance, entry.grants, entry.week)
 
 
 def _in_decimal(amounts: Mapping[str, int]) -> dict[str, str]:

@@ -12,10 +12,10 @@ from ..fold.dependencies import file_dependency
 from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
 from ..fold.workloads import add_workload
-from ..state.accounts import Account, Accounts
 from ..state.calendar import Window
 from ..state.cluster import Cluster, Ended, Pause, PendingEnding, Rejections
 from ..state.dependencies import Dependency
+from ..state.ledger import Ledger, LedgerEntry
 from ..state.node_index import Nodes
 from ..state.nodes import LostTask, Node, Room, room_of
 from ..state.parked import ParkedShapes, Parking
@@ -105,11 +105,11 @@ def _restore_quotas(cluster: Cluster, tables: schema.Tables) -> None:
         for flavor, resource in record.ever_used:
             queue.used[flavor, resource] = 0
         queue.tree.shielded_tasks.update((workload_id, index) for workload_id, index in record.shielded_tasks)
-        queue.accounts = Accounts(counted_at=record.counted_at) if cluster.needs_accounts(queue) else None
-    for row in tables.accounts:
-        if accounts := book.queues[row.queue].accounts:
+        queue.ledger = Ledger(counted_at=record.counted_at) if cluster.needs_ledger(queue) else None
+    for row in tables.ledgers:
+        if ledger := book.queues[row.queue].ledger:
             held, balance = _from_decimal(row.held), _from_decimal(row.balance)
-            accounts.by_user[row.user] = Account(held, row.grants, balance, row.week)
+            ledger.by_user[row.user] = LedgerEntry(held, row.grants, balance, row.week)
 
 
 def _node(cluster: Cluster, record: schema.StoredNode) -> Node:

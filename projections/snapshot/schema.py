@@ -85,7 +85,7 @@ class StoredQueue(NamedTuple):
     counted_at: float = 0.0  # The time as of which its users are put in order.
 
 
-class StoredAccount(NamedTuple):
+class StoredLedgerEntry(NamedTuple):
     """One user's part in one queue."""
 
     queue: str
@@ -290,5 +290,5 @@ class Tables(NamedTuple):
     arrays: Iterable[StoredArray]
     pending_endings: Iterable[StoredPendingEnding] = ()
     lost_tasks: Iterable[StoredLostTask] = ()
-    accounts: Iterable[StoredAccount] = ()
+    ledgers: Iterable[StoredLedgerEntry] = ()
     run_times: Iterable[StoredRunTimes] = ()

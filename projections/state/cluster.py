@@ -194,15 +194,15 @@ class Cluster:
     def knows_users(self) -> bool:
         return self.rules != _RULES_WITHOUT_USERS
 
-    def needs_accounts(self, queue: Queue) -> bool:
+    def needs_ledger(self, queue: Queue) -> bool:
         return self.knows_users and (queue.spec["strategy"] == "Backfill" or "per_user" in queue.spec)
 
     def usage_of(self, queue: Queue, user: str | None, at: float) -> RecentUsage:
-        """A user's recent usage of a queue. Its users are in the order of this at `queue.accounts.counted_at`."""
-        if not (queue.accounts and (account := queue.accounts.by_user.get(user or ""))):
+        """A user's recent usage of a queue. Its users are in the order of this at `queue.ledger.counted_at`."""
+        if not (queue.ledger and (entry := queue.ledger.by_user.get(user or ""))):
             return RecentUsage()
         size_of = partial(queue.size_of, on_nodes=self.nodes.rough_total())
-        return recent_usage(account, max(at, queue.accounts.counted_at), size_of)
+        return recent_usage(entry, max(at, queue.ledger.counted_at), size_of)
 
     def estimate(self, workload: Workload) -> Estimate:
         """How long one of a workload's tasks is expected to run."""
@@ -219,10 +219,10 @@ class Cluster:
 
     def turn_order(self, queue: Queue) -> TurnOrder[Shape]:
         """The order of a queue whose users take turns."""
-        assert queue.accounts
+        assert queue.ledger
         order, on_nodes = queue.turn_order, self.nodes.rough_total()
         if not (order and order.is_current(on_nodes)):
-            order = queue.turn_order = TurnOrder(queue.line.members, queue.accounts, on_nodes, queue.size_of)
+            order = queue.turn_order = TurnOrder(queue.line.members, queue.ledger, on_nodes, queue.size_of)
         return order
 
     def ends_of(self, queue: Queue | None = None) -> ExpectedEnds[Grant]:
@@ -246,9 +246,9 @@ class Cluster:
         return at
 
     def shape_user(self, event: WorkloadSubmitted) -> str:
-        """The user of a submission's shape, which is empty unless its queue keeps accounts."""
+        """The user of a submission's shape, which is empty unless its queue keeps a ledger."""
         queue = None if "group" in event else self.quotas.queue_behind(event["queue"])
-        return event.get("user", "") if queue and queue.accounts else ""
+        return event.get("user", "") if queue and queue.ledger else ""
 
     def has_shape(self, event: WorkloadSubmitted) -> bool:
         return _shape_key(event, self.shape_user(event)) in self.shapes

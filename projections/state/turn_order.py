@@ -10,8 +10,8 @@ from math import log
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ...events.values.amounts import Amounts
-from .accounts import HALF_LIFE_HOURS, Account, Accounts, Weight, weight_at
 from .keyed_heap import KeyedHeap
+from .ledger import HALF_LIFE_HOURS, Ledger, LedgerEntry, TimeWeight, weight_at
 
 OVERDUE_AFTER_S = 24 * 3600.0
 _SHARE_BITS = 32
@@ -41,11 +41,11 @@ class RecentUsage(NamedTuple):
     amount_hours: float = 0.0  # The amount times the hours, with each hour's part halved for each week since.
 
 
-def recent_usage(account: Account, at: float, size_of: Callable[[str], int]) -> RecentUsage:
+def recent_usage(entry: LedgerEntry, at: float, size_of: Callable[[str], int]) -> RecentUsage:
     """`size_of` gives the most of a resource that the queue's work could have."""
     weight, found = weight_at(at), RecentUsage()
-    for resource in account.held:
-        mean, size = account.used(resource, weight) / weight.within_week, size_of(resource)
+    for resource in entry.held:
+        mean, size = entry.used(resource, weight) / weight.within_week, size_of(resource)
         if size and mean / size > found.share:
             found = RecentUsage(mean / size, resource, mean * HALF_LIFE_HOURS / log(2))
     return found
@@ -65,11 +65,11 @@ class TurnOrder(Generic[S]):
     def __init__(
         self,
         line: Mapping[QueuePosition, S],
-        accounts: Accounts,
+        ledger: Ledger,
         on_nodes: Amounts,
         size_of: Callable[[str, Amounts], int],
     ) -> None:
-        self._accounts, self._on_nodes, self._week = accounts, on_nodes, weight_at(accounts.counted_at).week
+        self._ledger, self._on_nodes, self._week = ledger, on_nodes, weight_at(ledger.counted_at).week
         self._size_of = cache(lambda resource: size_of(resource, on_nodes))
         self._lines: dict[str, KeyedHeap[QueuePosition, S]] = {}
         self._by_usage: KeyedHeap[TurnKey, S] = KeyedHeap()  # Each user's first shape,
@@ -81,7 +81,7 @@ class TurnOrder(Generic[S]):
 
     def is_current(self, on_nodes: Amounts) -> bool:
         """Whether its keys still hold, given what the nodes have now."""
-        return on_nodes is self._on_nodes and weight_at(self._accounts.counted_at).week == self._week
+        return on_nodes is self._on_nodes and weight_at(self._ledger.counted_at).week == self._week
 
     def enter(self, position: QueuePosition, shape: S) -> None:
         if (line := self._lines.get(shape.user)) is None:
@@ -94,7 +94,7 @@ class TurnOrder(Generic[S]):
         self.changed[shape.user] = None
 
     def first(self) -> S:
-        weight = weight_at(self._accounts.counted_at)
+        weight = weight_at(self._ledger.counted_at)
         if self.changed:
             for user in self.changed:  # All leave before any enters, as a job's key can pass to another user's.
                 self._drop(user)
@@ -106,15 +106,15 @@ class TurnOrder(Generic[S]):
             self._put(first.user, weight)
         if self._idle.members:
             minus_priority, _, due, _ = self._idle.first_key()
-            if due <= self._accounts.counted_at and minus_priority == self._by_usage.first_key()[0]:
+            if due <= self._ledger.counted_at and minus_priority == self._by_usage.first_key()[0]:
                 return self._idle.first()
         return first
 
     def key(self, shape: S) -> TurnKey:
         """Where a waiting shape stands among the first shapes of other users."""
-        if (idle := self._idle_key(shape)) and idle[2] <= self._accounts.counted_at:
+        if (idle := self._idle_key(shape)) and idle[2] <= self._ledger.counted_at:
             return idle
-        return self._usage_key(shape, weight_at(self._accounts.counted_at))
+        return self._usage_key(shape, weight_at(self._ledger.counted_at))
 
     def _drop(self, user: str) -> None:
         if keys := self._keys.pop(user, None):
@@ -122,7 +122,7 @@ class TurnOrder(Generic[S]):
             if keys[1]:
                 self._idle.drop(keys[1])
 
-    def _put(self, user: str, weight: Weight) -> None:
+    def _put(self, user: str, weight: TimeWeight) -> None:
         if not self._lines.get(user):
             self._lines.pop(user, None)
             return
@@ -134,18 +134,18 @@ class TurnOrder(Generic[S]):
 
     def _idle_key(self, shape: S) -> TurnKey | None:
         assert shape.queue_position
-        account = self._accounts.by_user.get(shape.user)
-        if account and account.grants and shape.overdue_turn != shape.queue_position[1]:
+        entry = self._ledger.by_user.get(shape.user)
+        if entry and entry.grants and shape.overdue_turn != shape.queue_position[1]:
             return None
         return shape.queue_position[0], 0, overdue_at(shape), shape.queue_position[1]
 
-    def _usage_key(self, shape: S, weight: Weight) -> TurnKey:
+    def _usage_key(self, shape: S, weight: TimeWeight) -> TurnKey:
         assert shape.queue_position
         minus_priority, turn = shape.queue_position
-        account = self._accounts.by_user.get(shape.user) or Account()
+        entry = self._ledger.by_user.get(shape.user) or LedgerEntry()
         used = holds = 0
-        for resource, amount in account.held.items():
+        for resource, amount in entry.held.items():
             if size := self._size_of(resource):
-                used = max(used, account.used(resource, weight) // size)
+                used = max(used, entry.used(resource, weight) // size)
                 holds = max(holds, (amount << _SHARE_BITS) // size)
-        return minus_priority, 1, used, holds, account.grants, turn
+        return minus_priority, 1, used, holds, entry.grants, turn

@@ -76,7 +76,7 @@ class Waiting:
         queue = shape.queue
         if queue and queue.turn_order:
             queue.turn_order.changed[shape.user] = None
-        if queue and queue.accounts and len(queue.accounts.by_user) >= USERS_TRIED:
+        if queue and queue.ledger and len(queue.ledger.by_user) >= USERS_TRIED:
             self._unfile(shape)
             self._file(shape)
         if shape.parking and shape.parking.reason == "order":

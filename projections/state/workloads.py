@@ -18,12 +18,12 @@ from ...events.log import Ending, Outcome, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
 from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
 from ...events.workload_specs import Kind, Requirements
-from .accounts import Accounts
 from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
 from .dependencies import Dependants, Milestone, Unmet
 from .expected_ends import ExpectedEnds
 from .keyed_heap import KeyedHeap
+from .ledger import Ledger
 from .nodes import Node, OwnedSlot, Room, SlotKind
 from .parked import ParkedShapes, Parking
 from .quotas import Charge, FlavorOption, Member
@@ -58,14 +58,14 @@ class Queue(Member):
     expected_ends: ExpectedEnds[Grant] | None = None  # Another, kept once a reservation has read it.
     # In a cohort, its grants of which no quota lists any resource. They count as borrowing.
     unlisted: dict[GrantId, Grant] = field(default_factory=dict)
-    accounts: Accounts | None = field(default_factory=Accounts)  # Kept in Backfill, and where `per_user` is set.
+    ledger: Ledger | None = field(default_factory=Ledger)  # Kept in Backfill, and where `per_user` is set.
     turn_order: TurnOrder[Shape] | None = None  # An index of `line`, kept once a cycle has read it.
     at_user_limit: dict[str, dict[Shape, None]] = field(default_factory=dict)  # The shapes parked for that, by user.
 
     @property
     def takes_turns(self) -> bool:
         """Whether its users take turns by their usage."""
-        return self.accounts is not None and self.spec["strategy"] == "Backfill"
+        return self.ledger is not None and self.spec["strategy"] == "Backfill"
 
     def size_of(self, resource: str, on_nodes: Amounts) -> int:
         """The most of a resource that its work could have: by quota, or where none limits it, what the nodes have."""
@@ -74,7 +74,7 @@ class Queue(Member):
         return on_nodes.get(resource, 0)
 
     def held_by(self, user: str) -> Amounts:
-        return account.held if self.accounts and (account := self.accounts.by_user.get(user)) else {}
+        return entry.held if self.ledger and (entry := self.ledger.by_user.get(user)) else {}
 
     def over_user_limit(self, shape: Shape, if_idle: bool = False) -> list[str]:
         """The resources of which one more task would take its user past `per_user`."""
@@ -153,7 +153,7 @@ class Tree:
 class Shape:
     """Workloads with equal needs. They wait in one line, and a failed try of the first speaks for all.
 
-    In a queue that keeps accounts, they have one user too.
+    In a queue that keeps a ledger, they have one user too.
     """
 
     key: bytes
@@ -172,7 +172,7 @@ class Shape:
     queue_position: QueuePosition | None = None  # That of its first waiting workload.
     parking: Parking | None = None
     reserved_seq: int = 0  # When it got its queue's reservation.
-    served_at: float = 0.0  # When one of its tasks last got or gave up a grant, if its queue keeps accounts.
+    served_at: float = 0.0  # When one of its tasks last got or gave up a grant, if its queue keeps a ledger.
     overdue_turn: int = 0  # That of a workload which stays overdue, though a later job of its user has passed it.
     task_s: float | None = None  # How long its tasks have been taking.
     options: list[list[FlavorOption]] | None = None  # A cache of the flavors that it could take, until quotas change.

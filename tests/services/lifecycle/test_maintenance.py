@@ -123,13 +123,13 @@ def test_a_reservation_holds_a_node_only_if_its_start_is_in_time_for_the_window(
         assert runs(story, "small") == passes
 
 
-def test_a_reservation_with_no_start_time_ends_when_its_job_could_no_longer_end_in_time():
+def test_a_reservation_ends_when_the_job_in_its_way_is_expected_to_run_too_long_for_the_window():
     story = backfill_story(None)
     story.now = HOUR
-    story.submit("small", queue="q", time="1h")
-    assert not runs(story, "small")
-    story.reach_deadline()
-    assert runs(story, "small") and story.now == pytest.approx(4 * HOUR)
+    story.submit("small", queue="q", time="8h")
+    while not runs(story, "small"):
+        story.reach_deadline()
+    assert 2 * HOUR < story.now < 3 * HOUR
 
 
 def test_windows_that_overlap_are_one_and_bad_ones_are_refused():

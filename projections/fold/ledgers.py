@@ -1,26 +1,26 @@
 """How events change what is known of each user: what they hold and have used, and how long their work takes."""
 
 from ...events import log
-from ..state.accounts import Accounts
 from ..state.cluster import Cluster
+from ..state.ledger import Ledger
 from ..state.turn_order import overdue_at
 from ..state.workloads import Grant, Queue, Shape, Workload
 
 
 def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None:
-    """Count a grant in its user's account from now on, or with a sign of -1, no longer."""
-    if accounts := queue.accounts:
+    """Count a grant in its user's entry of the ledger from now on, or with a sign of -1, no longer."""
+    if ledger := queue.ledger:
         shape = grant.shape
-        if (account := accounts.by_user.get(shape.user)) is None:
-            known, account = len(accounts.by_user), accounts.open(shape.user)
-            if len(accounts.by_user) <= known:  # Others were forgotten, which moves them up.
+        if (entry := ledger.by_user.get(shape.user)) is None:
+            known, entry = len(ledger.by_user), ledger.open(shape.user)
+            if len(ledger.by_user) <= known:  # Others were forgotten, which moves them up.
                 queue.turn_order = None
         if sign > 0:
-            if not account.grants and (blocked := queue.reserver) and blocked.user == shape.user:
+            if not entry.grants and (blocked := queue.reserver) and blocked.user == shape.user:
                 _keep_overdue(cluster, blocked)
             shape.overdue_turn = 0
-        account.hold(shape.request, sign, cluster.now)
-        accounts.counted_at = shape.served_at = cluster.now
+        entry.hold(shape.request, sign, cluster.now)
+        ledger.counted_at = shape.served_at = cluster.now
         if queue.turn_order:
             queue.turn_order.changed[shape.user] = None
         if queue.reserver:
@@ -37,8 +37,8 @@ def _keep_overdue(cluster: Cluster, blocked: Shape) -> None:
 
 def recount(cluster: Cluster, queue: Queue | None) -> None:
     """Have a queue's users put in order as of now."""
-    if queue and queue.accounts:
-        queue.accounts.counted_at = cluster.now
+    if queue and queue.ledger:
+        queue.ledger.counted_at = cluster.now
         if queue.reserver:
             cluster.waiting.reordered[queue] = None
 
@@ -74,29 +74,29 @@ def settle_passing(cluster: Cluster, grant: Grant) -> None:
                 del blocked.passers[user]
 
 
-def shapes_with_accounts(cluster: Cluster) -> set[Shape]:
-    return {shape for shape in cluster.shapes.values() if shape.queue and shape.queue.accounts}
+def shapes_with_ledger(cluster: Cluster) -> set[Shape]:
+    return {shape for shape in cluster.shapes.values() if shape.queue and shape.queue.ledger}
 
 
-def review_accounts(cluster: Cluster, had_accounts: set[Shape]) -> None:
-    """Open or close each queue's accounts, after a change of quotas or of rules.
+def review_ledgers(cluster: Cluster, had_ledger: set[Shape]) -> None:
+    """Open or close each queue's ledger, after a change of quotas or of rules.
 
-    Where a queue keeps accounts, each user's work has shapes of its own. So work that waited without is split by user.
+    Where a queue keeps a ledger, each user's work has shapes of its own. So work that waited without is split by user.
     """
     queues = cluster.quotas.queues.values()
-    changed = [queue for queue in queues if cluster.needs_accounts(queue) != bool(queue.accounts)]
+    changed = [queue for queue in queues if cluster.needs_ledger(queue) != bool(queue.ledger)]
     for queue in changed:
-        if queue.accounts:
-            queue.accounts = queue.turn_order = None
+        if queue.ledger:
+            queue.ledger = queue.turn_order = None
         else:
-            queue.accounts = Accounts(counted_at=cluster.now)
+            queue.ledger = Ledger(counted_at=cluster.now)
             for grant in queue.grants.values():
                 if (workload := cluster.workloads.get(grant.workload)) and workload.user:
                     reshape_grant(cluster, grant, cluster.use_shape(grant.shape.requirements, workload.user))
                 count_grant(cluster, queue, grant, 1)
     if changed:
         cluster.rebind()  # Parked shapes are filed by whether their queue's users take turns.
-    if mixed := {shape for shape in shapes_with_accounts(cluster) - had_accounts if not shape.user}:
+    if mixed := {shape for shape in shapes_with_ledger(cluster) - had_ledger if not shape.user}:
         for workload in cluster.workloads.values():
             if workload.shape in mixed and workload.user:
                 reshape(cluster, workload, cluster.use_shape(workload.shape.requirements, workload.user))
@@ -112,7 +112,7 @@ def set_rules(cluster: Cluster, rules: int) -> None:
             queue.expected_ends = None
     if rules != cluster.rules:
         cluster.rules = rules
-        review_accounts(cluster, shapes_with_accounts(cluster))
+        review_ledgers(cluster, shapes_with_ledger(cluster))
 
 
 def reshape(cluster: Cluster, workload: Workload, shape: Shape) -> None:

@@ -1,7 +1,7 @@
 """What each user holds in a queue, and has used there lately.
 
 Usage halves each week. Rather than shrink all that was used before, later use is given a larger weight, which doubles
-each week. So an account changes only when its user's work starts or ends, and idle users keep their order.
+each week. So a user's entry changes only when its user's work starts or ends, and idle users keep their order.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...events.values.amounts import Amounts
 
 HALF_LIFE_HOURS = 7 * 24
-ACCOUNTS_KEPT = 10_000  # In one queue. Beyond that, those that have been idle the longest are forgotten.
+ENTRIES_KEPT = 10_000  # In one queue. Beyond that, those that have been idle the longest are forgotten.
 
 _ONE = 1 << 48
 _HOURLY_GROWTH = 282_638_706_634_602  # The 168th root of 2, where `_ONE` is 1.
@@ -24,7 +24,7 @@ _WEIGHT_BY_HOUR = [
 _HOUR_MS = 3_600_000
 
 
-class Weight(NamedTuple):
+class TimeWeight(NamedTuple):
     """How much use counts at some time: `within_week`, doubled once for each week since the epoch."""
 
     week: int
@@ -32,15 +32,15 @@ class Weight(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def weight_at(time: float) -> Weight:
+def weight_at(time: float) -> TimeWeight:
     hours, ms = divmod(round(time * 1000), _HOUR_MS)
     week, hour = divmod(hours, HALF_LIFE_HOURS)
     low, high = _WEIGHT_BY_HOUR[hour], _WEIGHT_BY_HOUR[hour + 1]
-    return Weight(week, low + (high - low) * ms // _HOUR_MS)
+    return TimeWeight(week, low + (high - low) * ms // _HOUR_MS)
 
 
 @dataclass(slots=True, eq=False)
-class Account:
+class LedgerEntry:
     """One user's part in one queue."""
 
     held: Amounts = field(default_factory=dict)
@@ -62,23 +62,23 @@ class Account:
             balance[resource] = balance.get(resource, 0) - sign * amount * weight
         self.grants += sign
 
-    def used(self, resource: str, weight: Weight) -> int:
+    def used(self, resource: str, weight: TimeWeight) -> int:
         """The amount that it has lately held on average, times the weight. It never falls within a week."""
         return (self.balance[resource] >> (weight.week - self.week)) + self.held[resource] * weight.within_week
 
 
 @dataclass(slots=True, eq=False)
-class Accounts:
-    """A queue's accounts. All work that names no user is in that of the empty name."""
+class Ledger:
+    """A queue's record of each user's usage. All work that names no user is under the empty name."""
 
-    by_user: dict[str, Account] = field(default_factory=dict)
+    by_user: dict[str, LedgerEntry] = field(default_factory=dict)
     # Users are put in order as of this time: when the queue's work last started, ended, came or was woken.
     counted_at: float = 0.0
 
-    def open(self, user: str) -> Account:
-        if len(self.by_user) >= ACCOUNTS_KEPT and not len(self.by_user) % (ACCOUNTS_KEPT // 10):
-            idle = (name for name, account in self.by_user.items() if not account.grants)
-            for name in nsmallest(ACCOUNTS_KEPT // 10, idle, key=lambda name: self.by_user[name].week):
+    def open(self, user: str) -> LedgerEntry:
+        if len(self.by_user) >= ENTRIES_KEPT and not len(self.by_user) % (ENTRIES_KEPT // 10):
+            idle = (name for name, entry in self.by_user.items() if not entry.grants)
+            for name in nsmallest(ENTRIES_KEPT // 10, idle, key=lambda name: self.by_user[name].week):
                 del self.by_user[name]
-        account = self.by_user[user] = Account()
-        return account
+        entry = self.by_user[user] = LedgerEntry()
+        return entry
