@@ -126,7 +126,7 @@ def test_a_reservation_holds_a_node_only_if_its_start_is_in_time_for_the_window(
 def test_a_reservation_ends_when_the_job_in_its_way_is_expected_to_run_too_long_for_the_window():
     story = backfill_story(None)
     story.now = HOUR
-    story.submit("small", queue="q", time="8h")
+    story.submit("small", queue="q", time="5h")
     while not runs(story, "small"):
         story.reach_deadline()
     assert 2 * HOUR < story.now < 3 * HOUR
