@@ -58,13 +58,18 @@ def load(data: bytes) -> Snapshot:
 
 
 def copy_of_unfinished(cluster: Cluster) -> Cluster:
-    """A copy to play forward. It leaves out the names and the ended workloads, which only new requests refer to."""
+    """A copy to play forward. It lacks what only new requests need: names, ended jobs, and idle users' run times."""
     tables = capture(cluster)
-    rows = [row._replace(latest_by_name={}, spent_keys={}) for row in tables.cluster]
+    rows = [row._replace(latest_by_name={}, ended_ids={}, ended_bytes={}) for row in tables.cluster]
     arrays = (each for each in tables.arrays if each.workload in cluster.workloads)
-    tables = tables._replace(cluster=rows, endings=(), arrays=arrays)
+    tables = tables._replace(cluster=rows, endings=(), arrays=arrays, run_times=())
     text = orjson.dumps(to_columns(tables))  # So that the two share nothing.
-    return restore(from_columns(orjson.loads(text), is_older=False))
+    copy = restore(from_columns(orjson.loads(text), is_older=False))
+    histories, users = cluster.run_times.by_user, (workload.user for workload in cluster.workloads.values())
+    copy.run_times.by_user = {
+        user: dict(histories[user]) for user in dict.fromkeys(users) if user and user in histories
+    }
+    return copy
 
 
 def _checksum(position: Position, body: bytes) -> int:

@@ -11,7 +11,7 @@ Hindrance = Literal["held", "never", "fails", "not_waiting"]
 _NO_START: dict[Hindrance, str] = {
     "held": "it is on hold, or its queue admits nothing",
     "never": "it couldn't start with the present nodes and quotas, even if nothing else ran",
-    "fails": "it is expected to fail before it starts",
+    "fails": "it is expected to fail or be cancelled before it starts",
     "not_waiting": "it no longer waits",
 }
 

@@ -12,7 +12,7 @@ def test_each_command_gives_the_same_estimate_with_a_projector_or_without_or_fro
     cli = cluster.cli
     hog = cluster.submit("sleep", "600", name="hog", resources={"cpu": 2}, time=600, env={"SECRET": "hush-hush"})
     due = pytest.approx(cluster.await_event("task.started", workload=hog)["time"] + 600, abs=0.01, rel=0)
-    cluster.submit("true", name="next", resources={"cpu": 2}, time=300)
+    cluster.submit("true", name="next", resources={"cpu": 2}, time=300, user=cluster.link.user)
     cluster.submit("true", name="held", held=True)
     eventually(lambda: standing_from_projector(cluster.link, "held"))
 
@@ -36,7 +36,7 @@ def test_each_command_gives_the_same_estimate_with_a_projector_or_without_or_fro
     cluster.projector.kill()
     cluster.projector.wait()
     without = cli("why", "next", env=elsewhere).stdout, cli.json(*rehearsal)
-    assert with_projector[0].split(", at ")[1] == without[0].split(", at ")[1]
+    assert with_projector[0].split(", at ")[-1] == without[0].split(", at ")[-1]
     for _, dry_run in with_projector, without:
         assert dry_run["expected_start"] == dry_run["jobs"][0]["expected_start"]
         assert dry_run["expected_start"] - 300 == due
