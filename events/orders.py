@@ -44,6 +44,7 @@ class StartOrder(TypedDict):
     patience_s: tuple[float, float]
     tasks: list[Tasks]
     lease_s: NotRequired[float]  # After this long, return the tasks not yet begun, even while one runs.
+    chained: NotRequired[bool]  # Some of its calls need earlier ones, so after one has failed, return the rest.
     gang: NotRequired[Gang]
     queue: NotRequired[str]  # Where the work that its tasks submit goes, unless that names another.
     owner: NotRequired[str]  # The user as whom its tasks run. Without it, they run as the worker's user.

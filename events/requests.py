@@ -127,7 +127,7 @@ class Submit(Request):
         None, description="Arrays in which, for each of its tasks, the task of the same index must have succeeded."
     )
     after_by_index: Annotated[dict[Count, Jobs], Field(max_length=limits.DEPENDENCIES)] | None = Field(
-        None, description="For single tasks of this array, by index, the jobs or tasks that must have succeeded."
+        None, description="For single tasks of this array, by index, what must have succeeded. [3] is its own task 3."
     )
     singleton: bool = Field(False, description="Its user's earlier jobs of the same name must have ended.")
     begin: TimeAhead | None = Field(None, description="The earliest start: 18:00, in 2h, or seconds since the epoch.")

@@ -1,5 +1,6 @@
 """Handles to actors."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from copy import copy
@@ -12,8 +13,10 @@ from ..events.log import Event
 from ..events.transport.connection import Command
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import encode
+from ..workers.access.calls.inputs import dumps_with_futures
 from ..workers.access.calls.wire import Call, Fate
 from .callbacks import ClientFuture
+from .inputs import Needs
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
 from .prints import current_cell
@@ -31,13 +34,17 @@ class ActorState(Submission):
     construction: list[Call]
     _failure: bytes | None = None  # What its constructor last raised.
     _error: BaseException
+    # The calls from the first that is held for its inputs, in order. Each is None until it can be sent.
+    _held: OrderedDict[int, bytes | None] | None = None
 
-    def seal(self, writes: dict[str, Command]) -> dict[str, Any]:
+    def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
+        if (event := super().seal(writes)) is None:
+            return None
         construction, self.construction = self.construction, []
-        return {**(super().seal(writes) or {}), **self.store(construction, writes), "actor": True}
+        return {**event, **self.store(construction, writes), "actor": True}
 
     def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        arguments = pickles.dumps_arguments(args, kwargs, method)
+        arguments, inputs = dumps_with_futures(args, kwargs, method)
         future: ClientFuture[Any] = ClientFuture(self.session.callbacks)
         if (cell := current_cell()) is not None:
             future.cell = cell
@@ -49,15 +56,36 @@ class ActorState(Submission):
             self.session.require_open()
             self.futures[number] = future
             if not self.has_ended:
-                if len(call) > _SMALL_CALL_BYTES:
-                    outbox.note_stored(future, len(call))
-                    Future.add_done_callback(future, outbox.note_freed)
-                outbox.call_actor(
-                    self.key, call, ActorCall(lambda: number in self.futures, partial(self._fail, number))
-                )
+                if inputs or self._held:
+                    self._hold(number, pickled_name, arguments, Needs(inputs, (), self.session, in_client=True))
+                else:
+                    self._send(future, number, call)
                 return future
         self._fail(number, self._last_error())
         return future
+
+    def _send(self, future: Future[Any], number: int, call: bytes) -> None:
+        outbox = self.session.outbox
+        if len(call) > _SMALL_CALL_BYTES:
+            outbox.note_stored(future, len(call))
+            Future.add_done_callback(future, outbox.note_freed)
+        outbox.call_actor(self.key, call, ActorCall(lambda: number in self.futures, partial(self._fail, number)))
+
+    def _hold(self, number: int, pickled_name: bytes, arguments: bytes, needs: Needs) -> None:
+        """Send a call once it has its inputs, and the calls before it have been sent."""
+
+        def release() -> None:
+            if (error := needs.error()) is not None:
+                self._fail(number, error)
+            with self.session.outbox.lock:
+                held[number] = encode((self.session.id, number, (pickled_name, needs.with_inputs(arguments))))
+                while call := next(iter(held.values()), None):
+                    if future := self.futures.get(first := held.popitem(last=False)[0]):
+                        self._send(future, first, call)
+
+        held = self._held = self._held or OrderedDict()
+        held[number] = None
+        self.session.hold(needs.held_for, release)
 
     def on_result(self, number: int, fate: Fate, body: bytes) -> None:
         if number == 0:
@@ -73,7 +101,7 @@ class ActorState(Submission):
         super().on_event(event)
 
     def on_end(self, outcome: str, reason: str | None) -> None:
-        cause = raised(self._failure) if self._failure else None
+        cause = raised(self._failure) if self._failure else self.failure_of_needs()
         self.end(
             caused(ActorDied(f"{self.label('actor')} {describe_end(outcome, reason)} {cause or ''}".strip()), cause)
         )

@@ -13,6 +13,8 @@ from contextvars import Context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from ..workers.access.calls.inputs import reduce_future
+
 T = TypeVar("T")
 Callback = Callable[[Future[T]], object]
 
@@ -47,8 +49,9 @@ class CallbackThread:
 
 
 class ClientFuture(Future[T]):
-    """A future whose callbacks run in its client's `CallbackThread`."""
+    """A future whose callbacks run in its client's `CallbackThread`. As an argument, it stands for its result."""
 
+    pickled_result: bytes | None = None  # What its call returned, as later calls get it.
     _callbacks: list[Callback[T]] | None = None
     _threads_claiming_callbacks = 0
     cell: Context | None = None  # Where a notebook shows what its call prints, if not where its job's output is.
@@ -71,6 +74,9 @@ class ClientFuture(Future[T]):
             Future.add_done_callback(self, wake)  # It doesn't wait behind the user's callbacks.
             yield from done.wait().__await__()
         return self.result()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_future(self)
 
     def add_done_callback(self, fn: Callback[T]) -> None:
         with self._condition:

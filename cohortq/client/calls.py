@@ -8,13 +8,15 @@ back with the rest of its lease, and then we ask again.
 import threading
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
+from itertools import count
 from typing import Any, TypeVar
 
 from ..events.log import Event
 from ..events.transport.connection import Command
+from ..workers.access.calls.storage import TINY_RESULT_BYTES
 from ..workers.access.calls.wire import Call, Fate
-from .callbacks import ClientFuture
 from .contexts import PackedContext
+from .inputs import MOST_TASKS_AWAITED, Needs, TaskFuture
 from .outcomes import TaskFailed, raised, set_returned
 from .session import Session
 from .submissions import Submission, describe_end
@@ -27,10 +29,13 @@ BATCH_BYTES = 256 << 10
 
 CANCEL_TIMEOUT_S = 5.0  # How long to wait to hear whether calls were withdrawn.
 
+_serials = count()
 
-class CallFuture(ClientFuture[T]):
+
+class CallFuture(TaskFuture[T]):
     """The future of one call. It is running from when its first attempt is known to have begun."""
 
+    batch: "CallBatch"
     cancel_waits = True  # False where nobody reads the answer of `cancel`, as in `map`.
     _left_pending: threading.Event | None = None  # Made only when something waits for it.
 
@@ -95,10 +100,12 @@ class CallBatch(Submission):
 
     session: Session
     futures: dict[int, CallFuture[Any]]
+    is_array = False
 
     def __init__(self, session: Session, fields: bytes, group: Submission | None, context: PackedContext) -> None:
         super().__init__(session, fields, group)
         self.context = context
+        self.serial = next(_serials)
         self.alike = fields, group, context.name  # What all of its calls have in common.
         self._calls: list[Call] = []
         self._functions: dict[bytes, bytes] = {}
@@ -107,34 +114,60 @@ class CallBatch(Submission):
         self._withdrawn: set[int] = set()  # Calls that are to be cancelled if they haven't begun.
         self._is_sealed = False
 
-    def add(self, function: bytes, arguments: bytes, executor: object) -> CallFuture[Any] | None:
-        """Add a call and return its future, or None if the batch is full."""
+    def add(self, function: bytes, arguments: bytes, executor: object, needs: Needs | None) -> CallFuture[Any] | None:
+        """Add a call and return its future, or None if it must go in a new batch."""
         size_bytes = len(arguments) + (function not in self._functions and len(function))
         index = len(self._calls)
+        if needs:
+            size_bytes += needs.size_bytes
+            if index and not self._may_wait_for(needs):
+                return None
         if index >= BATCH_CALLS or (index and self._size_bytes + size_bytes > BATCH_BYTES + len(function)):
             return None
         self._size_bytes += size_bytes
         self._calls.append((self._functions.setdefault(function, function), arguments))
         future: CallFuture[Any] = CallFuture(self, index, executor)
         self.futures[index] = future
+        if needs:
+            self.wait_for(needs, index)
         return future
+
+    def _may_wait_for(self, needs: Needs) -> bool:
+        """A batch waits only for those that were begun before it, so no two wait for each other's id."""
+        awaited = len(needs.tasks) + (self.dependencies.count if self.dependencies else 0)
+        are_older = all(task.batch.serial <= self.serial for task in needs.tasks)
+        return are_older and not needs.held_for and awaited <= MOST_TASKS_AWAITED
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
         self._close()
+        if self.dependencies:
+            if self._is_put_off():
+                return None
+            for index in self.dependencies.by_index:
+                self._inherit_failure(index)
         calls, self._calls, self._functions = self._calls, [], {}
         if not (wanted := list(self.futures)):
             self.on_receipt({"error": "The call was cancelled before it was sent."})
             return None
         array = f"0-{len(calls) - 1}" if len(wanted) == len(calls) else ",".join(map(str, wanted))
-        tasks = {"array": array} if len(calls) > 1 else {}
-        return {**(super().seal(writes) or {}), **self.store(calls, writes), **tasks}
+        self.is_array = len(calls) > 1
+        return {**self._event(wanted), **self.store(calls, writes), **({"array": array} if self.is_array else {})}
+
+    def _inherit_failure(self, index: int) -> None:
+        """If a future that a call needs has failed or was cancelled, settle the call's own in the same way."""
+        if (error := self.failure_of_needs(index)) is not None and (future := self.futures.pop(index, None)):
+            if isinstance(error, CancelledError):
+                future.note_cancelled(str(error))
+            else:
+                future.set_exception(error)
 
     def cancel_unsent(self, index: int) -> bool:
         """Cancel a call with no word to the cluster. Returns False if the batch has been sent."""
         with self.session.outbox.lock:
             if self._is_sealed:
                 return False
-            future = self.futures.pop(index, None)
+            if future := self.futures.pop(index, None):
+                future.is_dropped = True
         if future:
             future.note_cancelled(None)
         return True
@@ -153,6 +186,8 @@ class CallBatch(Submission):
             self._failures[number] = body
         elif future := self.futures.pop(number, None):
             set_returned(future, body)
+            if len(body) > TINY_RESULT_BYTES and not future.is_input:  # A later call would take it along.
+                self.session.mailbox.unneeded_results.append((self.key, number))
 
     def on_event(self, event: Event) -> None:
         if self._withdrawn:
@@ -182,6 +217,8 @@ class CallBatch(Submission):
     def _settle(self, indexes: list[int], outcome: str, reason: str | None) -> None:
         for index in indexes:
             failure = self._failures.pop(index, None)
+            if self.dependencies and outcome == "failed" and not failure:
+                self._inherit_failure(index)
             if not (future := self.futures.pop(index, None)):
                 continue
             if outcome == "cancelled" and not failure:

@@ -15,13 +15,16 @@ from ..events.log import WorkloadSubmitted
 from ..events.workload_specs import Kind, Spread
 from ..projections.views.records import FINISHED
 from ..workers.access.calls import pickles
+from ..workers.access.calls.inputs import dumps_with_futures
 from ..workers.access.locate import open_cluster
 from ..workers.access.views import Views
 from .actors import Actor, ActorState
+from .callbacks import ClientFuture
 from .calls import CANCEL_TIMEOUT_S, CallBatch, CallFuture
 from .functions import Pickled, pickled
 from .groups import Group, GroupState
-from .options import Options, Resources, submission_fields
+from .inputs import Needs
+from .options import Options, Resources, futures_in_after, submission_fields
 from .requests import PlainRequest
 from .session import Session
 from .submissions import Submission
@@ -54,6 +57,7 @@ class Client(futures.Executor):
         self._options: dict[str, Any] = {}
         self._fields = submission_fields({})
         self._group: Submission | None = None
+        self._after: list[ClientFuture[Any]] = []
         self._is_view = self._is_shut_down = False
         self._session = Session(open_cluster(url, start=True))
         if not show_prints:
@@ -63,7 +67,7 @@ class Client(futures.Executor):
         """This client, with other options for its work. Shutting that down leaves this one open."""
         view = copy(self)
         view._options, view._is_view = self._options | options, True
-        view._group = None
+        view._group, view._after = None, futures_in_after(view._options)
         if isinstance(group := view._options.get("group"), Group):
             ours = group._state.session is self._session
             view._group = group._state if ours else None
@@ -73,28 +77,36 @@ class Client(futures.Executor):
         return view
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> CallFuture[T]:
-        """Run `fn(*args, **kwargs)`, with all of them as they are now."""
+        """Run `fn(*args, **kwargs)`, with all of them as they are now. A future among them stands for its result."""
         return self._submit_call(pickled(fn), args, kwargs)
 
     def _submit_call(self, fn: Pickled, args: Sequence[object], kwargs: Mapping[str, object]) -> CallFuture[Any]:
         session, (name, function) = self._open_session(), fn
-        arguments, context = pickles.dumps_arguments(args, kwargs, name), session.contexts.current()
+        (arguments, inputs), context = dumps_with_futures(args, kwargs, name), session.contexts.current()
         pickles.check_size(len(function) + len(arguments), f"{name} and its arguments")
         with session.outbox.lock:
             session.outbox.make_room(len(arguments))
             session.require_open()
+            needs = self._needs(inputs, self._after, self._options) if inputs or self._after else None
             batch: CallBatch | None = session.open_batches.get((self._fields, self._group, context.name))
-            if batch and (future := batch.add(function, arguments, self)):
+            if batch and (future := batch.add(function, arguments, self, needs)):
                 return future
             batch = CallBatch(session, self._fields, self._group, context)
             batch.name_function(name)
-            session.open_batches[batch.alike] = batch
-            future = batch.add(function, arguments, self)
+            future = batch.add(function, arguments, self, needs)
+            if not batch.is_held:
+                session.open_batches[batch.alike] = batch
             session.submit(batch)
         if batch.detached:
             batch.await_id()
         assert future
         return future
+
+    def _needs(
+        self, inputs: list[ClientFuture[Any]], after: list[ClientFuture[Any]], options: Mapping[str, Any]
+    ) -> Needs:
+        """Detached work must not need what its client keeps, so it takes its inputs along."""
+        return Needs(inputs, after, self._session, in_client=bool(options.get("detached")))
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         """As `Executor.map`. Calls are batched for you, so `chunksize` has no effect."""
@@ -104,11 +116,12 @@ class Client(futures.Executor):
         """Make `cls(*args, **kwargs)` in a process of its own. It asks for no resources unless the options do."""
         session, (name, body) = self._open_session(), pickled(cls)
         state = ActorState(session, self._fields, self._group)
-        state.construction = [(body, pickles.dumps_arguments(args, kwargs, name))]
+        arguments, inputs = dumps_with_futures(args, kwargs, name)
+        state.construction = [(body, arguments)]
         state.context = session.contexts.current()
         pickles.check_size(sum(map(len, state.construction[0])), f"{name} and its arguments")
         state.name_function(name)
-        self._submit(state)
+        self._submit(state, inputs, self._options)
         return Actor(state, cls if isinstance(cls, type) else None)
 
     def group(self, bundles: Sequence[Resources], strategy: Spread = "PACK", **options: Unpack[Options]) -> Group:
@@ -118,12 +131,15 @@ class Client(futures.Executor):
             raise Refused("A group can't be inside another group.")
         fields = submission_fields(merged, bundles=bundles, strategy=strategy, reserve=True)
         state = GroupState(self._open_session(), fields)
-        self._submit(state)
+        self._submit(state, [], merged)
         return Group(state)
 
-    def _submit(self, submission: Submission) -> None:
+    def _submit(self, submission: Submission, inputs: list[ClientFuture[Any]], options: Mapping[str, Any]) -> None:
         """Send an actor or a group. If it has a name, wait to hear that the name wasn't taken."""
-        self._session.submit(submission)
+        with self._session.outbox.lock:
+            if (after := futures_in_after(options)) or inputs:
+                submission.wait_for(self._needs(inputs, after, options))
+            self._session.submit(submission)
         if "name" in submission.fields:
             submission.await_id()
 

@@ -14,7 +14,15 @@ from ..events.errors import CohortqError, Refused
 from ..events.transport.connection import LONGEST_BLOCK_S, Link
 from ..events.transport.retry import RETRY_S, Retrier
 from ..events.transport.slices import SideLane, download
-from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key, referred_key, undeliverable
+from ..workers.access.calls.storage import (
+    KEPT_S,
+    calls_key,
+    context_key,
+    payload_key,
+    referred_key,
+    results_key,
+    undeliverable,
+)
 from ..workers.access.calls.wire import CallResult, Fate, Printed, pack, unpack
 from ..workers.access.locate import is_in_job
 from ..workers.access.views import Views
@@ -38,6 +46,7 @@ class Mailbox:
         self.by_id: dict[str, Submission] = {}
         self.shows_prints = True
         self.unneeded: list[str] = []  # Keys to delete.
+        self.unneeded_results: list[tuple[str, int]] = []  # The names of results that no call has as an input.
         self._link, self._outbox = link, outbox
         self._stream = link.keys.mailbox(client)
         self._cursor = self._trimmed = b"0"
@@ -141,6 +150,9 @@ class Mailbox:
         unneeded = self.unneeded.copy()
         pipeline: Any = self._link.redis.pipeline(transaction=False)  # A full Redis refuses any transaction.
         pipeline.xtrim(self._stream, minid=self._cursor, approximate=False).xdel(self._stream, self._cursor)
+        while self.unneeded_results:
+            payload, index = self.unneeded_results.pop()
+            pipeline.hdel(results_key(self._link.keys, payload), index)
         if unneeded:
             pipeline.unlink(*unneeded)
         pipeline.execute()
@@ -154,7 +166,9 @@ class Mailbox:
         keys, needed = self._link.keys, set(self._outbox.call_values.copy())
         for submission in list(self.by_key.values()):
             if submission.has_keys:
-                needed.add(calls_key(keys, submission.key))
+                needed |= {calls_key(keys, submission.key), results_key(keys, submission.key)}
+            if submission.dependencies:
+                needed |= {results_key(keys, source.key) for source in list(submission.dependencies.sources)}
             if submission.context and not submission.detached:
                 needed |= {payload_key(keys, submission.key), context_key(keys, submission.context.name)}
         pipeline = self._link.redis.pipeline(transaction=False)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, TypedDict
@@ -11,6 +12,7 @@ import orjson
 
 from ..events.errors import Refused, suggestion
 from ..events.moments import parse_time_ahead
+from .callbacks import ClientFuture
 from .groups import Group
 
 Resources = Mapping[str, int | float | str]
@@ -31,7 +33,7 @@ class Options(TypedDict, total=False):
     retries: int
     restarts: int
     lost_after: float | str | timedelta | None
-    after: str | Sequence[str] | None
+    after: str | Future[Any] | Sequence[str | Future[Any]] | None
     after_any: str | Sequence[str] | None
     after_failure: str | Sequence[str] | None
     after_start: str | Sequence[str] | None
@@ -45,6 +47,14 @@ class Options(TypedDict, total=False):
     fail_on_busy: bool
     group: Group | str | None
     bundle: int | None
+
+
+def futures_in_after(options: Mapping[str, Any]) -> list[ClientFuture[Any]]:
+    return [each for each in _listed(options.get("after")) if isinstance(each, ClientFuture)]
+
+
+def _listed(after: object) -> Sequence[object]:
+    return after if isinstance(after, list | tuple) else [after]
 
 
 def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
@@ -61,6 +71,8 @@ def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
         raise Refused("bundle is a part of a group. Name one with group=.")
     if fields.get("detached") and "name" not in fields:
         raise Refused("Detached work needs a name, by which it can be found and ended. Give one with name=.")
+    if futures_in_after(fields):  # A submission names those once it knows their ids.
+        fields["after"] = [each for each in _listed(fields["after"]) if not isinstance(each, ClientFuture)]
     if "begin" in fields:
         fields["begin"] = _begin_at(fields["begin"])
     try:

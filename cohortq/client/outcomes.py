@@ -1,13 +1,13 @@
 """Turning what nodes send into the results and exceptions of futures."""
 
 import pickle
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from ..events.errors import CohortqError
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import read_failure
+from .callbacks import ClientFuture
 
 
 class TaskFailed(CohortqError, RuntimeError):
@@ -22,8 +22,9 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that was raised on a node."""
 
 
-def set_returned(future: Future[Any], pickled: bytes) -> None:
+def set_returned(future: ClientFuture[Any], pickled: bytes) -> None:
     """Settle a future with what its call returned, or with the error of unpickling that."""
+    future.pickled_result = pickled
     try:
         result = pickles.loads(pickled, "The result", "by the client")
     except BaseException as error:

@@ -5,9 +5,10 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
@@ -17,11 +18,12 @@ from ..events.transport.connection import Link, connect
 from ..events.transport.urls import redacted
 from ..workers.access.accounts import is_admin, with_own_keys
 from ..workers.access.calls import open_clients
-from ..workers.access.calls.storage import context_key, keys_of
+from ..workers.access.calls.storage import context_key, keys_of, results_key
 from ..workers.access.locate import check_cluster, is_in_job, open_cluster
 from ..workers.access.presence import Presence
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
+from .inputs import Source, when_decided
 from .mailbox import Mailbox
 from .outbox import Outbox, logger
 from .outcomes import TaskFailed
@@ -57,6 +59,7 @@ class Session:
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._guests: dict[str, Session] = {}  # See `for_actors_of`.
         self._is_guest = False
+        self._held = 0  # How much work waits in `hold`.
         self._counter = count()
         self._warnings: deque[str] = deque(maxlen=100)  # The latest, so that each is logged only once.
         self._pid = os.getpid()
@@ -123,9 +126,30 @@ class Session:
         with self.outbox.lock:
             self.require_open()
             self.mailbox.by_key[submission.key] = submission
-            if (group := submission.group) is None or group.id:
-                self.outbox.post(submission)
+            if not submission.is_held:
+                self._post_after_group(submission)
                 return
+        assert submission.dependencies
+        self.hold(submission.dependencies.by_index[0].held_for, partial(self._post_after_group, submission))
+
+    def hold(self, awaited: Sequence[ClientFuture[Any]], send: Callable[[], None]) -> None:
+        """Call `send` once all of these futures have their result, or one has failed."""
+
+        def release() -> None:
+            send()
+            with self.outbox.lock:
+                self._held -= 1
+                self.outbox.lock.notify_all()
+
+        with self.outbox.lock:
+            self._held += 1
+        when_decided(awaited, release)
+
+    def _post_after_group(self, submission: Submission) -> None:
+        submission.is_held = False
+        if (group := submission.group) is None or group.id:
+            self.post(submission)
+            return
 
         def follow_group(receipt: Receipt) -> None:
             if error := receipt.get("error"):
@@ -209,14 +233,27 @@ class Session:
         self._drop_id(submission)
         self.outbox.note_freed(submission)
         in_use = not submission.is_ours or (submission.detached and self._has_left)
-        if self.mailbox.by_key.pop(submission.key, None) and submission.has_keys and not in_use:
-            self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
+        if self.mailbox.by_key.pop(submission.key, None) and not in_use:
+            if submission.has_keys:
+                self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
+            self._release_results(submission)
+
+    def _release_results(self, ended: Submission) -> None:
+        """Have its results deleted, and those that it needed, unless other work still needs them."""
+        with self.outbox.lock:
+            used: list[Submission | Source] = [ended, *(ended.dependencies.sources if ended.dependencies else ())]
+            for each in used:
+                each.results_used_by -= 1
+                if not each.results_used_by:
+                    self.mailbox.unneeded.append(results_key(self.link.keys, each.key))
 
     def submissions(self) -> list[Submission]:
         return [each for session in (self, *self._guests.values()) for each in list(session.mailbox.by_key.values())]
 
     def flush(self) -> None:
         """Wait until all that was sent is in Redis, and a scheduler, if there is one, has answered each submission."""
+        with self.outbox.lock:
+            self.outbox.lock.wait_for(lambda: not self._held)
         self.outbox.flush()
         for submission in self.submissions():
             if not submission.has_ended and submission.answer.wait(LEAVE_TIMEOUT_S) is None:

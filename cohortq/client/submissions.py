@@ -10,11 +10,13 @@ from ..events.errors import Refused
 from ..events.log import Event
 from ..events.orders import Receipt
 from ..events.transport.connection import Command, Link
+from ..events.transport.streams import REPLY_TIMEOUT_S
 from ..projections.views.records import FINISHED
 from ..workers.access.calls.from_users import encode_payload
 from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
 from ..workers.access.calls.wire import Call, Fate
 from .contexts import PackedContext
+from .inputs import Dependencies, Needs
 from .outbox import Outbox
 from .prints import current_cell
 from .receipts import PendingReceipt
@@ -38,6 +40,8 @@ class Submitter(Protocol):
 
     def new_key(self) -> str: ...
 
+    def post(self, request: "Submission") -> None: ...
+
     def note_accepted(self, submission: "Submission", receipt: Receipt) -> None: ...
 
     def forget(self, submission: "Submission") -> None: ...
@@ -49,6 +53,9 @@ class Submission:
     has_keys = True  # It stores a payload in Redis.
     is_ours = True  # False for a workload that this client only has a handle to.
     context: PackedContext | None = None
+    dependencies: Dependencies | None = None  # The futures that its tasks wait for.
+    is_held = False  # It waits in the client, for futures that the cluster can't wait for.
+    results_used_by = 1  # Its results stay in Redis for itself, and for each unfinished submission that needs one.
 
     def __init__(self, session: Submitter, fields: bytes = b"{}", group: "Submission | None" = None) -> None:
         self.session = session
@@ -74,21 +81,51 @@ class Submission:
         if name and name.isprintable():
             self.fields["function"] = name[: limits.NAME_LENGTH]
 
+    def wait_for(self, needs: Needs, index: int = 0) -> None:
+        """Have one of its tasks wait for futures. Hold the outbox's lock, since before `needs` was made."""
+        self.dependencies = self.dependencies or Dependencies(self.key)
+        self.dependencies.add(index, needs)
+        self.is_held = bool(needs.held_for)
+
+    def failure_of_needs(self, index: int = 0) -> BaseException | None:
+        """The error of a future that one of its tasks waits for, if one has failed."""
+        needs = self.dependencies and self.dependencies.by_index.get(index)
+        return needs.error() if needs else None
+
     def await_id(self) -> str:
         """The workload's id, once the scheduler has accepted it. Raises if that refused it."""
+        while self.is_held and not self.answer.wait(REPLY_TIMEOUT_S):  # The scheduler hasn't been asked yet.
+            pass
         first = self.answer.accepted()
         return self.id or first["workload"]
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
+        """Seal an actor or a group."""
+        if self._is_put_off():
+            return None
+        if self.failure_of_needs() is not None:
+            self.on_end("failed", reason := "A call that it was to run after didn't succeed.")
+            self.answer.give({"error": reason})
+            return None
+        return self._event([0])
+
+    def _is_put_off(self) -> bool:
+        """Whether it needs a batch that has no id yet. It is then posted again, once that has."""
+        if source := self.dependencies and self.dependencies.unanswered_source():
+            source.answer.then(lambda _: self.session.post(self))
+        return bool(source)
+
+    def _event(self, indexes: list[int]) -> dict[str, Any]:
         in_group = {"group": self.group.id} if self.group else {}
-        return {"type": "workload.submitted", **self.session.signature, **self.fields, **in_group}
+        waits = self.dependencies.fields(indexes, self.fields.get("after")) if self.dependencies else {}
+        return {"type": "workload.submitted", **self.session.signature, **self.fields, **in_group, **waits}
 
     def store(self, calls: list[Call], writes: dict[str, Command]) -> dict[str, str]:
         """Add what a node needs to the writes, and return the fields that name it."""
         assert self.context
         keys, context, expiry = self.session.link.keys, self.context, () if self.detached else ("EX", KEPT_S)
         context_name = self.key if self.detached else context.name
-        payload = encode_payload(calls)
+        payload = encode_payload(self.dependencies.with_inputs(calls) if self.dependencies else calls)
         self.session.outbox.note_stored(self, len(payload))
         for key, body in (payload_key(keys, self.key), payload), (context_key(keys, context_name), context.body):
             writes[key] = "SET", key, body, *expiry

@@ -24,7 +24,8 @@ def add_dependencies(cluster: Cluster, waiter: Workload, event: log.WorkloadSubm
             is_met = not tasks
         else:
             tasks = TaskSet.of([dependency.waiter_task] if dependency.waiter_task != ALL_TASKS else [])
-            is_met = milestone_of_awaited(cluster, dependency) in MET_BY[dependency.until]
+            is_own = dependency.awaited == waiter.id
+            is_met = not is_own and milestone_of_awaited(cluster, dependency) in MET_BY[dependency.until]
         if not is_met:
             file_dependency(cluster, waiter, dependency, tasks or None)
             ready.cut(tasks)
@@ -60,7 +61,7 @@ def file_dependency(cluster: Cluster, waiter: Workload, dependency: Dependency, 
     waiter.unmet = waiter.unmet or {}
     waiter.unmet.setdefault(dependency.waiter_task, {})[dependency] = tasks
     waiter.blockers = len(waiter.unmet.get(ALL_TASKS, ()))
-    if awaited := cluster.workloads.get(dependency.awaited):
+    if awaited := waiter if dependency.awaited == waiter.id else cluster.workloads.get(dependency.awaited):
         awaited.dependants = awaited.dependants or {}
         awaited.dependants.setdefault(dependency.filed_under, {})[dependency] = None
 
@@ -110,7 +111,7 @@ def _release(cluster: Cluster, waiter: Workload, indexes: Iterable[int]) -> None
     unmet = waiter.unmet or {}
     others = [tasks for tasks in unmet.get(SAME_INDEX, {}).values() if tasks]
     free = (index for index in indexes if index not in unmet and not any(each.holds(index) for each in others))
-    if released := _take_blocked(waiter, TaskSet.of(free)):
+    if released := take_blocked(waiter, TaskSet.of(free)):
         if not waiter.waiting_tasks:
             waiter.since = cluster.now
         waiter.unstarted.put_in_order(released)
@@ -118,10 +119,19 @@ def _release(cluster: Cluster, waiter: Workload, indexes: Iterable[int]) -> None
         waiter.shape.waiting_tasks += released.size
 
 
-def _take_blocked(waiter: Workload, tasks: TaskSet) -> TaskSet:
+def take_blocked(waiter: Workload, tasks: TaskSet) -> TaskSet:
     taken = waiter.blocked.cut(tasks) if waiter.blocked else TaskSet()
     waiter.blocked = waiter.blocked or None
     return taken
+
+
+def block_again(waiter: Workload, indexes: list[int]) -> list[int]:
+    """Of tasks that come back from a lease, block those whose dependencies are still unmet. Returns the others."""
+    unmet = waiter.unmet or {}
+    if blocked := TaskSet.of(index for index in indexes if index in unmet):
+        waiter.blocked = waiter.blocked or TaskSet()
+        waiter.blocked.add(blocked)
+    return [index for index in indexes if index not in unmet]
 
 
 def unblock(cluster: Cluster, workload: Workload) -> None:
@@ -133,7 +143,7 @@ def unblock(cluster: Cluster, workload: Workload) -> None:
 def drop_dependencies(cluster: Cluster, waiter: Workload, tasks: TaskSet | None) -> None:
     """Forget what tasks that have ended were waiting for, or with None, all that their workload was."""
     if tasks:
-        _take_blocked(waiter, tasks)
+        take_blocked(waiter, tasks)
     for dependency in concerning(waiter.unmet or {}, tasks):
         if tasks and (waiting := waiting_for(waiter, dependency)):
             waiting.cut(tasks)

@@ -9,7 +9,7 @@ from ..state.nodes import LostTask, Room, room_of
 from ..state.task_sets import TaskSet
 from ..state.workloads import BundlePlacement, Grant, Workload
 from .deadlines import clear_deadlines, set_deadline
-from .dependencies import meet_dependencies
+from .dependencies import drop_dependencies, meet_dependencies, take_blocked
 from .ledgers import count_grant, note_passing, record_run_time, settle_passing
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
@@ -137,7 +137,9 @@ def grant_cleared(cluster: Cluster, event: log.GrantCleared) -> None:
 
 def lease_extended(cluster: Cluster, event: log.LeaseExtended) -> None:
     for workload_id, indexes in event["tasks"].items():
-        _add_tasks(cluster, cluster.grants[event["grant"]], cluster.workloads[workload_id], indexes)
+        if (workload := cluster.workloads[workload_id]).blocked:
+            take_blocked(workload, TaskSet.of(indexes))
+        _add_tasks(cluster, cluster.grants[event["grant"]], workload, indexes)
 
 
 def task_started(cluster: Cluster, event: log.TaskStarted) -> None:
@@ -177,6 +179,8 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
     workload, counted = _remove_tasks(cluster, grant, event["workload"], event["indexes"])
     if workload and succeeded:
         count_as_ended(workload, counted)
+        if workload.unmet and counted:  # In a chained lease, they may be reported before those that they needed.
+            drop_dependencies(cluster, workload, TaskSet.of(counted))
         if workload.dependants and counted:
             meet_dependencies(cluster, workload, "succeeded", TaskSet.of(counted))
 

@@ -14,7 +14,7 @@ from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
 from ..state.workloads import AttemptCounts, Workload
 from .deadlines import clear_deadlines, set_deadline
-from .dependencies import add_dependencies, drop_dependencies, meet_dependencies
+from .dependencies import add_dependencies, block_again, drop_dependencies, meet_dependencies
 from .ledgers import recount
 from .maintenance import watch_last_start
 
@@ -123,6 +123,8 @@ def take_waiting(workload: Workload, indexes: list[int]) -> None:
 
 
 def put_waiting(cluster: Cluster, workload: Workload, indexes: list[int]) -> None:
+    if workload.unmet:
+        indexes = block_again(workload, indexes)
     workload.unstarted.put_in_front(indexes)
     workload.waiting_tasks += len(indexes)
     workload.shape.waiting_tasks += len(indexes)

@@ -45,7 +45,7 @@ def task_record(array: WorkloadRecord, index: int | None) -> WorkloadRecord:
     if state != "pending":
         task.pop("waits", None)
     elif _among(array.get("blocked_indexes", []), index) and task.get("waits", {}).get("reason") != "dependency":
-        task["waits"] = {"reason": "dependency", "text": "Waits for tasks of other jobs, which `cohortq why` names."}
+        task["waits"] = {"reason": "dependency", "text": "Waits for other tasks, which `cohortq why` names."}
     return task
 
 

@@ -52,7 +52,8 @@ def _dependencies(
             if not tasks.holds(index):
                 check_index("this job", fact.get("array"), index)
             for job in dict.fromkeys(jobs):
-                yield _on(*find(job), "succeeded") | {"for_index": index}
+                awaited = _own_task(fact, tasks, job, index) if job.startswith("[") else find(job)
+                yield _on(*awaited, "succeeded") | {"for_index": index}
     if request.singleton:
         with refusals_about("singleton"):
             yield from (_on(namesake, None, "ended") for namesake in _namesakes(cluster, fact))
@@ -61,6 +62,14 @@ def _dependencies(
 def _on(workload_id: WorkloadId, index: int | None, until: log.Condition) -> log.LoggedDependency:
     dependency: log.LoggedDependency = {"workload": workload_id, "until": until}
     return dependency if index is None else {**dependency, "index": index}
+
+
+def _own_task(fact: log.WorkloadSubmitted, tasks: TaskSet, written: str, waiter: int) -> tuple[WorkloadId, int]:
+    """A task of the same array, written as [3]. It must have a lower index, so that no tasks wait in a circle."""
+    digits = written[1:].removesuffix("]")
+    if not (written.endswith("]") and digits.isdecimal() and int(digits) < waiter and tasks.holds(int(digits))):
+        raise Refused(f"task {waiter} can't run after {written}. Of its own array, it can name the tasks before it.")
+    return fact["workload"], int(digits)
 
 
 def _on_each(

@@ -34,6 +34,8 @@ def stranded_by(cluster: Cluster, awaited: Workload, outcome: Outcome, tasks: Ta
 def stranded_from_the_start(cluster: Cluster, waiter: Workload) -> Iterator[Stranded]:
     """What of a new workload waits for work that had already ended in another way."""
     for dependency in concerning(waiter.unmet or {}, None):
+        if dependency.awaited == waiter.id:
+            continue
         if awaited := cluster.workloads.get(dependency.awaited):
             cluster.meter.work += (len(awaited.grants or ()) + len(awaited.unstarted)) // 8
         if dependency.awaited_task == SAME_INDEX:
@@ -42,6 +44,15 @@ def stranded_from_the_start(cluster: Cluster, waiter: Workload) -> Iterator[Stra
                 yield from _stranded(cluster, waiter, dependency, outcome, tasks)
         elif (milestone := milestone_of_awaited(cluster, dependency)) and milestone != "started":
             yield from _stranded(cluster, waiter, dependency, milestone, None)
+
+
+def stranded_in_lease(cluster: Cluster, waiter: Workload, indexes: list[int]) -> Iterator[Stranded]:
+    """Which of these tasks, now back from a chained lease, wait for one that failed while they were in it."""
+    for dependency in concerning(waiter.unmet or {}, TaskSet.of(indexes)):
+        if dependency.waiter_task != SAME_INDEX:
+            milestone = milestone_of_awaited(cluster, dependency)
+            if milestone == "failed" or milestone == "cancelled":
+                yield from _stranded(cluster, waiter, dependency, milestone, None)
 
 
 def _stranded(

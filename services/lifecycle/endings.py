@@ -13,7 +13,7 @@ from ...projections.state.nodes import Node
 from ...projections.state.task_sets import TaskSet
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider, Pass
-from .dependencies import Stranded, stranded_by
+from .dependencies import Stranded, stranded_by, stranded_in_lease
 from .launch import by_node
 
 # The stops after which work runs again at no cost to it, and what its owner is told.
@@ -148,7 +148,14 @@ def requeue_tasks(
         event["spends"] = spends
     decider.pass_.triggers.leaving_line(workload, decider.cause)
     decider.decide(event)
+    wait_again(decider, workload, indexes)
+
+
+def wait_again(decider: Decider, workload: Workload, indexes: list[int]) -> None:
+    """Have tasks tried that are back from a grant, and end those whose dependencies have failed meanwhile."""
     decider.wake(workload.shape)
+    if workload.unmet:
+        end_stranded(decider, stranded_in_lease(decider.cluster, workload, indexes))
 
 
 def end_tasks(

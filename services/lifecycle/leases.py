@@ -1,10 +1,15 @@
-"""Leases: short tasks that found no free slot are handed to the grants just made, to run back to back."""
+"""Leases: short tasks that found no free slot are handed to the grants just made, to run back to back.
+
+So are the calls that wait only for tasks of the lease, which `chains.py` finds.
+"""
 
 from itertools import accumulate, islice, takewhile
 
+from ...events.orders import StartOrder
 from ...events.values.amounts import GPU
 from ...projections.state.workloads import Grant, Shape, Workload
 from ..passes.current import Decider, Pass
+from .chains import followers
 from .launch import line_bytes, tasks_of
 
 TARGET_S = 0.2  # The work that a lease is meant to hold: far above a round trip, and too short for people to notice.
@@ -20,28 +25,35 @@ def extend_leases(decider: Decider) -> None:
         shape = grant.shape
         if decider.pass_.has_spent(budgets=2):
             break
-        if not (shape.waiting and shape.task_s is not None and _leasable(decider, grant)):
+        first = decider.cluster.workloads.get(grant.workload)
+        if not (first and (shape.waiting or first.dependants) and shape.task_s is not None and _leasable(grant, first)):
             continue
         if shape not in shares:
             shares[shape] = -(-shape.waiting_tasks // shape.running)
-        most = min(MOST_TASKS, shares[shape], int(TARGET_S / max(shape.task_s, 1e-6)))
-        if tasks := _next_tasks(decider.pass_, shape, decider.cluster.workloads[grant.workload], most):
-            start["lease_s"] = EXPIRY_S
-            for workload, indexes in tasks.items():
-                if workload.id == grant.workload:
-                    start["tasks"][0] = tasks_of(workload, start["tasks"][0]["indexes"] + indexes)
-                else:
-                    start["tasks"].append(tasks_of(workload, indexes))
-                decider.pass_.triggers.leaving_line(workload, decider.cause)
-            by_id = {workload.id: indexes for workload, indexes in tasks.items()}
-            decider.decide({"type": "lease.extended", "grant": grant.id, "tasks": by_id})
+        most = min(MOST_TASKS, int(TARGET_S / max(shape.task_s, 1e-6)))
+        if tasks := _next_tasks(decider.pass_, shape, first, min(most, shares[shape])):
+            _extend(decider, grant, start, tasks)
+        if tasks := followers(decider.pass_, grant, most + 1 - len(grant.tasks)):
+            start["chained"] = True
+            _extend(decider, grant, start, tasks)
     decider.pass_.starts.clear()
 
 
-def _leasable(decider: Decider, grant: Grant) -> bool:
+def _extend(decider: Decider, grant: Grant, start: StartOrder, tasks: dict[Workload, list[int]]) -> None:
+    start["lease_s"] = EXPIRY_S
+    for workload, indexes in tasks.items():
+        if workload.id == start["tasks"][-1]["workload"]:
+            start["tasks"][-1] = tasks_of(workload, start["tasks"][-1]["indexes"] + indexes)
+        else:
+            start["tasks"].append(tasks_of(workload, indexes))
+        decider.pass_.triggers.leaving_line(workload, decider.cause)
+    by_id = {workload.id: indexes for workload, indexes in tasks.items()}
+    decider.decide({"type": "lease.extended", "grant": grant.id, "tasks": by_id})
+
+
+def _leasable(grant: Grant, first: Workload) -> bool:
     """Whether more tasks may follow this one. A task that was tried before runs alone, as it may kill its process."""
-    shape, first = grant.shape, decider.cluster.workloads.get(grant.workload)
-    if first is None or grant.stopped or shape.kind == "actor" or GPU in shape.request:
+    if grant.stopped or grant.shape.kind == "actor" or GPU in grant.shape.request:
         return False
     return first.restarts > 0 and not (
         first.attempt_counts and any(index in first.attempt_counts for _, index in grant.tasks)

@@ -8,7 +8,7 @@ from . import nodes, quotas, silence, welcome
 from .attempts import on_task_finished, wake_after_release
 from .deadlines import on_deadline_reached
 from .dependencies import stranded_from_the_start
-from .endings import end_stranded, end_tasks, end_workload, end_workloads
+from .endings import end_stranded, end_tasks, end_workload, end_workloads, wait_again
 from .groups import give_up_bundles
 from .launch import commit
 from .maintenance import on_windows_changed
@@ -110,7 +110,7 @@ def _on_lease_returned(pass_: Pass, fact: log.LeaseReturned) -> None:
     decider = pass_.log_fact(fact)
     wake_after_release(decider, grant, workload)
     if workload:
-        decider.wake(workload.shape)
+        wait_again(decider, workload, fact["indexes"])
 
 
 def _on_prepared(pass_: Pass, fact: log.BundlesPrepared) -> None:

@@ -127,10 +127,7 @@ class VirtualNodes:
             elif isinstance(instruction, do.LimitTime):
                 self._limit_time(self._slot_of(instruction.launch), instruction, now)
             elif isinstance(instruction, do.Recall):
-                slot = self._slot_of(instruction.launch)
-                unbegun, slot.unbegun = slot.unbegun, deque()
-                machine.tasks_returned(slot.launch, unbegun)
-                self._plan(slot)
+                self._return_unbegun(self._slot_of(instruction.launch))
             elif isinstance(instruction, do.StopProcess):
                 self._exit(self._slot_of(instruction.launch), now, STOPPED_EXIT_CODE, "stopped")
             elif isinstance(instruction, do.FindPort):
@@ -173,8 +170,15 @@ class VirtualNodes:
     def _exit(self, slot: _Slot, now: float, exit_code: int, ending: Ending | None = None) -> None:
         if task := slot.launch.running:
             slot.machine.task_finished(slot.launch, task, exit_code, now - slot.began_at, ending)
-        if slot.unbegun:
+        if slot.unbegun and (exit_code or ending) and "chained" in slot.launch.order:
+            self._return_unbegun(slot)
+        elif slot.unbegun:
             self._begin_next(slot, now)
+
+    def _return_unbegun(self, slot: _Slot) -> None:
+        unbegun, slot.unbegun = slot.unbegun, deque()
+        slot.machine.tasks_returned(slot.launch, unbegun)
+        self._plan(slot)
 
     def _plan(self, slot: _Slot) -> None:
         """Enter in the agenda when the slot is next due."""

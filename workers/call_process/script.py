@@ -11,6 +11,7 @@ from typing import Any
 
 from ..access.calls import pickles
 from ..access.calls.definitions import Definitions
+from ..access.calls.inputs import loads_with_inputs
 
 KEPT_FUNCTIONS_BYTES = 1 << 20  # The latest function is kept whatever its size.
 
@@ -52,7 +53,7 @@ class Script:
         """An actor's globals are its own state, so functions that are passed to its methods don't share them."""
         definitions = Definitions(callee, shares_globals=shares_globals)
         with definitions:
-            arguments = pickles.loads(pickled, f"An argument of {name}", self._where)
+            arguments = loads_with_inputs(pickled, f"An argument of {name}", self._where)
         if self._shown or callee.by_name or definitions.by_name:
             self._show(callee.by_name | definitions.by_name)
         return arguments

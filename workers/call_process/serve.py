@@ -18,6 +18,7 @@ from ...events.limits import NAME_LENGTH
 from ..access.calls import open_clients, pickles
 from ..access.calls.definitions import Definitions
 from ..access.calls.from_users import encode, encode_failure
+from ..access.calls.inputs import filled_in
 from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Frames, framed
 from . import actors, prints
 from .leftovers import Leftovers
@@ -32,12 +33,15 @@ _script = Script(_HERE)
 
 
 def serve_calls() -> None:
-    """Run each lease's calls. A call begins only if a token is left, so the node can take the rest back at any time."""
+    """Run each lease's calls. A call begins only if a token is left, so the node can take the rest back at any time.
+
+    In a chained lease, calls may have the results of earlier ones as inputs, and none begins after a failure.
+    """
     (channel, messages), sources, leftovers = _open_channel(Frames.read), Sources(), Leftovers()
     checked_for: set[str] = set()
     os.set_inheritable(TOKENS_FD, False)
     prints.keep_from_children()
-    for directory, keeps_children, lease in messages:
+    for directory, keeps_children, lease, inputs, chained_payloads in messages:
         jobs = {job for job, *_ in lease}
         if checked_for and jobs != checked_for and sources.have_changed():
             signal.alarm(EXIT_S)
@@ -49,12 +53,16 @@ def serve_calls() -> None:
                 os.environ[name] = value
             prints.send_to(output)
             began_ns = time.time_ns()
+            if inputs:
+                call = call[0], filled_in(call[1], inputs.get)
             answer = _answer(_call_in, directory, call)
+            if chained_payloads:
+                inputs[chained_payloads[job], index] = answer[1]
             sources.note_imports(began_ns)
             prints.wait_until_stored()
             has_leftovers = not keeps_children and leftovers.exist()
             # This comes before the answer, after which the tokens may be those of the next lease.
-            goes_on = not has_leftovers and _take_token()
+            goes_on = not (has_leftovers or (chained_payloads and answer[0])) and _take_token()
             channel.sendall(framed((answer, has_leftovers), encode))
             if not goes_on:
                 break

@@ -165,12 +165,12 @@ class Rerun:
             if (group := self._workload_for(fact["group"])) is None:
                 return
             fact["group"] = group.id
+        ids[recorded["workload"]], self._recorded_ids[workload_id] = workload_id, recorded["workload"]
         if "after" in fact:
             fact["after"] = [ids[each] for each in fact["after"] if each in ids]
         if "dependencies" in fact:
             known = (each for each in fact["dependencies"] if each["workload"] in ids)
             fact["dependencies"] = [{**each, "workload": ids[each["workload"]]} for each in known]
-        ids[recorded["workload"]], self._recorded_ids[workload_id] = workload_id, recorded["workload"]
         yield fact
 
     def _is_owed(self, workload: Workload, index: int) -> bool:

@@ -17,7 +17,7 @@ from .from_users import encode_failure
 from .wire import CallResult, pack, unpack
 
 KEPT_S = MAILBOX_TTL_S
-_TINY_RESULT_BYTES = 1024  # Hardly larger than the failure that would replace it.
+TINY_RESULT_BYTES = 1024  # Hardly larger than the failure that would replace it.
 _REFERENCE = b"\0sliced:"  # No pickle or packed value starts so.
 
 
@@ -36,8 +36,26 @@ def calls_key(keys: Keys, payload: str) -> str:
     return keys.own("python", "calls", payload)
 
 
+def results_key(keys: Keys, payload: str) -> str:
+    """A hash of what a payload's calls returned, by index, for the calls that have those as inputs."""
+    return keys.own("python", "results", payload)
+
+
+def keeping(keys: Keys, results: list[CallResult]) -> list[Command]:
+    """The commands that store results as inputs. A call that needs one may be on its way, so each is stored."""
+    fields: dict[str, list[int | bytes]] = {}
+    for payload, number, fate, body in results:
+        if fate == "returned":
+            fields.setdefault(payload, []).extend((number, body))
+    commands: list[Command] = []
+    for payload, pairs in fields.items():
+        key = results_key(keys, payload)
+        commands += ("HSET", key, *pairs), ("EXPIRE", key, KEPT_S)
+    return commands
+
+
 def keys_of(keys: Keys, payload: str) -> list[str]:
-    """All that can be deleted once a workload has ended."""
+    """All that can be deleted once a workload has ended, but for its results, which other calls may still need."""
     return [payload_key(keys, payload), context_key(keys, payload), calls_key(keys, payload)]
 
 
@@ -76,12 +94,14 @@ def undeliverable(cause: Exception) -> bytes:
 
 
 def without_bulk(command: Command, cause: Exception) -> Command:
-    """The command as it is, unless it is a `delivery`: then failures replace all but its tiny results."""
+    """The command as it is, unless it is a `delivery` or a `keeping`: then failures replace all but tiny results."""
+    if command[0] == "HSET":
+        return tuple(b"" if isinstance(word, bytes) and len(word) > TINY_RESULT_BYTES else word for word in command)
     if tuple(command[2:4]) != ("*", "results"):
         return command
     results = [
         (payload, number, "raised", undeliverable(cause))
-        if len(body) > _TINY_RESULT_BYTES
+        if len(body) > TINY_RESULT_BYTES
         else (payload, number, fate, body)
         for payload, number, fate, body in unpack(command[4])
     ]

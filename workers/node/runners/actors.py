@@ -21,10 +21,12 @@ from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, ch
 from ....events.transport.retry import Retrier
 from ....events.transport.slices import download
 from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_call, read_stored
+from ...access.calls.inputs import filled_in
 from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
 from ...access.calls.wire import BEGUN_FD, Call, CallOutcome, CallResult, result_of
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
+from .inputs import Results, fetch_inputs
 from .payloads import MISSING, LoadedCall, Payloads
 from .print_relay import caller_label
 from .protocol import Host, Slot
@@ -51,10 +53,15 @@ class ActorRunner:
     def run(self, slot: Slot) -> None:
         [task] = slot.tasks
 
+        def begin(work: LoadedCall, inputs: Results) -> None:
+            # Each result is filled in once, however often a user's bytes name it.
+            call = work.call[0], filled_in(work.call[1], lambda name: inputs.pop(name, None))
+            with faults_reported(self._host, slot, [task]):
+                ActorAttempt(self._host, slot, work._replace(call=call))
+
         def loaded(work: list[LoadedCall | None]) -> None:
             if work[0]:
-                with faults_reported(self._host, slot, [task]):
-                    ActorAttempt(self._host, slot, work[0])
+                fetch_inputs(self._host, slot.order.get("owner"), [work[0]], partial(begin, work[0]))
             else:
                 slot.finished(task, None, 0, "unstartable", MISSING)
 

@@ -6,11 +6,12 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from ....services.node.instructions import Task
-from ...access.calls.storage import delivery
+from ...access.calls.storage import delivery, keeping
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
 from ...guard.process_tree import LEFTOVER_GRACE_S
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
+from .inputs import Results, fetch_inputs
 from .payloads import MISSING, LoadedCall, Payloads
 from .protocol import Host, Slot
 from .warm_pool import Pool
@@ -30,15 +31,22 @@ class CallRunner:
 
     def run(self, slot: Slot) -> None:
         self._loading[slot.order["grant"]] = tasks = list(slot.tasks)
-        self._payloads.load(slot.order.get("owner"), tasks.copy(), lambda loaded: self._loaded(slot, loaded))
+        owner = slot.order.get("owner")
 
-    def _loaded(self, slot: Slot, loaded: list[LoadedCall | None]) -> None:
+        def load_inputs(loaded: list[LoadedCall | None]) -> None:
+            fetch_inputs(self.host, owner, [*filter(None, loaded)], lambda inputs: self._loaded(slot, loaded, inputs))
+
+        self._payloads.load(owner, tasks.copy(), load_inputs)
+
+    def _loaded(self, slot: Slot, loaded: list[LoadedCall | None], inputs: Results) -> None:
         """Run the tasks that have the first one's context, and so can share its process. Return the others."""
         tasks = self._loading.pop(slot.order["grant"])
         context = tasks[0].program.get("context")
-        lease, others = [], []
+        lease: list[LoadedCall] = []
+        others: list[Task] = []
         for task, work in zip(tasks, loaded, strict=False):
-            if work and task.program.get("context") == context and loaded[0]:
+            may_need_another = others and "chained" in slot.order
+            if work and task.program.get("context") == context and loaded[0] and not may_need_another:
                 lease.append(work)
             elif task is not tasks[0]:
                 others.append(task)
@@ -46,12 +54,12 @@ class CallRunner:
             slot.returned(others)
         if lease:
             with faults_reported(self.host, slot, [work.task for work in lease]):
-                self.begin(slot, lease)
+                self.begin(slot, lease, inputs)
                 slot.started(tasks[0])
         else:
             slot.finished(tasks[0], None, 0, "unstartable", MISSING)
 
-    def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
+    def begin(self, slot: Slot, lease: list[LoadedCall], inputs: Results) -> None:
         task = lease[0].task
         key = (
             task.program.get("context"),
@@ -65,7 +73,7 @@ class CallRunner:
                     self.pool.retire(outdated)
             warm = WarmProcess(self, key, slot, lease[0])
         self.busy[slot.order["grant"]] = warm
-        warm.run(slot, lease)
+        warm.run(slot, lease, inputs)
 
     def recall(self, slot: Slot) -> None:
         """Return the tasks that haven't begun. The first always stays, or work that starts slowly would never run."""
@@ -100,6 +108,7 @@ class WarmProcess:
         self.key, self.client, self.context_name = key, first.task.client, first.task.program.get("context")
         self._runner, self._host, self._slot = runner, runner.host, slot
         self._lease: deque[LoadedCall] = deque()  # The first is running.
+        self._inputs: Results = {}  # Those of the lease's calls.
         self._last_answer: CallOutcome | None = None  # That of a call which ends only when the process has exited.
         self._has_served = False
         self._began_at = 0.0  # When the running call did.
@@ -113,19 +122,24 @@ class WarmProcess:
             self._close_tokens()
             raise
 
-    def run(self, slot: Slot, lease: list[LoadedCall]) -> None:
+    def run(self, slot: Slot, lease: list[LoadedCall], inputs: Results) -> None:
+        self._inputs = inputs
         self._slot, slot.process = slot, self._child.process
         self._lease.extend(lease)
         self._began_at = self._host.loop.time()
         with suppress(OSError):  # The process has spoilt its socket, so it gets no tokens.
             self._tokens_in.send(bytes(len(lease)), socket.MSG_DONTWAIT)
         calls = [(task.workload, task.number, task.attempt, slot.output(task), call) for task, _, call in lease]
-        message = lease[0].context.directory, self._runner.keeps_children, calls
+        chain = {work.task.workload: work.task.program["payload"] for work in lease} if "chained" in slot.order else {}
+        message = lease[0].context.directory, self._runner.keeps_children, calls, inputs, chain
         self._child.send(message, replies=len(calls))
 
     def recall(self) -> None:
         self._child.pass_on()
-        if taken := self._take_tokens(len(self._lease) - 1):
+        self._return_unbegun(len(self._lease) - 1)
+
+    def _return_unbegun(self, most: int) -> None:
+        if taken := self._take_tokens(most):
             self._child.expect_fewer(taken)
             self._slot.returned([self._lease.pop().task for _ in range(taken)][::-1])
 
@@ -152,6 +166,8 @@ class WarmProcess:
         """
         self._has_served, self._began_at = True, self._host.loop.time()
         answers, has_leftovers = [answer for answer, _ in messages], messages[-1][1]
+        if answers[-1][0] and "chained" in self._slot.order:  # The process begins no more of them.
+            self._return_unbegun(len(self._lease) - len(answers))
         if has_leftovers or (self._slot.order["devices"] and len(answers) == len(self._lease)):
             self._last_answer = answers.pop()
             if has_leftovers:
@@ -177,7 +193,8 @@ class WarmProcess:
             for work, answer in zip(self._lease, answers, strict=False)
         ]
         if self.client and results:
-            self._host.write(*delivery(self._host.link.keys.of(self._slot.order.get("owner")), self.client, results))
+            keys = self._host.link.keys.of(self._slot.order.get("owner"))
+            self._host.write(*keeping(keys, results), *delivery(keys, self.client, results))
 
     def _finish(self, task: Task, answer: CallOutcome) -> None:
         raised, _, seconds = answer
@@ -185,14 +202,17 @@ class WarmProcess:
 
     def _leave_slot(self) -> None:
         del self._runner.busy[self._slot.order["grant"]]
+        self._inputs = {}
 
     def _exited(self, exit: Exit) -> None:
         never_began = self._take_tokens(len(self._lease)) == len(self._lease)
         self._close_tokens()
         if self._lease:
+            inputs = self._inputs
             self._leave_slot()
             if never_began and self._has_served and exit.ending != "stopped":
-                self._runner.begin(self._slot, list(self._lease))  # It died while idle, or its sources have changed.
+                # It died while idle, or its sources have changed.
+                self._runner.begin(self._slot, list(self._lease), inputs)
             else:
                 self._end_lease(exit, never_began)
         self._runner.note_exit(self)

@@ -7,6 +7,7 @@ from ....services.node.instructions import Task
 from ...access.calls.from_users import read_failure
 from ...access.calls.wire import CallOutcome
 from .calls import CallRunner
+from .inputs import Results
 from .payloads import LoadedCall, OnLoaded, Payloads
 from .protocol import Host, Slot
 
@@ -20,14 +21,14 @@ class RqRunner(CallRunner):
         super().__init__(host)
         self._payloads = _Applications(host)
 
-    def begin(self, slot: Slot, lease: list[LoadedCall]) -> None:
+    def begin(self, slot: Slot, lease: list[LoadedCall], inputs: Results) -> None:
         """Tell each call its ticket, and the grant with which to claim that."""
 
         def with_arguments(work: LoadedCall) -> LoadedCall:
             arguments = work.task.program["payload"], slot.order["grant"]
             return work._replace(call=(work.call[0], pickle.dumps((arguments, {}), protocol=4)))
 
-        super().begin(slot, list(map(with_arguments, lease)))
+        super().begin(slot, list(map(with_arguments, lease)), inputs)
 
     def failure_reason(self, outcome: CallOutcome) -> str:
         """Use the exception's message. `perform` words it, and leaves the job's own values out."""

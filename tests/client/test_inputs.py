@@ -1,0 +1,152 @@
+"""Futures as arguments, and in the option `after`."""
+
+import os
+import pickle
+import time
+from concurrent.futures import CancelledError, wait
+from dataclasses import dataclass
+from operator import add
+
+import pytest
+
+from cohortq import ActorDied
+from tests.harness import eventually
+
+
+@dataclass
+class Point:
+    x: int
+
+
+class OnlyNodesLoadIt:
+    def __reduce__(self):
+        return load_on_a_node, ()
+
+
+def load_on_a_node():
+    return os.environ["COHORTQ_NODE"]
+
+
+class Tally:
+    def __init__(self, first=0):
+        self.seen = [first]
+
+    def note(self, value):
+        self.seen.append(value)
+        return self.seen
+
+    def once_there(self, path, value):
+        return once_there(path, value)
+
+
+def once_there(path, value):
+    while not path.exists():
+        time.sleep(0.005)
+    return value
+
+
+def fail_at(limit, n):
+    if n == limit:
+        raise KeyError(n)
+    return n + 1
+
+
+def fail_once(n):
+    if os.environ["COHORTQ_ATTEMPT"] == "1" and n == 5:
+        os._exit(1)
+    if os.environ["COHORTQ_ATTEMPT"] == "1" and n == 3:
+        raise OSError
+    return n + 1
+
+
+def chain(client, length, function, *args):
+    calls = [client.submit(function, *args, 0)]
+    while len(calls) < length:
+        calls.append(client.submit(function, *args, calls[-1]))
+    return calls
+
+
+def test_a_future_stands_for_its_result_anywhere_among_the_arguments(client):
+    two, point = client.submit(add, 1, 1), client.submit(Point, 3)
+    found = client.submit(lambda a, *, b: (a, b), two, b={"in": [two, point], "object": Point(two)})
+    assert found.result(60) == (2, {"in": [2, Point(3)], "object": Point(2)})
+    assert list(client.map(add, [two, 5], [two, two])) == [4, 7]
+
+    point.result().x = 9  # A future that is done stands for what its call returned.
+    assert client.submit(lambda p: (type(p) is Point, p.x), point).result(60) == (True, 3)
+    with pytest.raises(pickle.PicklingError, match="only be among the arguments"):
+        client.submit(lambda: two.result())
+
+
+def test_a_call_waits_in_the_cluster_for_a_value_that_the_client_need_not_load(client, shared_cluster, tmp_path):
+    first = client.submit(lambda: once_there(tmp_path / "go", OnlyNodesLoadIt()))
+    eventually(first.running)
+    second = client.submit(str.upper, first)
+    third = client.options(after=[second, first.job]).submit(abs, -3)
+    assert f"job {first.job}" in shared_cluster.cli("why", second.job).stdout
+    assert f"job {second.job}" in shared_cluster.cli("why", third.job).stdout
+
+    (tmp_path / "go").touch()
+    assert (second.result(60), third.result(60)) in [("N1", 3), ("N2", 3)]
+    assert isinstance(first.exception(), pickle.UnpicklingError)
+
+
+def test_a_chain_is_leased_whole_and_its_results_are_then_deleted(client, shared_cluster):
+    before = max(event["seq"] for event in client.events())
+    assert chain(client, 500, add, 1)[-1].result(60) == 500
+    assert sum(event["type"] == "workload.admitted" for event in client.events(after=before)) < 100
+    eventually(lambda: not client._session.link.redis.keys(f"*results:{client._session.id}*"))
+
+
+def test_a_tree_with_alternating_options_ends_with_the_right_value(client):
+    views, level = [client, client.options(priority=1)], [client.submit(abs, -n) for n in range(128)]
+    while len(level) > 1:
+        level = [views[n // 2 % 2].submit(add, level[n], level[n + 1]) for n in range(0, len(level), 2)]
+    assert level[0].result(60) == sum(range(128))
+
+
+def test_the_original_exception_flows_on(client):
+    calls = chain(client, 100, fail_at, 40)
+    assert [call.result(60) for call in calls[:40]] == list(range(1, 41))
+    later = [client.options(after=calls[-1]).submit(abs, 1), client.actor(Tally).note(calls[-1])]
+    assert {repr(call.exception(60)) for call in [*calls[40:], *later]} == {"KeyError(40)"}
+    assert "fail_at" in str(client.submit(abs, calls[-1]).exception(60).__cause__)
+    died = client.actor(Tally, calls[-1]).note(1).exception(60)
+    assert isinstance(died, ActorDied) and isinstance(died.__cause__, KeyError)
+
+
+def test_a_chain_goes_on_through_a_retry_and_a_lost_process(client):
+    assert chain(client.options(retries=1), 10, fail_once)[-1].result(60) == 10
+
+
+def test_a_cancellation_flows_on_and_spares_the_rest(client, tmp_path):
+    first = client.submit(once_there, tmp_path / "go", 1)
+    second, other = client.submit(add, first, 1), client.submit(add, first, 10)
+    third = client.submit(add, second, 1)
+    assert second.cancel()
+    with pytest.raises(CancelledError):
+        third.result(60)
+    assert third.cancelled()
+    (tmp_path / "go").touch()
+    assert other.result(60) == 11
+
+    endless = client.submit(time.sleep, 600)
+    eventually(endless.running)
+    after = client.submit(abs, endless)
+    client.kill(endless)
+    assert wait([after], 60).done and after.cancelled()
+
+
+def test_actors_take_futures_and_keep_the_order_of_their_calls(client, connect, tmp_path):
+    slow = client.submit(once_there, tmp_path / "go", "slow")
+    tally, source = client.actor(Tally, client.submit(add, 1, 1)), client.actor(Tally)
+    answer = source.once_there(tmp_path / "go", "answer")
+    tally.note(slow), tally.note("plain"), tally.note(value=answer)
+    seen = tally.note(connect().submit(str, "of another client"))
+    length, dropped = client.submit(add, client.submit(len, seen), 0), client.submit(len, seen)
+    assert client.submit(abs, -1).result(60) == 1  # What is held holds nothing else back.
+    assert dropped.cancel()
+
+    (tmp_path / "go").touch()
+    assert seen.result(60) == [2, "slow", "plain", "answer", "of another client"]
+    assert length.result(60) == 5
