@@ -97,7 +97,10 @@ class Recording:
         if outcome.get("ending") in _INTERRUPTIONS:
             return
         seconds = held_s / len(indexes)
-        if limit_s and outcome.get("ending") != "timeout":
+        if limit_s and outcome.get("ending") == "timeout":
+            # It must reach its limit again, as that counts in its user's history and a plain failure doesn't.
+            seconds = max(seconds, limit_s + 0.001)
+        elif limit_s:
             seconds = min(seconds, limit_s)
         exit_code = 0 if log.is_success(outcome) else outcome["exit_code"] or 1
         for index in indexes:
