@@ -1,5 +1,6 @@
 """What the users of a simulated cluster ask for: the core's random histories, sent through clients and sped up."""
 
+from copy import copy
 from itertools import count
 
 from tests.services.histories import COHORTS, RandomHistory, manifest
@@ -10,6 +11,7 @@ LONG_S = 30, 300, 86_400, 259_200
 class Demand(RandomHistory):
     def __init__(self, world):
         self.random, self.cluster, self.virtual, self.count = world.random, world.audit.cluster, self, 0
+        self.users = copy(self.random)
         self.queues = [f"q{number}" for number in range(self.random.randint(1, 3))]
         self.preemption = True
         self._world, self._keys = world, count()
