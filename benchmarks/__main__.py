@@ -13,7 +13,7 @@ from .figures import Effort
 BENCHMARKS = {
     "peers": ("peers", 20),
     "array": ("throughput", 3),
-    "sbatch": ("sbatch", 30),
+    "sbatch": ("sbatch", 10),
     "groups": ("placement", 5),
     "affinity": ("placement", 3),
     "admissions": ("quotas", 5),

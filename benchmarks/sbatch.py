@@ -15,10 +15,11 @@ from tests.harness import ROOT, eventually
 from .figures import Effort, Row
 from .rig import SLOTS, live_cluster
 
-TASKS = 1000
+# Slurm refills a slot about once a second, so it needs many more slots than the machine has cores to show its speed.
+TASKS_ON_SLOTS = {64: 1000, SLOTS: 100}
 
 # As Slurm's guide to high throughput advises, but with no delay before scheduling. The guide's own delays suit a large
-# cluster, and on two slots they would leave both idle nearly all the time.
+# cluster, and here they would leave the slots idle nearly all the time.
 TUNED = """\
 AccountingStorageType=accounting_storage/none
 JobAcctGatherType=jobacct_gather/none
@@ -36,18 +37,19 @@ ProctrackType=proctrack/pgid
 
 
 def sbatch(effort: Effort) -> Iterator[Row]:
-    """1,000 one-line array tasks through `sbatch`, each with its file of output."""
-    with live_cluster() as cluster:
-        cluster.cli("slurm", "bin")
-        os.environ["PATH"] = f"{cluster.cli.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        ours = _rates(effort)
-    yield Row("Array tasks through `sbatch`", "a second", ours, "Slurm", _rates_of_slurm(effort))
+    """One-line array tasks through `sbatch`, each with its file of output."""
+    for slots, tasks in TASKS_ON_SLOTS.items():
+        with live_cluster(cpus=slots) as cluster:
+            cluster.cli("slurm", "bin")
+            os.environ["PATH"] = f"{cluster.cli.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+            ours = _rates(effort, slots)
+        yield Row(f"{tasks:,} tasks on {slots} slots", "a second", ours, "Slurm", _rates_of_slurm(effort, slots))
 
 
-def _rates(effort: Effort) -> list[float]:
+def _rates(effort: Effort, slots: int) -> list[float]:
     """With the `sbatch` on PATH."""
-    _run_array(SLOTS)
-    return effort.rates(_run_array, TASKS)
+    _run_array(effort.count(slots))
+    return effort.rates(_run_array, TASKS_ON_SLOTS[slots])
 
 
 def _run_array(tasks: int) -> None:
@@ -60,19 +62,20 @@ def _run_array(tasks: int) -> None:
             time.sleep(0.005)
 
 
-def _rates_of_slurm(effort: Effort) -> list[float]:
+def _rates_of_slurm(effort: Effort, slots: int) -> list[float]:
     """Measured in namespaces of its own, so that it reaches no network and leaves no process."""
     if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged", "ip"))):
         print("Skipping Slurm. It needs root, and Debian's slurmctld, slurmd and slurm-client.", file=sys.stderr)
         return []
     with tempfile.TemporaryDirectory() as folder:
         isolated = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        command = [*isolated, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-m", __name__, *map(str, effort)]
+        command = [*isolated, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-m", __name__]
+        command += map(str, (slots, *effort))
         environment = os.environ | {"PYTHONPATH": str(ROOT), "SLURM_CONF": f"{folder}/slurm.conf"}
         return list(map(float, subprocess.check_output(command, cwd=folder, env=environment).split()))
 
 
-def _start_slurm(folder: Path) -> None:
+def _start_slurm(folder: Path, slots: int) -> None:
     host = socket.gethostname().partition(".")[0]
     folder.chmod(0o755)
     (folder / "key").touch(0o600)
@@ -83,7 +86,7 @@ def _start_slurm(folder: Path) -> None:
         f"SlurmctldPidFile={folder}/controller.pid\nSlurmdPidFile={folder}/node.pid\n"
         f"SlurmctldLogFile={folder}/controller.log\nSlurmdLogFile={folder}/node.log\n"
         "SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\nSlurmdParameters=config_overrides\n"
-        f"NodeName={host} NodeAddr=127.0.0.1 CPUs={SLOTS}\nPartitionName=main Nodes=ALL Default=YES\n"
+        f"NodeName={host} NodeAddr=127.0.0.1 CPUs={slots}\nPartitionName=main Nodes=ALL Default=YES\n"
     )
     files = {
         "key-file": "key",
@@ -104,5 +107,6 @@ def _start_slurm(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _start_slurm(Path.cwd())
-    print(*_rates(Effort(float(sys.argv[1]), int(sys.argv[2]))))
+    slots, size, runs = sys.argv[1:]
+    _start_slurm(Path.cwd(), int(slots))
+    print(*_rates(Effort(float(size), int(runs)), int(slots)))

@@ -28,6 +28,13 @@ class Step(NamedTuple):
         return tasks * self.gpus_per_task or self.gpus_per_node or 0
 
 
+class Placement(NamedTuple):
+    """Where a step goes. Both are by the rank of each node in the job."""
+
+    counts: dict[int, int]  # Of its tasks.
+    gpus: dict[int, list[int]]  # Their places among the job's GPUs on that node.
+
+
 class StepTask(NamedTuple):
     number: int
     rank: int  # That of its node in the job.
@@ -92,10 +99,9 @@ def spread(step: Step, free: Mapping[int, tuple[int, int]]) -> dict[int, int] | 
     return counts
 
 
-def step_tasks(
-    step: Step, number: int, counts: Mapping[int, int], gpus: Mapping[int, list[int]], names: Sequence[str]
-) -> list[StepTask]:
-    """The tasks of the step with this number. Each rank has its `counts` of them in a row, and its `gpus`."""
+def step_tasks(step: Step, number: int, placement: Placement, names: Sequence[str]) -> list[StepTask]:
+    """The tasks of the step with this number. Those of one node are numbered in a row."""
+    counts, gpus = placement
     tasks: list[StepTask] = []
     shared = step_variables(number, list(counts.values()))
     shared["SLURM_STEP_NODELIST"] = format_hostlist(names[rank] for rank in counts)

@@ -4,7 +4,7 @@ import pytest
 
 from cohortq.slurm.allocation import Share
 from cohortq.slurm.job_options import SRUN_OPTIONS
-from cohortq.slurm.steps import read_step, spread, step_tasks
+from cohortq.slurm.steps import Placement, read_step, spread, step_tasks
 
 NAMES = ["g2", "g1"]
 SHARES = [Share(tasks=2, cpus=8, gpus=2)] * 2
@@ -41,5 +41,5 @@ def test_a_step_goes_where_other_steps_have_left_room():
     ("variables", "seen"), [({}, [None] * 4), ({"SLURM_GPUS_PER_TASK": "1"}, [[0], [1], [0], [1]])]
 )
 def test_a_task_sees_all_gpus_of_its_node_unless_they_were_asked_for_by_task(variables, seen):
-    tasks = step_tasks(step("", **variables), 0, {0: 2, 1: 2}, {0: [0, 1], 1: [0, 1]}, NAMES)
+    tasks = step_tasks(step("", **variables), 0, Placement({0: 2, 1: 2}, {0: [0, 1], 1: [0, 1]}), NAMES)
     assert [task.gpus for task in tasks] == seen

@@ -117,6 +117,8 @@ class Guard:
                 if "script" in extras:
                     script = ScriptCopy(extras["script"], argv, self.scratch + ".script")
                     argv = script.argv
+                    if script.steps_file:
+                        spec["variables"]["COHORTQ_STEPS"] = script.steps_file
                 all_fds = {0: self.null, **(output.child_fds if output else {1: self.null, 2: self.null}), **fds}
                 all_fds.pop(ECHO_FD, None)
                 if "terminal" in extras:

@@ -16,17 +16,20 @@ class ScriptCopy:
         """`argv` has the script's name and its arguments. Raises `OSError` if no copy can be written."""
         self._copy: str | None = None
         self._own_folder: str | None = None
+        self.steps_file: str | None = None  # For a batch script: where its `srun`s may note what each has taken.
         text, name = script["text"].encode(), os.path.basename(argv[0])[-50:]
         path = self._beside_original(argv[0], name, text) if script["beside_original"] else None
         if not path:
             os.mkdir(spare_folder, 0o700)
             self._own_folder = spare_folder
             path = self._write(f"{spare_folder}/{name if name.strip('.') else 'script'}", text)
+            if not script["beside_original"]:
+                self.steps_file = f"{spare_folder}/.steps"
         # The interpreter is started as Linux would start it, but even where the copy's file system is mounted noexec.
         self.argv = [*script["text"].partition("\n")[0][2:].strip().split(maxsplit=1), path, *argv[1:]]
 
     def remove(self) -> None:
-        for path, remove in (self._copy, os.unlink), (self._own_folder, os.rmdir):
+        for path, remove in (self._copy, os.unlink), (self.steps_file, os.unlink), (self._own_folder, os.rmdir):
             if path:
                 with suppress(OSError):
                     remove(path)

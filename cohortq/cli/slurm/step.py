@@ -13,7 +13,7 @@ from ...events.values.hostlists import parse_hostlist
 from ...slurm.allocation import ALLOCATION_VARIABLE, Share, parse_allocation
 from ...slurm.command_line import Options
 from ...slurm.environment import exported
-from ...slurm.steps import StepTask, read_step, step_tasks
+from ...slurm.steps import Placement, Step, StepTask, read_step, spread, step_tasks
 from ..render.terminal import notice
 from .slots import Slots
 from .tasks import Launch, run_tasks
@@ -24,7 +24,6 @@ _WITH_OWN_GPUS = (
     "-c",
     'export CUDA_VISIBLE_DEVICES="$([ -z "$0" ] || echo "$CUDA_VISIBLE_DEVICES" | cut -d, -f"$0")"; exec "$@"',
 )
-_OF_THE_ATTEMPT = ("JOB", "INDEX", "ATTEMPT", "URL", "URL_FILE", "CLUSTER")
 
 
 def run_step(options: Options, command: list[str]) -> int:
@@ -35,11 +34,7 @@ def run_step(options: Options, command: list[str]) -> int:
     if "pty" in options:  # Only one task can have the terminal.
         options = options | {"ntasks": "1", "nodes": "1"}
     step = read_step(options, shares, names, os.environ)
-    attempt = [os.environ.get(f"COHORTQ_{name}") for name in _OF_THE_ATTEMPT]
-    slots = Slots(repr([attempt, os.environ.get("SLURM_JOB_START_TIME")]), shares)
-    number = slots.next_number()
-    # A step that a task starts would wait for ever for the CPUs of that task.
-    counts, gpus = slots.take(step, overlap="overlap" in options or "SLURM_STEP_ID" in os.environ)
+    number, placement = _place(step, shares, overlap="overlap" in options)
     environment = exported(options.get("export", ""), os.environ)
     if "cpus-per-task" in options:
         environment["SLURM_CPUS_PER_TASK"] = options["cpus-per-task"]
@@ -52,9 +47,22 @@ def run_step(options: Options, command: list[str]) -> int:
                 environment | task.variables,
                 *files.of(task),
             )
-            for task in step_tasks(step, number, counts, gpus, names)
+            for task in step_tasks(step, number, placement, names)
         ]
         return _run_on_terminal(launches[0], options) if "pty" in options else run_tasks(launches, options)
+
+
+def _place(step: Step, shares: Sequence[Share], *, overlap: bool) -> tuple[int, Placement]:
+    """The step's number, and where it goes. Only the steps of a batch script wait for each other."""
+    whole = {rank: (shares[rank].cpus, shares[rank].gpus) for rank in step.ranks}
+    if not (counts := spread(step, whole)):
+        raise Refused("Unable to create step: More processors or GPUs requested than the job has")
+    overlapping = Placement(counts, {rank: list(range(step.gpus_for(count))) for rank, count in counts.items()})
+    # A step that a task starts would wait for ever for the CPUs of that task.
+    if "COHORTQ_STEPS" not in os.environ or "SLURM_STEP_ID" in os.environ:
+        return 0, overlapping
+    slots = Slots(os.environ["COHORTQ_STEPS"])
+    return slots.next_number(), overlapping if overlap else slots.take(step, whole)
 
 
 def _run_on_terminal(launch: Launch, options: Options) -> int:

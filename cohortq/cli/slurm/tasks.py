@@ -57,6 +57,8 @@ class _LocalTask:
 
     def wait(self) -> int:
         code = self._process.wait()
+        with suppress(ProcessLookupError, PermissionError):  # As in Slurm, what a task has started ends with it.
+            os.killpg(self._process.pid, signal.SIGKILL)
         return code if code >= 0 else 128 - code
 
     def send_signal(self, number: int) -> None:
