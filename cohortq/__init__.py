@@ -3,10 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Actor", "ActorDied", "Client", "CohortqError", "Group", "Refused", "TaskFailed", "Unreachable", "project"]
+__all__ = [
+    "Actor",
+    "ActorDied",
+    "Client",
+    "CohortqError",
+    "Group",
+    "NotStored",
+    "Refused",
+    "TaskFailed",
+    "Unreachable",
+    "Value",
+    "ValueLost",
+    "project",
+]
 
 if TYPE_CHECKING:
-    from .client import Actor, ActorDied, Client, CohortqError, Group, Refused, TaskFailed, Unreachable
+    from .client import (
+        Actor,
+        ActorDied,
+        Client,
+        CohortqError,
+        Group,
+        NotStored,
+        Refused,
+        TaskFailed,
+        Unreachable,
+        Value,
+        ValueLost,
+    )
     from .client.projection import project
 else:
     # Every command and every warm process imports this package, and most have no use for Redis.

@@ -31,6 +31,7 @@ def _never_the_users_cluster(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("COHORTQ_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("COHORTQ_SHARED", str(tmp_path_factory.mktemp("shared")))
+        patch.setenv("COHORTQ_VALUES", str(tmp_path_factory.mktemp("values")))
         yield
 
 

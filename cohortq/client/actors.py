@@ -1,7 +1,7 @@
 """Handles to actors."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import copy
 from functools import partial
@@ -15,6 +15,7 @@ from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import encode
 from ..workers.access.calls.inputs import dumps_with_futures
 from ..workers.access.calls.wire import Call, Fate
+from ..workers.access.values.outlines import Held, Hold
 from .callbacks import ClientFuture
 from .inputs import Needs
 from .outbox import ActorCall
@@ -32,6 +33,7 @@ class ActorState(Submission):
 
     session: Session
     construction: list[Call]
+    holds: Sequence[Hold] = ()  # On the files of its construction, which a restart needs again.
     _failure: bytes | None = None  # What its constructor last raised.
     _error: BaseException
     # The calls from the first that is held for its inputs, in order. Each is None until it can be sent.
@@ -44,7 +46,7 @@ class ActorState(Submission):
         return {**event, **self.store(construction, writes), "actor": True}
 
     def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        arguments, inputs = dumps_with_futures(args, kwargs, method)
+        arguments, inputs = dumps_with_futures(args, kwargs, method, self.session.values)
         future: ClientFuture[Any] = ClientFuture(self.session.callbacks)
         if (cell := current_cell()) is not None:
             future.cell = cell
@@ -55,6 +57,8 @@ class ActorState(Submission):
             outbox.make_room(len(call))
             self.session.require_open()
             self.futures[number] = future
+            if type(arguments) is Held:
+                self.session.values.keep_for(future, self.key, arguments.holds)
             if not self.has_ended:
                 if inputs or self._held:
                     self._hold(number, pickled_name, arguments, Needs(inputs, (), self.session, in_client=True))
@@ -79,6 +83,8 @@ class ActorState(Submission):
                 self._fail(number, error)
             with self.session.outbox.lock:
                 held[number] = encode((self.session.id, number, (pickled_name, needs.with_inputs(arguments))))
+                if (holds := needs.holds()) and (waiting := self.futures.get(number)):
+                    self.session.values.keep_for(waiting, self.key, holds)
                 while call := next(iter(held.values()), None):
                     if future := self.futures.get(first := held.popitem(last=False)[0]):
                         self._send(future, first, call)
@@ -93,7 +99,7 @@ class ActorState(Submission):
         elif fate != "returned":
             self._fail(number, raised(body) if fate == "raised" else ActorDied(body.decode()))
         elif future := self.futures.pop(number, None):
-            set_returned(future, body)
+            set_returned(future, body, self.session.values)
 
     def on_event(self, event: Event) -> None:
         if event["type"] == "task.requeued":
@@ -107,7 +113,7 @@ class ActorState(Submission):
         )
 
     def end(self, error: BaseException) -> None:
-        self._error = error
+        self._error, self.holds = error, ()
         super().end(error)
         for number in list(self.futures):
             self._fail(number, self._last_error())

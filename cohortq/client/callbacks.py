@@ -6,6 +6,7 @@ The thread that settles futures also reads the cluster's answers. A callback tha
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ..workers.access.calls.inputs import reduce_future
+from .large_results import LargeResult
 
 T = TypeVar("T")
 Callback = Callable[[Future[T]], object]
@@ -77,6 +79,22 @@ class ClientFuture(Future[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_future(self)
+
+    def result(self, timeout: float | None = None) -> T:
+        """As for any future. A large result is fetched only now, within the same timeout."""
+        began_at = time.monotonic() if timeout else 0
+        result = super().result(timeout)
+        if type(self._result) is not LargeResult:
+            return result
+        loaded: Future[T] = self._result.load(timeout and timeout - (time.monotonic() - began_at))
+        return loaded.result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """What `result` would raise. `wait` asks with many futures locked, and isn't kept waiting for a fetch."""
+        error = super().exception(timeout)
+        if type(self._result) is LargeResult and not self._condition._is_owned():  # type: ignore[attr-defined]
+            return self._result.load(timeout).exception()
+        return error
 
     def add_done_callback(self, fn: Callback[T]) -> None:
         with self._condition:

@@ -29,6 +29,8 @@ BATCH_BYTES = 256 << 10
 
 CANCEL_TIMEOUT_S = 5.0  # How long to wait to hear whether calls were withdrawn.
 
+_ENDED_CALL = b"", b""
+
 _serials = count()
 
 
@@ -145,7 +147,7 @@ class CallBatch(Submission):
                 return None
             for index in self.dependencies.by_index:
                 self._inherit_failure(index)
-        calls, self._calls, self._functions = self._calls, [], {}
+        calls, self._functions = self._calls, {}
         if not (wanted := list(self.futures)):
             self.on_receipt({"error": "The call was cancelled before it was sent."})
             return None
@@ -185,7 +187,8 @@ class CallBatch(Submission):
         if fate != "returned":
             self._failures[number] = body
         elif future := self.futures.pop(number, None):
-            set_returned(future, body)
+            self._let_go(number)
+            set_returned(future, body, self.session.values)
             if len(body) > TINY_RESULT_BYTES and not future.is_input:  # A later call would take it along.
                 self.session.mailbox.unneeded_results.append((self.key, number))
 
@@ -219,6 +222,7 @@ class CallBatch(Submission):
             failure = self._failures.pop(index, None)
             if self.dependencies and outcome == "failed" and not failure:
                 self._inherit_failure(index)
+            self._let_go(index)
             if not (future := self.futures.pop(index, None)):
                 continue
             if outcome == "cancelled" and not failure:
@@ -226,6 +230,12 @@ class CallBatch(Submission):
             else:
                 why = "It succeeded, but Redis lost its result." if outcome == "succeeded" else reason
                 future.set_exception(raised(failure) if failure else TaskFailed(f"Job {self.id} failed: {why}"))
+
+    def _let_go(self, index: int) -> None:
+        """Drop what a call that has ended needed, so that the files of its large values can be freed."""
+        self._calls[index] = _ENDED_CALL
+        if self.dependencies:
+            self.dependencies.by_index.pop(index, None)
 
     def _close(self) -> None:
         with self.session.outbox.lock:
@@ -236,6 +246,7 @@ class CallBatch(Submission):
     def end(self, error: BaseException) -> None:
         self._close()
         super().end(error)
+        self._calls = [_ENDED_CALL] * len(self._calls)
         for index in list(self.futures):
             if future := self.futures.pop(index, None):
                 future.set_exception(error)

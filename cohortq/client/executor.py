@@ -17,6 +17,7 @@ from ..projections.views.records import FINISHED
 from ..workers.access.calls import pickles
 from ..workers.access.calls.inputs import dumps_with_futures
 from ..workers.access.locate import open_cluster
+from ..workers.access.values.outlines import holds_of
 from ..workers.access.views import Views
 from .actors import Actor, ActorState
 from .callbacks import ClientFuture
@@ -30,6 +31,8 @@ from .session import Session
 from .submissions import Submission
 
 T = TypeVar("T")
+
+_INLINE_PUT_BYTES = 1024  # A smaller value costs less to send with each call than a file does.
 
 
 class _MapExecutor(futures.Executor):
@@ -78,12 +81,14 @@ class Client(futures.Executor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> CallFuture[T]:
         """Run `fn(*args, **kwargs)`, with all of them as they are now. A future among them stands for its result."""
-        return self._submit_call(pickled(fn), args, kwargs)
+        return self._submit_call(pickled(fn, self._session.values), args, kwargs)
 
     def _submit_call(self, fn: Pickled, args: Sequence[object], kwargs: Mapping[str, object]) -> CallFuture[Any]:
         session, (name, function) = self._open_session(), fn
-        (arguments, inputs), context = dumps_with_futures(args, kwargs, name), session.contexts.current()
-        pickles.check_size(len(function) + len(arguments), f"{name} and its arguments")
+        (arguments, inputs), context = (
+            dumps_with_futures(args, kwargs, name, session.values),
+            session.contexts.current(),
+        )
         with session.outbox.lock:
             session.outbox.make_room(len(arguments))
             session.require_open()
@@ -98,7 +103,8 @@ class Client(futures.Executor):
                 session.open_batches[batch.alike] = batch
             session.submit(batch)
         if batch.detached:
-            batch.await_id()
+            batch.await_id()  # It has its inputs by then.
+            session.detach(batch, holds_of(function, arguments, *(each.pickled_result for each in inputs)))
         assert future
         return future
 
@@ -110,18 +116,25 @@ class Client(futures.Executor):
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         """As `Executor.map`. Calls are batched for you, so `chunksize` has no effect."""
-        return _MapExecutor(partial(self._submit_call, pickled(fn))).map(fn, *iterables, **how)
+        return _MapExecutor(partial(self._submit_call, pickled(fn, self._session.values))).map(fn, *iterables, **how)
+
+    def put(self, value: object) -> pickles.Value:
+        """Store an object as it is now, and return a handle. Any call that is passed the handle gets the object."""
+        what = f"The value, a {type(value).__name__},"
+        return pickles.Value(pickles.dumps(value, what, self._open_session().values, inline_bytes=_INLINE_PUT_BYTES))
 
     def actor(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> Actor:
         """Make `cls(*args, **kwargs)` in a process of its own. It asks for no resources unless the options do."""
-        session, (name, body) = self._open_session(), pickled(cls)
+        session, (name, body) = self._open_session(), pickled(cls, self._session.values)
         state = ActorState(session, self._fields, self._group)
-        arguments, inputs = dumps_with_futures(args, kwargs, name)
+        arguments, inputs = dumps_with_futures(args, kwargs, name, session.values)
         state.construction = [(body, arguments)]
         state.context = session.contexts.current()
-        pickles.check_size(sum(map(len, state.construction[0])), f"{name} and its arguments")
+        state.holds = holds_of(*state.construction[0])
         state.name_function(name)
         self._submit(state, inputs, self._options)
+        if state.detached:
+            session.detach(state, [*state.holds, *holds_of(*(each.pickled_result for each in inputs))])
         return Actor(state, cls if isinstance(cls, type) else None)
 
     def group(self, bundles: Sequence[Resources], strategy: Spread = "PACK", **options: Unpack[Options]) -> Group:
@@ -247,6 +260,8 @@ class Client(futures.Executor):
         try:
             futures.wait([*(_running_after_withdrawal(calls) if withdrawn else calls), *actor_calls])
             self._session.callbacks.drain()
+            if not self._is_view:
+                self._session.fetch_unread()
         finally:
             if not self._is_view:
                 self._session.close()

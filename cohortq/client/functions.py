@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from ..workers.access.calls import pickles
+from ..workers.access.values.outlines import Held, Store
 
 _IMMUTABLE = frozenset((NoneType, bool, int, float, complex, str, bytes, range, ModuleType))
 _REMEMBERED = 256
@@ -28,27 +29,28 @@ class Pickled(NamedTuple):
     body: bytes
 
 
-def pickled(function: Callable[..., Any]) -> Pickled:
+def pickled(function: Callable[..., Any], store: Store) -> Pickled:
     """The function's name and pickle, as it is now."""
     captured: list[object] = []
     if not (isinstance(function, FunctionType) and _capture(function, captured)):
-        return _pickle(function)
+        return _pickle(function, store)
     before, known = _latest.get(function.__code__, ((), None))
     if known and len(before) == len(captured) and all(map(is_, before, captured)):
         return known
-    fresh = _pickle(function)
-    if len(fresh.body) <= _REMEMBERED_BYTES and not cloudpickle.list_registry_pickle_by_value():
+    fresh = _pickle(function, store)
+    is_small = len(fresh.body) <= _REMEMBERED_BYTES and not isinstance(fresh.body, Held)
+    if is_small and not cloudpickle.list_registry_pickle_by_value():
         if len(_latest) >= _REMEMBERED:
             _latest.clear()
         _latest[function.__code__] = captured, fresh
     return fresh
 
 
-def _pickle(function: Callable[..., Any]) -> Pickled:
+def _pickle(function: Callable[..., Any], store: Store) -> Pickled:
     if not callable(function):
         raise TypeError(f"A {type(function).__name__} can't be called. Pass the function, and then its arguments.")
     name = pickles.name_of(function)
-    return Pickled(name, pickles.dumps(function, f"The function {name}, or something that it refers to,"))
+    return Pickled(name, pickles.dumps(function, f"The function {name}, or something that it refers to,", store))
 
 
 def _capture(value: object, captured: list[object]) -> bool:

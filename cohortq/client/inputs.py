@@ -13,9 +13,13 @@ from typing import Any, Protocol, TypeVar
 
 from ..events import limits
 from ..workers.access.calls.inputs import Input, with_inputs
+from ..workers.access.calls.storage import TINY_RESULT_BYTES
 from ..workers.access.calls.wire import Call
+from ..workers.access.values.outlines import Held, Hold, holds_of
+from ..workers.access.values.references import LARGE_BYTES
 from .callbacks import ClientFuture
 from .receipts import PendingReceipt
+from .values import ClientStore
 
 T = TypeVar("T")
 
@@ -37,6 +41,12 @@ class Source(Protocol):
     def session(self) -> object: ...
 
 
+class Owner(Protocol):
+    """The session of the work that waits."""
+
+    values: ClientStore
+
+
 class TaskFuture(ClientFuture[T]):
     """The future of a call that is a task of a workload."""
 
@@ -50,9 +60,10 @@ class Needs:
     """The futures that one call, constructor or group waits for, by where it waits. Hold the outbox's lock."""
 
     def __init__(
-        self, inputs: list[ClientFuture[Any]], after: Sequence[ClientFuture[Any]], session: object, *, in_client: bool
+        self, inputs: list[ClientFuture[Any]], after: Sequence[ClientFuture[Any]], session: Owner, *, in_client: bool
     ) -> None:
         """With `in_client`, it is held for all of them, and takes their results along."""
+        self._values = session.values
         self._inputs, self._futures = inputs, [*inputs, *after]
         self.tasks: dict[TaskFuture[Any], None] = {}  # Those that the cluster waits for.
         self.held_for: list[ClientFuture[Any]] = []
@@ -69,8 +80,16 @@ class Needs:
     def error(self) -> BaseException | None:
         return error_among(self._futures)
 
+    def holds(self) -> list[Hold]:
+        """Those on the large results among its inputs so far."""
+        return holds_of(*(future.pickled_result for future in self._inputs))
+
     def with_inputs(self, arguments: bytes) -> bytes:
         """Add its inputs to its pickled arguments, once it is no longer held."""
+        if sum(len(future.pickled_result or b"") for future in self._inputs) > 2 * LARGE_BYTES:
+            for future in self._inputs:  # Together they are too large for Redis.
+                if len(result := future.pickled_result or b"") > TINY_RESULT_BYTES and type(result) is not Held:
+                    future.pickled_result = self._values.set_aside(result)
         return with_inputs(arguments, [*map(self._input, self._inputs)]) if self._inputs else arguments
 
     def _input(self, future: ClientFuture[Any]) -> Input:

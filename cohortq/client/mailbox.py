@@ -2,33 +2,25 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import orjson
 import redis
 
-from ..events.errors import CohortqError, Refused
+from ..events.errors import Refused
 from ..events.transport.connection import LONGEST_BLOCK_S, Link
 from ..events.transport.retry import RETRY_S, Retrier
-from ..events.transport.slices import SideLane, download
-from ..workers.access.calls.storage import (
-    KEPT_S,
-    calls_key,
-    context_key,
-    payload_key,
-    referred_key,
-    results_key,
-    undeliverable,
-)
-from ..workers.access.calls.wire import CallResult, Fate, Printed, pack, unpack
+from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key, results_key
+from ..workers.access.calls.wire import CallResult, Printed, pack, unpack
 from ..workers.access.locate import is_in_job
+from ..workers.access.values.references import OUTLINE_MARK
 from ..workers.access.views import Views
 from .outbox import WRITES_KEPT_S, Outbox, logger
 from .prints import show_print
 from .submissions import Submission, WorkloadStatus
+from .values import ClientStore
 
 ENTRIES_IN_READ = 256
 TIDY_S = 0.25  # Deleting what is no longer needed takes a write, so it is done for many calls at once.
@@ -36,33 +28,29 @@ RENEW_S = KEPT_S / 6
 
 
 class Mailbox:
-    """Passes each result and event to its submission.
+    """Passes each result and event to its submission."""
 
-    A large result is downloaded by a second thread. Later news of the same submission waits for it, and no other does.
-    """
-
-    def __init__(self, link: Link, client: str, outbox: Outbox) -> None:
+    def __init__(self, link: Link, client: str, outbox: Outbox, values: ClientStore) -> None:
         self.by_key: dict[str, Submission] = {}
         self.by_id: dict[str, Submission] = {}
         self.shows_prints = True
         self.unneeded: list[str] = []  # Keys to delete.
         self.unneeded_results: list[tuple[str, int]] = []  # The names of results that no call has as an input.
-        self._link, self._outbox = link, outbox
+        self._link, self._outbox, self._values = link, outbox, values
         self._stream = link.keys.mailbox(client)
         self._cursor = self._trimmed = b"0"
         self._tidied_at = self._renewed_at = time.monotonic()
-        self._lane = SideLane()
-        self._closed = self._lane.closed
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="cohortq-mailbox", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._lane.close()
+        self._closed.set()
         with suppress(redis.RedisError):
             self._link.redis.xadd(self._stream, {"closed": ""})  # Wakes the thread.
             self._thread.join(1)
         with suppress(redis.RedisError):
-            self._link.redis.unlink(self._stream, *self.unneeded, *self._outbox.call_values)
+            self._link.redis.unlink(self._stream, *self.unneeded)
 
     def _serve(self) -> None:
         while not self._closed.is_set():
@@ -92,7 +80,7 @@ class Mailbox:
             elif b"standing" in fields:
                 status = WorkloadStatus(*unpack(fields[b"standing"]))
                 if submission := self.by_id.get(status.workload):
-                    self._tell(submission, submission.on_status, status)
+                    submission.on_status(status)
 
     def _take_prints(self, prints: list[Printed]) -> None:
         """Inside a job, only its own work's output is shown. Actors that call each other would echo it for ever."""
@@ -103,32 +91,10 @@ class Mailbox:
 
     def _take_results(self, results: list[CallResult]) -> None:
         for payload, number, fate, body in results:
-            key = referred_key(self._link.keys, body)
-            if not (submission := self.by_key.get(payload)):
-                self.unneeded += [key] if key else []
-            elif key or self._lane.holds(submission):
-                self._lane.add(partial(self._download_result, submission, number, fate, body), submission)
-            else:
+            if body.startswith(OUTLINE_MARK):
+                body = self._values.take_result(body)  # If no future keeps it, its files are freed.
+            if submission := self.by_key.get(payload):
                 submission.on_result(number, fate, body)
-
-    def _download_result(self, submission: Submission, number: int, fate: Fate, body: bytes) -> None:
-        """Pass on a result that is large, or that had to wait for one."""
-        if not (key := referred_key(self._link.keys, body)):
-            submission.on_result(number, fate, body)
-            return
-        try:
-            body = download(self._link, key, self._closed)
-        except CohortqError as error:
-            fate, body = "raised", undeliverable(error)
-        submission.on_result(number, fate, body)
-        with suppress(redis.RedisError):  # It also expires.
-            self._link.call("UNLINK", key)
-
-    def _tell(self, submission: Submission, handler: Callable[..., None], *news: object) -> None:
-        if self._lane.holds(submission):
-            self._lane.add(partial(handler, *news), submission)
-        else:
-            handler(*news)
 
     def _take_mail(self, mail: list[Any]) -> None:
         """Replies come first, as they say which ids are whose."""
@@ -137,14 +103,10 @@ class Mailbox:
                 self._outbox.on_reply(letter)
         for letter in mail:
             if submission := self.by_id.get(letter.get("workload")):
-                self._tell(submission, submission.on_event, letter)
+                submission.on_event(letter)
 
     def _tidy(self) -> None:
         """Delete the mail that was read, and the keys that nothing needs any more."""
-        for key, call in list(self._outbox.call_values.items()):
-            if not call.is_unanswered():
-                self.unneeded.append(key)
-                del self._outbox.call_values[key]
         if time.monotonic() - self._tidied_at < TIDY_S or not (self.unneeded or self._trimmed != self._cursor):
             return
         unneeded = self.unneeded.copy()
@@ -163,7 +125,7 @@ class Mailbox:
         """Keep the keys of unfinished work from expiring."""
         if time.monotonic() - self._renewed_at < RENEW_S:
             return
-        keys, needed = self._link.keys, set(self._outbox.call_values.copy())
+        keys, needed = self._link.keys, set()
         for submission in list(self.by_key.values()):
             if submission.has_keys:
                 needed |= {calls_key(keys, submission.key), results_key(keys, submission.key)}

@@ -1,29 +1,25 @@
 """Sending a client's requests from one thread. Whatever gathers during one write goes out in the next.
 
-No write is much larger than a slice. A large argument is uploaded by a second thread, and only then is its request
-written, so later requests pass it. Calls to one actor keep their order.
+No write is much larger than a slice.
 """
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import redis
 
-from ..events.errors import CohortqError, Refused
+from ..events.errors import Refused
 from ..events.limits import into_messages
 from ..events.orders import CLIENT_SENDER, Receipt, Reply
-from ..events.transport.connection import Command, Link, checked, size_bytes
+from ..events.transport.connection import Command, Link, checked
 from ..events.transport.retry import Retrier, explained, is_full, passes
-from ..events.transport.slices import SLICE_BYTES, SideLane, in_bounded_runs, upload
+from ..events.transport.slices import in_bounded_runs
 from ..events.transport.streams import FULL, Sender, encode_message, is_always_taken, send_bounded
-from ..workers.access.calls.from_users import encode, read_actor_call
-from ..workers.access.calls.storage import KEPT_S, calls_key, referred_key, upload_aside
+from ..workers.access.calls.storage import KEPT_S, calls_key
 
 WAITING_BYTES = 256 << 20  # With more than this unsent, whoever adds to it waits.
 STORED_BYTES = 1 << 30  # So do they on a shared cluster, while Redis holds more than this for their unfinished calls.
@@ -84,7 +80,6 @@ class _Append(NamedTuple):
 class _Load:
     """What has gathered since the last write."""
 
-    sealed: list[_Sealed] = field(default_factory=list)  # These have been through the side lane.
     requests: list[Sendable] = field(default_factory=list)
     open: dict[Hashable, Any] = field(default_factory=dict)  # Those of the requests that can still grow.
     actor_calls: dict[str, list[tuple[bytes, ActorCall]]] = field(default_factory=dict)
@@ -123,9 +118,7 @@ class Outbox:
         self._link = link
         self._load = _Load()
         self._asked: dict[int, Sequence[Sendable]] = {}  # By message, for as long as its write is remembered.
-        self._lane = SideLane()
-        self._uploading_bytes = self._uploads_begun = self._uploads_done = 0
-        self.call_values: dict[str, ActorCall] = {}  # The large calls to actors that are in Redis, by key.
+        self._stop = threading.Event()
         self._stored: dict[Hashable, int] = {}  # On a shared cluster, the bytes of each unfinished payload and call.
         self._stored_bytes = 0
         self._append_numbers = count(1)
@@ -138,7 +131,7 @@ class Outbox:
 
     def make_room(self, size_bytes: int) -> None:
         """Wait until there is room for more unsent bytes, and count them."""
-        while self._load.size_bytes + self._uploading_bytes > WAITING_BYTES or self._stored_bytes > STORED_BYTES:
+        while self._load.size_bytes > WAITING_BYTES or self._stored_bytes > STORED_BYTES:
             if self._closed:
                 break
             self.lock.wait()
@@ -169,12 +162,6 @@ class Outbox:
         return self._load.open.get(key)
 
     def call_actor(self, payload: str, body: bytes, call: ActorCall) -> None:
-        if len(body) > SLICE_BYTES or self._lane.holds(payload):
-            self._in_side_lane(partial(self._upload_call, payload, body, call), len(body), payload)
-        else:
-            self._gather_call(payload, body, call)
-
-    def _gather_call(self, payload: str, body: bytes, call: ActorCall) -> None:
         self._load.actor_calls.setdefault(payload, []).append((body, call))
         self._wake()
 
@@ -191,18 +178,8 @@ class Outbox:
     def flush(self, timeout_s: float | None = None) -> None:
         """Wait until all that was posted so far has been written to Redis, or refused."""
         with self.lock:
-            give_up_at = None if timeout_s is None else time.monotonic() + timeout_s
-
-            def wait_for(is_done: Callable[[], bool]) -> None:
-                left_s = None if give_up_at is None else give_up_at - time.monotonic()
-                self.lock.wait_for(lambda: self._closed or is_done(), left_s)
-
             last_load = self._loads_taken + self._load.is_due
-            wait_for(lambda: self._loads_sent >= last_load)
-            last_upload = self._uploads_begun
-            wait_for(lambda: self._uploads_done >= last_upload)  # Each puts its request in a later load.
-            last_load = self._loads_taken + self._load.is_due
-            wait_for(lambda: self._loads_sent >= last_load)
+            self.lock.wait_for(lambda: self._closed or self._loads_sent >= last_load, timeout_s)
 
     def on_reply(self, reply: Reply) -> None:
         for request, receipt in zip(self._asked.get(reply["number"], ()), reply["receipts"], strict=False):
@@ -210,7 +187,7 @@ class Outbox:
 
     def close(self) -> None:
         """Stop sending. What is unsent is dropped."""
-        self._lane.close()
+        self._stop.set()
         with self.lock:
             self._closed = True
             self.lock.notify_all()
@@ -227,10 +204,10 @@ class Outbox:
                 load, self._load = self._load, _Load()
                 self.lock.notify_all()
             self._send(load)
-            del load  # It may hold large arguments.
+            del load  # It may hold large values.
 
     def _send(self, load: _Load) -> None:
-        parts: list[_Sealed | _Append] = [*load.sealed, *filter(None, map(self._seal, load.requests))]
+        parts: list[_Sealed | _Append] = [*filter(None, map(self._seal, load.requests))]
         for payload, calls in load.actor_calls.items():
             parts += [_Append(payload, *run) for run in in_bounded_runs(calls, [len(body) for body, _ in calls])]
         for run, _ in in_bounded_runs(parts, [part.size_bytes for part in parts]):
@@ -238,7 +215,7 @@ class Outbox:
             self._write(sealed, [part for part in run if type(part) is _Append])
 
     def _seal(self, request: Sendable) -> _Sealed | None:
-        """The request as it is to be written now. None if it is withdrawn, refused, or must go by the side lane."""
+        """The request as it is to be written now. None if it is withdrawn or refused."""
         writes: dict[str, Command] = {}
         if not (event := request.seal(writes)):
             return None
@@ -247,61 +224,7 @@ class Outbox:
         except Refused as error:
             request.on_receipt({"error": str(error)})
             return None
-        size, is_large = event_bytes, False
-        for write in writes.values():
-            size += len(write[2])
-            is_large |= len(write[2]) > SLICE_BYTES
-        sealed = _Sealed(request, event, writes, size)
-        # Leaving must not pass the detached work whose arguments are still on their way.
-        if is_large or event.get("type") == "client.left":
-            with self.lock:
-                self._in_side_lane(partial(self._upload_values, sealed, event_bytes), sealed.size_bytes)
-            return None
-        return sealed
-
-    def _in_side_lane(self, action: Callable[[], None], size: int, owner: Hashable = None) -> None:
-        def act() -> None:
-            try:
-                action()
-            finally:
-                with self.lock:
-                    self._uploading_bytes -= size
-                    self._uploads_done += 1
-                    self.lock.notify_all()
-
-        self._uploading_bytes += size
-        self._uploads_begun += 1
-        self._lane.add(act, owner)
-
-    def _upload_values(self, sealed: _Sealed, event_bytes: int) -> None:
-        """Store a request's large values in slices, and then have the rest of it written."""
-        for _, key, value, *expiry in list(sealed.writes.values()):
-            if len(value) > SLICE_BYTES and not sealed.request.has_ended:
-                try:
-                    upload(self._link, key, value, KEPT_S, self._lane.closed)
-                except CohortqError as error:
-                    sealed.request.on_receipt({"error": _not_stored(len(value), error)})
-                    return
-                sealed.writes[key] = ("EXPIRE", key, KEPT_S) if expiry else ("PERSIST", key)
-        with self.lock:
-            if not sealed.request.has_ended:
-                size = event_bytes + sum(map(size_bytes, sealed.writes.values()))
-                self._load.sealed.append(sealed._replace(size_bytes=size))
-                self._wake()
-
-    def _upload_call(self, payload: str, body: bytes, call: ActorCall) -> None:
-        """Store a call to an actor in slices if it is large, and then have it appended."""
-        if len(body) > SLICE_BYTES:
-            client, number, pickles = read_actor_call(body)
-            try:
-                reference = upload_aside(self._link, encode(pickles), self._lane.closed)
-            except CohortqError as error:
-                call.fail(Refused(_not_stored(len(body), error)))
-                return
-            self.call_values[referred_key(self._link.keys, reference) or ""] = call
-            body = encode((client, number, reference))
-        with self.lock:
-            self._gather_call(payload, body, call)
+        return _Sealed(request, event, writes, event_bytes + sum(len(write[2]) for write in writes.values()))
 
     def _write(self, sealed: list[_Sealed], appends: list[_Append]) -> None:
         """Send one transaction, and fail the earlier ones that Redis turns out to have lost."""
@@ -376,9 +299,5 @@ class Outbox:
             except redis.RedisError as error:
                 if is_full(error) or not passes(error):
                     raise
-                Retrier(self._link, "Work waits until it is back.", stop=self._lane.closed).wait_out(error)
+                Retrier(self._link, "Work waits until it is back.", stop=self._stop).wait_out(error)
         return []
-
-
-def _not_stored(size: int, cause: CohortqError) -> str:
-    return f"Its function and arguments, of {size:,} bytes, couldn't be stored. {cause}"

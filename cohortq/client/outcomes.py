@@ -7,7 +7,10 @@ from typing import Any
 from ..events.errors import CohortqError
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import read_failure
+from ..workers.access.values.outlines import Held
 from .callbacks import ClientFuture
+from .large_results import LargeResult
+from .values import ClientStore
 
 
 class TaskFailed(CohortqError, RuntimeError):
@@ -22,9 +25,12 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that was raised on a node."""
 
 
-def set_returned(future: ClientFuture[Any], pickled: bytes) -> None:
+def set_returned(future: ClientFuture[Any], pickled: bytes, store: ClientStore) -> None:
     """Settle a future with what its call returned, or with the error of unpickling that."""
     future.pickled_result = pickled
+    if type(pickled) is Held:
+        future.set_result(LargeResult(store, pickled, None))
+        return
     try:
         result = pickles.loads(pickled, "The result", "by the client")
     except BaseException as error:
@@ -35,6 +41,11 @@ def set_returned(future: ClientFuture[Any], pickled: bytes) -> None:
 
 def raised(packed: bytes) -> BaseException:
     """The exception in an encoded `Failure`, or a `TaskFailed` that describes it if it can't be unpickled."""
+    if type(packed) is Held:
+        try:
+            packed = pickles.loads(packed, "The exception", "by the client")
+        except CohortqError as cause:
+            return TaskFailed(f"The call raised an exception that can't be fetched. {cause}")
     summary, traceback, pickled = read_failure(packed)
     error: BaseException = TaskFailed(summary)
     with suppress(BaseException):

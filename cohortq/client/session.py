@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
-from ..events.errors import Refused, Unreachable
+from ..events.errors import CohortqError, Refused, Unreachable
 from ..events.orders import Receipt
 from ..events.transport.connection import Link, connect
 from ..events.transport.urls import redacted
@@ -21,6 +21,7 @@ from ..workers.access.calls import open_clients
 from ..workers.access.calls.storage import context_key, keys_of, results_key
 from ..workers.access.locate import check_cluster, is_in_job, open_cluster
 from ..workers.access.presence import Presence
+from ..workers.access.values.outlines import Hold
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
 from .inputs import Source, when_decided
@@ -29,6 +30,7 @@ from .outbox import Outbox, logger
 from .outcomes import TaskFailed
 from .requests import PlainRequest
 from .submissions import Submission
+from .values import ClientStore
 
 S = TypeVar("S", bound=Submission)
 
@@ -55,7 +57,8 @@ class Session:
         self.cancels_unanswered = False  # A `cancel` timed out, and nothing has been heard of it since.
         self.callbacks = CallbackThread()
         self.group_decided = threading.Condition()  # All groups share it, as one for each slows garbage collection.
-        self.mailbox = Mailbox(link, self.id, self.outbox)
+        self.values = ClientStore(link)
+        self.mailbox = Mailbox(link, self.id, self.outbox, self.values)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._guests: dict[str, Session] = {}  # See `for_actors_of`.
         self._is_guest = False
@@ -159,6 +162,15 @@ class Session:
 
         group.answer.then(follow_group)
 
+    def detach(self, submission: Submission, holds: list[Hold]) -> None:
+        """Wait until detached work is accepted, and no longer needs this machine. If that fails, it is cancelled."""
+        submission.await_id()
+        try:
+            self.values.deposit(submission.key, holds)
+        except BaseException:
+            self.remove(submission)
+            raise
+
     def post(self, request: Submission | PlainRequest) -> None:
         with self.outbox.lock:
             self.outbox.post(request)
@@ -250,6 +262,10 @@ class Session:
     def submissions(self) -> list[Submission]:
         return [each for session in (self, *self._guests.values()) for each in list(session.mailbox.by_key.values())]
 
+    def fetch_unread(self) -> None:
+        for session in self, *self._guests.values():
+            session.values.fetch_unread()
+
     def flush(self) -> None:
         """Wait until all that was sent is in Redis, and a scheduler, if there is one, has answered each submission."""
         with self.outbox.lock:
@@ -284,6 +300,16 @@ class Session:
         self._finish_work()  # Other threads, and `atexit` handlers, may have added some.
         self.close()
 
+    def _deposit_unanswered(self) -> None:
+        """Leave the large arguments of our unanswered calls to actors that go on with the projector."""
+        for payload, holds in list(self.values.in_use.values()):
+            if (callee := self.mailbox.by_key.get(payload)) and (callee.detached or not callee.is_ours):
+                try:
+                    self.values.deposit(payload, holds, is_for_calls=True)
+                except CohortqError as error:
+                    logger.warning("Unanswered calls to actors may fail. %s", error)
+                    return
+
     def close(self) -> None:
         """Leave now, which ends all of our work but the detached."""
         if self._pid != os.getpid():
@@ -300,11 +326,13 @@ class Session:
                 self.accepting = False
                 self.outbox.post(farewell := PlainRequest({"type": "client.left", "client": self.id}))
             farewell.answer.wait(LEAVE_TIMEOUT_S)
+            self._deposit_unanswered()
             self._has_left = True
             self.outbox.close()
             for submission in self.submissions():
                 submission.end(TaskFailed("The client was shut down."))
             self.callbacks.close()
+            self.values.close()
             keys = self.link.keys
             self.mailbox.unneeded += [context_key(keys, name) for name in self.contexts.names]
             self.mailbox.unneeded += [keys.sent(self.id), self.outbox.appends_key, self.outbox.writes_key]

@@ -156,6 +156,8 @@ class Submission:
         """Note that it is over. Subclasses fail whatever still waits for it with the error."""
         self.has_ended = True
         self.session.forget(self)
+        if self.dependencies:
+            self.dependencies.by_index = {}  # Its inputs may be large results, which are kept while it refers to them.
 
     def label(self, kind: str) -> str:
         return f"The {kind} {self.fields.get('name') or self.id or 'that was just submitted'}"

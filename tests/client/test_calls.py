@@ -10,7 +10,6 @@ from concurrent import futures
 import pytest
 
 from cohortq import Refused, TaskFailed
-from cohortq.workers.access.calls import pickles
 
 
 def sleep_after_noting_pid(path):
@@ -112,12 +111,6 @@ def test_a_long_call_holds_back_none_that_were_leased_with_it(client, tmp_path):
 def test_arguments_and_results_of_100_mb_pass(client):
     data = os.urandom(1000) * 100_000
     assert client.submit(bytes.swapcase, data).result(100) == data.swapcase()
-
-
-def test_what_passes_the_size_limit_is_refused_at_once(client, monkeypatch):
-    monkeypatch.setattr(pickles, "PICKLE_BYTES", 1000)
-    with pytest.raises(pickle.PicklingError, match=r"Argument 1 of len.* the limit is 1,000"):
-        client.submit(len, bytes(2000))
 
 
 def test_what_cannot_be_pickled_is_named(client):

@@ -52,9 +52,9 @@ def test_a_function_is_pickled_again_only_once_what_it_uses_has_changed():
     def outer():
         return helper()
 
-    assert pickled(outer) is pickled(outer)
+    assert pickled(outer, None) is pickled(outer, None)
     factor = 3
-    assert pickle.loads(pickled(outer).body)() == 3
+    assert pickle.loads(pickled(outer, None).body)() == 3
 
 
 def test_a_function_sees_changes_made_in_place():
@@ -63,9 +63,9 @@ def test_a_function_sees_changes_made_in_place():
     def rate():
         return settings["rate"]
 
-    first = pickled(rate)
+    first = pickled(rate, None)
     settings["rate"] = 2
-    assert [pickle.loads(each.body)() for each in (first, pickled(rate))] == [1, 2]
+    assert [pickle.loads(each.body)() for each in (first, pickled(rate, None))] == [1, 2]
 
 
 def test_neither_the_package_nor_a_warm_process_imports_redis():

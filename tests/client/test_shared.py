@@ -56,10 +56,10 @@ def test_a_call_that_garbles_its_line_to_the_node_fails_alone(lab, said):
 
 
 def test_a_client_waits_while_redis_holds_too_much_for_its_unfinished_calls(lab, monkeypatch):
-    monkeypatch.setattr(outbox, "STORED_BYTES", 100_000)
+    monkeypatch.setattr(outbox, "STORED_BYTES", 50_000)
     monkeypatch.chdir(lab.folder)
     with Client(lab.root.token()) as client:
-        first = client.submit(len, bytes(200_000))
+        first = client.submit(len, bytes(100_000))
         assert first.job
         second = client.submit(abs, -1)
         assert first.done() and second.result(60) == 1

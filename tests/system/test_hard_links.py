@@ -1,14 +1,17 @@
 """Large values, a full Redis, and connections that are slow or silent. None of them stops other work."""
 
+import marshal
 import os
+import pickle
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from cohortq import Client, Refused, TaskFailed
-from cohortq.events.transport.slices import SLICE_BYTES
 from cohortq.workers.access.calls.storage import payload_key
+from cohortq.workers.access.values.references import LARGE_BYTES
 from cohortq.workers.scheduler.inbox import TERMS_TO_FAIL
 from tests.harness import PATIENCE_S, eventually
 from tests.workers.node.relay import Relay
@@ -33,15 +36,15 @@ def client_of(url, stack):
     return client
 
 
-def test_values_above_the_servers_limits_travel_in_slices_and_leave_nothing(make_server, make_cluster, stack):
+def test_values_above_the_servers_limits_pass_between_machines(make_server, make_cluster, stack, tmp_path):
     server = make_server(**LEAST_LIMITS)
-    cluster, value = make_cluster(url=server.url), os.urandom(5 * MB)
+    cluster, value = make_cluster(url=server.url, env={"COHORTQ_VALUES": str(tmp_path)}), os.urandom(5 * MB)
     client = client_of(server.url, stack)
 
     assert client.submit(bytes, value).result(PATIENCE_S) == value
-    edges = [value[: SLICE_BYTES + extra] for extra in range(-160, 40, 20)]
+    edges = [value[: LARGE_BYTES + extra] for extra in range(-160, 40, 20)]
     assert list(client.map(bytes, edges, timeout=PATIENCE_S)) == edges
-    assert list(map(len, client.map(bytes, [300_000] * 12, timeout=PATIENCE_S))) == [300_000] * 12
+    assert list(map(len, client.map(bytes, [100_000] * 24, timeout=PATIENCE_S))) == [100_000] * 24
     with pytest.raises(KeyError) as raised:
         client.submit({}.__getitem__, value).result(PATIENCE_S)
     assert raised.value.args == (value,)
@@ -50,7 +53,6 @@ def test_values_above_the_servers_limits_travel_in_slices_and_leave_nothing(make
     calls = [actor.append(each) for each in (b"a", value[::-1], b"b", *edges)]
     assert actor.copy().result(PATIENCE_S) == [value, b"a", value[::-1], b"b", *edges]
     assert all(call.done() for call in calls)
-    eventually(lambda: not server.link.redis.keys("*:python:value:*"))
 
     with pytest.raises(Refused, match="proto-max-bulk-len"):
         client.publish({"type": "workload.submitted", "command": ["x" * 100_000] * 20})
@@ -60,8 +62,11 @@ def test_values_above_the_servers_limits_travel_in_slices_and_leave_nothing(make
     assert len(cluster.events("term.started")) == 1
 
 
-def test_small_calls_go_on_while_a_large_value_is_on_its_way(server, make_cluster, stack):
-    relay, cluster = stack.enter_context(Relay(server.socket)), make_cluster(nodes=0)
+def test_small_calls_go_on_while_a_large_value_is_on_its_way(server, make_cluster, stack, tmp_path):
+    relay, cluster = (
+        stack.enter_context(Relay(server.socket)),
+        make_cluster(nodes=0, env={"COHORTQ_VALUES": str(tmp_path)}),
+    )
     cluster.start_node("n1", "cpu=2", "--url", relay.url)
     near, far = client_of(server.url, stack), client_of(relay.url, stack)
     transfers = [
@@ -72,7 +77,7 @@ def test_small_calls_go_on_while_a_large_value_is_on_its_way(server, make_cluste
     for client, function, argument, result in transfers:
         relay.held.clear()
         relay.flowing.clear()
-        large = client.submit(function, argument)
+        large = stack.enter_context(ThreadPoolExecutor()).submit(client.submit(function, argument).result, PATIENCE_S)
         assert relay.held.wait(PATIENCE_S)
         assert client.submit(abs, -1).result(PATIENCE_S) == 1 and not large.done()
         relay.flowing.set()
@@ -96,28 +101,20 @@ def test_large_arguments_are_sent_before_their_sender_ends(cluster, stack, tmp_p
 
 def test_a_long_payload_that_is_one_string_as_the_last_release_wrote_it_still_loads(make_cluster, stack):
     cluster, value = make_cluster(nodes=0), os.urandom(MB)
-    call = client_of(cluster.url, stack).submit(zlib.crc32, value)
+    call = client_of(cluster.url, stack).submit(zlib.crc32, b"")
     payload = cluster.await_event("workload.submitted", workload=call.job)["program"]["payload"]
-    slices = cluster.link.redis.hgetall(key := payload_key(cluster.link.keys, payload))
-    cluster.link.redis.set(key, b"".join(slices[number] for number in sorted(slices, key=int)))
+    as_released = marshal.dumps([(pickle.dumps(zlib.crc32), pickle.dumps(((value,), {})))])
+    cluster.link.redis.set(payload_key(cluster.link.keys, payload), as_released)
     cluster.start_node("n1")
     assert call.result(PATIENCE_S) == zlib.crc32(value)
 
 
-def test_a_value_that_redis_has_no_room_for_fails_only_its_own_call(server, cluster, stack):
+def test_large_values_take_no_room_in_redis(server, cluster, stack):
     client = client_of(cluster.url, stack)
-    actor = client.actor(bytearray, 30 * MB)
-    assert actor.pop().result(PATIENCE_S) == 0
-    server.link.redis.config_set("maxmemory", server.link.redis.info()["used_memory"] + 10 * MB)
-    for call in (
-        lambda: client.submit(bytes, 30 * MB),
-        lambda: client.submit(len, bytes(30 * MB)),
-        actor.copy,
-        lambda: actor.extend(bytes(30 * MB)),
-    ):
-        with pytest.raises((TaskFailed, Refused), match="out of memory"):
-            call().result(PATIENCE_S)
-        assert (client.submit(abs, -1).result(PATIENCE_S), actor.pop().result(PATIENCE_S)) == (1, 0)
+    server.link.redis.config_set("maxmemory", server.link.redis.info()["used_memory"] + 4 * MB)
+    actor = client.options(detached=True, name="kept").actor(bytearray, bytes(8 * MB))
+    actor.extend(client.submit(bytes, bytes(8 * MB)).result(PATIENCE_S))
+    assert len(actor.copy().result(PATIENCE_S)) == 16 * MB
 
 
 def test_a_full_redis_takes_reports_and_the_requests_that_add_no_work(make_cluster, stack, tmp_path):
@@ -131,7 +128,7 @@ def test_a_full_redis_takes_reports_and_the_requests_that_add_no_work(make_clust
     cluster = make_cluster(resources="cpu=4")
     client = client_of(cluster.url, stack)
     finishing = cluster.submit(*waiting_for(tmp_path / "go"))
-    small, bulky = client.submit(once_told, 10), client.options(name="bulky").submit(once_told, 200_000)
+    small, bulky = client.submit(once_told, 10), client.options(name="bulky").submit(once_told, 100_000)
     actor = client.actor(list)
     client.group([{"cpu": 1}])
     assert actor.copy().result(PATIENCE_S) == []

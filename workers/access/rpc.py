@@ -43,9 +43,13 @@ class NoAnswer(Unreachable):
 class RpcServer(Subscriber):
     """While entered, a thread answers the questions that are put to `name`, through any outage."""
 
-    def __init__(self, link: Link, name: str, answer: Callable[[RpcRequest], RpcResponse | None]) -> None:
-        of_users = link.keys.channel("user", "*", "questions", glob_escaped(name))
-        super().__init__(link, link.keys.channel("questions", name), self._serve, of_users)
+    def __init__(
+        self, link: Link, name: str, answer: Callable[[RpcRequest], RpcResponse | None], *, as_owner: bool = False
+    ) -> None:
+        """With `as_owner`, it hears only the questions on the channels of the link's owner, which any account can."""
+        of_users = None if as_owner else link.keys.channel("user", "*", "questions", glob_escaped(name))
+        channel = link.keys.own_channel if as_owner else link.keys.channel
+        super().__init__(link, channel("questions", name), self._serve, of_users)
         self._answer = answer
         self._held: list[tuple[float, Published]] = []  # Unanswered questions, each with when it must be answered.
 
@@ -82,9 +86,11 @@ class RpcServer(Subscriber):
 class RpcClient:
     """Puts questions to `RpcServer`s. One thread at a time may use it."""
 
-    def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S) -> None:
+    def __init__(self, link: Link, patience_s: float = RPC_TIMEOUT_S, *, as_owner: bool = False) -> None:
+        """It asks as the link's account, or with `as_owner` as the link's owner, whom an admin may stand in for."""
+        self.listeners = 0  # How many heard the last question.
         self._link, self._patience_s = link, patience_s
-        self._keys = Keys(link.keys.cluster, link.keys.database, link.keys.account)  # Whatever its owner.
+        self._keys = link.keys if as_owner else Keys(link.keys.cluster, link.keys.database, link.keys.account)
         self._channel = self._keys.own_channel("answers", token_hex(8))
         self._answers: Subscription | None = None
         self._asked = 0
@@ -121,8 +127,8 @@ class RpcClient:
             self._answers = Subscription(self._link, self._channel)
         self._asked += 1
         message = orjson.dumps(question | {"number": self._asked, "reply": self._channel})
-        listeners: Any = self._link.redis.publish(self._keys.own_channel("questions", name), message)
-        if listeners <= besides:
+        self.listeners = self._link.call("PUBLISH", self._keys.own_channel("questions", name), message)
+        if self.listeners <= besides:
             return None
         give_up_at = time.monotonic() + ANSWER_S
         while (left_s := give_up_at - time.monotonic()) > 0:

@@ -27,7 +27,7 @@ _UNLIMITED = "unlimited"
 _OF_A_CLUSTER = ("COHORTQ_URL", "COHORTQ_URL_FILE", "COHORTQ_SHARED", "COHORTQ_CLUSTER", "COHORTQ_QUEUE")
 _LOCAL = ("HOSTNAME", "DISPLAY", "TMPDIR", "XDG_RUNTIME_DIR", *_OF_A_CLUSTER)
 # When the submitter is itself a job, these describe that job and not the new one.
-_OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "COHORTQ_ALLOCATION", "COHORTQ_STEPS", "OMP_NUM_THREADS")
+_OF_A_JOB = ("COHORTQ_JOB", "COHORTQ_RANK", "COHORTQ_ALLOCATION", "COHORTQ_KEEPER", "COHORTQ_STEPS", "OMP_NUM_THREADS")
 
 
 def portable_environment() -> dict[str, str]:

@@ -3,7 +3,10 @@
 import os
 from contextlib import suppress
 
+from ..access.values.folders import CLEANER_NAME
+
 _LIST_BYTES = 4096
+_CLEANERS = b"from multiprocessing.resource_tracker import main", CLEANER_NAME.encode()  # In their command lines.
 
 
 class Leftovers:
@@ -49,8 +52,8 @@ def _list_own_children() -> list[bytes]:
 
 
 def _is_harmless(pid: bytes) -> bool:
-    """Whether it has exited, or is the resource tracker that `multiprocessing` starts once in a process's life."""
+    """Whether it has exited, or only waits to clean up after this process."""
     with suppress(OSError), open(b"/proc/%s/stat" % pid, "rb") as stat, open(b"/proc/%s/cmdline" % pid, "rb") as argv:
         state = stat.read().rpartition(b") ")[2][:1]
-        return state in b"ZX" or b"from multiprocessing.resource_tracker import main" in argv.read()
+        return state in b"ZX" or any(map(argv.read().__contains__, _CLEANERS))
     return True

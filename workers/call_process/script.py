@@ -12,6 +12,7 @@ from typing import Any
 from ..access.calls import pickles
 from ..access.calls.definitions import Definitions
 from ..access.calls.inputs import loads_with_inputs
+from ..access.values.references import full_size
 
 KEPT_FUNCTIONS_BYTES = 1 << 20  # The latest function is kept whatever its size.
 
@@ -37,11 +38,11 @@ class Script:
                 return pickles.loads(pickled, "The function", self._where), kept[1]
         function, definitions = self.load_anew(pickled)
         if definitions.globals:
-            if self._functions_bytes + len(pickled) > KEPT_FUNCTIONS_BYTES:
+            if self._functions_bytes + full_size(pickled) > KEPT_FUNCTIONS_BYTES:
                 self._functions, self._functions_bytes = {}, 0
             has_only_globals = type(function) is FunctionType and not function.__closure__
             self._functions[pickled] = function if has_only_globals else None, definitions
-            self._functions_bytes += len(pickled)
+            self._functions_bytes += full_size(pickled)
         return function, definitions
 
     def load_anew(self, pickled: bytes) -> tuple[Any, Definitions]:

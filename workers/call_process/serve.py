@@ -20,16 +20,19 @@ from ..access.calls.definitions import Definitions
 from ..access.calls.from_users import encode, encode_failure
 from ..access.calls.inputs import filled_in
 from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Frames, framed
+from ..access.values.references import LARGE_BYTES, NotStored
 from . import actors, prints
 from .leftovers import Leftovers
 from .script import Script, stand_in_for
 from .sources import Sources
+from .values import NodeStore
 
 EXIT_S = 2  # An outdated process has this long to exit, as the lease waits for that.
 
 _HERE = f"on node {os.environ.get('COHORTQ_NODE')} by {sys.executable}"
 
 _script = Script(_HERE)
+_store = pickles.node_store = NodeStore()
 
 
 def serve_calls() -> None:
@@ -189,7 +192,7 @@ def _outcome(run: Callable[..., tuple[Any, str]], *args: Any) -> CallOutcome:
     began = time.monotonic()
     try:
         result, name = run(*args)
-        return None, pickles.dumps(result, f"The result of {name} {_HERE}"), time.monotonic() - began
+        return None, pickles.dumps(result, f"The result of {name} {_HERE}", _store), time.monotonic() - began
     except BaseException as error:
         return type(error).__name__[:NAME_LENGTH], _failure(error), time.monotonic() - began
 
@@ -202,4 +205,10 @@ def _failure(error: BaseException) -> bytes:
         pickled = pickles.dumps_exception(error)
     place = f"On node {os.environ.get('COHORTQ_NODE')}, in job {os.environ.get('COHORTQ_JOB')}:\n"
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return encode_failure("".join(traceback.format_exception_only(error)).strip(), place + text.rstrip(), pickled)
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    if len(failure := encode_failure(summary, place + text.rstrip(), pickled)) <= LARGE_BYTES:
+        return failure
+    try:
+        return pickles.dumps(failure, "The exception", _store)
+    except NotStored as cause:
+        return encode_failure(f"{summary[:1000]} {cause}", place + text[:10_000], None)

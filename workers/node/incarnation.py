@@ -27,6 +27,7 @@ from ..access.presence import Presence
 from ..access.unix_users import UnixAccount
 from ..guard.messages import CommandTerms
 from .gpus import Gpus
+from .keepers import Keepers
 from .network import address_toward, free_port
 from .processes.environment import only_holds_node, owners_environment, slot_environment
 from .processes.exits import Exit
@@ -125,6 +126,7 @@ class Incarnation:
         self.name, self.link, self.machine, self.gpus, self.files = name, link, machine, gpus, guards.files
         self.loop = asyncio.get_running_loop()
         self.spawn, self._guards = guards.spawn, guards
+        self.keepers = Keepers(self.loop, guards.accounts.last_found, way_to_cluster)
         self.is_open = False
         self.ended_commands: list[Process] = []  # Those whose reports are in the machine's outbox.
         self.slots: dict[do.Launch, NodeSlot] = {}
@@ -164,6 +166,7 @@ class Incarnation:
     def close(self) -> None:
         self._presence.sender, self._presence.is_stalled = None, lambda: False
         self._uplink.close()
+        self.keepers.close()
         self._forget_reported()
         for alarm in self._alarms.values():
             alarm.cancel()

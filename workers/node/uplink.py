@@ -17,7 +17,7 @@ from ...events.orders import NODE_SENDER, Order
 from ...events.reports import Report
 from ...events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Command, Link, checked, size_bytes
 from ...events.transport.retry import Retrier, is_full, raise_passing
-from ...events.transport.slices import SideLane, in_bounded_runs
+from ...events.transport.slices import in_bounded_runs
 from ...events.transport.streams import Sender
 from ..access.calls.storage import without_bulk
 from ..access.health import Progress
@@ -47,7 +47,7 @@ class Listener(Protocol):
 class Uplink:
     """Writes a node's reports and results, reads its orders, and fetches what its runners ask for.
 
-    Each of these has a thread and a connection of its own, and so do large values, so none holds up another.
+    Each of these has a thread and a connection of its own, so none holds up another.
     """
 
     def __init__(self, link: Link, listener: Listener) -> None:
@@ -58,7 +58,6 @@ class Uplink:
         self._mailbox = link.keys.mailbox(self.incarnation)
         self._count = link.keys.sent(self.incarnation)
         self.progress = Progress()  # Of the writes.
-        self._lane = SideLane()
         self._has_asked_to_join = False
         self._acknowledged = 0  # The number of the last message that Redis took.
         self._outcomes_sent = self._outcomes_written = 0
@@ -86,7 +85,7 @@ class Uplink:
         self._fetches.put((commands, on_replies))
 
     def transfer(self, move: Callable[[threading.Event], T], on_done: Callable[[T | CohortqError], None]) -> None:
-        """Run a large upload or download beside the other traffic. `move` is given the event that says to stop."""
+        """Run a long read beside the other traffic. `move` is given the event that says to stop."""
 
         def run() -> None:
             try:
@@ -96,7 +95,7 @@ class Uplink:
             if not self._closed.is_set():
                 on_done(outcome)
 
-        self._lane.add(run)
+        threading.Thread(target=run, name="cohortq_transfer", daemon=True).start()
 
     def finish(self) -> None:
         """Say that nothing more will be sent. The listener hears `all_written` once the rest is in Redis."""
@@ -104,7 +103,6 @@ class Uplink:
 
     def close(self) -> None:
         self._closed.set()
-        self._lane.close()
         self._batches.put(None)
         self._fetches.put(None)
 

@@ -23,6 +23,7 @@ from ..access.presence import Presence
 from ..access.views import PROJECTOR, Views
 from .answerer import Answerer
 from .archiver import Archiver
+from .deposits import Deposits
 from .memory import ALL_BUT_FULL, RedisMemory
 from .view_store import Diverged, ViewsTakenOver, ViewStore
 
@@ -40,7 +41,7 @@ def run_projector(link: Link, rebuild: bool = False) -> None:
     standing_by = False
     doubts = Diverged, HistoryCut, redis.WatchError
     retrier = Retrier(link, "The projector starts again from what is stored.", also=doubts)
-    with Presence(link, PROJECTOR), Archiver(link) as archiver:
+    with Presence(link, PROJECTOR), Archiver(link) as archiver, Deposits(link):
         while True:
             projector = None  # So that two states are never in memory at once.
             try:

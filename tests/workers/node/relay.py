@@ -9,7 +9,9 @@ from contextlib import suppress
 class Relay:
     def __init__(self, target, bytes_per_s=None, name="relay"):
         self.bytes_per_s = bytes_per_s  # For each direction, which all connections share.
-        self.flowing = threading.Event()  # While it is clear, slices are held up, and all else passes.
+        self.flowing = (
+            threading.Event()
+        )  # While it is clear, requests for large values are held up, and all else passes.
         self.flowing.set()
         self.held = threading.Event()
         self.unstalled = threading.Event()  # While it is clear, everything is held up, and nothing is lost.
@@ -50,7 +52,7 @@ class Relay:
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and source not in self._silenced:
                 self.unstalled.wait()
-                if b"python:" in data and (b"HSET" in data or b"HGET" in data) and not self.flowing.is_set():
+                if b'"offset"' in data and not self.flowing.is_set():
                     self.held.set()
                     self.flowing.wait()
                 if self.bytes_per_s:

@@ -19,14 +19,13 @@ T = TypeVar("T")
 _Name = Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)]
 _Outcome = tuple[_Name | None, bytes, Annotated[float, msgspec.Meta(ge=0, le=limits.DURATION_S)]]  # A `CallOutcome`.
 
-ActorCallEntry = tuple[_Name, int, Call | bytes]  # A client, its number for the call, and the call or a reference.
+ActorCallEntry = tuple[_Name, int, Call]  # A client, its number for the call, and the call.
 
-encode = msgspec.msgpack.encode
+encode = msgspec.msgpack.Encoder(enc_hook=bytes).encode  # The hook is for `Held` bytes.
 
 read_call_answer = msgspec.msgpack.Decoder(tuple[_Outcome, bool]).decode  # With whether it left processes running.
 read_actor_answer = msgspec.msgpack.Decoder(tuple[_Outcome, int] | None).decode  # See `call_process.actors.NodeLine`.
 read_actor_call = msgspec.msgpack.Decoder(ActorCallEntry).decode
-read_call = msgspec.msgpack.Decoder(Call).decode
 read_failure = msgspec.msgpack.Decoder(Failure).decode
 _read_payload = msgspec.msgpack.Decoder(tuple[list[bytes], list[int], list[bytes]]).decode
 

@@ -12,7 +12,9 @@ from typing import Any
 import msgspec
 
 from ....events.errors import CohortqError
+from ..values.outlines import Store
 from . import pickles
+from .from_users import encode
 
 ResultName = tuple[str, int]  # The name of a payload, and the index of a call in it.
 Input = bytes | ResultName
@@ -32,12 +34,14 @@ class _Pickling(threading.local):
 _pickling = _Pickling()
 
 
-def dumps_with_futures(args: Sequence[object], kwargs: Mapping[str, object], callee: str) -> tuple[bytes, list[Any]]:
+def dumps_with_futures(
+    args: Sequence[object], kwargs: Mapping[str, object], callee: str, store: Store
+) -> tuple[bytes, list[Any]]:
     """Pickle arguments, and list the futures in them. If there are any, the pickle needs `with_inputs`."""
     futures: dict[Any, int] = {}
     _pickling.futures = futures
     try:
-        return pickles.dumps_arguments(args, kwargs, callee), [*futures]
+        return pickles.dumps_arguments(args, kwargs, callee, store), [*futures]
     finally:
         _pickling.futures = None
 
@@ -54,7 +58,7 @@ def _input_at(position: int) -> object:
 
 
 def with_inputs(arguments: bytes, inputs: Sequence[Input]) -> bytes:
-    return INPUTS_MARK + msgspec.msgpack.encode((inputs, arguments))
+    return INPUTS_MARK + encode((inputs, arguments))
 
 
 def split_inputs(arguments: bytes) -> tuple[list[Input], bytes]:

@@ -1,24 +1,21 @@
 """Where calls and their results are kept in Redis, among their owner's keys. None of it is in the log.
 
 A client deletes what it no longer needs, and renews the rest. So what a killed client leaves expires after `KEPT_S`.
-A large payload is a sliced value under its own key. A large result or actor's call is a sliced value too, and a
-*reference* to its key travels in its place.
+Large functions, arguments and results are not here: see `values`.
 """
 
-import threading
-from secrets import token_hex
+from itertools import chain
 
-from ....events.transport.connection import Command, Link
+from ....events.transport.connection import Command
 from ....events.transport.keys import Keys
 from ....events.transport.retry import explained
-from ....events.transport.slices import SLICE_BYTES, upload
+from ....events.transport.slices import SLICE_BYTES, in_bounded_runs
 from ....events.transport.streams import MAILBOX_TTL_S
 from .from_users import encode_failure
 from .wire import CallResult, pack, unpack
 
 KEPT_S = MAILBOX_TTL_S
 TINY_RESULT_BYTES = 1024  # Hardly larger than the failure that would replace it.
-_REFERENCE = b"\0sliced:"  # No pickle or packed value starts so.
 
 
 def payload_key(keys: Keys, name: str) -> str:
@@ -43,34 +40,20 @@ def results_key(keys: Keys, payload: str) -> str:
 
 def keeping(keys: Keys, results: list[CallResult]) -> list[Command]:
     """The commands that store results as inputs. A call that needs one may be on its way, so each is stored."""
-    fields: dict[str, list[int | bytes]] = {}
+    returned: dict[str, list[tuple[int, bytes]]] = {}
     for payload, number, fate, body in results:
         if fate == "returned":
-            fields.setdefault(payload, []).extend((number, body))
+            returned.setdefault(payload, []).append((number, body))
     commands: list[Command] = []
-    for payload, pairs in fields.items():
-        key = results_key(keys, payload)
-        commands += ("HSET", key, *pairs), ("EXPIRE", key, KEPT_S)
+    for payload, pairs in returned.items():
+        key, runs = results_key(keys, payload), in_bounded_runs(pairs, [len(body) for _, body in pairs])
+        commands += *(("HSET", key, *chain.from_iterable(run)) for run, _ in runs), ("EXPIRE", key, KEPT_S)
     return commands
 
 
 def keys_of(keys: Keys, payload: str) -> list[str]:
     """All that can be deleted once a workload has ended, but for its results, which other calls may still need."""
     return [payload_key(keys, payload), context_key(keys, payload), calls_key(keys, payload)]
-
-
-def upload_aside(link: Link, value: bytes, stop: threading.Event) -> bytes:
-    """Store a large value under a new key, and return the reference that stands for it."""
-    reference = _REFERENCE + token_hex(12).encode()
-    upload(link, referred_key(link.keys, reference) or "", value, KEPT_S, stop)
-    return reference
-
-
-def referred_key(keys: Keys, body: bytes) -> str | None:
-    """The key that a reference names, which is always the owner's. None if this is the value itself."""
-    if not body.startswith(_REFERENCE):
-        return None
-    return keys.own("python", "value", body[len(_REFERENCE) :].decode(errors="replace"))
 
 
 def delivery(keys: Keys, client: str, results: list[CallResult]) -> list[Command]:

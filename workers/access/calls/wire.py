@@ -11,8 +11,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-PICKLE_BYTES = 500 << 20  # For one call, and for one result. Redis takes no string over 512 MiB.
-
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"  # Pickled code loads in no other.
 
 # The descriptors that a call process is started with.
@@ -22,7 +20,7 @@ BEGUN_FD = 4  # For an actor instead, a pipe into which it writes a byte for eac
 
 _MARSHAL_VERSION = 4  # Every supported Python reads it, so the two ends need not run the same one.
 _LENGTH = struct.Struct("<Q")
-_LARGEST_ANSWER_BYTES = 2 * PICKLE_BYTES
+_LARGEST_ANSWER_BYTES = 1 << 20  # A large result is in files, and the answer only names those.
 _READ_BYTES = 64 << 10
 
 Call = tuple[bytes, bytes]  # A pickled function or method name, and its pickled `(args, kwargs)`.

@@ -35,6 +35,10 @@ class Section(NamedTuple):
     buffers: ValueFile | None  # Pickle's out-of-band buffers, such as the data of arrays.
 
 
+class NotStored(CohortqError, OSError):
+    """A large value couldn't be written, as when a disk is full."""
+
+
 class ValueLost(CohortqError):
     """A large value is gone with the node or the client that kept it. Its arguments are a message and that source."""
 

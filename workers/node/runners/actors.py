@@ -16,13 +16,11 @@ from typing import Any, NamedTuple
 
 import redis
 
-from ....events.errors import CohortqError
 from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked
 from ....events.transport.retry import Retrier
-from ....events.transport.slices import download
-from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_call, read_stored
+from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_stored
 from ...access.calls.inputs import filled_in
-from ...access.calls.storage import KEPT_S, calls_key, delivery, referred_key
+from ...access.calls.storage import KEPT_S, calls_key, delivery
 from ...access.calls.wire import BEGUN_FD, Call, CallOutcome, CallResult, result_of
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
@@ -149,7 +147,7 @@ class ActorAttempt:
             threading.Thread(target=self._take_calls, name="cohortq-actor", daemon=True).start()
             return
         if self._task.client:
-            self._host.write(*delivery(self._keys, self._task.client, [result_of(self._payload, 0, answer)]))
+            self._send_results(self._task.client, [result_of(self._payload, 0, answer)])
         self._child.process.stop(self._slot.order["grace_s"])
 
     def _deliver(self, answered: list[tuple[Taken, CallResult]]) -> None:
@@ -159,7 +157,7 @@ class ActorAttempt:
         for taken, result in answered:
             by_client.setdefault(taken.client, []).append(result)
         for client, results in by_client.items():
-            self._host.write(*delivery(self._keys, client, results))
+            self._send_results(client, results)
         entries = [taken.entry for taken, _ in answered]
         if self._calls_at_once > 1:  # Earlier calls may still be running.
             for first in range(0, len(entries), CALLS_IN_BATCH):
@@ -167,6 +165,11 @@ class ActorAttempt:
         else:
             milliseconds, sequence = map(int, entries[-1].split(b"-"))
             self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
+
+    def _send_results(self, client: str, results: list[CallResult]) -> None:
+        self._host.write(
+            *self._host.keepers.claims(self._keys, client, results), *delivery(self._keys, client, results)
+        )
 
     def _fail(self, calls: list[Taken], why: str) -> None:
         self._deliver([(taken, (self._payload, taken.number, "lost", why.encode())) for taken in calls])
@@ -224,12 +227,12 @@ class ActorAttempt:
                         self._on_loop(partial(self._run, *batch))
 
     def _parsed(self, entries: Any) -> tuple[list[Taken], list[Call]]:
-        """The calls in these entries of the stream. A large one is downloaded, so this runs in the reading thread."""
+        """The calls in these entries of the stream."""
         taken, calls = [], []
         for entry, words in entries:
             client, number, call = self._read_entry(words[1])
             taken.append(Taken(entry, client, number))
-            calls.append(self._downloaded(call, taken[-1]) if isinstance(call, bytes) else call)
+            calls.append(call)
         return taken, calls
 
     def _read_entry(self, stored: bytes) -> ActorCallEntry:
@@ -238,18 +241,6 @@ class ActorAttempt:
             return read_stored(read_actor_call, stored, self._keys.owner)
         except ValueError:
             return "", 0, (b"", b"")
-
-    def _downloaded(self, reference: bytes, taken: Taken) -> Call:
-        """A large call. If it is gone, it is failed, and an empty call, which runs nothing, keeps its place."""
-        key = referred_key(self._keys, reference) or self._stream
-        try:
-            call: Call = read_call(download(self._host.link, key, self._ended))
-        except (CohortqError, ValueError) as error:
-            why = f"The call's arguments couldn't be fetched. {error}".encode()
-            failure = delivery(self._keys, taken.client, [(self._payload, taken.number, "lost", why)])
-            self._on_loop(partial(self._host.write, *failure))
-            return b"", b""
-        return call
 
     def _on_loop(self, act: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The node has stopped.

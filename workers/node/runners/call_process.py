@@ -16,7 +16,6 @@ from ...guard.process_tree import LEFTOVER_GRACE_S
 from ...guard.stream_files import StreamReader
 from ..processes.environment import task_environment
 from ..processes.exits import Exit
-from .large_results import LargeResults
 from .payloads import LoadedCall
 from .print_relay import PrintRelay
 from .protocol import Host, Slot
@@ -64,8 +63,7 @@ class CallProcess:
         context, owner = first.context, slot.order.get("owner")
         self._host, self._context, self._output = host, context, slot.output(first.task)
         self._has_misspoken = False
-        large_results = LargeResults(host, owner, on_messages, on_exit)
-        self._on_messages, self._on_exit = large_results.take_messages, large_results.take_exit
+        self._on_messages, self._on_exit = on_messages, on_exit
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._frames = Frames(self._socket, read_call_answer if serve == "serve_calls" else read_actor_answer)
@@ -82,7 +80,7 @@ class CallProcess:
                 given[ECHO_FD] = closing.enter_context(self._prints.guards_end).fileno()
             self.process = host.spawn(
                 argv,
-                slot.environment(context.environment) | task_environment(first.task),
+                slot.environment(context.environment) | task_environment(first.task) | host.keepers.variables(owner),
                 context.directory,
                 self._exited,
                 owner=owner,
@@ -97,7 +95,7 @@ class CallProcess:
         self.send((context.argv, *context.script), replies=0)
 
     def send(self, message: Any, replies: int) -> None:
-        if self.alive:  # Its owner hears of its exit only once its last results are stored.
+        if self.alive:
             self._awaited += replies
             self._unsent += framed(message)
             self._write()

@@ -192,8 +192,10 @@ class WarmProcess:
             result_of(work.task.program["payload"], work.task.number, answer)
             for work, answer in zip(self._lease, answers, strict=False)
         ]
+        keys = self._host.link.keys.of(self._slot.order.get("owner"))
+        if claims := self._host.keepers.claims(keys, self.client, results):
+            self._host.write(*claims)
         if self.client and results:
-            keys = self._host.link.keys.of(self._slot.order.get("owner"))
             self._host.write(*keeping(keys, results), *delivery(keys, self.client, results))
 
     def _finish(self, task: Task, answer: CallOutcome) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ....events.errors import CohortqError
-from ....events.transport.slices import SLICE_BYTES, download
+from ....events.transport.slices import SLICE_BYTES, read_in_slices
 from ....services.node.instructions import Task
 from ...access.calls.from_users import read_context, read_payload, read_stored
 from ...access.calls.storage import context_key, payload_key
@@ -67,7 +67,7 @@ class Payloads:
                 keep = partial(self._keep, key, partial(read_stored, read, owner=owner))
                 if isinstance(start, bytes) and len(start) <= SLICE_BYTES:
                     arrived(key, keep(start))
-                else:  # It is sliced, which makes GETRANGE fail, or else one long string.
+                else:  # A long string, such as cohortq 0.1 made of large arguments.
                     self._download(key, keep, partial(arrived, key))
 
         if absent:
@@ -82,7 +82,7 @@ class Payloads:
                 waiter(value)
 
         if key not in self._downloading:
-            self._host.transfer(partial(download, self._host.link, key), done)
+            self._host.transfer(partial(read_in_slices, self._host.link, key), done)
         self._downloading.setdefault(key, []).append(on_value)
 
     def _keep(self, key: str, read: Callable[[bytes], Any], packed: bytes) -> Any:

@@ -17,6 +17,7 @@ from ....events.transport.connection import Command, Link
 from ....events.values.used import Used
 from ....services.node.instructions import CommandRecord, Task
 from ...guard.messages import CommandExtras, CommandTerms
+from ..keepers import Keepers
 from ..processes.exits import Exit
 from ..processes.use import ProcessUse
 
@@ -97,6 +98,7 @@ class Host(Protocol):
 
     name: str
     loop: AbstractEventLoop  # For pipes (`add_reader`), timers, and results from threads.
+    keepers: Keepers
     link: Link  # For a runner's own threads, such as one that blocks on a stream.
 
     def spawn(
@@ -134,7 +136,7 @@ class Host(Protocol):
         """Read from Redis in one round trip, waiting out any outage. A command that fails replies with its error."""
 
     def transfer(self, move: Callable[[Event], T], on_done: Callable[[T | CohortqError], None]) -> None:
-        """Run a large upload or download in a thread, and call back with what it returns or raises."""
+        """Run a long read in a thread, and call back with what it returns or raises."""
 
     def write(self, *commands: Command) -> None:
         """Write once, ahead of the next reports, so call it before `finished`. A command can't be a script."""

@@ -1,0 +1,5 @@
+import sys
+
+from .process import keep_values
+
+keep_values(sys.argv[1])
