@@ -22,6 +22,7 @@ from ..workers.access.views import Views
 from .actors import Actor, ActorState
 from .callbacks import ClientFuture
 from .calls import CANCEL_TIMEOUT_S, CallBatch, CallFuture
+from .caps import CallCap
 from .functions import Pickled, pickled
 from .groups import Group, GroupState
 from .inputs import Needs
@@ -52,11 +53,19 @@ class Client(futures.Executor):
 
     Threads can share it. Shutting down, and the end of the script, wait for its calls. Its actors and groups then end,
     unless they are detached.
+
+    At most `max_workers` calls run at once. As for the standard executors, that may be the first argument.
+    With `show_prints`, what calls and actors print is shown here.
     """
 
-    _max_workers = 10_000  # Dask keeps this many calls in flight. Without it, only as many as this machine has cores.
-
-    def __init__(self, url: str | None = None, *, show_prints: bool = True) -> None:
+    def __init__(
+        self, url: str | int | None = None, *, max_workers: int | None = None, show_prints: bool = True
+    ) -> None:
+        if not isinstance(url, str | None):
+            if max_workers is not None:
+                raise TypeError(f"Client got max_workers twice: {url!r} and {max_workers!r}.")
+            url, max_workers = None, url
+        self._cap = None if max_workers is None else CallCap(max_workers)
         self._options: dict[str, Any] = {}
         self._fields = submission_fields({})
         self._group: Submission | None = None
@@ -66,11 +75,18 @@ class Client(futures.Executor):
         if not show_prints:
             self._session.hide_prints()
 
+    @property
+    def _max_workers(self) -> int:
+        """Dask keeps this many calls in flight. Without it, only as many as this machine has cores."""
+        return self._cap.most if self._cap else 10_000
+
     def options(self, **options: Unpack[Options]) -> Self:
         """This client, with other options for its work. Shutting that down leaves this one open."""
         view = copy(self)
         view._options, view._is_view = self._options | options, True
         view._group, view._after = None, futures_in_after(view._options)
+        if "max_workers" in options:
+            view._cap = None if options["max_workers"] is None else CallCap(options["max_workers"])
         if isinstance(group := view._options.get("group"), Group):
             ours = group._state.session is self._session
             view._group = group._state if ours else None
@@ -93,26 +109,35 @@ class Client(futures.Executor):
             session.outbox.make_room(len(arguments))
             session.require_open()
             needs = self._needs(inputs, self._after, self._options) if inputs or self._after else None
-            batch: CallBatch | None = session.open_batches.get((self._fields, self._group, context.name))
+            alike, cap = (self._fields, self._group, context.name), self._cap
+            if cap and self._options.get("detached"):  # It can't wait in a client that may leave.
+                cap = None
+            batch: CallBatch | None = None if cap else session.open_batches.get(alike)
             if batch and (future := batch.add(function, arguments, self, needs)):
                 return future
             batch = CallBatch(session, self._fields, self._group, context)
             batch.name_function(name)
             future = batch.add(function, arguments, self, needs)
-            if not batch.is_held:
-                session.open_batches[batch.alike] = batch
-            session.submit(batch)
+            assert future
+            if cap:
+                session.submit(batch, partial(cap.add, future))
+            else:
+                if not batch.is_held:
+                    session.open_batches[alike] = batch
+                session.submit(batch)
         if batch.detached:
             batch.await_id()  # It has its inputs by then.
             session.detach(batch, holds_of(function, arguments, *(each.pickled_result for each in inputs)))
-        assert future
         return future
 
     def _needs(
         self, inputs: list[ClientFuture[Any]], after: list[ClientFuture[Any]], options: Mapping[str, Any]
     ) -> Needs:
-        """Detached work must not need what its client keeps, so it takes its inputs along."""
-        return Needs(inputs, after, self._session, in_client=bool(options.get("detached")))
+        """Detached work must not need what its client keeps, so it takes its inputs along.
+
+        So does work under a cap, as a call that waited for them in the cluster would take up a place meanwhile.
+        """
+        return Needs(inputs, after, self._session, in_client=bool(options.get("detached") or self._cap))
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         """As `Executor.map`. Calls are batched for you, so `chunksize` has no effect."""
@@ -232,7 +257,7 @@ class Client(futures.Executor):
         self._stop_accepting()
         calls, actor_calls = self._unfinished_calls(), []
         if cancel_futures:
-            for batch, indexes in _by_batch(calls).items():
+            for batch, indexes in _by_batch(_cancel_held(calls)).items():
                 batch.withdraw(indexes)
         elif not self._is_view:
             actors = [each for each in self._session.submissions() if isinstance(each, ActorState)]
@@ -277,7 +302,7 @@ class Client(futures.Executor):
     def _end_calls(self) -> None:
         self._stop_accepting()
         if self._is_view:
-            for batch, indexes in _by_batch(self._unfinished_calls()).items():
+            for batch, indexes in _by_batch(_cancel_held(self._unfinished_calls())).items():
                 batch.kill(indexes)
         else:
             self._session.close()
@@ -301,6 +326,11 @@ def _is_interruption(error: BaseException | None) -> bool:
     if isinstance(error, Exception | SystemExit):
         return isinstance(error.__context__, KeyboardInterrupt)
     return error is not None
+
+
+def _cancel_held(calls: list[CallFuture[Any]]) -> list[CallFuture[Any]]:
+    """Cancel the calls that wait in the client, and return the others."""
+    return [call for call in calls if not (call.batch.is_held and call.batch.cancel_unsent(call.index))]
 
 
 def _by_batch(calls: list[CallFuture[Any]]) -> dict[CallBatch, list[int]]:

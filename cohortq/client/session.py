@@ -124,16 +124,21 @@ class Session:
         if self._pid != os.getpid():
             raise RuntimeError("A Client can't be used after a fork. Make a new one in this process.")
 
-    def submit(self, submission: Submission) -> None:
-        """Send a submission. If it is to run in a group that has no id yet, it is sent once the group has."""
+    def submit(self, submission: Submission, in_turn: Callable[[Callable[[], None]], None] | None = None) -> None:
+        """Send a submission. If it is to run in a group that has no id yet, it is sent once the group has.
+
+        With `in_turn`, it is held until that calls the function which it is given.
+        """
         with self.outbox.lock:
             self.require_open()
             self.mailbox.by_key[submission.key] = submission
-            if not submission.is_held:
+            if not (submission.is_held or in_turn):
                 self._post_after_group(submission)
                 return
-        assert submission.dependencies
-        self.hold(submission.dependencies.by_index[0].held_for, partial(self._post_after_group, submission))
+            submission.is_held = True
+        awaited = submission.dependencies.by_index[0].held_for if submission.dependencies else []
+        send = partial(self._post_after_group, submission)
+        self.hold(awaited, partial(in_turn, send) if in_turn else send)
 
     def hold(self, awaited: Sequence[ClientFuture[Any]], send: Callable[[], None]) -> None:
         """Call `send` once all of these futures have their result, or one has failed."""
@@ -149,6 +154,8 @@ class Session:
         when_decided(awaited, release)
 
     def _post_after_group(self, submission: Submission) -> None:
+        if self not in self._open:  # The client is leaving, which ends the calls that it was held for.
+            return
         submission.is_held = False
         if (group := submission.group) is None or group.id:
             self.post(submission)
@@ -272,7 +279,7 @@ class Session:
             self.outbox.lock.wait_for(lambda: not self._held)
         self.outbox.flush()
         for submission in self.submissions():
-            if not submission.has_ended and submission.answer.wait(LEAVE_TIMEOUT_S) is None:
+            if not (submission.has_ended or submission.is_held) and submission.answer.wait(LEAVE_TIMEOUT_S) is None:
                 break
         self.outbox.flush()  # Some requests are sent only once a submission has its id.
 

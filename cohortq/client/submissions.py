@@ -54,7 +54,7 @@ class Submission:
     is_ours = True  # False for a workload that this client only has a handle to.
     context: PackedContext | None = None
     dependencies: Dependencies | None = None  # The futures that its tasks wait for.
-    is_held = False  # It waits in the client, for futures that the cluster can't wait for.
+    is_held = False  # It waits in the client, for its turn or for futures that the cluster can't wait for.
     results_used_by = 1  # Its results stay in Redis for itself, and for each unfinished submission that needs one.
 
     def __init__(self, session: Submitter, fields: bytes = b"{}", group: "Submission | None" = None) -> None:

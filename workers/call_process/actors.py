@@ -2,6 +2,7 @@
 
 Calls are numbered from 1 as they arrive, and begin in that order. Before one begins, a byte goes into a pipe to the
 node, which so knows exactly which calls a crash has interrupted. An answer names its call's position in that order.
+Calls that run one at a time get their bytes a batch at once, as each answer tells the node that the next has begun.
 """
 
 import os
@@ -24,7 +25,7 @@ Answer = Callable[[Run], CallOutcome]
 
 
 class NodeLine:
-    """What an actor's process tells its node."""
+    """What an actor's process tells its node. Its first message, None, says that it has started."""
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
@@ -33,13 +34,14 @@ class NodeLine:
         channel.sendall(framed(None, encode))
 
     def constructed(self, outcome: CallOutcome, calls_at_once: int) -> None:
+        """The constructor has no position, so its answer has in that place how many calls can run at once."""
         self.answer(calls_at_once, outcome)
 
-    def begin(self) -> int:
-        """Say that the next call begins, and return its position."""
-        os.write(BEGUN_FD, b".")
-        self._begun += 1
-        return self._begun
+    def begin(self, calls: int = 1) -> int:
+        """Say that the next calls begin, and return the position of the first."""
+        os.write(BEGUN_FD, bytes(calls))
+        self._begun += calls
+        return self._begun - calls + 1
 
     def answer(self, position: int, outcome: CallOutcome) -> None:
         prints.wait_until_stored()
@@ -64,11 +66,13 @@ def _is_async(member: object) -> bool:
     return any(map(inspect.iscoroutinefunction, layers))
 
 
-def serve_one_at_a_time(node: NodeLine, calls: Iterable[ActorMessage], prepare: Prepare, answer: Answer) -> None:
-    for caller, call in calls:
-        position = node.begin()
-        prints.send_to(caller)
-        node.answer(position, answer(prepared(prepare, call)))
+def serve_one_at_a_time(
+    node: NodeLine, batches: Iterable[list[ActorMessage]], prepare: Prepare, answer: Answer
+) -> None:
+    for batch in batches:
+        for position, (caller, call) in enumerate(batch, node.begin(len(batch))):
+            prints.send_to(caller)
+            node.answer(position, answer(prepared(prepare, call)))
 
 
 def serve_in_threads(

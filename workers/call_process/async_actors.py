@@ -24,9 +24,9 @@ class AsyncActor:
         self._callers = prints.OverlappingCallers()
         self._hung_up = asyncio.Event()
 
-    def serve(self, construct: Callable[[], CallOutcome]) -> None:
+    def serve(self, runner: asyncio.Runner, construct: Callable[[], CallOutcome]) -> None:
         """Construct the actor inside the loop, and then run its calls until the node hangs up."""
-        with asyncio.Runner() as runner:
+        with runner:
             self._loop = runner.get_loop()
             try:
                 runner.run(self._serve(construct))

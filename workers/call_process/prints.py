@@ -15,8 +15,13 @@ _SIGNS_OF_OUTPUT = (*PIPE_FDS, GUARD_FD)  # The guard writes to the last before 
 _UNLESS_OUTPUT_FAILS = suppress(OSError)  # Trouble with its output mustn't fail a call.
 _UNLESS_STREAM_IS_BROKEN = suppress(OSError, ValueError, AttributeError)  # A call may have closed or replaced it.
 
+_signs = select.poll()
 
-def keep_from_children() -> None:
+
+def set_up() -> None:
+    """Watch the descriptors that the guard gave us, and keep them from child processes."""
+    for fd in _SIGNS_OF_OUTPUT:
+        _signs.register(fd, select.POLLIN)
     for fd in *_SIGNS_OF_OUTPUT, STEM_FD:
         os.set_inheritable(fd, False)
 
@@ -36,7 +41,7 @@ def wait_until_stored() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
     with _UNLESS_OUTPUT_FAILS:
-        if select.select(_SIGNS_OF_OUTPUT, (), (), 0)[0]:
+        if _signs.poll(0):
             os.write(GUARD_FD, STORE_ALL)
             while os.read(GUARD_FD, 1) not in (STORED, b""):
                 pass

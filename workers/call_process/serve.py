@@ -43,7 +43,7 @@ def serve_calls() -> None:
     (channel, messages), sources, leftovers = _open_channel(Frames.read), Sources(), Leftovers()
     checked_for: set[str] = set()
     os.set_inheritable(TOKENS_FD, False)
-    prints.keep_from_children()
+    prints.set_up()
     for directory, keeps_children, lease, inputs, chained_payloads in messages:
         jobs = {job for job, *_ in lease}
         if checked_for and jobs != checked_for and sources.have_changed():
@@ -74,7 +74,7 @@ def serve_calls() -> None:
 def serve_actor() -> None:
     """Make the actor, and then run the batches of calls that the node sends."""
     channel, messages = _open_channel(_read_or_exit)
-    prints.keep_from_children()
+    prints.set_up()
     node, (construction, most) = actors.NodeLine(channel), next(messages)
     actor, kind, definitions = None, None, Definitions()
 
@@ -95,7 +95,7 @@ def serve_actor() -> None:
     def serve_on_loop(construct: Callable[[], CallOutcome]) -> None:
         from .async_actors import AsyncActor
 
-        AsyncActor(node, prepare, _outcome, most).serve(construct)
+        AsyncActor(node, prepare, _outcome, most).serve(_event_loop(get_ident()), construct)
 
     run_constructor = partial(_answer, actors.prepared(load_class, construction))
     if actors.has_async_methods(kind):
@@ -107,7 +107,7 @@ def serve_actor() -> None:
     answer = partial(_answer, _to_its_end)
     if most and most > 1:
         return actors.serve_in_threads(node, chain.from_iterable(messages), prepare, answer, most)
-    return actors.serve_one_at_a_time(node, chain.from_iterable(messages), prepare, answer)
+    return actors.serve_one_at_a_time(node, messages, prepare, answer)
 
 
 def _open_channel(read: Callable[[Frames], list[Any]]) -> tuple[socket.socket, Iterator[Any]]:

@@ -122,9 +122,13 @@ class ActorAttempt:
         self._deliver(answered)
         self._make_room()
 
+    def _last_with_room(self) -> int:
+        """The position of the last call that can have begun, given how many have been answered."""
+        return self._sent - len(self._taken) + self._calls_at_once
+
     def _make_room(self) -> None:
         """Let another batch be read for each that the process can now have begun."""
-        while self._batches and self._batches[0] <= self._sent - len(self._taken) + self._calls_at_once:
+        while self._batches and self._batches[0] <= self._last_with_room():
             self._batches.popleft()
             self._room.release()
 
@@ -180,7 +184,8 @@ class ActorAttempt:
         ending, reason = self._child.ending(exit, began=self._began)
         self._count_beginnings()
         os.close(self._beginnings)
-        interrupted = [taken for position, taken in self._taken.items() if position <= self._begun]
+        last_begun = min(self._begun, self._last_with_room())
+        interrupted = [taken for position, taken in self._taken.items() if position <= last_begun]
         self._fail(interrupted, f"The actor ended while it ran this call. {reason or 'It was stopped.'}")
         if self._claimed:
             self._host.write(("XGROUP", "DESTROY", self._stream, self._group))

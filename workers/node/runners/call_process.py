@@ -154,7 +154,7 @@ class CallProcess:
         self._awaited -= len(messages)
         if messages:
             if self._prints:
-                self._prints.flush()
+                self._prints.flush(is_idle=self._awaited <= 0)
             self._on_messages(messages)
 
     def _exited(self, exit: Exit) -> None:

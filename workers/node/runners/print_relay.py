@@ -60,14 +60,19 @@ class PrintRelay:
     def open(self) -> None:
         self._host.loop.add_reader(self._socket, self._read)
 
-    def flush(self) -> None:
-        """Send all that was printed so far. Results that are written after this arrive after it."""
+    def flush(self, *, is_idle: bool) -> None:
+        """Send what was printed so far, so that it arrives before the results that are written next.
+
+        Unless the process is idle, an unfinished line is left out, as the call that prints it is probably running.
+        """
         self._read()
-        if self._pieces:
+        if self._pieces and is_idle:
             self._send()
+        elif self._pieces:
+            self._send_whole_lines()
 
     def close(self) -> None:
-        self.flush()
+        self.flush(is_idle=True)
         self._host.loop.remove_reader(self._socket)
         self._socket.close()
 
@@ -97,19 +102,26 @@ class PrintRelay:
         self._gathered_bytes += size_bytes
         self._period_bytes += size_bytes
         if self._gathered_bytes >= _ENTRY_BYTES:
-            self._send_whole_lines()
+            self._send_due()
         elif not self._gathering:
-            self._gathering = self._host.loop.call_later(GATHER_PRINTS_S, self._send_whole_lines)
+            self._gathering = self._host.loop.call_later(GATHER_PRINTS_S, self._send_due)
+
+    def _send_due(self) -> None:
+        """A line that has just begun waits for the next write, so that other processes' lines don't cut into it."""
+        if len(self._pieces) == 1 and b"\n" not in self._pieces[0].text:
+            self._send()
+        else:
+            self._send_whole_lines()
 
     def _send_whole_lines(self) -> None:
-        """A line that has just begun waits for the next write, so that other processes' lines don't cut into it."""
-        stream, label, text = self._pieces[-1]
-        rest = bytes(text[text.rfind(b"\n") + 1 or len(text) :])
-        del text[len(text) - len(rest) :]
+        stream, label, text = self._pieces.pop()
+        lines, newline, rest = text.rpartition(b"\n")
+        if newline:
+            self._pieces.append(_Piece(stream, label, lines + newline))
         self._send()
         if rest:
-            self._period_bytes -= len(rest)
-            self._gather(stream, label, rest)
+            self._period_bytes -= len(rest) + _PIECE_BYTES
+            self._gather(stream, label, bytes(rest))
 
     def _send(self) -> None:
         if self._gathering:
