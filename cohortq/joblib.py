@@ -53,7 +53,7 @@ class ClusterBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         """joblib calls this from a callback too, where an exception would be lost. So the future takes any error."""
         future: Future[Any]
         try:
-            run_batch = pickled(operator.call)._replace(name=name_of(func.items[0][0]))
+            run_batch = pickled(operator.call, self._view._session.values)._replace(name=name_of(func.items[0][0]))
             future = self._view._submit_call(run_batch, [func], {})
         except Exception as error:
             future = Future()
