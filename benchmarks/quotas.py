@@ -47,8 +47,8 @@ def _run_externally(cluster: LiveCluster, workloads: list[dict[str, object]]) ->
         events = [orjson.loads(line) for line in read_lines(cluster.link, seq, block_s=1)]
         seq += len(events)
         unfinished -= sum(event["type"] == "workload.ended" for event in events)
-        if started := [event["workload"] for event in events if event["type"] == "task.started"]:
-            reports = [{"type": "task.finished", "workload": each} for each in started]
+        if started := [event for event in events if event["type"] == "task.started"]:
+            reports = [{"type": "task.finished", "workload": each["workload"], "grant": each["grant"]} for each in started]
             cluster.link.redis.xadd(cluster.link.keys.inbox, {"event": orjson.dumps(reports)})
 
 

@@ -364,6 +364,15 @@ class GrantReinstated(Envelope):
     admitted_at: float
 
 
+class GrantRenewed(Envelope):
+    """One attempt of external work has a new time limit. The workload keeps its own, for its other attempts."""
+
+    type: Literal["grant.renewed"]
+    grant: GrantId
+    workload: WorkloadId
+    time_s: float  # The whole new limit, which counts from the attempt's start.
+
+
 class _Stop(Envelope):
     """A grant is told to end. Its quota and room can be promised to others now, and used once its processes exit."""
 
@@ -533,6 +542,7 @@ Fact = (
     | WorkloadCancelled
     | WorkloadRequeued
     | WorkloadSignalled
+    | GrantRenewed
     | BundlesPrepared
     | BundlesRefused
     | LeaseReturned

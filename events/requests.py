@@ -252,6 +252,18 @@ class FinishExternal(JobRequest):
     type: Literal["task.finished"]
     exit_code: Int32 = 0
     index: Count | None = None
+    grant: Count | None = Field(None, description="That of its `task.started`. Needed once there was more than one.")
+    reason: Text | None = Field(None, description="Why it failed.")
+
+
+class RenewGrant(JobRequest):
+    """Move the time limit of one attempt of an external workload, as a sign that its worker is alive."""
+
+    type: Literal["grant.renewed"]
+    grant: Count = Field(description="That of the attempt's `task.started`.")
+    time: Annotated[Duration, Field(gt=0)] | None = Field(
+        None, description="How long it may go on from now. If absent, the workload's own `time`."
+    )
 
 
 class ApplyQuotas(Request):
@@ -332,6 +344,7 @@ REQUESTS: dict[str, type[Request]] = {
     "workload.requeued": Requeue,
     "workload.signalled": SendSignal,
     "task.finished": FinishExternal,
+    "grant.renewed": RenewGrant,
     "quotas.applied": ApplyQuotas,
     "quotas.deleted": DeleteQuotas,
     "node.capacity_changed": ChangeCapacity,

@@ -60,6 +60,8 @@ def apply(cluster: Cluster, event: Event) -> None:
             workloads.task_ended(cluster, event)
         case "workload.updated":
             updates.workload_updated(cluster, event)
+        case "grant.renewed":
+            updates.grant_renewed(cluster, event)
         case "deadline.reached":
             deadlines.deadline_reached(cluster, event)
             if cluster.nodes.calendar.starts and not cluster.nodes.calendar.deadlines:

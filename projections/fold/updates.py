@@ -1,7 +1,8 @@
-"""How an update changes a workload and its grants."""
+"""How an update or a renewal changes a workload and its grants."""
 
 from ...events import log
 from ..state.cluster import Cluster
+from ..state.run_times import estimate_without_history
 from ..state.workloads import Grant, Shape
 from .grants import set_end
 from .ledgers import reshape, reshape_grant
@@ -19,6 +20,14 @@ def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
             # A lease that runs another workload's task keeps that one's limit.
             _update_grant(cluster, grant, priority, time_s if grant.present_workload == workload.id else None)
     cluster.waiting.line_up(workload)
+
+
+def grant_renewed(cluster: Cluster, event: log.GrantRenewed) -> None:
+    """Only the grant's end moves. It keeps its shape, as otherwise each renewal would make a new one."""
+    grant = cluster.grants[event["grant"]]
+    if grant.estimate.basis != "history":
+        grant.estimate = estimate_without_history(event["time_s"])
+    set_end(cluster, grant, grant.started_at + event["time_s"])
 
 
 def _update_grant(cluster: Cluster, grant: Grant, priority: int | str | None, time_s: float | None) -> None:

@@ -153,7 +153,7 @@ class Projection:
                 totals.count(self._changes.totals, event, None)
             case "workload.parked" | "workload.updated" | "workload.cancelled" | "task.requeued" | "task.ended":
                 self._note(event["workload"], event)
-            case "workload.requeued" | "workload.signalled":
+            case "workload.requeued" | "workload.signalled" | "grant.renewed":
                 self._note(event["workload"], event)
             case "lease.extended":
                 self._touch_grant(event["grant"])

@@ -32,6 +32,7 @@ class RunRecord(TypedDict):
     ending: NotRequired[Ending]
     used: NotRequired[Used]  # Only in an array, and not for short tasks whose ends were reported together.
     ran_s: NotRequired[float]
+    time_s: NotRequired[float]  # Its own time limit, once its grant has been renewed.
 
 
 class EndingRecord(TypedDict):

@@ -250,6 +250,12 @@ def note(record: WorkloadRecord, cluster: Cluster, event: log.Event) -> None:
             record["priority"] = event.get("priority", record["priority"])
             if "time_s" in event:
                 record["submission"]["time_s"] = event["time_s"]
+                for run in record["open_runs"].values():
+                    run.pop("time_s", None)
+        case "grant.renewed":
+            [(_, index)] = cluster.grants[event["grant"]].tasks
+            if renewed := record["open_runs"].get(_run_key(index, None)):
+                renewed["time_s"] = event["time_s"]
 
 
 def _count_tasks(record: WorkloadRecord, unfinished: int) -> None:

@@ -47,6 +47,14 @@ def check_update(
         _check_time(name, queue.spec, time_s, remedy)
 
 
+def check_renewal(cluster: Cluster, workload: Workload, fact: log.GrantRenewed, is_admin: bool) -> None:
+    """Renewals take an attempt up to `max_time`, or up to its workload's own limit if that was raised further."""
+    requirements = workload.shape.requirements
+    queue = cluster.quotas.queue_behind(name := requirements["queue"])
+    if queue and fact["time_s"] > requirements.get("time_s", 0) and not (is_admin and cluster.shared):
+        _check_time(name, queue.spec, fact["time_s"], "That bounds an attempt with all its renewals.")
+
+
 def within_max_priority(cluster: Cluster, name: str, priority: int | str) -> int | str:
     """Lower a priority that the user didn't choose, such as the default class, to the highest that a queue allows."""
     queue = cluster.quotas.queue_behind(name) if cluster.shared else None

@@ -9,9 +9,10 @@ from ...projections.state.workloads import Workload
 from ..passes.current import Pass
 from . import quota_changes
 from .cordons import cordon_fact, uncordon_fact
+from .external import finish_fact, renewal_fact
 from .node_reports import known_node
 from .permissions import check_own_client, check_right, settle_sender
-from .queue_rules import check_submission, check_update
+from .queue_rules import check_renewal, check_submission, check_update
 from .streams import shared_file_notice
 from .submission import EACH_HINT, submission_fact
 from .task_requests import cancellation_fact, requeue_fact, signal_fact
@@ -54,9 +55,12 @@ def _fact(pass_: Pass, request: requests.Request, is_admin: bool, receipt: Recei
         case requests.Update():
             return _updated(pass_, request, is_admin, receipt)
         case requests.FinishExternal():
+            return finish_fact(pass_, _unfinished(cluster, request, receipt), request)
+        case requests.RenewGrant():
             workload = _unfinished(cluster, request, receipt)
-            pass_.intake_work += len(workload.grants or ()) // 8
-            return _finished(workload, request)
+            renewal = renewal_fact(pass_.now, workload, request)
+            check_renewal(cluster, workload, renewal, is_admin)
+            return renewal
         case requests.ApplyQuotas():
             pass_.intake_work += _work_of_checking_quotas(cluster)
             return _applied(cluster, request, receipt)
@@ -123,29 +127,6 @@ def _unfinished(cluster: Cluster, request: requests.JobRequest, receipt: Receipt
     if workload_id not in cluster.workloads:
         raise Refused(f"Job {request.workload} has already ended: {cluster.ended[workload_id].outcome}.")
     return cluster.workloads[workload_id]
-
-
-def _finished(workload: Workload, request: requests.FinishExternal) -> log.Fact:
-    if workload.shape.kind != "external":
-        raise Refused(f"{workload.label} is not external, so only its node can say that it finished.")
-    running = (
-        (index, grant.id)
-        for grant in (workload.grants or {}).values()
-        for (_, index), state in grant.tasks.items()
-        if state == "started" and request.index in (None, index)
-    )
-    if (found := next(running, None)) is None:
-        raise Refused(f"{workload.label} is not running: it waits to be admitted, or was preempted.")
-    if request.index is None and (others := len(list(running))):
-        raise Refused(f"index: {workload.label} has {others + 1} tasks running, so say which finished.")
-    index, grant_id = found
-    return {
-        "type": "task.finished",
-        "grant": grant_id,
-        "workload": workload.id,
-        "indexes": [index],
-        "exit_code": request.exit_code,
-    }
 
 
 def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) -> log.Fact | None:

@@ -4,6 +4,7 @@ from itertools import takewhile
 from typing import assert_never
 
 from ...events import log
+from ...events.values.durations import format_duration
 from ...projections.state.deadlines import DeadlinePurpose
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant
@@ -46,6 +47,9 @@ def _on_grant_deadline(decider: Decider, grant: Grant, purpose: DeadlinePurpose)
             end_workload(decider, group, "failed", None, "It passed its time limit.")
         case "limit":
             unseen = finished_unseen(grant, grant.workload, [index for _, index in grant.tasks])
+            if grant.ends_at and grant.ends_at != grant.started_at + grant.shape.requirements.get("time_s", 0):
+                ran = format_duration(grant.ends_at - grant.started_at)
+                unseen["reason"] = f"Its grant was not renewed in time, after {ran}."
             finish(decider, {**unseen, "ending": "timeout"})
         case _:
             assert_never(purpose)

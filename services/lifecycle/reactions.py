@@ -13,7 +13,7 @@ from .groups import give_up_bundles
 from .launch import commit
 from .maintenance import on_windows_changed
 from .running import on_requeued, on_signalled
-from .time_limits import on_limit_changed
+from .time_limits import on_grant_renewed, on_limit_changed
 
 
 def record_fact(pass_: Pass, fact: log.Fact) -> None:
@@ -33,6 +33,8 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             on_requeued(pass_, fact)
         case "workload.signalled":
             on_signalled(pass_, fact)
+        case "grant.renewed":
+            on_grant_renewed(pass_, fact)
         case "client.left":
             _on_client_left(pass_, fact)
         case "lease.returned":

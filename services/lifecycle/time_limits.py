@@ -1,8 +1,9 @@
-"""Telling nodes of time limits that changed after their work was launched."""
+"""What follows when a time limit changes after its work was launched."""
 
+from ...events import log
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Grant, Workload
-from ..passes.current import Decider
+from ..passes.current import Decider, Pass
 
 
 def on_limit_changed(decider: Decider, workload: Workload) -> None:
@@ -15,6 +16,13 @@ def on_limit_changed(decider: Decider, workload: Workload) -> None:
             triggers.order_changed.setdefault(grant.queue, decider.cause)  # Reserved starts follow from time limits.
     if workload.members:
         triggers.bundle_freed.setdefault(workload.id, decider.cause)  # The group may now end before a window.
+
+
+def on_grant_renewed(pass_: Pass, fact: log.GrantRenewed) -> None:
+    """Wake the work that counted on the grant's old end. External work has no node to tell."""
+    decider = pass_.log_fact(fact)
+    if queue := pass_.cluster.grants[fact["grant"]].queue:
+        pass_.triggers.order_changed.setdefault(queue, decider.cause)
 
 
 def resend_limits(decider: Decider, node: Node) -> None:

@@ -37,7 +37,7 @@ class VirtualCluster:
         self._keep_events = keep_events
         self._run_of = run_of
         self._nodes = VirtualNodes(self._run_of_task)
-        self._external_ends: list[tuple[float, int, TaskId, int]] = []  # A heap of time, grant, task and exit code.
+        self._external_ends: list[tuple[float, int, WorkloadId, int]] = []  # A heap of time, grant, job and exit code.
         self._joins = 0
 
     def publish(self, *events: Mapping[str, object]) -> list[Receipt]:
@@ -72,7 +72,7 @@ class VirtualCluster:
                 self._nodes.finish(grant.id, workload.id, exit_code, self.now)
             else:
                 for task in grant.tasks:
-                    heappush(self._external_ends, (self.now, grant.id, task, exit_code))
+                    heappush(self._external_ends, (self.now, grant.id, task[0], exit_code))
         self.rest()
 
     def advance(self, until: float = inf) -> None:
@@ -105,9 +105,9 @@ class VirtualCluster:
         """Run a pass on these inputs and on all that is due, and carry out its orders."""
         due = [Message(*reports) for reports in self._nodes.take_reports(self.now).items()]
         while self._external_ends and self._external_ends[0][0] <= self.now:
-            _, grant, (workload, index), exit_code = heappop(self._external_ends)
+            _, grant, workload, exit_code = heappop(self._external_ends)
             if grant in self.cluster.grants:
-                finished = {"type": "task.finished", "workload": workload, "index": index, "exit_code": exit_code}
+                finished = {"type": "task.finished", "workload": workload, "grant": grant, "exit_code": exit_code}
                 due.append(Message(_PRODUCER, [finished]))
         outputs = run_pass(self.cluster, self.now, [*due, *messages], heard_until=self.now, facts=facts)
         for incarnation, orders in outputs.orders.items():
@@ -123,7 +123,7 @@ class VirtualCluster:
     def _run_externally(self, grant: int, task: TaskId) -> None:
         seconds, exit_code = self._run_of_task(*task)
         if seconds < inf:
-            heappush(self._external_ends, (self.now + seconds, grant, task, exit_code))
+            heappush(self._external_ends, (self.now + seconds, grant, task[0], exit_code))
 
     def _run_of_task(self, workload_id: WorkloadId, index: int) -> Run:
         workload = self.cluster.workloads.get(workload_id)  # None if it was cancelled in the pass that started it.

@@ -162,7 +162,7 @@ class World:
             if workload.on_hold:
                 yield {"type": "workload.updated", "held": False, **about}
             elif workload.granted and workload.shape.kind == "external":
-                yield {"type": "task.finished", **about}
+                yield {"type": "task.finished", "grant": next(iter(workload.grants)), **about}
             elif workload.granted or (parking and (parking.never or parking.reason == "held")):
                 yield {"type": "workload.cancelled", **about}  # A group, or what can never run.
 

@@ -213,7 +213,12 @@ class HistoryWithMaintenance(RandomHistory):
         window = {"from": starts, "for": self.random.choice([10, 100, 100, 800, None])}
         self.virtual.publish({"type": "node.cordoned", "node": self._node_name(), **window})
 
+    def _renew(self):
+        for grant in [each for each in self.cluster.grants.values() if each.shape.kind == "external"][:1]:
+            self._publish({"type": "grant.renewed", "workload": grant.workload, "grant": grant.id, "time": 7})
+
     def _change_limit(self):
+        self._renew()
         if job := self._some():
             time = self.random.choice([20, 500, "+100s", "-30s"])
             self.virtual.publish({"type": "workload.updated", "workload": job, "time": time})

@@ -80,7 +80,7 @@ class Story:
         if grant.placements:
             self.report(grant.placements[fields.get("rank", 0)].node.name, grant=grant.id, indexes=[index], **event)
         else:
-            self.publish(index=index, **event)
+            self.publish(grant=grant.id, **event)
 
     def prepare(self, name, node, vote="prepared", **fields):
         grant = self.grant(name)

@@ -161,7 +161,7 @@ def _given_up(entry: InboxEntry, failed_terms: int) -> InboxEntry:
 def parse(entry_id: bytes, fields: dict[bytes, bytes], account: str | None = None) -> InboxEntry:
     """Read an entry. Anyone can append anything, so what is wrong with one is its `fault`, and is never raised."""
     sender = fields.get(b"sender", b"")[: limits.NAME_LENGTH].decode(errors="replace")
-    number = fields.get(b"number", b"")
+    number = fields.get(b"number", b"0")
     awaited = sender and fields.get(b"reply") == b"1" and number.isdigit() and len(number) < 19
     reply_number = int(number) if awaited else None
     try:

@@ -62,8 +62,12 @@ def _time_left(record: WorkloadRecord, now: float) -> str | None:
     """Until its first running task reaches the time limit. Of a job that waits, that is the whole limit."""
     if record["state"] in FINISHED or not (time_s := record["submission"].get("time_s")):
         return None
-    started_at = min((run["started_at"] for run in record["open_runs"].values()), default=now)
-    return format_duration(max(0, round(time_s - (now - started_at))))
+    return format_duration(max(0, round(min(_ends_by_limit(record, time_s), default=now + time_s) - now)))
+
+
+def _ends_by_limit(record: WorkloadRecord, time_s: float) -> list[float]:
+    """When each running task reaches the job's limit, or the one to which it was renewed."""
+    return [run["started_at"] + run.get("time_s", time_s) for run in record["open_runs"].values()]
 
 
 def _gpus(record: WorkloadRecord) -> str | None:
@@ -189,10 +193,8 @@ def _time_limit(record: WorkloadRecord) -> str | None:
     """A job's limit, and while it runs, when the first of its tasks reaches that."""
     if not (time_s := record["submission"].get("time_s")):
         return None
-    starts = [run["started_at"] for run in record["open_runs"].values()]
-    return format_duration(time_s, exact=True) + (
-        f", which it reaches at {_moment(min(starts) + time_s)}" if starts else ""
-    )
+    ends = _ends_by_limit(record, time_s)
+    return format_duration(time_s, exact=True) + (f", which it reaches at {_moment(min(ends))}" if ends else "")
 
 
 def _warning(record: WorkloadRecord) -> str | None:

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ....events import log
-from ....events.ids import TaskId
+from ....events.ids import TaskId, WorkloadId
 from ....events.log import Fact, workload_of
 from ....projections.state.cluster import Cluster
 from ....projections.state.nodes import Node
@@ -45,6 +45,7 @@ class Recording:
         self.last_work_pass = 0  # The pass in which the last task that had begun ended.
         self._pass = 0
         self.unstarted_tasks = 0
+        self._longest_renewals_s: dict[WorkloadId, float] = {}
         self._first_starts: dict[TaskId, float] = {}
         self._last_starts: dict[TaskId, float] = {}
         self._accounted_until: dict[int, float] = {}  # By grant.
@@ -68,6 +69,8 @@ class Recording:
             for index in event["indexes"]:
                 self._first_starts.setdefault((workload.id, index), now)
                 self._last_starts[workload.id, index] = now
+        elif event["type"] == "grant.renewed":
+            self._longest_renewals_s[workload.id] = max(event["time_s"], self._longest_renewals_s.get(workload.id, 0))
         elif event["type"] == "bundle.committed":
             self._first_starts.setdefault((workload.id, 0), now)
         elif event["type"] == "task.finished":
@@ -97,6 +100,8 @@ class Recording:
         if outcome.get("ending") in _INTERRUPTIONS:
             return
         seconds = held_s / len(indexes)
+        if workload.id in self._longest_renewals_s:
+            limit_s = None  # Its attempts had limits of their own, and are played for as long as they ran.
         if limit_s and outcome.get("ending") == "timeout":
             # It must reach its limit again, as that counts in its user's history and a plain failure doesn't.
             seconds = max(seconds, limit_s + 0.001)
@@ -150,6 +155,9 @@ class Recording:
             if workload.id not in self._older:
                 self._cut_short(workload, None, end)
         self.arrivals.sort(key=itemgetter(0))
+        for _, fact in self.arrivals:  # The rerun has other grants, and nobody renews those.
+            if fact["type"] == "workload.submitted" and (limit_s := self._longest_renewals_s.get(fact["workload"])):
+                fact["time_s"] = max(limit_s, fact.get("time_s", 0))
 
     def usual_run_s(self, queue: str) -> float | None:
         return self._seconds[queue] / self._attempts[queue] if self._attempts[queue] else None

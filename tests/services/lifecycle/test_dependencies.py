@@ -18,7 +18,8 @@ def submit(story, name, **fields):
 
 
 def finish(story, name, index=0, exit_code=0):
-    story.publish(type="task.finished", workload=name, index=index, exit_code=exit_code)
+    [grant] = [each.id for each in story.job(name).grants.values() if (each.workload, index) in each.tasks]
+    story.publish(type="task.finished", workload=name, grant=grant, exit_code=exit_code)
     assert "error" not in story.receipt, story.receipt["error"]
 
 

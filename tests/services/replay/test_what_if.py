@@ -71,7 +71,8 @@ class HistoryWithoutTies(RandomHistory):
 
 
 class MaintenanceWithoutTies(HistoryWithoutTies, HistoryWithMaintenance):
-    pass
+    def _renew(self):
+        """A rerun plays no renewal, so Backfill would see other limits."""
 
 
 @pytest.mark.parametrize("seed", SEEDS)
