@@ -48,7 +48,9 @@ def _run_externally(cluster: LiveCluster, workloads: list[dict[str, object]]) ->
         seq += len(events)
         unfinished -= sum(event["type"] == "workload.ended" for event in events)
         if started := [event for event in events if event["type"] == "task.started"]:
-            reports = [{"type": "task.finished", "workload": each["workload"], "grant": each["grant"]} for each in started]
+            reports = [
+                {"type": "task.finished", "workload": each["workload"], "grant": each["grant"]} for each in started
+            ]
             cluster.link.redis.xadd(cluster.link.keys.inbox, {"event": orjson.dumps(reports)})
 
 

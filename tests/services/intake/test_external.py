@@ -113,7 +113,7 @@ def test_a_renewed_attempt_is_shown_verified_and_played_again_at_its_whole_lengt
         views.apply(event)
     [run] = views.workloads(summary)[0]["open_runs"].values()
     assert run["time_s"] == 40
-    virtual.rest()
+    virtual.advance()
 
     events = read_back(virtual.events)
     assert verify(Cluster(), events).difference is None
