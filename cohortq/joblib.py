@@ -1,6 +1,5 @@
 """A backend for joblib, and so for scikit-learn. Importing this module registers it under the name "cohortq"."""
 
-import operator
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -53,8 +52,11 @@ class ClusterBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         """joblib calls this from a callback too, where an exception would be lost. So the future takes any error."""
         future: Future[Any]
         try:
-            run_batch = pickled(operator.call, self._view._session.values)._replace(name=name_of(func.items[0][0]))
-            future = self._view._submit_call(run_batch, [func], {})
+            # The tasks' arguments are passed once more by themselves, so that a large one is stored once for all calls.
+            arguments = {id(each): each for _, args, kwargs in func.items for each in (*args, *kwargs.values())}
+            run_batch = pickled(lambda *given: given[-1](), self._view._session.values)
+            named = run_batch._replace(name=name_of(func.items[0][0]))
+            future = self._view._submit_call(named, [*arguments.values(), func], {})
         except Exception as error:
             future = Future()
             future.set_exception(error)

@@ -22,11 +22,25 @@ def test_tasks_use_the_whole_cluster_by_default_and_nested_ones_stay_in_their_ca
         return os.environ["COHORTQ_QUEUE"], set(run(lambda _: os.getpid(), range(3), n_jobs=-1)) == {os.getpid()}
 
     with joblib.parallel_config(backend="cohortq", client=client):
-        assert [joblib.effective_n_jobs(n_jobs) for n_jobs in (None, -1, -2, 9)] == [4, 4, 3, 9]
+        eventually(lambda: [joblib.effective_n_jobs(n_jobs) for n_jobs in (None, -1, -2, 9)] == [4, 4, 3, 9])
         assert run(where, range(2)) == [("default", True)] * 2
         assert run(abs, range(0, -500, -1), n_jobs=2) == list(range(500))
         with pytest.raises(TypeError, match="can't be pickled"):
             run(str, [*range(20), threading.Lock()], batch_size=1)
+
+
+def test_a_large_argument_of_many_tasks_is_stored_once(client, monkeypatch):
+    large, store, files = os.urandom(4 << 20), client._session.values, set()
+
+    def write(buffers, write=store.write):
+        files.add((hold := write(buffers)).file)
+        return hold
+
+    monkeypatch.setattr(store, "write", write)
+    with joblib.parallel_config(backend="cohortq", client=client):
+        tasks = (joblib.delayed(bytes.__getitem__)(large, at) for at in range(6))
+        assert joblib.Parallel(batch_size=2)(tasks) == list(large[:6])
+    assert len(files) == 1
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])

@@ -35,6 +35,21 @@ def test_calls_and_actors_run_as_their_owner_and_their_values_lie_among_the_owne
     assert not lab.admin_link().redis.keys("cohortq:{default}:python:*")
 
 
+def test_what_calls_and_actors_print_reaches_their_owner(lab):
+    source = """
+        import cohortq
+
+        class Talker:
+            async def say(self, text):
+                print(text)
+
+        with cohortq.Client() as client:
+            client.submit(print, "call").result(60)
+            client.actor(Talker).say("actor").result(60)
+    """
+    assert lab.alice.python(dedent(source)).stderr == "call\nactor\n"
+
+
 def test_only_its_owner_and_admins_call_or_kill_an_actor(lab):
     python(lab.alice, "cohortq.Client().options(name='secrets', detached=True).actor(dict, key='value')")
     assert python(lab.carol, "print(cohortq.Client().get_actor('alice/secrets').get('key').result(60))") == ["value"]

@@ -19,9 +19,9 @@ from ..access.calls.from_users import encode
 from ..access.calls.wire import BEGUN_FD, ActorMessage, Call, CallOutcome, framed
 from . import prints
 
-Run = Callable[[], tuple[Any, str]]  # It returns a call's result, and the name of what was called.
-Prepare = Callable[[Call], Run]  # It finds the method, and loads its arguments.
-Answer = Callable[[Run], CallOutcome]
+PreparedCall = Callable[[], tuple[Any, str]]  # It returns a call's result, and the name of what was called.
+Prepare = Callable[[Call], PreparedCall]  # It finds the method, and loads its arguments.
+Answer = Callable[[PreparedCall], CallOutcome]
 
 
 class NodeLine:
@@ -82,7 +82,7 @@ def serve_in_threads(
 
     places, running, callers = threading.Semaphore(most), set[int](), prints.OverlappingCallers()
 
-    def run_one(position: int, caller: str, run: Run) -> None:
+    def run_one(position: int, caller: str, run: PreparedCall) -> None:
         try:
             callers.begin(caller)
             outcome = answer(run)
@@ -100,7 +100,7 @@ def serve_in_threads(
             threads.submit(run_one, position, caller, prepared(prepare, call))
 
 
-def prepared(prepare: Prepare, call: Call) -> Run:
+def prepared(prepare: Prepare, call: Call) -> PreparedCall:
     """Prepare a call. If that fails, running the call raises the error."""
     try:
         return prepare(call)

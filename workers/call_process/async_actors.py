@@ -9,7 +9,7 @@ from types import CoroutineType
 from ..access.calls import open_clients
 from ..access.calls.wire import ActorMessage, Call, CallOutcome, Frames
 from . import prints
-from .actors import Answer, NodeLine, Prepare, Run, exit_on_sigterm_unless, prepared, reraise
+from .actors import Answer, NodeLine, Prepare, PreparedCall, exit_on_sigterm_unless, prepared, reraise
 
 DEFAULT_CALLS_AT_ONCE = 1000
 
@@ -68,7 +68,7 @@ class AsyncActor:
                 self._node.answer(position, outcome)
 
 
-async def _finished(run: Run) -> Run:
+async def _finished(run: PreparedCall) -> PreparedCall:
     """Run a call to its end, and return a function that gives its result or raises its error."""
     try:
         result, name = run()

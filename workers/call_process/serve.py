@@ -78,7 +78,7 @@ def serve_actor() -> None:
     node, (construction, most) = actors.NodeLine(channel), next(messages)
     actor, kind, definitions = None, None, Definitions()
 
-    def load_class(call: Call) -> actors.Run:
+    def load_class(call: Call) -> actors.PreparedCall:
         nonlocal kind, definitions
         kind, definitions = _script.load_anew(call[0])
         return construct
@@ -88,7 +88,7 @@ def serve_actor() -> None:
         actor, name = _call(kind, construction[1], definitions, shares_globals=True)
         return None, name
 
-    def prepare(call: Call) -> actors.Run:
+    def prepare(call: Call) -> actors.PreparedCall:
         method = getattr(actor, pickles.loads(call[0], "The method's name", _HERE))
         return _with_arguments(method, call[1], definitions, shares_globals=False)
 
@@ -162,13 +162,15 @@ def _call(function: Any, arguments: bytes, definitions: Definitions, *, shares_g
     return _to_its_end(_with_arguments(function, arguments, definitions, shares_globals=shares_globals))
 
 
-def _with_arguments(function: Any, arguments: bytes, definitions: Definitions, *, shares_globals: bool) -> actors.Run:
+def _with_arguments(
+    function: Any, arguments: bytes, definitions: Definitions, *, shares_globals: bool
+) -> actors.PreparedCall:
     name = pickles.name_of(function)
     args, kwargs = _script.load_arguments(arguments, name, definitions, shares_globals=shares_globals)
     return lambda: (function(*args, **kwargs), name)
 
 
-def _to_its_end(run: actors.Run) -> tuple[Any, str]:
+def _to_its_end(run: actors.PreparedCall) -> tuple[Any, str]:
     """Run a call, and then the coroutine that it returns, if it does."""
     result, name = run()
     return _event_loop(get_ident()).run(result) if isinstance(result, CoroutineType) else result, name
