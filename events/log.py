@@ -28,7 +28,9 @@ Wake = Literal["quota", "admission", "nodes", "capacity", "order", "group", "slo
 #   stopped          the node ended it, or never began it, on an order
 Ending = Literal["timeout", "memory", "unstartable", "lost", "node_fault", "stopped"]
 # With `finished`, a batch job has succeeded on rank 0, so its other ranks need hold their nodes no longer.
-StopReason = Literal["preempted", "drained", "cancelled", "failed", "lost", "returned", "finished", "requeued"]
+StopReason = Literal[
+    "preempted", "drained", "cancelled", "failed", "lost", "returned", "finished", "requeued", "lender_stopped"
+]
 # What a dependency waits for. `failed` includes a cancellation, and `started` includes any end.
 Condition = Literal["succeeded", "ended", "failed", "started"]
 
@@ -320,6 +322,14 @@ class LoggedPlacement(TypedDict):
     bundle: NotRequired[int]  # For work in a group, the group's bundle that it draws on.
 
 
+class CpuLoan(TypedDict):
+    """CPUs that a running call or actor lends to a nested one. The lender stays charged for them."""
+
+    grant: GrantId
+    workload: WorkloadId
+    cpu: int
+
+
 class WorkloadAdmitted(Envelope):
     """One task is granted quota and room. The grant's id is this event's `seq`."""
 
@@ -334,6 +344,7 @@ class WorkloadAdmitted(Envelope):
     held: NotRequired[bool]  # It waits for `grant.cleared`, as stopped work may still be in its place.
     # The blocked workloads that it passes only as it is expected to end by their reserved starts, with those times.
     passes: NotRequired[dict[WorkloadId, float]]
+    cpu_loans: NotRequired[list[CpuLoan]]
 
 
 class GrantCleared(Envelope):

@@ -45,6 +45,7 @@ class StartOrder(TypedDict):
     tasks: list[Tasks]
     lease_s: NotRequired[float]  # After this long, return the tasks not yet begun, even while one runs.
     chained: NotRequired[bool]  # Some of its calls need earlier ones, so after one has failed, return the rest.
+    on_loan: NotRequired[bool]  # It runs on the CPUs of its caller, and takes no slot of its own.
     gang: NotRequired[Gang]
     queue: NotRequired[str]  # Where the work that its tasks submit goes, unless that names another.
     owner: NotRequired[str]  # The user as whom its tasks run. Without it, they run as the worker's user.

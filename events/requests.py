@@ -181,6 +181,7 @@ class Submit(Request):
     payload: Name | None = None
     context: Name | None = None
     function: Name | None = None
+    caller: tuple[Name, Count] | None = Field(None, description="The job and index of the call that submits this one.")
     client: Name | None = None
     detached: bool = False
 

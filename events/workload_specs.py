@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from .ids import WorkloadId
+from .ids import GrantId, WorkloadId
 from .quota_specs import Toleration
 from .values.amounts import Amounts
 from .values.file_patterns import FilePatterns
@@ -49,6 +49,7 @@ class Requirements(TypedDict):
     bundle: NotRequired[int]
     uninterruptible: NotRequired[bool]  # It has no time limit and no restart, so it starts on no node with a window.
     owner: NotRequired[str]  # Only on a shared cluster: the user as whom it runs. So no lease mixes users.
+    caller: NotRequired[GrantId]  # That of the call or actor that submitted it, which may lend it CPUs.
 
 
 class WarningSignal(TypedDict):

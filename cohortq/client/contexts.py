@@ -16,6 +16,7 @@ class PackedContext(NamedTuple):
 
     name: str
     body: bytes
+    caller: tuple[str, int] | None = None  # The job and index of the task that this process runs, if it runs one.
 
 
 class Contexts:
@@ -49,8 +50,13 @@ class Contexts:
         )
         name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
         self.names.add(name)
-        self._latest = latest = seen, PackedContext(name, encode_context(context))
+        self._latest = latest = seen, PackedContext(name, encode_context(context), _caller())
         return latest[1]
+
+
+def _caller() -> tuple[str, int] | None:
+    job, index = os.environ.get("COHORTQ_JOB", ""), os.environ.get("COHORTQ_INDEX", "")
+    return (job, int(index)) if job.isdecimal() and index.isdecimal() else None
 
 
 def _script() -> tuple[str, str]:

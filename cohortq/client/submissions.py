@@ -120,7 +120,7 @@ class Submission:
         waits = self.dependencies.fields(indexes, self.fields.get("after")) if self.dependencies else {}
         return {"type": "workload.submitted", **self.session.signature, **self.fields, **in_group, **waits}
 
-    def store(self, calls: list[Call], writes: dict[str, Command]) -> dict[str, str]:
+    def store(self, calls: list[Call], writes: dict[str, Command]) -> dict[str, Any]:
         """Add what a node needs to the writes, and return the fields that name it."""
         assert self.context
         keys, context, expiry = self.session.link.keys, self.context, () if self.detached else ("EX", KEPT_S)
@@ -129,7 +129,11 @@ class Submission:
         self.session.outbox.note_stored(self, len(payload))
         for key, body in (payload_key(keys, self.key), payload), (context_key(keys, context_name), context.body):
             writes[key] = "SET", key, body, *expiry
-        return {"payload": self.key, "context": context_name}
+        return {
+            "payload": self.key,
+            "context": context_name,
+            **({"caller": list(context.caller)} if context.caller else {}),
+        }
 
     def on_receipt(self, receipt: Receipt) -> None:
         if "error" in receipt:

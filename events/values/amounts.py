@@ -14,6 +14,7 @@ from ..errors import Refused
 Amounts = dict[str, int]
 
 MILLI = 1000
+CPU = "cpu"
 GPU = "gpu"
 PODS = "pods"
 

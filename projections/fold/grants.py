@@ -11,6 +11,7 @@ from ..state.workloads import BundlePlacement, Grant, Workload
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import drop_dependencies, meet_dependencies, take_blocked
 from .ledgers import count_grant, note_passing, record_run_time, settle_passing
+from .nesting import borrow_cpus, end_loans
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
 
@@ -55,6 +56,8 @@ def _add_grant(
     cluster.grants[grant.id] = grant
     shape.references += 1
     shape.running += 1
+    if event["type"] == "workload.admitted" and "cpu_loans" in event:
+        borrow_cpus(cluster, grant, {loan["grant"]: loan["cpu"] for loan in event["cpu_loans"]})
     grant.occupy()
     if queue:
         queue.add_grant(grant)
@@ -265,6 +268,8 @@ def _release(cluster: Cluster, grant: Grant) -> None:
         count_grant(cluster, grant.queue, grant, -1)
         if grant.queue.reserver:
             cluster.waiting.review_reservation(grant.queue)
+    if grant.borrowed or grant.lent_cpus:
+        end_loans(cluster, grant)
     cluster.awaiting_exit.pop(grant.id, None)
     cluster.incomplete_groups.pop(grant.id, None)
     set_end(cluster, grant, None)

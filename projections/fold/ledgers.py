@@ -19,7 +19,7 @@ def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None
             if not entry.grants and (blocked := queue.reserver) and blocked.user == shape.user:
                 _keep_overdue(cluster, blocked)
             shape.overdue_turn = 0
-        entry.hold(shape.request, sign, cluster.now)
+        entry.hold(grant.request, sign, cluster.now)
         ledger.counted_at = shape.served_at = cluster.now
         if queue.turn_order:
             queue.turn_order.changed[shape.user] = None

@@ -242,6 +242,7 @@ def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
         started_at=grant.started_at,
         estimate=(grant.estimate.seconds, grant.estimate.basis),
         passed=grant.passed,
+        borrowed_cpus=([*cpus.lenders.items()], cpus.of_quota, cpus.of_room) if (cpus := grant.borrowed) else None,
     )
 
 

@@ -11,6 +11,7 @@ from ..fold.deadlines import set_deadline
 from ..fold.dependencies import file_dependency
 from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
+from ..fold.nesting import note_at_lenders, set_borrowed
 from ..fold.workloads import add_workload
 from ..state.calendar import Window
 from ..state.cluster import Cluster, Ended, Pause, PendingEnding, Rejections
@@ -23,7 +24,7 @@ from ..state.remembered import Remembered
 from ..state.run_times import Estimate, estimate_without_history
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
-from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Queue, Shape, Workload
+from ..state.workloads import AttemptCounts, BorrowedCpus, BundlePlacement, Grant, Queue, Shape, Workload
 from . import schema
 
 K = TypeVar("K")
@@ -42,10 +43,15 @@ def restore(tables: schema.Tables) -> Cluster:
         )
     stored_shapes = list(tables.shapes)
     shapes = [_shape(cluster, record) for record in stored_shapes]
-    for grant in tables.grants:
+    stored_grants = list(tables.grants)
+    for grant in stored_grants:
         cluster.grants[grant.id] = _grant(cluster, grant, shapes[grant.shape])
     for placement in tables.placements:
         _place(cluster, placement, nodes[placement.node])
+    for grant in stored_grants:
+        if grant.borrowed_cpus:
+            lenders, of_quota, of_room = grant.borrowed_cpus
+            set_borrowed(cluster.grants[grant.id], BorrowedCpus(dict(lenders), of_quota, of_room))
     _restore_workloads(cluster, tables, shapes)
     _restore_dependencies(cluster, tables)
     for each in cluster.grants.values():
@@ -265,6 +271,7 @@ def _count_grant(cluster: Cluster, grant: Grant) -> None:
         return
     grant.shape.running += 1
     grant.occupy()
+    note_at_lenders(cluster, grant)
     if grant.queue:
         grant.queue.add_grant(grant)
     if grant.awaiting_exit:

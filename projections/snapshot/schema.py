@@ -244,6 +244,8 @@ class StoredGrant(NamedTuple):
     started_at: float | None = None  # If None, its admission stands for it.
     estimate: tuple[float, Literal["history", "limit", "default"]] | None = None  # If None, it had no history.
     passed: Sequence[WorkloadId] = ()
+    # Its lenders, each with an amount, and how much of those covers its quota and its room.
+    borrowed_cpus: tuple[list[tuple[GrantId, int]], int, int] | None = None
 
 
 class StoredPlacement(NamedTuple):

@@ -19,6 +19,7 @@ class Waiting:
         self.parked_in_group: dict[WorkloadId, dict[Shape, None]] = {}
         self.wanting_room: dict[Queue, None] = {}  # The queues with shapes that wait for nodes.
         self.preferring: dict[str, dict[Shape, None]] = {}  # The shapes with an affinity, by its node.
+        self.nested: dict[Shape, None] = {}  # The shapes that have a caller.
         # The shapes that hold a reservation, oldest first: those that need nodes and no loan, and the others.
         self.reservers: KeyedHeap[int, Shape] = KeyedHeap()
         self.other_reservers: KeyedHeap[int, Shape] = KeyedHeap()
@@ -27,10 +28,13 @@ class Waiting:
         self.reordered: dict[Queue, None] = {}
 
     def add_shape(self, shape: Shape) -> None:
+        if "caller" in shape.requirements:
+            self.nested[shape] = None
         if affinity := shape.requirements.get("affinity"):
             self.preferring.setdefault(affinity["node"], {})[shape] = None
 
     def remove_shape(self, shape: Shape) -> None:
+        self.nested.pop(shape, None)
         if affinity := shape.requirements.get("affinity"):
             del self.preferring[affinity["node"]][shape]
             if not self.preferring[affinity["node"]]:

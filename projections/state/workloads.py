@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Literal, NamedTuple
 from zlib import crc32
 
 import orjson
@@ -16,7 +16,7 @@ import orjson
 from ...events.ids import GrantId, TaskId, WorkloadId
 from ...events.log import Ending, Outcome, StopReason, TaskFinished, Wake
 from ...events.quota_specs import QueueSpec, ResourceGroup, plain_queue
-from ...events.values.amounts import MILLI, PODS, Amounts, kinds_of
+from ...events.values.amounts import CPU, MILLI, PODS, Amounts, kinds_of
 from ...events.workload_specs import Kind, Requirements
 from .calendar import UNTIMED_LEAD_S
 from .deadlines import DeadlinePurpose
@@ -373,6 +373,14 @@ class BundlePlacement:
 TaskState = Literal["granted", "started", "void"]  # A void task was cancelled, but its node still has it.
 
 
+class BorrowedCpus(NamedTuple):
+    """The CPUs that a nested call runs on, and that others are charged for."""
+
+    lenders: dict[GrantId, int]
+    of_quota: int  # How much of them its queue isn't charged again,
+    of_room: int  # and how much its node isn't.
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Grant:
     """Quota and room, given by one admission. With more than one task, it is a lease."""
@@ -398,10 +406,29 @@ class Grant:
     lost_bundle_at: float | None = None  # When a group last lost a bundle.
     passed: tuple[WorkloadId, ...] = ()  # The blocked workloads that it passed on its expected run time.
     in_books: bool = False  # False once it is stopped, and while a hypothesis supposes that it has ended.
+    borrowed: BorrowedCpus | None = None
+    lent_cpus: dict[GrantId, int] | None = None  # By borrower.
 
     @property
     def seq(self) -> int:
         return self.id
+
+    @property
+    def request(self) -> Amounts:
+        """What its queue and its user are charged for."""
+        asked = self.shape.request
+        return asked | {CPU: asked[CPU] - self.borrowed.of_quota} if self.borrowed and CPU in asked else asked
+
+    @property
+    def slot(self) -> OwnedSlot | None:
+        """A borrower of CPUs shares its caller's."""
+        return None if self.borrowed else self.shape.slot
+
+    @property
+    def placement(self) -> BundlePlacement:
+        """Where it is, for a grant of one bundle on a node."""
+        assert self.placements[0]
+        return self.placements[0]
 
     @property
     def present_workload(self) -> WorkloadId:
@@ -436,7 +463,7 @@ class Grant:
         self.in_books = sign > 0
         if self.queue:
             self.queue.charge(self.charge, sign)
-        slot = self.shape.slot
+        slot = self.slot
         for placement in self.placements:
             if placement:
                 placement.room.take(placement.bundle, placement.devices, sign)

@@ -108,7 +108,11 @@ class UsageTally:
             self._review(grant_id)
 
     def apply(self, event: Event) -> None:
+        grant = self.cluster.grants.get(cast(GrantId, event.get("grant")))
+        borrowers = grant and grant.lent_cpus
         apply(self.cluster, event)
+        for borrower in borrowers or ():  # It is charged itself once its lender has ended.
+            self._review(borrower)
         if event["type"] == "workload.admitted":
             self._review(GrantId(event["seq"]))
         elif event["type"] == "workload.ended":
@@ -154,7 +158,7 @@ class UsageTally:
             return 0
         if grant.id in self.cluster.incomplete_groups:
             return sum(placement.bundle.get(resource, 0) for placement in grant.placements if placement)
-        return grant.shape.request.get(resource, 0)
+        return grant.request.get(resource, 0)
 
     def _charge(self, holding: _Holding, until: float) -> None:
         edges, job, since = self._edges, holding.job, holding.since

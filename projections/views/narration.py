@@ -8,7 +8,7 @@ import orjson
 from ...events.ids import WorkloadId
 from ...events.log import Event, LoggedPlacement
 from ...events.moments import format_time
-from ...events.values.amounts import format_amounts
+from ...events.values.amounts import MILLI, format_amounts
 from ...events.values.arrays import count_tasks
 from ...events.values.durations import format_duration
 from ..state.cluster import Cluster
@@ -96,6 +96,10 @@ class Narrator:
                 return {
                     "spots": " ".join(map(_placement, event["spots"])),
                     "index": str(event["index"] or ""),
+                    "cpu_loans": ", ".join(
+                        f"{loan['cpu'] / MILLI:g} from {self._job(loan['workload'])}"
+                        for loan in event.get("cpu_loans", ())
+                    ),
                     "flavors": ",".join(name for name in dict.fromkeys(event["flavors"].values()) if name != "default"),
                 }
             case "task.ended" if "spans" in event:

@@ -15,6 +15,7 @@ from ..lifecycle.parking import park
 from ..passes.current import Decider, Pass
 from .head_order import Head
 from .heads import next_heads, sort_the_woken
+from .lending import lend_cpus
 from .skipped_turns import SkippedTurns
 from .turns import HeldBack, Outdated, Outrun, take_turns
 from .wakeups import wake_after_admissions, wake_for_time, wake_parked, wake_reordered
@@ -47,6 +48,8 @@ def schedule(pass_: Pass) -> None:
         elif not (
             pass_.triggers or agenda.unsorted or agenda.unoffered or agenda.queues or wake_after_admissions(pass_)
         ):
+            if pass_.cluster.waiting.nested and lend_cpus(decider):
+                continue
             launch_those_that_waited(decider)
             extend_leases(decider)
             if pass_.has_postponed:

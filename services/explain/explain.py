@@ -10,6 +10,7 @@ from ...projections.state.waits import silence_of, wait_reason
 from ...projections.state.workloads import Shape, Workload
 from ..placement.place import node_request_of
 from .findings import Obstacle
+from .nesting import loans_awaited, loans_in_use
 from .obstacles import obstacles, queue_trouble
 from .outages import outage, outage_in_group
 from .shortages import impossibility
@@ -23,6 +24,7 @@ _STOPS: dict[log.StopReason, str] = {
     "failed": "It was stopped as part of it failed",
     "lost": "It was stopped as one of its nodes was lost",
     "returned": "It was stopped as its group gave up its bundle",
+    "lender_stopped": "It was stopped with the call that had lent it CPUs",
 }
 
 
@@ -40,13 +42,15 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
         text = f"It has ended: {ended.outcome}." if ended else "It is not in the cluster."
         return {"reason": None, "text": text, "obstacles": []}
     if (reason := wait_reason(workload)) is None:
-        return {"reason": None, "text": _progress(workload), "obstacles": []}
+        return {"reason": None, "text": _progress(cluster, workload), "obstacles": []}
     found = sorted(obstacles(cluster, workload), key=lambda obstacle: obstacle["reason"] != reason)
     if not found or found[0]["reason"] != reason:
         # What stopped its last try has gone since, or it could preempt its way past that once the rest is gone.
         text = f"At its last try: {summary(cluster, workload.shape)}"
         found.insert(0, {"reason": reason, "text": text, "wakes": "its next try", "from_last_try": True})
     text = " ".join(filter(None, [silence_of(workload), *(each["text"] for each in found)]))
+    if workload.turn and (loans := loans_awaited(cluster, workload.shape)):
+        text += f" {loans}"
     explanation: Explanation = {"reason": reason, "text": text, "obstacles": found}
     if turn := whose_turn(cluster, workload):
         explanation["turn"] = turn
@@ -55,7 +59,7 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
     return explanation
 
 
-def _progress(workload: Workload) -> str:
+def _progress(cluster: Cluster, workload: Workload) -> str:
     """What a workload that waits for nothing is doing."""
     grants = (workload.grants or {}).values()
     if not grants:
@@ -66,7 +70,7 @@ def _progress(workload: Workload) -> str:
         return f"{_STOPS[stops[0]]}, and is exiting."
     if workload.shape.two_phase and any(grant.bundles_in("placed") for grant in grants):
         return "It is admitted, and its nodes are preparing."
-    return "It is running."
+    return f"It is running.{loans_in_use(cluster, workload)}"
 
 
 def summary(cluster: Cluster, shape: Shape) -> str:

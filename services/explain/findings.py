@@ -48,7 +48,7 @@ class Obstacle(TypedDict):
 def holders_of(cluster: Cluster, grants: Iterable[Grant], resources: list[str]) -> list[Holder]:
     held: dict[tuple[WorkloadId, str], Counter[str]] = {}
     for grant in grants:
-        amounts: Amounts = {name: grant.shape.request[name] for name in resources if name in grant.shape.request}
+        amounts: Amounts = {name: grant.request[name] for name in resources if grant.request.get(name)}
         if amounts and not grant.stopped:
             workload_id = next(iter(grant.tasks))[0]
             queue = grant.queue.name if grant.queue else grant.shape.requirements["queue"]

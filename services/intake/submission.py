@@ -16,8 +16,9 @@ from ...events.values.durations import format_duration
 from ...events.workload_specs import DEFAULT_RESTARTS, KIND_NOUNS, Kind, Program, WarningSignal
 from ...projections.state.cluster import Cluster
 from ...projections.state.names import NO_USER, meant_by
-from ...projections.state.workloads import Workload
+from ...projections.state.workloads import Grant, Workload
 from .dependencies import add_waits
+from .nesting import caller_of_submission
 from .queue_rules import within_max_priority
 from .streams import add_streams
 
@@ -49,7 +50,9 @@ def submission_fact(cluster: Cluster, now: float, request: Submit) -> log.Worklo
             fact["owner"] = request.user
     if request.labels:
         fact["labels"] = request.labels
-    if priority := _priority(cluster, request, queue):
+    if caller := request.caller and caller_of_submission(cluster, request, kind):
+        fact["caller"] = caller.id
+    if priority := _priority(cluster, request, queue, caller):
         fact["priority"] = priority
     _add_placement(fact, request, group)
     if time_s := request.time or (None if group else _default_time_s(cluster, queue)):
@@ -112,9 +115,11 @@ def known_priority(cluster: Cluster, priority: int | str) -> int | str:
     return priority
 
 
-def _priority(cluster: Cluster, request: Submit, queue: str) -> int | str:
+def _priority(cluster: Cluster, request: Submit, queue: str, caller: Grant | None) -> int | str:
     if request.priority is None:
-        return within_max_priority(cluster, queue, cluster.quotas.default_priority())
+        return within_max_priority(
+            cluster, queue, caller.shape.priority if caller else cluster.quotas.default_priority()
+        )
     priority = known_priority(cluster, request.priority)
     return within_max_priority(cluster, queue, priority) if request.rq else priority  # The bridge chose an RQ job's.
 

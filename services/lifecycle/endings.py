@@ -22,6 +22,7 @@ EVICTIONS: dict[log.StopReason | None, str] = {
     "drained": "Its node or queue was drained.",
     "returned": "Its group gave up its bundle.",
     "requeued": "It was requeued on request.",
+    "lender_stopped": "The call that had lent it CPUs was stopped.",
 }
 _INDEXES_LISTED = 1000  # When more tasks than this fail on a dependency at once, their event has spans.
 
@@ -36,6 +37,8 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
     decider.cluster.meter.work += 5 + 3 * len(grant.placements)
     for member in work_in(decider.cluster, grant):
         stop(decider, member, "returned")
+    while grant.lent_cpus:
+        stop(decider, decider.cluster.grants[min(grant.lent_cpus)], "lender_stopped")
     if by or grant.launched:
         decider.pass_.triggers.released(grant, decider.cause)
     if by:

@@ -21,6 +21,7 @@ def admit(
     spots: list[log.LoggedPlacement],
     borrows: bool = False,
     passes: dict[WorkloadId, float] | None = None,
+    cpu_loans: list[log.CpuLoan] | None = None,
 ) -> None:
     """Give quota and room to the first task in a shape's line, and launch it unless stopped work is in its way."""
     cluster, workload, queue = decider.cluster, shape.waiting.first(), shape.queue
@@ -38,6 +39,8 @@ def admit(
         event["borrows"] = True
     if passes:
         event["passes"] = passes
+    if cpu_loans:
+        event["cpu_loans"] = cpu_loans
     if must_await_exit(cluster, queue, spots):
         event["held"] = True
     decider.decide(event)
@@ -182,13 +185,15 @@ def _start(pass_: Pass, grant: Grant, placement: BundlePlacement) -> StartOrder:
         "grant": grant.id,
         "kind": shape.kind,
         "queue": shape.requirements["queue"],
-        "amounts": placement.bundle,
+        "amounts": shape.bundles[0] if grant.borrowed else placement.bundle,
         "devices": placement.devices,
         "time_s": shape.requirements.get("time_s"),
         "grace_s": queue.spec["grace_s"] if queue else DEFAULT_GRACE_S,
         "patience_s": patience_bounds(cluster, workload),
         "tasks": [tasks_of(workload, indexes)],
     }
+    if grant.borrowed:
+        start["on_loan"] = True
     if "owner" in shape.requirements:
         start["owner"] = shape.requirements["owner"]
     return start

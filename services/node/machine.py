@@ -155,6 +155,8 @@ class Machine:
         zero_resource = not order["amounts"] and order["kind"] != "actor" and rank is None
         launch = Launch(order, _tasks_of(order), rank, zero_resource)
         self._grants.setdefault(order["grant"], []).append(launch)
+        if "on_loan" in order:  # Its caller's slot counts twice while it is here.
+            self._free_slots[zero_resource] += 1
         return launch
 
     def _fill_slots(self, zero_resource: bool) -> None:
@@ -313,6 +315,8 @@ class Machine:
         self._grants[grant].remove(launch)
         if not self._grants[grant]:
             del self._grants[grant]
+        if "on_loan" in launch.order:
+            self._free_slots[launch.zero_resource] -= 1
         if launch.has_slot:
             self.instructions.append(do.Release(launch))
             self._free_slots[launch.zero_resource] += 1

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from ...events.ids import GrantId
 from ...events.values.amounts import GPU, MILLI
 from ...projections.state.cluster import Cluster
+from ...projections.state.nesting import borrowed_from, cpus_to_lend
 from ...projections.state.nodes import Room
 
 
 def violations(cluster: Cluster) -> Iterator[str]:
     """What is wrong with a state. Limits aren't checked here, as a quota can be lowered: see `overdrafts`."""
     yield from _books(cluster)
+    yield from _loans(cluster)
     yield from _tasks(cluster)
 
 
@@ -19,16 +21,16 @@ def overdrafts(cluster: Cluster, grant_id: GrantId) -> Iterator[str]:
     """The limits that a grant exceeds, just after its admission."""
     grant = cluster.grants[grant_id]
     if grant.queue:
-        for flavor_resource in grant.queue.limited(grant.charge):
-            if grant.queue.free(flavor_resource) < 0:
+        for flavor_resource, amount in grant.queue.limited(grant.charge).items():
+            if amount and grant.queue.free(flavor_resource) < 0:
                 flavor, resource = flavor_resource
                 yield f"Grant {grant.id} exceeds the {resource} that {grant.queue.name} may have of {flavor}."
     for placement in filter(None, grant.placements):
         left = [
-            *(placement.room.free[name] for name in placement.bundle),
+            *(placement.room.free[name] for name, amount in placement.bundle.items() if amount),
             *(placement.room.devices[gpu] for gpu in placement.devices),
         ]
-        if min([*left, placement.node.free_slots(grant.shape.slot)]) < 0:
+        if min([*left, placement.node.free_slots(grant.slot)]) < 0:
             yield f"Grant {grant.id} overcommits the node {placement.node.name}."
 
 
@@ -65,6 +67,19 @@ def _books(cluster: Cluster) -> Iterator[str]:
             yield f"{what} has {room.free} free, which its size and its grants don't add up to."
     if taken:
         yield "Work runs in a bundle or on a node that is gone."
+
+
+def _loans(cluster: Cluster) -> Iterator[str]:
+    """A grant is spared no more CPUs than running lenders have lent it, and none lends more than it has."""
+    for grant in cluster.grants.values():
+        if grant.lent_cpus and cpus_to_lend(grant) < 0:
+            yield f"Grant {grant.id} lends more CPUs than it has."
+        if (borrowed := grant.borrowed) and not grant.stopped:
+            lenders = filter(None, map(cluster.grants.get, borrowed.lenders))
+            lent = {each: each.lent_cpus.get(grant.id, 0) for each in lenders if each.lent_cpus and not each.stopped}
+            covered = borrowed_from(lent, grant.queue, grant.flavors, grant.placement.room)
+            if borrowed.of_quota > covered.of_quota or borrowed.of_room > covered.of_room:
+                yield f"Grant {grant.id} runs on CPUs that nobody is charged for."
 
 
 def _tasks(cluster: Cluster) -> Iterator[str]:

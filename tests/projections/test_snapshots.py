@@ -28,7 +28,7 @@ REBUILT = {
     "Cluster": "unfinished_of grants_with_limit",
     "Remembered": "count",
     "UnfinishedByOwner": "workloads size_bytes shapes",
-    "Waiting": "preferring reservers other_reservers",
+    "Waiting": "preferring nested reservers other_reservers",
     "Nodes": "by_incarnation silent",
     "Node": "free zero_resource_grants used_slots slots_of_owners",
     "Room": "free",
@@ -40,7 +40,7 @@ REBUILT = {
     "Shape": "needs kind bundles request references waiting waiting_tasks running queue_position "
     "bundle_kinds slot on_nodes two_phase",
     "Workload": "submitted waiting_tasks unfinished granted members blockers dependants",
-    "Grant": "in_books charge",
+    "Grant": "in_books charge lent_cpus",
     "BundlePlacement": "bundle",
     "KeyedHeap": "members _heap",
     "ParkedShapes": "_needing alike",

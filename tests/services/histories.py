@@ -274,8 +274,48 @@ class SharedHistory(RandomHistory):
                 assert owners.get(fact.get("group", fact["workload"]), user) == user
 
 
+class HistoryWithCalls(RandomHistory):
+    """It also submits calls that need earlier ones, and has running calls submit calls of their own."""
+
+    def _run_of(self, workload, index):
+        chance = random.Random(f"{self.seed} {workload.id} {index} {workload.attempts_of(index).attempts}")
+        if workload.client == "graph":
+            return Run(chance.choice([0.001] * 20 + [0.2, 30]), int(chance.random() < 0.1))
+        return Run() if workload.shape.kind == "call" else super()._run_of(workload, index)
+
+    def _submission(self):
+        event, draw = super()._submission(), self.random.random()
+        if draw < 0.3:
+            return event
+        call = {name: event[name] for name in ("type", "name", "queue", "restarts", "retries", "user")}
+        call |= {"payload": "virtual", "context": "virtual"}
+        return call | (self._graph() if draw < 0.5 else self._nested())
+
+    def _graph(self):
+        earlier = [each.id for each in self.cluster.workloads.values() if each.client == "graph"]
+        needs = {str(index): [f"[{index - 1}]"] for index in range(1, 12) if self.random.random() < 0.8}
+        needs["11"] = [f"[{self.random.randrange(11)}]", *(f"{job}[11]" for job in earlier[-1:])]
+        needs["0"] = [f"{job}[{self.random.randrange(12)}]" for job in earlier[-1:]]
+        return {"array": "0-11", "after_by_index": needs, "client": "graph", "queue": self.queues[0], "user": "ada"}
+
+    def _nested(self):
+        choice = self.random.choice
+        event = {"resources": {"cpu": choice([0, 0.5, 1, 1, 1, 2, 3]), "gpu": choice([0] * 5 + [1])}}
+        event |= {"array": choice([None, "0-2"]), "priority": choice([None, None, 5]), "group": self._some("group")}
+        if self.random.random() < 0.7:
+            del event["group"]
+        if callers := [each for each in self.cluster.grants.values() if each.shape.kind == "call" and not each.stopped]:
+            job, index = next(iter(choice(callers).tasks))
+            if (caller := self.cluster.workloads.get(job)) and self.random.random() < 0.8:
+                event |= {"caller": [job, index], "user": caller.user}
+                event["queue"] = choice([caller.shape.requirements["queue"]] * 3 + [choice(self.queues)])
+        return event
+
+
 def history_of(seed):
-    """Every third history has maintenance, and every fifth is of a shared cluster."""
+    """Of the histories, a quarter has calls, a fifth is of a shared cluster, and some others have maintenance."""
+    if seed % 8 in (1, 2):
+        return HistoryWithCalls(seed)
     if seed % 5 == 4:
         return SharedHistory(seed)
     return RandomHistory(seed) if seed % 3 else HistoryWithMaintenance(seed)

@@ -166,6 +166,7 @@ class Rerun:
                 return
             fact["group"] = group.id
         ids[recorded["workload"]], self._recorded_ids[workload_id] = workload_id, recorded["workload"]
+        fact.pop("caller", None)  # A recorded call takes as long as it did, whenever its own calls run.
         if "after" in fact:
             fact["after"] = [ids[each] for each in fact["after"] if each in ids]
         if "dependencies" in fact:
