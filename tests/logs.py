@@ -91,8 +91,17 @@ def random_log(seed, steps=60, shared=False):
             events = [{"type": "node.cordoned", "drain": True}, {"type": "node.uncordoned"}, None]
             virtual.publish(event | {"node": node}) if (event := pick(events)) else virtual.kill(node)
 
+    def nest():
+        """A call that runs on the CPU of its caller."""
+        virtual.publish({"type": "quotas.applied", "queues": {"nest": {"quota": {"cpu": 1}}}})
+        call = job("outer", queue="nest", command=None, payload="p", context="c")
+        [outer] = virtual.publish(call)
+        virtual.publish(call | {"name": "inner", "caller": [outer["workload"], 0]})
+
     apply_quotas()
     join()
+    if shared:
+        nest()
     for _ in range(steps):
         pick([submit] * 8 + [change, change, join, join, trouble, apply_quotas])()
         virtual.advance(virtual.now + pick((0.25, 1.25, 5.25)))

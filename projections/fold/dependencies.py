@@ -17,8 +17,9 @@ def add_dependencies(cluster: Cluster, waiter: Workload, event: log.WorkloadSubm
     """Have a new workload wait for those of its dependencies that aren't met yet. Call it before `add_workload`."""
     everything = TaskSet(reversed(waiter.unstarted))
     ready = TaskSet(everything)
-    for logged in sorted(log.dependencies_of(event), key=lambda each: int(each["workload"])):
-        dependency = Dependency.of(waiter.id, logged)
+    dependencies = [Dependency.of(waiter.id, logged) for logged in log.dependencies_of(event)]
+    # A snapshot lists them by the task that waits, and must file them again in this same order.
+    for dependency in sorted(dependencies, key=lambda each: (each.waiter_task, int(each.awaited))):
         if dependency.waiter_task == SAME_INDEX:
             tasks = everything.within(_yet_to_succeed(cluster, dependency))
             is_met = not tasks

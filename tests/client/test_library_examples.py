@@ -26,6 +26,11 @@ def test_the_parameter_server_finds_the_weights(play):
     assert sorted(ended.stderr.splitlines()) == ["Worker 0 is done.", "Worker 1 is done."]
 
 
+def test_the_tree_of_reductions_sums_its_arrays(play):
+    pytest.importorskip("numpy")
+    assert play("tree_reduction.py").stdout == f"The mean of the sum is {sum(range(32))}.\n"
+
+
 def test_the_grid_search_fits_on_the_cluster(play, client):
     pytest.importorskip("sklearn")
     assert play("grid_search.py").stdout.startswith("The best of 6 is {'C': 1, 'kernel': 'linear'}")

@@ -1,0 +1,160 @@
+"""A call lends its CPUs to its own calls."""
+
+import pytest
+
+from cohortq.events import limits
+from cohortq.projections.views.narration import Narrator
+from cohortq.services.explain.explain import explain
+from tests.services.stories import Story
+
+
+def call(story, name, by=None, cpu=1, gpu=0, **fields):
+    caller = {"caller": [story.job(by).id, 0]} if by else {}
+    resources = {"cpu": cpu, "gpu": gpu}
+    story.publish(
+        type="workload.submitted", name=name, payload="p", context="c", resources=resources, **caller | fields
+    )
+
+
+def loans(story, name):
+    borrowed, cluster = story.grant(name).borrowed, story.cluster
+    lenders = borrowed.lenders.items() if borrowed else ()
+    return {cluster.workloads[cluster.grants[grant].workload].name: cpu / 1000 for grant, cpu in lenders}
+
+
+def waits(story, name):
+    return not story.job(name).grants
+
+
+def used(story, queue="default"):
+    return story.cluster.quotas.queues[queue].used["default", "cpu"] / 1000
+
+
+@pytest.mark.parametrize(
+    ("queue", "cpus"),
+    [
+        ({}, 1),
+        ({"quota": {"cpu": 1}}, 8),
+        ({"per_user": {"cpu": 1}}, 8),
+        ({"quota": {"cpu": 1}, "strategy": "StrictFIFO"}, 8),
+    ],
+    ids=["node", "quota", "per_user", "behind a blocked head"],
+)
+def test_calls_run_one_after_another_on_the_cpu_of_their_caller(queue, cpus):
+    story = Story({"default": queue}, n1={"cpu": cpus})
+    call(story, "outer", user="ann")
+    call(story, "next", user="ann")
+    call(story, "first", by="outer", user="ann")
+    call(story, "second", by="outer", user="ann")
+    call(story, "deeper", by="first", user="ann")
+    assert (loans(story, "first"), loans(story, "deeper")) == ({"outer": 1}, {"first": 1})
+    assert story.orders["n1"][0]["amounts"] == {"cpu": 1000}
+    assert story.free() == {"n1": cpus - 1} and waits(story, "second")
+
+    story.finish("deeper")
+    story.finish("first")
+    assert loans(story, "second") == {"outer": 1} and waits(story, "next")
+
+
+def test_free_cpus_are_used_before_any_is_lent():
+    story = Story(n1={"cpu": 2})
+    call(story, "outer")
+    call(story, "first", by="outer")
+    call(story, "second", by="outer")
+    assert (loans(story, "first"), loans(story, "second")) == ({}, {"outer": 1})
+
+
+def test_why_and_the_log_say_who_lends_to_whom():
+    story = Story(n1={"cpu": 1})
+    call(story, "outer")
+    call(story, "first", by="outer")
+    assert f"cpu_loans=1 from job {story.job('outer').id} (outer)" in Narrator(story.cluster).tell(
+        story.logged("workload.admitted")[0]
+    )
+    call(story, "second", by="outer")
+    texts = {name: explain(story.cluster, story.job(name).id)["text"] for name in ("outer", "first", "second")}
+    assert texts["outer"] == "It is running. It lends its CPUs to first."
+    assert texts["first"] == "It is running. It runs on CPUs lent by outer."
+    assert "Its caller, outer, can lend it CPUs after first." in texts["second"]
+
+
+def test_a_call_that_outlives_its_lender_is_charged_itself():
+    story = Story({"default": {"quota": {"cpu": 1}}}, n1={"cpu": 1})
+    call(story, "outer")
+    call(story, "middle", by="outer")
+    call(story, "inner", by="middle")
+    call(story, "next")
+    story.finish("middle")
+    assert loans(story, "inner") == {"outer": 1}
+    story.finish("outer")
+    assert (loans(story, "inner"), used(story), story.free()) == ({}, 1, {"n1": 0})
+    assert waits(story, "next")
+
+
+def test_calls_that_need_more_than_their_callers_have_borrow_from_both():
+    story = Story(n1={"cpu": 2})
+    for name in "ab":
+        call(story, name)
+    for name in "ab":
+        call(story, f"of-{name}", by=name, cpu=2)
+    assert loans(story, "of-a") == {"a": 1, "b": 1}
+    story.finish("of-a")
+    story.finish("a")
+    assert loans(story, "of-b") == {"b": 1} and story.free() == {"n1": 0}
+
+
+def test_a_loan_covers_only_the_quota_on_another_node_and_only_the_room_in_another_queue():
+    story = Story({"default": {"quota": {"cpu": 1}}, "other": {"quota": {"cpu": 1}}}, n1={"cpu": 1})
+    call(story, "outer")
+    call(story, "elsewhere", by="outer", queue="other")
+    assert (used(story), used(story, "other"), story.free()) == (1, 1, {"n1": 0})
+    story.finish("elsewhere")
+
+    story.report("n2", type="node.joined", node="n2", resources={"cpu": 1, "gpu": 1})
+    call(story, "on-gpu", by="outer", gpu=1)
+    assert (used(story), story.free()) == (1, {"n1": 0, "n2": 0})
+
+
+def test_a_caller_lends_its_slot_too_and_calls_nest_only_so_deep():
+    story = Story()
+    story.report(
+        "n1", type="node.joined", node="n1", resources={"cpu": 1}, slots={"tasks": 1, "zero_resource_tasks": 1}
+    )
+    call(story, "c0")
+    for depth in range(1, limits.NESTED_CALLS + 1):
+        call(story, f"c{depth}", by=f"c{depth - 1}")
+        assert not waits(story, f"c{depth}")
+    call(story, "too-deep", by=f"c{limits.NESTED_CALLS}")
+    assert f"nested {limits.NESTED_CALLS} deep" in story.receipt["error"]
+
+
+def test_a_call_in_a_group_lends_to_work_in_its_bundle():
+    story = Story(n1={"cpu": 1})
+    story.submit("team", reserve=True, bundles=[{"cpu": 1}])
+    story.prepare("team", "n1")
+    call(story, "outer", group="team")
+    call(story, "inner", by="outer", group="team")
+    assert loans(story, "inner") == {"outer": 1}
+
+
+def test_a_call_never_preempts_its_caller_and_is_stopped_with_its_lender():
+    story = Story({"default": {"quota": {"cpu": 1}, "preempt": True}}, n1={"cpu": 1})
+    call(story, "outer", priority=2)
+    call(story, "inner", by="outer", priority=3)
+    call(story, "heir", by="outer")
+    assert loans(story, "inner") == {"outer": 1} and story.job("heir").shape.priority == 2
+
+    story.submit("urgent", priority=9)
+    assert (story.grant("outer").stopped, story.grant("inner").stopped) == ("preempted", "lender_stopped")
+    story.finish("outer", 143, ending="stopped")
+    story.finish("inner", 143, ending="stopped")
+    assert story.grant("urgent").launched and story.job("inner").attempts_of(0).restarts == 0
+
+
+def test_nobody_borrows_from_another_user_or_inherits_their_priority():
+    story = Story(n1={"cpu": 1}).share(ann=[], bob=[])
+    call(story.by("ann"), "hers", priority=9)
+    hers = story.receipt["workload"]
+    story.by("bob").publish(type="workload.submitted", payload="p", context="c", caller=[hers, 0])
+    [submitted] = story.logged("workload.submitted")
+    assert not story.logged("workload.admitted") and not {"caller", "priority"} & submitted.keys()
