@@ -5,6 +5,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
+from ..events.errors import Refused
 from ..events.quota_specs import DEFAULT_QUEUE
 from ..events.users import local_user
 from ..events.values.amounts import parse_amount
@@ -52,7 +53,7 @@ def job_variables(options: Options, fields: Fields, shares: list[Share]) -> dict
         "SLURM_JOB_USER": local_user(),
         "SLURM_JOB_UID": os.getuid(),
         "SLURM_JOB_GID": os.getgid(),
-        "SLURM_SUBMIT_DIR": os.getcwd(),
+        "SLURM_SUBMIT_DIR": _directory(),
         "SLURM_SUBMIT_HOST": socket.gethostname(),
         **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), len(shares)),
         **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"), 0),
@@ -95,6 +96,13 @@ def share_variables(options: Options, shares: list[Share], resources: Fields) ->
             if name in options:
                 variables[f"SLURM_MEM_PER_{per}"] = parse_mebibytes(options[name])
     return {name: str(value) for name, value in variables.items()}
+
+
+def _directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Refused("The current directory no longer exists. Change to another.") from None
 
 
 def default_partition() -> str:

@@ -95,7 +95,6 @@ _SHARED = (
     Option("-h --help --usage"),
     Option("-V --version"),
     Option("-Q --quiet"),
-    Option("-v --verbose"),
     # What it is called, and where and when it runs.
     Option("-J --job-name="),
     Option("-p --partition="),
@@ -140,6 +139,7 @@ _SHARED = (
     Option("--open-mode=", one_of("append", "truncate")),
     # Those that get a notice.
     Option("-q --qos=", needless="the queue and the priority decide that. It is kept as a label"),
+    Option("-v --verbose", needless="`cohortq show` and `cohortq why` say more"),
     Option("--mail-type=", needless=_NO_MAIL),
     Option("--mail-user=", needless=_NO_MAIL),
     Option("--time-min=", needless="a job always gets its whole --time"),

@@ -1,5 +1,6 @@
 """Slurm's notation for counts, times and sizes, which differs from cohortq's own."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -110,7 +111,8 @@ def _parsed(text: str, forms: Iterable[str]) -> datetime | None:
 
 
 def format_moment(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).isoformat("T", "seconds")
+    form = os.environ.get("SLURM_TIME_FORMAT", "")
+    return datetime.fromtimestamp(seconds).strftime(form if "%" in form else "%Y-%m-%dT%H:%M:%S")
 
 
 def format_counts(counts: Iterable[int]) -> str:

@@ -7,7 +7,7 @@ BYTE_ORDER_MARK = "\ufeff"
 
 
 def parse_script(written: str) -> str:
-    """Check a script, and undo what a Windows editor did to it: a byte order mark, and CRLF line endings.
+    """Check a script, and undo what another system's editor did to it: a byte order mark, and CRLF or CR line endings.
 
     No refusal quotes the script, as a rejection is public.
     """
@@ -19,4 +19,6 @@ def parse_script(written: str) -> str:
     first_line = text.partition("\n")[0]
     if not (first_line.startswith("#!") and first_line[2:].strip()):
         raise Refused("its first line must name its interpreter, as #!/bin/bash does")
+    if "\r" in first_line.removesuffix("\r"):  # Or the whole script would be its first line.
+        return text.replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\r\n", "\n") if first_line.endswith("\r") else text

@@ -5,6 +5,7 @@ from datetime import datetime
 import pytest
 
 from cohortq.events.errors import Refused
+from cohortq.events.values.scripts import parse_script
 from cohortq.slurm.directives import read_directives
 from cohortq.slurm.job_options import SBATCH_OPTIONS
 from cohortq.slurm.notation import parse_moment, parse_time_limit
@@ -127,6 +128,12 @@ def test_what_changes_nothing_gets_a_notice():
 def test_a_directive_that_slurm_would_pass_over_is_passed_over_with_a_notice(lines):
     options, [notice], _ = directives(*lines)
     assert options == {} and f"line {len(lines) + 1}: not read" in notice
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_directives_are_read_whatever_ends_their_lines(ending):
+    script = parse_script(ending.join(["#!/bin/sh", "#SBATCH -J a", "#SBATCH -t 5", "true", ""]))
+    assert read_directives(script, "job.sh").options == {"job-name": "a", "time": "5"}
 
 
 def test_a_bare_time_is_minutes_and_every_time_is_rounded_up_to_them():

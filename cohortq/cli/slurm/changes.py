@@ -1,4 +1,4 @@
-"""Sending one request about each of several jobs."""
+"""Sending requests about jobs, or about some tasks of arrays."""
 
 import os
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from ...slurm.jobs import SlurmJob
 from ..requests import RawEvent, ask
 
 
-def change_jobs(link: Link, request: RawEvent, chosen: Sequence[tuple[WorkloadRecord, list[SlurmJob]]]) -> None:
-    """Send the request about each record's chosen jobs, and raise if any is refused. Slurm is silent otherwise."""
+def change_jobs(link: Link, changes: Sequence[tuple[RawEvent, WorkloadRecord, list[SlurmJob]]]) -> None:
+    """Send each request about those of its record's jobs, and raise if any is refused. Slurm is silent otherwise."""
     requests = []
-    for record, jobs in chosen:
+    for request, record, jobs in changes:
         requests.append(request | {"workload": record["id"], "force": os.getuid() == 0})
         waiting = [range(*span) for job in jobs for span in job.waiting or ()]
         started = [job.record["index"] for job in jobs if "index" in job.record]

@@ -40,8 +40,7 @@ def change(command: str, arguments: list[str], options: Options) -> None:
         _update(views, _settings(arguments))
     else:
         chosen = _active_jobs(views, " ".join(word.rpartition("=")[2] for word in arguments))
-        for request in _REQUESTS[command]:
-            change_jobs(views.link, request, chosen)
+        change_jobs(views.link, [(request, *each) for request in _REQUESTS[command] for each in chosen])
 
 
 def _active_jobs(views: Views, written: str) -> list[tuple[WorkloadRecord, list[SlurmJob]]]:
@@ -71,7 +70,7 @@ def _settings(arguments: list[str]) -> dict[str, str]:
 def _update(views: Views, settings: dict[str, str]) -> None:
     if jobs := settings.pop("jobid", None) or settings.pop("job", None):
         _check_settings(settings, "TimeLimit", "Priority", "Nice")
-        change_jobs(views.link, _job_update(settings), _active_jobs(views, jobs))
+        change_jobs(views.link, [(_job_update(settings), *each) for each in _active_jobs(views, jobs)])
     elif nodes := settings.pop("nodename", None) or settings.pop("node", None):
         _check_settings(settings, "State", "Reason")
         if not (request := _NODE_REQUESTS.get(settings.get("state", "").lower())):

@@ -31,7 +31,7 @@ def known_jobs(views: Views, ids: Sequence[JobId]) -> list[tuple[JobId, Workload
     asked = [*arrays, *{str(array) for array, _ in arrays.values() if array}]
     records: dict[str, WorkloadRecord] = {record["id"]: record for record in views.records(asked)}
     found = []
-    for each in ids:
+    for each in {repr(each): each for each in ids}.values():  # Tools repeat a lone id, to avoid the error for one.
         array, index = arrays[each.job]
         if each.job not in records and "tasks" in records.get(str(array), ()):
             each = JobId(str(array), [[index, index + 1, 1]], each.step)

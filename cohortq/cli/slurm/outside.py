@@ -23,6 +23,8 @@ def run_new_job(options: Options, command: list[str]) -> int:
     """Run a job that has our streams. Unless it is one plain task, its command is another `srun`."""
     check_words([*command, *options.values()])
     of_job = {name: value for name, value in options.items() if name not in _OF_THE_STEP}
+    if "signal" in of_job:  # The job's main process is the task, or an srun that passes the signal on.
+        of_job["signal"] = "B:" + of_job["signal"].upper().removeprefix("B:")
     spec = job_spec({"job-name": os.path.basename(command[0])} | of_job, {"command": command})
     request = spec.jobs[0]
     if "test-only" in options:

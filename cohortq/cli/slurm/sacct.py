@@ -114,7 +114,7 @@ def _jobs(views: Views, options: Options) -> Iterator[SlurmJob]:
     states = parse_states(options["state"]) if "state" in options else set(STATES)
     since = parse_moment(options.get("starttime", "today"), now) if "starttime" in options or not ids else -inf
     until = parse_moment(options["endtime"], now) if "endtime" in options else inf
-    found = chosen_records(views, options, states, list({repr(each): each for each in ids}.values()))
+    found = chosen_records(views, options, states, ids)
     for each, record in sorted(found, key=lambda pair: int(pair[0].job)):
         if int(record["submitted_at"]) > until or (record["ended_at"] or inf) < since:
             continue

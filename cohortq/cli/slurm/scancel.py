@@ -2,6 +2,7 @@
 
 from ...events.errors import Refused
 from ...events.signals import TO_SRUN, parse_signal_name
+from ...projections.views.records import WorkloadRecord
 from ...slurm.command_line import Option, Options, OptionTable
 from ...slurm.jobs import ACTIVE_STATES, parse_job_ids, parse_states
 from ..requests import RawEvent
@@ -39,7 +40,7 @@ def main(words: list[str]) -> int:
         raise Refused("No job identification provided")
     if steps := [each.step for each in ids if each.step not in (None, "batch")]:
         raise Refused(f"A step, such as .{steps[0]}, is not supported. Name the job, or end the step's srun.")
-    request = _request(options, to_script=any(each.step for each in ids))
+    request = _request(options)
     states = parse_states(options["state"]) & ACTIVE_STATES if "state" in options else ACTIVE_STATES
     if "signal" in request:
         states &= {"RUNNING"}
@@ -51,13 +52,21 @@ def main(words: list[str]) -> int:
     if "signal" in request and ids and not chosen and "quiet" not in options:
         raise Refused(f"Kill job error on job id {ids[0].job}: {INVALID_JOB}, as it doesn't run")
     # The latest first, or a job would start because the one that it waits for was cancelled before it.
-    change_jobs(views.link, request, sorted(chosen, key=lambda pair: -int(pair[0]["id"])))
+    chosen.sort(key=lambda pair: -int(pair[0]["id"]))
+    to_script = bool(options.keys() & {"batch", "full"}) or any(each.step for each in ids)
+    change_jobs(views.link, [(_addressed(request, record, to_script), record, jobs) for record, jobs in chosen])
     return 0
 
 
-def _request(options: Options, to_script: bool) -> RawEvent:
-    """As in Slurm, a signal goes to what the job runs with srun, unless --batch or --full is given."""
+def _request(options: Options) -> RawEvent:
     if (name := parse_signal_name(options.get("signal", "KILL"))) == "KILL":
         return {"type": "workload.cancelled"}
-    receiver = "" if to_script or options.keys() & {"batch", "full"} else TO_SRUN
-    return {"type": "workload.signalled", "signal": receiver + name, "all_processes": "full" in options}
+    return {"type": "workload.signalled", "signal": name, "all_processes": "full" in options}
+
+
+def _addressed(request: RawEvent, record: WorkloadRecord, to_script: bool) -> RawEvent:
+    """As in Slurm, a signal for a batch script goes to what it runs with srun, unless it is meant for the script."""
+    program = record["submission"].get("program", {})
+    if "signal" in request and not to_script and "batch" in program and "script" in program.get("env_parts", ()):
+        return request | {"signal": TO_SRUN + request["signal"]}
+    return request

@@ -24,12 +24,20 @@ _WITH_OWN_GPUS = (
     "-c",
     'export CUDA_VISIBLE_DEVICES="$([ -z "$0" ] || echo "$CUDA_VISIBLE_DEVICES" | cut -d, -f"$0")"; exec "$@"',
 )
+_NOT_FOR_A_STEP = ("test-only", "dependency", "begin", "hold", "ntasks-per-gpu")
+_OF_THE_JOB = (
+    *("mem", "mem-per-cpu", "mem-per-gpu", "mincpus", "constraint", "signal"),
+    *("partition", "priority", "nice", "account", "comment", "wckey"),
+)
+_PRESERVED = ("SLURM_NTASKS", "SLURM_NNODES")  # By --preserve-env.
 
 
 def run_step(options: Options, command: list[str]) -> int:
     """Start the tasks once the job has room for them, and return the highest of their exit codes."""
-    if options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"} and "quiet" not in options:
-        notice("srun: A step's memory changes nothing here: the job's limit holds for all of its steps together.")
+    if lacking := options.keys() & _NOT_FOR_A_STEP:
+        raise Refused(f"--{min(lacking)} is not supported inside a job.")
+    if (of_job := [f"--{name}" for name in options if name in _OF_THE_JOB]) and "quiet" not in options:
+        notice(f"srun: Inside a job, the job's own settings hold in the place of {', '.join(of_job)}.")
     shares, names = _allocation()
     if "pty" in options:  # Only one task can have the terminal.
         options = options | {"ntasks": "1", "nodes": "1"}
@@ -38,13 +46,14 @@ def run_step(options: Options, command: list[str]) -> int:
     environment = exported(options.get("export", ""), os.environ)
     if "cpus-per-task" in options:
         environment["SLURM_CPUS_PER_TASK"] = options["cpus-per-task"]
+    preserved = {name: os.environ[name] for name in os.environ.keys() & _PRESERVED if "preserve-env" in options}
     with ExitStack() as stack:
         files = _OutputFiles(options, stack)
         launches = [
             Launch(
                 task,
                 command if task.gpus is None else [*_WITH_OWN_GPUS, ",".join(str(n + 1) for n in task.gpus), *command],
-                environment | task.variables,
+                environment | {"SLURM_CPUS_ON_NODE": str(shares[task.rank].cpus or 1)} | task.variables | preserved,
                 *files.of(task),
             )
             for task in step_tasks(step, number, placement, names)

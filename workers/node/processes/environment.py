@@ -65,6 +65,7 @@ def batch_environment(order: StartOrder, task: Task, node: str) -> dict[str, str
         **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), job_id),
         **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), nodes),
         "SLURMD_NODENAME": node,
+        "SLURM_LAUNCH_NODE_IPADDR": order["gang"]["address"] if "gang" in order else "127.0.0.1",
         "SLURM_JOB_START_TIME": str(int(time.time())),
     }
     if in_array:
