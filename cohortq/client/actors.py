@@ -14,7 +14,7 @@ from ..events.transport.connection import Command
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import encode
 from ..workers.access.calls.inputs import dumps_with_futures
-from ..workers.access.calls.wire import Call, Fate
+from ..workers.access.calls.wire import FROM_NOTEBOOK, Call, Fate
 from ..workers.access.values.outlines import Held, Hold
 from .callbacks import ClientFuture
 from .inputs import Needs
@@ -48,10 +48,10 @@ class ActorState(Submission):
     def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
         arguments, inputs = dumps_with_futures(args, kwargs, method, self.session.values)
         future: ClientFuture[Any] = ClientFuture(self.session.callbacks)
-        if (cell := current_cell()) is not None:
-            future.cell = cell
-        future.set_running_or_notify_cancel()  # An actor's calls can't be taken back.
+        future._state = "RUNNING"  # An actor's calls can't be taken back.
         number, outbox = next(_numbers), self.session.outbox
+        if (cell := current_cell()) is not None:
+            future.cell, number = cell, number + FROM_NOTEBOOK
         call = encode((self.session.id, number, (pickled_name, arguments)))
         with outbox.lock:
             outbox.make_room(len(call))

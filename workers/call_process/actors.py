@@ -69,9 +69,11 @@ def _is_async(member: object) -> bool:
 def serve_one_at_a_time(
     node: NodeLine, batches: Iterable[list[ActorMessage]], prepare: Prepare, answer: Answer
 ) -> None:
+    label = ""
     for batch in batches:
         for position, (caller, call) in enumerate(batch, node.begin(len(batch))):
-            prints.send_to(caller)
+            if caller != label:
+                prints.send_to(label := caller)
             node.answer(position, answer(prepared(prepare, call)))
 
 

@@ -40,8 +40,8 @@ def wait_until_stored() -> None:
     with _UNLESS_STREAM_IS_BROKEN:
         sys.stdout.flush()
         sys.stderr.flush()
-    with _UNLESS_OUTPUT_FAILS:
-        if _signs.poll(0):
+    if _signs.poll(0):
+        with _UNLESS_OUTPUT_FAILS:
             os.write(GUARD_FD, STORE_ALL)
             while os.read(GUARD_FD, 1) not in (STORED, b""):
                 pass

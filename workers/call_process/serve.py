@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from threading import get_ident
 from types import CoroutineType
@@ -89,7 +89,7 @@ def serve_actor() -> None:
         return None, name
 
     def prepare(call: Call) -> actors.PreparedCall:
-        method = getattr(actor, pickles.loads(call[0], "The method's name", _HERE))
+        method = getattr(actor, _method_name(call[0]))
         return _with_arguments(method, call[1], definitions, shares_globals=False)
 
     def serve_on_loop(construct: Callable[[], CallOutcome]) -> None:
@@ -108,6 +108,11 @@ def serve_actor() -> None:
     if most and most > 1:
         return actors.serve_in_threads(node, chain.from_iterable(messages), prepare, answer, most)
     return actors.serve_one_at_a_time(node, messages, prepare, answer)
+
+
+@lru_cache(256)
+def _method_name(pickled: bytes) -> Any:
+    return pickles.loads(pickled, "The method's name", _HERE)
 
 
 def _open_channel(read: Callable[[Frames], list[Any]]) -> tuple[socket.socket, Iterator[Any]]:

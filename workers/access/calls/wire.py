@@ -18,6 +18,9 @@ CHANNEL_FD = 3  # A socket to its node worker.
 TOKENS_FD = 4  # A socket with a byte for each call that it may begin.
 BEGUN_FD = 4  # For an actor instead, a pipe into which it writes a byte for each call that it begins.
 
+# Added to the number of a call to an actor that a notebook makes. Only there must each print be traced to its call.
+FROM_NOTEBOOK = 1 << 48
+
 _MARSHAL_VERSION = 4  # Every supported Python reads it, so the two ends need not run the same one.
 _LENGTH = struct.Struct("<Q")
 _LARGEST_ANSWER_BYTES = 1 << 20  # A large result is in files, and the answer only names those.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ....events.limits import NAME_LENGTH
 from ....services.node.instructions import Task
 from ...access.calls.storage import KEPT_S
-from ...access.calls.wire import Printed, pack
+from ...access.calls.wire import FROM_NOTEBOOK, Printed, pack
 from ...guard.echo import LARGEST_DATAGRAM_BYTES, read_datagram
 from .protocol import Host
 
@@ -30,8 +30,8 @@ _OF_ACTOR = re.compile(rb"([0-9]{1,18}) ([!-~]{1,%d})" % NAME_LENGTH)
 
 
 def caller_label(client: str, number: int) -> str:
-    """How an actor's process labels the output of a call."""
-    return f"{number} {client}"
+    """How an actor's process labels the output of a call. Where it can, one label serves all calls of a client."""
+    return f"{number} {client}" if number >= FROM_NOTEBOOK else "0 " + client
 
 
 class _Piece(NamedTuple):
