@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..events import limits
 from ..events.errors import Refused
 from ..events.values.hostlists import parse_hostlist
-from .command_line import Options
+from .command_line import SlurmOptions
 from .job_options import Gres, parse_gpus, parse_gres, parse_node_count
 from .notation import MEBIBYTE, parse_mebibytes
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 ALLOCATION_VARIABLE = "COHORTQ_ALLOCATION"
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     """What a job has on one node."""
 
     tasks: int
@@ -31,28 +31,28 @@ class Share(NamedTuple):
         return all(node["capacity"].get(resource, 0) >= amount for resource, amount in wanted.items())
 
 
-def format_allocation(shares: Sequence[Share]) -> str:
+def format_allocation(shares: Sequence[NodeShare]) -> str:
     return ",".join(f"{share.tasks}:{share.cpus}:{share.gpus}" for share in shares)
 
 
-def parse_allocation(written: str) -> list[Share]:
-    return [Share(*map(int, share.split(":"))) for share in written.split(",")]
+def parse_allocation(written: str) -> list[NodeShare]:
+    return [NodeShare(*map(int, share.split(":"))) for share in written.split(",")]
 
 
-def count_of(options: Options, name: str) -> int:
+def count_of(options: SlurmOptions, name: str) -> int:
     """The value of an option that is a number of things, or 0 if it is absent."""
     if name not in options:
         return 0
     return parse_node_count(options[name]) if name == "nodes" else int(options[name].rpartition(":")[2])
 
 
-def gpu_requests(options: Options) -> list[Gres]:
+def gpu_requests(options: SlurmOptions) -> list[Gres]:
     """Each request for GPUs, whether it is for the job, a node or a task."""
     requests = [parse_gpus(options[name]) for name in ("gpus", "gpus-per-node", "gpus-per-task") if name in options]
     return requests + [each for each in parse_gres(options.get("gres", "")) if each.name == "gpu"]
 
 
-def gpus_per_node(options: Options) -> int:
+def gpus_per_node(options: SlurmOptions) -> int:
     in_gres = sum(each.amount for each in parse_gres(options.get("gres", "")) if each.name == "gpu")
     return count_of(options, "gpus-per-node") or in_gres
 
@@ -62,7 +62,9 @@ def evenly(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
-def allocate(options: Options, fixed: Mapping[str, int], nodes: Callable[[], Sequence["NodeRecord"]]) -> list[Share]:
+def allocate(
+    options: SlurmOptions, fixed: Mapping[str, int], nodes: Callable[[], Sequence["NodeRecord"]]
+) -> list[NodeShare]:
     """The job's share of each node. `fixed` has the `cpu` and `gpu` of each node, where a flag has set them.
 
     Only for options that depend on the size of the nodes is `nodes` called, for those that the job may run on.
@@ -79,7 +81,7 @@ def allocate(options: Options, fixed: Mapping[str, int], nodes: Callable[[], Seq
     return [share._replace(cpus=cpus) for share in shares]
 
 
-def _node_count(options: Options, fixed: Mapping[str, int], nodes: Callable[[], Sequence["NodeRecord"]]) -> int:
+def _node_count(options: SlurmOptions, fixed: Mapping[str, int], nodes: Callable[[], Sequence["NodeRecord"]]) -> int:
     """The number that was asked for, or else the fewest of the cluster's nodes that could hold the job."""
     tasks, per_node = count_of(options, "ntasks"), count_of(options, "ntasks-per-node")
     asked = max(count_of(options, "nodes"), len(parse_hostlist(options.get("nodelist", ""))))
@@ -95,7 +97,7 @@ def _node_count(options: Options, fixed: Mapping[str, int], nodes: Callable[[], 
     return 1
 
 
-def _shares(options: Options, fixed: Mapping[str, int], node_count: int) -> list[Share]:
+def _shares(options: SlurmOptions, fixed: Mapping[str, int], node_count: int) -> list[NodeShare]:
     def count(name: str) -> int:
         return count_of(options, name)
 
@@ -113,5 +115,7 @@ def _shares(options: Options, fixed: Mapping[str, int], node_count: int) -> list
         gpus = fixed.get("gpu", max(gpus, by_tasks))
         cpus = gpus * count("cpus-per-gpu") or (count("cpus-per-task") or 1) * (1 if "overcommit" in options else tasks)
         cpus = fixed.get("cpu", max(cpus, count("mincpus")))
-        shares.append(Share(tasks, cpus, gpus, size("mem") or size("mem-per-cpu") * cpus or size("mem-per-gpu") * gpus))
+        shares.append(
+            NodeShare(tasks, cpus, gpus, size("mem") or size("mem-per-cpu") * cpus or size("mem-per-gpu") * gpus)
+        )
     return shares

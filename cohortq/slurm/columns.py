@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from ..events.errors import Refused, suggestion
-from .command_line import Options
+from .command_line import SlurmOptions
 
 Row = TypeVar("Row")
 
@@ -36,7 +36,7 @@ def columns_by_name(spelt: Iterable[tuple[str, Callable[[Row], str]]]) -> dict[s
     }
 
 
-def chosen_columns(options: Options, default: str, known: Mapping[str, Column[Row]]) -> list[Column[Row]]:
+def chosen_columns(options: SlurmOptions, default: str, known: Mapping[str, Column[Row]]) -> list[Column[Row]]:
     if "Format" in options:
         return [_long_column(written, known) for written in options["Format"].split(",") if written]
     written = options.get("format", default)
@@ -76,7 +76,7 @@ def _natural(text: str) -> tuple[int, list[str]]:
     return len(parts), [part.zfill(30) if part.isdecimal() else part for part in parts]
 
 
-def table_lines(columns: list[Column[Row]], rows: Iterable[Row], options: Options) -> Iterable[str]:
+def table_lines(columns: list[Column[Row]], rows: Iterable[Row], options: SlurmOptions) -> Iterable[str]:
     if "noheader" not in options:
         yield "".join(column.cell(column.heading) for column in columns)
     for row in rows:

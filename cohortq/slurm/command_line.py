@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..events.errors import Refused, suggestion
 
-Options = dict[str, str]  # By long name. An option that was given with no value has an empty one.
+SlurmOptions = dict[str, str]  # By long name. An option that was given with no value has an empty one.
 
 
 class BadOption(Refused):
@@ -38,9 +38,9 @@ class OptionTable:
         self.options = options
         self._by_name = {name: option for option in options for name in option.names}
 
-    def read(self, words: Sequence[str], *, options_first: bool = False) -> tuple[Options, list[str]]:
+    def read(self, words: Sequence[str], *, options_first: bool = False) -> tuple[SlurmOptions, list[str]]:
         """The options among the words, and the other words. With `options_first`, options end at the first of those."""
-        given: Options = {}
+        given: SlurmOptions = {}
         others: list[str] = []
         unread = list(reversed(words))
         while unread and not (options_first and others):
@@ -81,7 +81,7 @@ class OptionTable:
             raise BadOption(f"The option {name!r} is not supported.")
         return self._by_name[name]
 
-    def _take(self, option: Option, value: str | None, unread: list[str], given: Options) -> None:
+    def _take(self, option: Option, value: str | None, unread: list[str], given: SlurmOptions) -> None:
         name = option.name
         if option.lacking is not None:
             raise BadOption(f"--{name} is not supported. {option.lacking}".strip())

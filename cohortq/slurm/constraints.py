@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from ..events.errors import Refused
 from ..events.values.hostlists import parse_hostlist
 from .allocation import gpu_requests
-from .command_line import Options
+from .command_line import SlurmOptions
 
 if TYPE_CHECKING:
     from ..projections.views.records import NodeRecord
 
-Selector = dict[str, list[str]]
-Nodes = Callable[[], Sequence["NodeRecord"]]
+WantedLabels = dict[str, list[str]]
+ReadNodes = Callable[[], Sequence["NodeRecord"]]
 
 GPU_MODEL = "gpu-model"  # The label that a node gives itself.
 
@@ -28,14 +28,14 @@ def features_of(node: "NodeRecord") -> dict[str, tuple[str, str]]:
     return {key if value in ("", "true") else value: (key, value) for key, value in node["labels"].items()}
 
 
-def selector_of(options: Options, nodes: Nodes) -> Selector:
+def selector_of(options: SlurmOptions, nodes: ReadNodes) -> WantedLabels:
     """The labels that --constraint and a GPU's type ask for."""
     constraint = options.get("constraint", "")
     if constraint and not _CONSTRAINT.fullmatch(constraint):
         raise Refused(f"--constraint: {constraint[:80]!r} is not supported. Write such as a&b, a|b or (a|b)&c.")
     clauses = [("constraint", each.strip("()").split("|")) for each in re.split("[&,]", constraint) if each]
     clauses += [("gres", [request.model]) for request in gpu_requests(options) if request.model and request.amount]
-    selector: Selector = {}
+    selector: WantedLabels = {}
     for option, alternatives in clauses:
         labels = {label for feature in alternatives for label in _labels_meant(feature, nodes())}
         if len(keys := {key for key, _ in labels}) != 1:
@@ -63,7 +63,7 @@ def _labels_meant(feature: str, nodes: Sequence["NodeRecord"]) -> set[tuple[str,
     }
 
 
-def allowed_nodes(options: Options, selector: Selector, nodes: Sequence["NodeRecord"]) -> list["NodeRecord"]:
+def allowed_nodes(options: SlurmOptions, selector: WantedLabels, nodes: Sequence["NodeRecord"]) -> list["NodeRecord"]:
     """The living nodes that have the labels, and that --nodelist and --exclude allow."""
     listed, excluded = (parse_hostlist(options.get(name, "")) for name in ("nodelist", "exclude"))
     return [
@@ -76,7 +76,7 @@ def allowed_nodes(options: Options, selector: Selector, nodes: Sequence["NodeRec
     ]
 
 
-def only_node(options: Options, node_count: int, nodes: Nodes) -> str | None:
+def only_node(options: SlurmOptions, node_count: int, nodes: ReadNodes) -> str | None:
     """The node that --nodelist, or else --exclude, leaves a job. None if they leave it all the nodes that it needs."""
     listed, excluded = (parse_hostlist(options.get(name, "")) for name in ("nodelist", "exclude"))
     if not listed and not excluded:

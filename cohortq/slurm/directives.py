@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .command_line import BadOption, Options
+from .command_line import BadOption, SlurmOptions
 from .job_options import SBATCH_OPTIONS
 
 _MARK = "#SBATCH"
@@ -16,14 +16,14 @@ _TYPOGRAPHIC_QUOTE = re.compile("(?:^|=)[\u2018-\u201f]")
 
 
 class Directives(NamedTuple):
-    options: Options
+    options: SlurmOptions
     notices: list[str]  # About lines that look like directives, and don't count.
     foreign: str | None  # The first line with a directive of PBS or LSF. Slurm would read it, and we don't.
 
 
 def read_directives(script: str, source: str) -> Directives:
     """Read the directives that come before the script's first command, as Slurm does. `source` names it in errors."""
-    options: Options = {}
+    options: SlurmOptions = {}
     unread: list[int] = []
     foreign, in_header = None, True
     for number, line in enumerate(script.split("\n"), 1):
@@ -41,7 +41,7 @@ def read_directives(script: str, source: str) -> Directives:
     return Directives(options, [_unread_notice(source, unread)] if unread else [], foreign)
 
 
-def _options_in(line: str) -> Options:
+def _options_in(line: str) -> SlurmOptions:
     words, rest = [], line.lstrip(" \t")
     while rest and not rest.startswith("#"):
         if not (word := _WORD.match(rest)):

@@ -11,11 +11,11 @@ from ..events.users import local_user
 from ..events.values.amounts import parse_amount
 from ..events.values.arrays import count_tasks, parse_array
 from ..workers.access.local.home import cluster_name
-from .allocation import ALLOCATION_VARIABLE, Share, count_of, format_allocation
-from .command_line import Options, comma_list
+from .allocation import ALLOCATION_VARIABLE, NodeShare, count_of, format_allocation
+from .command_line import SlurmOptions, comma_list
 from .notation import MEBIBYTE, format_counts, parse_mebibytes
 
-Fields = dict[str, Any]  # Those of a `workload.submitted` event.
+SubmissionFields = dict[str, Any]  # Those of a `workload.submitted` event.
 
 # The options that a job can read back, and the variable that has each.
 _VARIABLE_OF_OPTION = {
@@ -44,7 +44,7 @@ def exported(export: str, environment: Mapping[str, str]) -> dict[str, str]:
     return kept | {name: value for name, equals, value in entries if equals}
 
 
-def job_variables(options: Options, fields: Fields, shares: list[Share]) -> dict[str, str]:
+def job_variables(options: SlurmOptions, fields: SubmissionFields, shares: list[NodeShare]) -> dict[str, str]:
     """Slurm's variables about the job as a whole. Its node adds those that aren't known yet."""
     variables: dict[str, object] = {
         "SLURM_CLUSTER_NAME": cluster_name(),
@@ -72,7 +72,7 @@ def job_variables(options: Options, fields: Fields, shares: list[Share]) -> dict
     return {name: str(value) for name, value in variables.items()}
 
 
-def share_variables(options: Options, shares: list[Share], resources: Fields) -> dict[str, str]:
+def share_variables(options: SlurmOptions, shares: list[NodeShare], resources: SubmissionFields) -> dict[str, str]:
     """Slurm's variables about what the job has on its nodes. `resources` are those that flags have set."""
     first = shares[0]
     variables: dict[str, object] = {

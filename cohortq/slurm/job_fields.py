@@ -19,11 +19,11 @@ from .notation import MEBIBYTE, format_clock, format_moment, format_size
 _KIND_OF_CONDITION = {"succeeded": "afterok", "ended": "afterany", "failed": "afternotok", "started": "after"}
 
 
-class Clock(NamedTuple):
+class ClockTime(NamedTuple):
     seconds: float
 
 
-class Moment(NamedTuple):
+class Timestamp(NamedTuple):
     seconds: float | None  # Since the epoch. None if it isn't known.
 
 
@@ -32,7 +32,7 @@ class Size(NamedTuple):
     unit: str | None = None  # By default, the one that suits it.
 
 
-Value = str | int | Clock | Moment | Size | None
+FieldValue = str | int | ClockTime | Timestamp | Size | None
 
 
 class Style(NamedTuple):
@@ -43,13 +43,13 @@ class Style(NamedTuple):
     brief_clocks: bool = False
     unit: str | None = None
 
-    def text(self, value: Value) -> str:
+    def text(self, value: FieldValue) -> str:
         match value:
             case None:
                 return self.absent
-            case Clock(seconds):
+            case ClockTime(seconds):
                 return format_clock(seconds, brief=self.brief_clocks)
-            case Moment(seconds):
+            case Timestamp(seconds):
                 return self.unknown_moment if seconds is None else format_moment(seconds)
             case Size(size_bytes, unit):
                 return format_size(size_bytes, self.unit or unit)
@@ -59,7 +59,7 @@ class Style(NamedTuple):
 class JobField(NamedTuple):
     """A value, and its names in each program that has it."""
 
-    value: Callable[[SlurmJob], Value]
+    value: Callable[[SlurmJob], FieldValue]
     squeue: str = ""  # Its heading, and then its letter for --format and its names for --Format.
     sacct: str = ""  # Its width, which is negative if it is aligned left, and then its names.
     scontrol: str = ""
@@ -72,17 +72,17 @@ def _elapsed_s(job: SlurmJob) -> int:
     return max(0, int(job.record["ended_at"] or time.time()) - int(job.started_at))
 
 
-def _limit(job: SlurmJob, less_s: int = 0) -> Value:
-    return Clock(max(0, job.submission["time_s"] - less_s)) if "time_s" in job.submission else "UNLIMITED"
+def _limit(job: SlurmJob, less_s: int = 0) -> FieldValue:
+    return ClockTime(max(0, job.submission["time_s"] - less_s)) if "time_s" in job.submission else "UNLIMITED"
 
 
-def _start(job: SlurmJob) -> Moment:
-    return Moment(job.expected_start or job.submission.get("begin_at") if job.state == "PENDING" else job.started_at)
+def _start(job: SlurmJob) -> Timestamp:
+    return Timestamp(job.expected_start or job.submission.get("begin_at") if job.state == "PENDING" else job.started_at)
 
 
-def _expected_end(job: SlurmJob) -> Moment:
+def _expected_end(job: SlurmJob) -> Timestamp:
     start, limit_s = _start(job).seconds, job.submission.get("time_s")
-    return Moment(job.record["ended_at"] or (start and limit_s and start + limit_s))
+    return Timestamp(job.record["ended_at"] or (start and limit_s and start + limit_s))
 
 
 def _cpus(job: SlurmJob) -> int:
@@ -120,12 +120,12 @@ def _uid(job: SlurmJob) -> int | None:
     return None
 
 
-def _cpu_used(job: SlurmJob) -> Value:
+def _cpu_used(job: SlurmJob) -> FieldValue:
     seconds = job.record.get("used", {}).get("cpu_s", 0)
-    return f"{int(seconds // 60):02}:{seconds % 60:06.3f}" if 0 < seconds < 3600 else Clock(seconds)
+    return f"{int(seconds // 60):02}:{seconds % 60:06.3f}" if 0 < seconds < 3600 else ClockTime(seconds)
 
 
-def _peak_memory(job: SlurmJob) -> Value:
+def _peak_memory(job: SlurmJob) -> FieldValue:
     peak_bytes = job.record.get("used", {}).get("peak_memory_bytes")
     return None if peak_bytes is None or not job.is_step else Size(peak_bytes // 1024 * 1024, "K")
 
@@ -188,25 +188,25 @@ JOB_FIELDS = (
     ),
     # When.
     JobField(
-        lambda job: Moment(job.record["submitted_at"]), "SUBMIT_TIME V SubmitTime", "19 Submit", "SubmitTime", True
+        lambda job: Timestamp(job.record["submitted_at"]), "SUBMIT_TIME V SubmitTime", "19 Submit", "SubmitTime", True
     ),
     JobField(
-        lambda job: Moment(job.submission.get("begin_at", job.record["submitted_at"])),
+        lambda job: Timestamp(job.submission.get("begin_at", job.record["submitted_at"])),
         "ELIGIBLE_TIME EligibleTime",
         "19 Eligible",
         "EligibleTime",
     ),
     JobField(_start, "START_TIME S StartTime", scontrol="StartTime"),
-    JobField(lambda job: Moment(job.started_at), sacct="19 Start", of_step=True),
+    JobField(lambda job: Timestamp(job.started_at), sacct="19 Start", of_step=True),
     JobField(_expected_end, "END_TIME e EndTime", scontrol="EndTime"),
-    JobField(lambda job: Moment(None if job.waiting else job.record["ended_at"]), sacct="19 End", of_step=True),
-    JobField(lambda job: Clock(_elapsed_s(job)), "TIME M TimeUsed", "10 Elapsed", "RunTime", True),
+    JobField(lambda job: Timestamp(None if job.waiting else job.record["ended_at"]), sacct="19 End", of_step=True),
+    JobField(lambda job: ClockTime(_elapsed_s(job)), "TIME M TimeUsed", "10 Elapsed", "RunTime", True),
     JobField(_elapsed_s, sacct="10 ElapsedRaw", of_step=True),
     JobField(_limit, "TIME_LIMIT l TimeLimit", "10 Timelimit", "TimeLimit"),
     JobField(lambda job: ceil(job.submission.get("time_s", 0) / 60) or "UNLIMITED", sacct="10 TimelimitRaw"),
     JobField(lambda job: _limit(job, _elapsed_s(job)), "TIME_LEFT L TimeLeft"),
     JobField(
-        lambda job: Clock((job.started_at or job.record["ended_at"] or time.time()) - job.record["submitted_at"]),
+        lambda job: ClockTime((job.started_at or job.record["ended_at"] or time.time()) - job.record["submitted_at"]),
         sacct="10 Reserved Planned",
     ),
     # Where.
@@ -236,7 +236,7 @@ JOB_FIELDS = (
     JobField(_gpus_per_node, "TRES_PER_NODE b tres-per-node Gres", scontrol="TresPerNode"),
     JobField(_trackable_resources, "TRES_ALLOC tres-alloc tres", "10 ReqTRES", "TRES"),
     JobField(lambda job: _trackable_resources(job) if job.nodes else None, sacct="10 AllocTRES", of_step=True),
-    JobField(lambda job: Clock(_elapsed_s(job) * _cpus(job)), sacct="10 CPUTime", of_step=True),
+    JobField(lambda job: ClockTime(_elapsed_s(job) * _cpus(job)), sacct="10 CPUTime", of_step=True),
     JobField(lambda job: _elapsed_s(job) * _cpus(job), sacct="10 CPUTimeRAW", of_step=True),
     JobField(_cpu_used, sacct="10 TotalCPU", of_step=True),
     JobField(_peak_memory, sacct="10 MaxRSS", of_step=True),

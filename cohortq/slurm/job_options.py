@@ -10,7 +10,7 @@ from ..events.errors import Refused
 from ..events.signals import TO_SRUN, parse_signal
 from ..events.values.arrays import NUMBERED_INDEXES, parse_array
 from ..events.values.hostlists import parse_hostlist
-from .command_line import Option, Options, OptionTable, comma_list
+from .command_line import Option, OptionTable, SlurmOptions, comma_list
 from .notation import one_of, parse_count, parse_integer, parse_mebibytes, parse_moment, parse_time_limit
 
 _FIELD_OF_DEPENDENCY = {
@@ -221,12 +221,12 @@ _OPTION_OF_VARIABLE = {
 _RIVALS = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"requeue", "no-requeue"}, {"cpus-per-task", "cpus-per-gpu"})
 
 
-def options_of_environment(environment: Mapping[str, str]) -> Options:
+def options_of_environment(environment: Mapping[str, str]) -> SlurmOptions:
     words = [f"--{name}={environment[each]}" for each, name in _OPTION_OF_VARIABLE.items() if environment.get(each)]
     return SBATCH_OPTIONS.read(words)[0]
 
 
-def overridden(options: Options, winners: Options) -> Options:
+def overridden(options: SlurmOptions, winners: SlurmOptions) -> SlurmOptions:
     """The options, with the winners in the place of those that they repeat or contradict."""
     beaten = {name for rivals in _RIVALS if not rivals.isdisjoint(winners) for name in rivals}
     return {name: value for name, value in options.items() if name not in beaten} | winners

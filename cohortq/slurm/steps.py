@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from ..events.errors import Refused
 from ..events.values.hostlists import format_hostlist, parse_hostlist
-from .allocation import Share, count_of, gpus_per_node
-from .command_line import Options
+from .allocation import NodeShare, count_of, gpus_per_node
+from .command_line import SlurmOptions
 from .notation import format_counts
 
 _UNBOUNDED = 1 << 30
 
 
-class Step(NamedTuple):
+class StepRequest(NamedTuple):
     """What an `srun` asks for."""
 
     tasks: int
@@ -43,7 +43,9 @@ class StepTask(NamedTuple):
     gpus: list[int] | None  # Their places among the job's GPUs on its node. None for all.
 
 
-def read_step(options: Options, shares: Sequence[Share], names: Sequence[str], environment: Mapping[str, str]) -> Step:
+def read_step(
+    options: SlurmOptions, shares: Sequence[NodeShare], names: Sequence[str], environment: Mapping[str, str]
+) -> StepRequest:
     """What the options ask for. As in Slurm, the job's variables stand in for those that are absent."""
 
     def inherited(variable: str) -> int:
@@ -70,7 +72,7 @@ def read_step(options: Options, shares: Sequence[Share], names: Sequence[str], e
     if not cpus:  # The job's own number is only a default, so it gives way to a step with more tasks.
         cpus = max(1, min(inherited("SLURM_CPUS_PER_TASK"), sum(shares[rank].cpus for rank in ranks) // tasks))
     shares_cpus = "overcommit" in options or any(share.tasks > share.cpus for share in shares)
-    return Step(
+    return StepRequest(
         tasks,
         node_count,
         ranks,
@@ -81,7 +83,7 @@ def read_step(options: Options, shares: Sequence[Share], names: Sequence[str], e
     )
 
 
-def spread(step: Step, free: Mapping[int, tuple[int, int]]) -> dict[int, int] | None:
+def spread(step: StepRequest, free: Mapping[int, tuple[int, int]]) -> dict[int, int] | None:
     """How many tasks go on each rank, given the CPUs and GPUs that are free there. None if they don't fit."""
 
     def room(rank: int) -> int:
@@ -99,7 +101,7 @@ def spread(step: Step, free: Mapping[int, tuple[int, int]]) -> dict[int, int] | 
     return counts
 
 
-def step_tasks(step: Step, number: int, placement: Placement, names: Sequence[str]) -> list[StepTask]:
+def step_tasks(step: StepRequest, number: int, placement: Placement, names: Sequence[str]) -> list[StepTask]:
     """The tasks of the step with this number. Those of one node are numbered in a row."""
     counts, gpus = placement
     tasks: list[StepTask] = []

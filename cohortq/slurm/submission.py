@@ -11,10 +11,10 @@ from ..events.errors import Refused
 from ..events.values.amounts import MILLI, parse_amount
 from ..events.values.durations import parse_duration
 from ..workers.access.local.home import cluster_name
-from .allocation import Share, allocate, count_of
-from .command_line import Options, comma_list
-from .constraints import Nodes, allowed_nodes, only_node, selector_of
-from .environment import Fields, job_variables, share_variables
+from .allocation import NodeShare, allocate, count_of
+from .command_line import SlurmOptions, comma_list
+from .constraints import ReadNodes, allowed_nodes, only_node, selector_of
+from .environment import SubmissionFields, job_variables, share_variables
 from .job_options import parse_dependency, parse_gres, parse_warning
 from .notation import MEBIBYTE, parse_moment, parse_time_limit
 
@@ -24,11 +24,11 @@ _DEFAULT_NICE = 100
 
 
 class BatchJob(NamedTuple):
-    fields: Fields  # All but what it runs. Its `env` has only Slurm's variables.
+    fields: SubmissionFields  # All but what it runs. Its `env` has only Slurm's variables.
     notices: list[str]
 
 
-def batch_job(options: Options, flags: Fields, nodes: Nodes) -> BatchJob:
+def batch_job(options: SlurmOptions, flags: SubmissionFields, nodes: ReadNodes) -> BatchJob:
     """The job that the options ask for. `flags` are the fields that cohortq's own flags set, and they win.
 
     The result has those fields too, but for `env` and `labels`, which add to the result's.
@@ -63,7 +63,7 @@ def batch_job(options: Options, flags: Fields, nodes: Nodes) -> BatchJob:
     return BatchJob(fields, notices)
 
 
-def check_clusters(options: Options) -> None:
+def check_clusters(options: SlurmOptions) -> None:
     """Refuse --clusters if it names any but the one that we reach."""
     if others := set(comma_list(options.get("clusters", ""))) - {"all", "-1", cluster_name()}:
         raise Refused(
@@ -71,7 +71,7 @@ def check_clusters(options: Options) -> None:
         )
 
 
-def _plain_fields(options: Options) -> Fields:
+def _plain_fields(options: SlurmOptions) -> SubmissionFields:
     """The fields that each follow from one option."""
     name = options.get("job-name", "")[: limits.NAME_LENGTH]
     labels = {label: options[label][: limits.NAME_LENGTH] for label in _LABELS if options.get(label)}
@@ -80,7 +80,7 @@ def _plain_fields(options: Options) -> Fields:
     if "," in options.get("partition", ""):
         raise Refused("--partition: a list is not supported. Name one queue, which can borrow from its cohort.")
     nice = int(options["nice"] or _DEFAULT_NICE) if "nice" in options else 0
-    fields: Fields = {
+    fields: SubmissionFields = {
         "name": name,
         "labels": labels,
         "queue": options.get("partition"),
@@ -99,7 +99,7 @@ def _plain_fields(options: Options) -> Fields:
     return fields | {"restarts": 0} if last == ["no-requeue"] else fields
 
 
-def _bundle(share: Share, options: Options) -> Fields:
+def _bundle(share: NodeShare, options: SlurmOptions) -> SubmissionFields:
     bundle = {each.name: each.amount for each in parse_gres(options.get("gres", ""))}
     return bundle | {"cpu": share.cpus, "gpu": share.gpus, "memory": share.mebibytes * MEBIBYTE}
 

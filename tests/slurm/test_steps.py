@@ -2,12 +2,12 @@
 
 import pytest
 
-from cohortq.slurm.allocation import Share
+from cohortq.slurm.allocation import NodeShare
 from cohortq.slurm.job_options import SRUN_OPTIONS
 from cohortq.slurm.steps import Placement, read_step, spread, step_tasks
 
 NAMES = ["g2", "g1"]
-SHARES = [Share(tasks=2, cpus=8, gpus=2)] * 2
+SHARES = [NodeShare(tasks=2, cpus=8, gpus=2)] * 2
 JOB = {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_CPUS_PER_TASK": "4"}
 
 

@@ -6,7 +6,7 @@ import shutil
 
 from ...events.errors import Refused
 from ...projections.views.records import NodeRecord
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...slurm.directives import read_directives
 from ...slurm.environment import exported
 from ...slurm.job_options import SBATCH_OPTIONS
@@ -18,7 +18,7 @@ from ..requests import RawEvent
 from .flags import JobFlags
 
 
-def options_of_script(script: str, path: str) -> Options:
+def options_of_script(script: str, path: str) -> SlurmOptions:
     """The options in a script's `#SBATCH` lines, for `submit` and `run`. Their notices are printed."""
     options, notices, _ = read_directives(script, path)
     if about_sbatch := options.keys() & {"test-only", "wait", "help", "version"}:
@@ -30,7 +30,7 @@ def options_of_script(script: str, path: str) -> Options:
     return {"job-name": os.path.basename(path)} | options if options else {}
 
 
-def batch_request(options: Options, program: RawEvent, flags: JobFlags) -> RawEvent:
+def batch_request(options: SlurmOptions, program: RawEvent, flags: JobFlags) -> RawEvent:
     """The event that submits a batch job. `program` has the fields that say what it runs. Flags win over options."""
     job = batch_job(options, flags.fields, _nodes)
     for text in job.notices:

@@ -1,1 +1,1 @@
-"""Slurm's programs, each a module with a `main`. `cohortq slurm DIR` writes the scripts that start them."""
+"""Slurm's programs, each a function in a module of its name. `cohortq slurm DIR` writes the scripts that start them."""

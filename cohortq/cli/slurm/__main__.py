@@ -12,7 +12,7 @@ from ..render.terminal import READER_GONE, Unwritable, guard_stdout, notice
 def _run(program: str, words: list[str]) -> int:
     guard_stdout()
     try:
-        exit_code: int = import_module(f".{program}", __package__).main(words)
+        exit_code: int = getattr(import_module(f".{program}", __package__), program)(words)
         return exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

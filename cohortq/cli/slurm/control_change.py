@@ -4,7 +4,7 @@ from ...events.errors import Refused
 from ...events.values.durations import split_sign
 from ...events.values.hostlists import parse_hostlist
 from ...projections.views.records import WorkloadRecord
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...slurm.jobs import ACTIVE_STATES, SlurmJob, parse_job_ids
 from ...slurm.notation import parse_integer, parse_time_limit
 from ...workers.access.locate import led_clusters
@@ -30,7 +30,7 @@ _NODE_REQUESTS: dict[str, RawEvent] = {
 }
 
 
-def change(command: str, arguments: list[str], options: Options) -> None:
+def change(command: str, arguments: list[str], options: SlurmOptions) -> None:
     views = open_views(options)
     if command == "ping":
         if views.link.keys.cluster not in led_clusters(views.link):

@@ -7,7 +7,7 @@ from ...events.values.arrays import NUMBERED_INDEXES
 from ...events.values.hostlists import format_hostlist, parse_hostlist
 from ...projections.views.records import NodeRecord
 from ...slurm import SLURM_VERSION
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...slurm.job_fields import JOB_FIELDS, Style
 from ...slurm.jobs import MIN_JOB_AGE_S, STATES, SlurmJob, parse_job_ids
 from ...slurm.node_fields import Partition, allocated, capacity, features_text, gres_text, node_state, partitions_of
@@ -42,7 +42,7 @@ _LEFT_OUT = ("BatchHost=n/a", "Comment=(null)", "TresPerNode=N/A", "StdErr=(null
 _NODE_STATES = {"down*": "DOWN+NOT_RESPONDING", "draining": "MIXED+DRAIN", "drained": "IDLE+DRAIN"}
 
 
-def show(subject: str, which: str, options: Options) -> None:
+def show_subject(subject: str, which: str, options: SlurmOptions) -> None:
     views = open_views(options)
     if subject == "config":
         say("\n".join(f"{name:<23} = {value}" for name, value in _configuration(views).items()))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ...events.values.arrays import NUMBERED_INDEXES
 from ...events.values.hostlists import parse_hostlist
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord
-from ...slurm.command_line import Options, comma_list
+from ...slurm.command_line import SlurmOptions, comma_list
 from ...slurm.jobs import ACTIVE_STATES, MIN_JOB_AGE_S, JobId, SlurmJob, slurm_jobs
 from ...slurm.submission import check_clusters
 from ...workers.access.views import Views
@@ -17,7 +17,7 @@ from ..options import given_cluster
 INVALID_JOB = "Invalid job id specified"
 
 
-def open_views(options: Options) -> Views:
+def open_views(options: SlurmOptions) -> Views:
     """The views, caught up. A local cluster is started if need be, as tools ask long after it has gone idle."""
     check_clusters(options)
     views = Views(given_cluster(start=True))
@@ -46,7 +46,7 @@ def is_recent(record: WorkloadRecord) -> bool:
 
 
 def chosen_records(
-    views: Views, options: Options, states: Collection[str], ids: Sequence[JobId]
+    views: Views, options: SlurmOptions, states: Collection[str], ids: Sequence[JobId]
 ) -> list[tuple[JobId, WorkloadRecord]]:
     """The jobs that have these ids, or with none, may be in these states, if they pass the filters of the options."""
     users = [views.link.user] if "me" in options else list(map(_user_name, comma_list(options.get("user", ""))))
@@ -64,7 +64,9 @@ def chosen_records(
     ]
 
 
-def chosen_jobs(each: JobId, record: WorkloadRecord, options: Options, states: Collection[str]) -> Iterator[SlurmJob]:
+def chosen_jobs(
+    each: JobId, record: WorkloadRecord, options: SlurmOptions, states: Collection[str]
+) -> Iterator[SlurmJob]:
     """Those of a record's jobs that are in these states, and have the name, account, QOS and nodes asked for."""
     whole = SlurmJob(record)
     has = {"name": whole.name, "account": whole.labels.get("account"), "qos": whole.labels.get("qos")}

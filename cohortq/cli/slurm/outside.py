@@ -6,7 +6,7 @@ import sys
 from ...events.errors import Refused
 from ...events.values.hostlists import format_hostlist
 from ...slurm.allocation import ALLOCATION_VARIABLE, count_of, parse_allocation
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...slurm.jobs import parse_job_ids
 from ...slurm.steps import step_variables
 from ..foreground.entering import enter_job
@@ -19,7 +19,7 @@ from .submitting import check_words, job_spec, tell_start
 _OF_THE_STEP = ("output", "error", "open-mode", "input", "label", "unbuffered", "kill-on-bad-exit", "wait", "pty")
 
 
-def run_new_job(options: Options, command: list[str]) -> int:
+def run_new_job(options: SlurmOptions, command: list[str]) -> int:
     """Run a job that has our streams. Unless it is one plain task, its command is another `srun`."""
     check_words([*command, *options.values()])
     of_job = {name: value for name, value in options.items() if name not in _OF_THE_STEP}
@@ -42,7 +42,7 @@ def run_new_job(options: Options, command: list[str]) -> int:
     return run_in_foreground(given_cluster(start=True), spec)
 
 
-def run_beside(options: Options, command: list[str]) -> int:
+def run_beside(options: SlurmOptions, command: list[str]) -> int:
     """Run one task in another job, on its first node or on that of --nodelist."""
     if unsupported := options.keys() - {"jobid", "pty", "overlap", "nodelist", "ntasks", "nodes", "quiet"}:
         raise Refused(f"--{min(unsupported)} is not supported with --jobid outside that job.")

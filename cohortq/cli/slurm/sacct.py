@@ -8,7 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from ...events.errors import Refused, suggestion
-from ...slurm.command_line import Option, Options, OptionTable, comma_list
+from ...slurm.command_line import Option, OptionTable, SlurmOptions, comma_list
 from ...slurm.job_fields import JOB_FIELDS, JobField, Style
 from ...slurm.jobs import STATES, SlurmJob, parse_job_ids, parse_states
 from ...slurm.notation import one_of, parse_integer, parse_moment
@@ -62,7 +62,7 @@ class _Column(NamedTuple):
     width: int  # Negative if it is aligned left.
 
 
-def main(words: list[str]) -> int:
+def sacct(words: list[str]) -> int:
     options, _ = read_arguments("sacct [OPTION…]", _OPTIONS, words)
     if "helpformat" in options:
         say("\n".join(sorted(_FIELDS)))
@@ -92,7 +92,7 @@ def _column(written: str) -> _Column:
     return _Column(names[0], field, min(parse_integer(width or field.sacct.split()[0]), 9999, key=abs))
 
 
-def _line(texts: list[str], columns: list[_Column], options: Options, cut_mark: str = "+") -> str:
+def _line(texts: list[str], columns: list[_Column], options: SlurmOptions, cut_mark: str = "+") -> str:
     delimiter = options.get("delimiter", "|")
     if "parsable2" in options:
         return delimiter.join(texts)
@@ -106,7 +106,7 @@ def _line(texts: list[str], columns: list[_Column], options: Options, cut_mark: 
     return "".join(cells)
 
 
-def _jobs(views: Views, options: Options) -> Iterator[SlurmJob]:
+def _jobs(views: Views, options: SlurmOptions) -> Iterator[SlurmJob]:
     """The lines to show. With no ids and no --starttime, they are of the user's jobs since midnight."""
     ids, now = parse_job_ids(options.get("jobs", "")), time.time()
     if not (ids or options.keys() & {"user", "allusers"} or os.getuid() == 0):

@@ -5,7 +5,7 @@ import shutil
 
 from ...events.errors import Refused
 from ...projections.views.records import WorkloadRecord
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...slurm.directives import read_directives
 from ...slurm.job_options import SBATCH_OPTIONS, options_of_environment, overridden
 from ...workers.access.views import Views
@@ -16,7 +16,7 @@ from .submitting import check_words, job_spec, tell_of_needless, tell_start
 from .usage import read_arguments
 
 
-def main(words: list[str]) -> int:
+def sbatch(words: list[str]) -> int:
     check_words(words)
     typed, command = read_arguments("sbatch [OPTION…] [SCRIPT [ARG…]]", SBATCH_OPTIONS, words, options_first=True)
     script, command = _script(typed, command)
@@ -43,7 +43,7 @@ def main(words: list[str]) -> int:
     return _exit_code(Views(link), job) if "wait" in options else 0
 
 
-def _script(options: Options, command: list[str]) -> tuple[str, list[str]]:
+def _script(options: SlurmOptions, command: list[str]) -> tuple[str, list[str]]:
     """The script's text, and its name with its arguments."""
     if "wrap" in options:
         if command:

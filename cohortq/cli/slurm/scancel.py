@@ -3,7 +3,7 @@
 from ...events.errors import Refused
 from ...events.signals import TO_SRUN, parse_signal_name
 from ...projections.views.records import WorkloadRecord
-from ...slurm.command_line import Option, Options, OptionTable
+from ...slurm.command_line import Option, OptionTable, SlurmOptions
 from ...slurm.jobs import ACTIVE_STATES, parse_job_ids, parse_states
 from ..requests import RawEvent
 from .changes import change_jobs
@@ -33,7 +33,7 @@ _OPTIONS = OptionTable(
 )
 
 
-def main(words: list[str]) -> int:
+def scancel(words: list[str]) -> int:
     options, others = read_arguments("scancel [OPTION…] [JOB…]", _OPTIONS, words)
     ids = parse_job_ids(" ".join(others))
     if not ids and not any(options.get(each.name) or each.name == "me" in options for each in _FILTERS):
@@ -58,7 +58,7 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _request(options: Options) -> RawEvent:
+def _request(options: SlurmOptions) -> RawEvent:
     if (name := parse_signal_name(options.get("signal", "KILL"))) == "KILL":
         return {"type": "workload.cancelled"}
     return {"type": "workload.signalled", "signal": name, "all_processes": "full" in options}

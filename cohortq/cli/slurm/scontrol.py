@@ -23,7 +23,7 @@ _COMMANDS = ("show", "update", "hold", "uhold", "release", "requeue", "requeueho
 _SHOWN = ("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "config", "hostnames", "hostlist")
 
 
-def main(words: list[str]) -> int:
+def scontrol(words: list[str]) -> int:
     options, others = read_arguments(f"scontrol [OPTION…] {'|'.join(_COMMANDS)} …", _OPTIONS, words)
     command, *arguments = others or [""]
     command = _keyword(command, _COMMANDS)
@@ -33,9 +33,9 @@ def main(words: list[str]) -> int:
         if subject.startswith("host"):
             _show_hosts(subject, arguments[0])
             return 0
-        from .control_show import show
+        from .control_show import show_subject
 
-        show(subject, arguments[0], options)
+        show_subject(subject, arguments[0], options)
         return 0
     if command.startswith("requeue"):  # A job that requeues itself is stopped at once, and must still see us succeed.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

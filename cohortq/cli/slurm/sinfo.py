@@ -7,7 +7,7 @@ from ...events.errors import Refused
 from ...events.values.hostlists import parse_hostlist
 from ...projections.views.records import NodeRecord
 from ...slurm.columns import Column, chosen_columns, sort_rows, table_lines
-from ...slurm.command_line import Option, Options, OptionTable, comma_list
+from ...slurm.command_line import Option, OptionTable, SlurmOptions, comma_list
 from ...slurm.node_fields import NODE_COLUMNS, NODE_STATES, SUMMARIES, NodeGroup, Partition, node_state, partitions_of
 from ..render.terminal import say
 from .lookup import open_views
@@ -46,7 +46,7 @@ _OPTIONS = OptionTable(
 )
 
 
-def main(words: list[str]) -> int:
+def sinfo(words: list[str]) -> int:
     options, _ = read_arguments("sinfo [OPTION…]", _OPTIONS, words)
     views = open_views(options)
     wanted = comma_list(options.get("partition", ""))
@@ -66,7 +66,7 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _chosen_nodes(nodes: list[NodeRecord], options: Options) -> list[NodeRecord]:
+def _chosen_nodes(nodes: list[NodeRecord], options: SlurmOptions) -> list[NodeRecord]:
     names = comma_list(options.get("states", "down,drain" if "list-reasons" in options else "all").lower())
     if unknown := [name for name in names if name not in _COVERED]:
         raise Refused(f"--states: {unknown[0][:80]!r} is not supported. The states are {', '.join(_COVERED)}.")
@@ -80,7 +80,7 @@ def _chosen_nodes(nodes: list[NodeRecord], options: Options) -> list[NodeRecord]
     return sorted(chosen, key=lambda node: (len(node["name"]), node["name"]))
 
 
-def _format(options: Options, partitions: list[Partition], nodes: list[NodeRecord]) -> str:
+def _format(options: SlurmOptions, partitions: list[Partition], nodes: list[NodeRecord]) -> str:
     partition = max([9, *(len(each.name) + 1 for each in partitions)])
     node = max([8, *(len(each["name"]) for each in nodes)]) + 1
     if "list-reasons" in options:
@@ -97,7 +97,7 @@ def _format(options: Options, partitions: list[Partition], nodes: list[NodeRecor
 
 
 def _groups(
-    partitions: list[Partition], nodes: list[NodeRecord], columns: list[Column[NodeGroup]], options: Options
+    partitions: list[Partition], nodes: list[NodeRecord], columns: list[Column[NodeGroup]], options: SlurmOptions
 ) -> list[NodeGroup]:
     """The lines: a node each with --Node, and otherwise all the nodes that the columns don't tell apart."""
     if "Node" in options:

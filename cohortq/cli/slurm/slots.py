@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 
 from ...events.errors import Refused
-from ...slurm.steps import Placement, Step, spread
+from ...slurm.steps import Placement, StepRequest, spread
 
 _TURN = 0  # The byte that the first of the waiting steps has locked. Only that one looks for room.
 _BYTES_OF_RANK = 1 << 17
@@ -30,7 +30,7 @@ class Slots:
         os.write(self._file, b".")
         return os.lseek(self._file, 0, os.SEEK_CUR) - 1
 
-    def take(self, step: Step, whole: Mapping[int, tuple[int, int]]) -> Placement:
+    def take(self, step: StepRequest, whole: Mapping[int, tuple[int, int]]) -> Placement:
         """Wait until other steps leave room for this one, and keep that. `whole` has each rank's CPUs and GPUs."""
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _TURN)
         while True:

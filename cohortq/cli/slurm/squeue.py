@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...events.errors import Refused
 from ...slurm.columns import chosen_columns, columns_by_name, sort_rows, table_lines
-from ...slurm.command_line import Option, Options, OptionTable
+from ...slurm.command_line import Option, OptionTable, SlurmOptions
 from ...slurm.job_fields import JOB_FIELDS, JobField, Style
 from ...slurm.jobs import ACTIVE_STATES, STATES, SlurmJob, parse_job_ids, parse_states
 from ...slurm.notation import parse_count
@@ -48,7 +48,7 @@ _FORMATS = {
 _USUAL_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 
 
-def main(words: list[str]) -> int:
+def squeue(words: list[str]) -> int:
     options, others = read_arguments("squeue [OPTION…] [JOB,…]", _OPTIONS, words)
     if others:
         options["jobs"] = ",".join(others)
@@ -64,7 +64,7 @@ def main(words: list[str]) -> int:
         time.sleep(int(options["iterate"]))
 
 
-def _print_jobs(views: Views, options: Options) -> None:
+def _print_jobs(views: Views, options: SlurmOptions) -> None:
     style = Style("(null)", "N/A", brief_clocks=True, unit="M" if "noconvert" in options else None)
 
     def text_of(field: JobField) -> Callable[[SlurmJob], str]:
@@ -87,7 +87,7 @@ def _print_jobs(views: Views, options: Options) -> None:
         say("\n".join(lines))
 
 
-def _jobs(views: Views, options: Options) -> list[SlurmJob]:
+def _jobs(views: Views, options: SlurmOptions) -> list[SlurmJob]:
     usual_states = {"PENDING"} if "start" in options else ACTIVE_STATES
     states = parse_states(options["states"]) if "states" in options else usual_states
     ids = parse_job_ids(options.get("jobs", ""))

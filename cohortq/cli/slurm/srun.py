@@ -8,7 +8,7 @@ from ..render.terminal import notice
 from .usage import read_arguments
 
 
-def main(words: list[str]) -> int:
+def srun(words: list[str]) -> int:
     options, command = read_arguments("srun [OPTION…] COMMAND [ARG…]", SRUN_OPTIONS, words, options_first=True)
     if not command:
         raise Refused("No command given to execute.")

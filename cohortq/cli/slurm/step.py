@@ -10,13 +10,13 @@ from ...events.errors import Refused
 from ...events.users import local_user
 from ...events.values.file_patterns import NO_INDEX, fill_pattern
 from ...events.values.hostlists import parse_hostlist
-from ...slurm.allocation import ALLOCATION_VARIABLE, Share, parse_allocation
-from ...slurm.command_line import Options
+from ...slurm.allocation import ALLOCATION_VARIABLE, NodeShare, parse_allocation
+from ...slurm.command_line import SlurmOptions
 from ...slurm.environment import exported
-from ...slurm.steps import Placement, Step, StepTask, read_step, spread, step_tasks
+from ...slurm.steps import Placement, StepRequest, StepTask, read_step, spread, step_tasks
 from ..render.terminal import notice
 from .slots import Slots
-from .tasks import Launch, run_tasks
+from .tasks import TaskLaunch, run_tasks
 
 # With these, the places in its first argument choose among the GPUs that the job has on the task's own node.
 _WITH_OWN_GPUS = (
@@ -32,7 +32,7 @@ _OF_THE_JOB = (
 _PRESERVED = ("SLURM_NTASKS", "SLURM_NNODES")  # By --preserve-env.
 
 
-def run_step(options: Options, command: list[str]) -> int:
+def run_step(options: SlurmOptions, command: list[str]) -> int:
     """Start the tasks once the job has room for them, and return the highest of their exit codes."""
     if lacking := options.keys() & _NOT_FOR_A_STEP:
         raise Refused(f"--{min(lacking)} is not supported inside a job.")
@@ -50,7 +50,7 @@ def run_step(options: Options, command: list[str]) -> int:
     with ExitStack() as stack:
         files = _OutputFiles(options, stack)
         launches = [
-            Launch(
+            TaskLaunch(
                 task,
                 command if task.gpus is None else [*_WITH_OWN_GPUS, ",".join(str(n + 1) for n in task.gpus), *command],
                 environment | {"SLURM_CPUS_ON_NODE": str(shares[task.rank].cpus or 1)} | task.variables | preserved,
@@ -61,7 +61,7 @@ def run_step(options: Options, command: list[str]) -> int:
         return _run_on_terminal(launches[0], options) if "pty" in options else run_tasks(launches, options)
 
 
-def _place(step: Step, shares: Sequence[Share], *, overlap: bool) -> tuple[int, Placement]:
+def _place(step: StepRequest, shares: Sequence[NodeShare], *, overlap: bool) -> tuple[int, Placement]:
     """The step's number, and where it goes. Only the steps of a batch script wait for each other."""
     whole = {rank: (shares[rank].cpus, shares[rank].gpus) for rank in step.ranks}
     if not (counts := spread(step, whole)):
@@ -74,7 +74,7 @@ def _place(step: Step, shares: Sequence[Share], *, overlap: bool) -> tuple[int, 
     return slots.next_number(), overlapping if overlap else slots.take(step, whole)
 
 
-def _run_on_terminal(launch: Launch, options: Options) -> int:
+def _run_on_terminal(launch: TaskLaunch, options: SlurmOptions) -> int:
     """A task on this node takes our place, and so our terminal."""
     if launch.task.node != os.environ.get("COHORTQ_NODE"):
         from .remote_tasks import run_on_terminal
@@ -89,12 +89,12 @@ def _run_on_terminal(launch: Launch, options: Options) -> int:
         raise Refused(f"execve(): {launch.command[0]}: {error.strerror}") from None
 
 
-def _allocation() -> tuple[Sequence[Share], list[str]]:
+def _allocation() -> tuple[Sequence[NodeShare], list[str]]:
     """The job's share of each of its nodes, and their names. In any but a batch job, that is this node alone."""
     here = os.environ.get("COHORTQ_NODE", "")
     if ALLOCATION_VARIABLE not in os.environ:
         gpus = len(list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
-        return [Share(tasks=1, cpus=0, gpus=gpus)], [here]
+        return [NodeShare(tasks=1, cpus=0, gpus=gpus)], [here]
     shares = parse_allocation(os.environ[ALLOCATION_VARIABLE])
     names = parse_hostlist(os.environ.get("SLURM_JOB_NODELIST", "")) if len(shares) > 1 else [here]
     return shares, names if len(names) == len(shares) else [f"rank{rank}" for rank in range(len(shares))]
@@ -103,7 +103,7 @@ def _allocation() -> tuple[Sequence[Share], list[str]]:
 class _OutputFiles:
     """Opens the files of --output and --error. Tasks for which a pattern gives the same name share the file."""
 
-    def __init__(self, options: Options, stack: ExitStack) -> None:
+    def __init__(self, options: SlurmOptions, stack: ExitStack) -> None:
         self._options, self._stack = options, stack
         self._opened: dict[Path, int] = {}
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ...events.errors import Refused
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...workers.guard.descriptors import in_background, write_fully
 
 _CHUNK_BYTES = 64 << 10
 
 
 class Streams:
-    def __init__(self, options: Options, tasks: int) -> None:
+    def __init__(self, options: SlurmOptions, tasks: int) -> None:
         self._label_width = len(str(tasks - 1)) if "label" in options else 0
         self._by_lines = "label" in options or (tasks > 1 and "unbuffered" not in options)
         source = options.get("input", "all")

@@ -4,7 +4,7 @@ import os
 
 from ...events.errors import Refused
 from ...events.values.hostlists import format_hostlist
-from ...slurm.command_line import Options, OptionTable
+from ...slurm.command_line import OptionTable, SlurmOptions
 from ...slurm.notation import format_moment
 from ...workers.access.submitter import is_utf8, portable_environment
 from ..jobspec.batch import batch_request
@@ -20,12 +20,12 @@ def check_words(words: list[str]) -> None:
         raise Refused(f"The argument {os.fsencode(garbled[0])!r:.200} is not UTF-8, and a job's arguments must be.")
 
 
-def tell_of_needless(program: str, table: OptionTable, options: Options) -> None:
+def tell_of_needless(program: str, table: OptionTable, options: SlurmOptions) -> None:
     for text in [] if "quiet" in options else table.notices(options):
         notice(f"{program}: {text}")
 
 
-def job_spec(options: Options, program: RawEvent) -> JobSpec:
+def job_spec(options: SlurmOptions, program: RawEvent) -> JobSpec:
     request = batch_request(options, program, JobFlags({}, portable_environment()))
     return JobSpec([], [request], lambda _, error: Refused(f"Job submission failed: {error}"), from_file=False)
 

@@ -14,7 +14,7 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ...slurm.command_line import Options
+from ...slurm.command_line import SlurmOptions
 from ...slurm.notation import parse_time_limit
 from ...slurm.steps import StepTask
 from ...workers.guard.descriptors import in_background
@@ -26,7 +26,7 @@ _KILL_AFTER_S = 10.0  # From the SIGTERM with which srun ends its own tasks.
 _NOT_FOUND = 2  # Slurm's exit code for a missing program.
 
 
-class Launch(NamedTuple):
+class TaskLaunch(NamedTuple):
     task: StepTask
     command: list[str]
     environment: dict[str, str]
@@ -43,7 +43,7 @@ class RunningTask(Protocol):
 
 
 class _LocalTask:
-    def __init__(self, launch: Launch, directory: str | None, streams: Sequence[int]) -> None:
+    def __init__(self, launch: TaskLaunch, directory: str | None, streams: Sequence[int]) -> None:
         stdin, stdout, stderr = streams
         self._process = subprocess.Popen(
             launch.command,
@@ -67,7 +67,7 @@ class _LocalTask:
                 os.killpg(self._process.pid, number)
 
 
-def run_tasks(launches: Sequence[Launch], options: Options) -> int:
+def run_tasks(launches: Sequence[TaskLaunch], options: SlurmOptions) -> int:
     """Run the tasks to their end, and return the highest exit code."""
     running: list[RunningTask] = []
     exits: queue.SimpleQueue[tuple[StepTask, int]] = queue.SimpleQueue()
@@ -99,7 +99,7 @@ def run_tasks(launches: Sequence[Launch], options: Options) -> int:
     return highest
 
 
-def _start(launch: Launch, directory: str | None, streams: Sequence[int]) -> RunningTask:
+def _start(launch: TaskLaunch, directory: str | None, streams: Sequence[int]) -> RunningTask:
     if launch.task.node == os.environ.get("COHORTQ_NODE"):
         return _LocalTask(launch, directory, streams)
     from .remote_tasks import RemoteTask
@@ -108,7 +108,10 @@ def _start(launch: Launch, directory: str | None, streams: Sequence[int]) -> Run
 
 
 def _await_exits(
-    count: int, exits: "queue.SimpleQueue[tuple[StepTask, int]]", signal_all: Callable[[int], None], options: Options
+    count: int,
+    exits: "queue.SimpleQueue[tuple[StepTask, int]]",
+    signal_all: Callable[[int], None],
+    options: SlurmOptions,
 ) -> int:
     """Wait for the tasks, and end them as --time, --wait and --kill-on-bad-exit say. Returns the highest exit code."""
     end_at = time.monotonic() + (parse_time_limit(options.get("time", "0")) or inf)

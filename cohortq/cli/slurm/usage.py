@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from ...events.errors import Refused
 from ...events.version import VERSION
 from ...slurm import SLURM_VERSION
-from ...slurm.command_line import Options, OptionTable
+from ...slurm.command_line import OptionTable, SlurmOptions
 from ..render.terminal import say
 
 
 def read_arguments(
     usage: str, table: OptionTable, words: Sequence[str], *, options_first: bool = False
-) -> tuple[Options, list[str]]:
+) -> tuple[SlurmOptions, list[str]]:
     """The options and the other words. --help and --version are answered here, and exit.
 
     `usage` is such as `scancel [OPTION…] [JOB…]`. If it ends with the options, any other word is refused.

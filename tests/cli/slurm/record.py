@@ -24,7 +24,7 @@ chmod 600 slurmdbd.conf
 slurmdbd
 scontrol shutdown
 printf '%s\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=localhost \
-    "AccountingStoragePass=$PWD/munge" AccountingStoreFlags=job_comment >> "$SLURM_CONF"
+    "AccountingStoragePass=$PWD/munge" AccountingStoreFlags=job_comment FirstJobId=50000 >> "$SLURM_CONF"
 until sacct > db.log 2>&1 && [ ! -e n1.pid ] && [ ! -e n2.pid ] && [ ! -e controller.pid ]; do sleep 0.2; done
 slurmctld; slurmd -N n1; slurmd -N n2
 until sacctmgr --noheader list cluster | grep -q .; do sleep 0.2; done
