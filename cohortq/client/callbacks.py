@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from ..workers.access.calls.inputs import reduce_future
 from .large_results import LargeResult
+from .lineage import Recipe
 
 T = TypeVar("T")
 Callback = Callable[[Future[T]], object]
@@ -56,11 +57,17 @@ class ClientFuture(Future[T]):
     pickled_result: bytes | None = None  # What its call returned, as later calls get it.
     _callbacks: list[Callback[T]] | None = None
     _threads_claiming_callbacks = 0
+    recipe: Recipe | None = None  # How to compute its result again, if that is large.
+    successor: "ClientFuture[T] | None" = None  # The future of the same call's next run, after a value was lost.
     cell: Context | None = None  # Where a notebook shows what its call prints, if not where its job's output is.
 
     def __init__(self, callback_thread: CallbackThread) -> None:
         super().__init__()
         self._callback_thread = callback_thread
+
+    def latest(self) -> "ClientFuture[T]":
+        """The future of its call's latest run."""
+        return self.successor.latest() if self.successor else self
 
     def __await__(self) -> Generator[Any, None, T]:
         """Wait in a coroutine. If that is cancelled, as by a timeout, the call goes on, and can be awaited again."""

@@ -6,17 +6,23 @@ back with the rest of its lease, and then we ask again.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
 from ..events.log import Event
 from ..events.transport.connection import Command
+from ..events.workload_specs import DEFAULT_RESTARTS
 from ..workers.access.calls.storage import TINY_RESULT_BYTES
 from ..workers.access.calls.wire import Call, Fate
+from ..workers.access.values.outlines import Held
+from ..workers.access.values.references import ValueLost
+from .callbacks import ClientFuture
 from .contexts import PackedContext
 from .inputs import MOST_TASKS_AWAITED, Needs, TaskFuture
+from .lineage import Recipe, available, awaited_result
 from .outcomes import TaskFailed, raised, set_returned
 from .session import Session
 from .submissions import Submission, describe_end
@@ -55,6 +61,8 @@ class CallFuture(TaskFuture[T]):
 
         If the cluster doesn't answer this returns False, and the call is still cancelled later if it hasn't begun.
         """
+        if self.successor and not self.done():
+            return self.successor.cancel() and self.cancelled()
         if self._is_pending():
             with self._callbacks_in_this_thread():
                 self._withdraw()
@@ -88,6 +96,15 @@ class CallFuture(TaskFuture[T]):
                 self.set_running_or_notify_cancel()
                 if self._left_pending:
                     self._left_pending.set()
+
+    def take_outcome_of(self, successor: Any) -> None:
+        self.pickled_result, self.recipe = successor.pickled_result, successor.recipe
+        if successor.cancelled():
+            self.note_cancelled(None)
+        elif (error := Future.exception(successor)) is not None:
+            self.set_exception(error)
+        else:
+            self.set_result(Future.result(successor))  # It leaves a large result where it is.
 
     def note_cancelled(self, reason: str | None) -> None:
         """A future that is running can't become cancelled, so it gets `CancelledError` as its exception."""
@@ -187,8 +204,9 @@ class CallBatch(Submission):
         if fate != "returned":
             self._failures[number] = body
         elif future := self.futures.pop(number, None):
+            compute_again = self._keep_recipe(future) if type(body) is Held else None
             self._let_go(number)
-            set_returned(future, body, self.session.values)
+            set_returned(future, body, self.session.values, compute_again)
             if len(body) > TINY_RESULT_BYTES and not future.is_input:  # A later call would take it along.
                 self.session.mailbox.unneeded_results.append((self.key, number))
 
@@ -220,8 +238,10 @@ class CallBatch(Submission):
     def _settle(self, indexes: list[int], outcome: str, reason: str | None) -> None:
         for index in indexes:
             failure = self._failures.pop(index, None)
-            if self.dependencies and outcome == "failed" and not failure:
-                self._inherit_failure(index)
+            if self.dependencies and outcome == "failed":
+                self._resubmit_if_input_was_lost(index, failure)
+                if not failure:
+                    self._inherit_failure(index)
             self._let_go(index)
             if not (future := self.futures.pop(index, None)):
                 continue
@@ -230,6 +250,47 @@ class CallBatch(Submission):
             else:
                 why = "It succeeded, but Redis lost its result." if outcome == "succeeded" else reason
                 future.set_exception(raised(failure) if failure else TaskFailed(f"Job {self.id} failed: {why}"))
+
+    def _needs_of(self, index: int) -> Needs | None:
+        return self.dependencies.by_index.get(index) if self.dependencies else None
+
+    def _resubmitter(self, future: CallFuture[Any]) -> Callable[..., CallFuture[Any]]:
+        """It keeps the call, and nothing else of this batch."""
+        assert self.context
+        (fields, group, _), name = self.alike, self.fields.get("function", "")
+        new_batch = partial(CallBatch, self.session, fields, group, self.context)
+        return partial(_submit_again, new_batch, name, self._calls[future.index], future.executor)
+
+    def _keep_recipe(self, future: CallFuture[Any]) -> Callable[[ValueLost], bytes]:
+        """Give a large result its recipe, and return the function that computes it again."""
+        if not future.recipe:
+            inputs: list[Any] = needs.inputs if (needs := self._needs_of(future.index)) else []
+            restarts = self.fields.get("restarts", DEFAULT_RESTARTS)
+            future.recipe = Recipe(future, self._calls[future.index], inputs, self._resubmitter(future), restarts)
+        return partial(_compute_again, self.session, future.recipe)
+
+    def _resubmit_if_input_was_lost(self, index: int, failure: bytes | None) -> None:
+        """A call whose input was lost never began, nor did those that waited for it. They go on in new tasks."""
+        if not (needs := self._needs_of(index)) or not (future := self.futures.get(index)):
+            return
+        if failure:
+            sources = {hold.file.source for hold in needs.holds()}
+            if not (sources and isinstance(loss := raised(failure), ValueLost) and loss.source in sources):
+                return
+            self.session.values.note_lost(loss.source)
+        elif any(task.is_resubmitted for task in needs.tasks) and needs.error() is None:
+            loss = ValueLost("One of its inputs was lost with its node.", "")
+        else:
+            return
+        with self.session.outbox.lock:
+            del self.futures[index]
+            try:
+                successor = self._resubmitter(future)([available(each, loss) for each in needs.inputs], needs.after)
+            except (ValueLost, RuntimeError):  # An input may not run again, or the client has left.
+                future.set_exception(loss)
+                return
+            future.successor, future.is_resubmitted, successor.recipe = successor, True, future.recipe
+        Future.add_done_callback(successor, future.take_outcome_of)
 
     def _let_go(self, index: int) -> None:
         """Drop what a call that has ended needed, so that the files of its large values can be freed."""
@@ -250,3 +311,37 @@ class CallBatch(Submission):
         for index in list(self.futures):
             if future := self.futures.pop(index, None):
                 future.set_exception(error)
+
+
+def _submit_again(
+    new_batch: Callable[[], CallBatch],
+    name: str,
+    call: Call,
+    executor: object,
+    inputs: list[ClientFuture[Any] | bytes],
+    after: Sequence[ClientFuture[Any]] = (),
+) -> CallFuture[Any]:
+    """Run a call in a batch of its own. An input may be a pickled result. Hold the outbox's lock."""
+    (batch := new_batch()).name_function(name)
+    futures = [_finished(batch.session, each) if isinstance(each, bytes) else each for each in inputs]
+    needs = Needs(futures, after, batch.session, in_client=False) if futures or after else None
+    future = batch.add(*call, executor, needs)
+    batch.session.submit(batch, is_rerun=True)
+    assert future
+    return future
+
+
+def _finished(session: Session, pickled_result: bytes) -> ClientFuture[Any]:
+    future: ClientFuture[Any] = ClientFuture(session.callbacks)
+    future.pickled_result = pickled_result
+    future.set_result(None)
+    return future
+
+
+def _compute_again(session: Session, recipe: Recipe, loss: ValueLost) -> bytes:
+    with session.outbox.lock:
+        try:
+            run = recipe.run_again(loss)
+        except RuntimeError:  # The client has left.
+            raise loss from None
+    return awaited_result(run)

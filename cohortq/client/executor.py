@@ -17,7 +17,7 @@ from ..projections.views.records import FINISHED
 from ..workers.access.calls import pickles
 from ..workers.access.calls.inputs import dumps_with_futures
 from ..workers.access.locate import open_cluster
-from ..workers.access.values.outlines import holds_of
+from ..workers.access.values.outlines import Held, Hold, holds_of
 from ..workers.access.views import Views
 from .actors import Actor, ActorState
 from .callbacks import ClientFuture
@@ -109,13 +109,16 @@ class Client(futures.Executor):
             session.outbox.make_room(len(arguments))
             session.require_open()
             needs = self._needs(inputs, self._after, self._options) if inputs or self._after else None
-            alike, cap = (self._fields, self._group, context.name), self._cap
+            fields = self._fields
+            if needs or type(function) is Held or type(arguments) is Held:
+                fields = self._near([*holds_of(function, arguments), *(needs.holds() if needs else ())])
+            alike, cap = (fields, self._group, context.name), self._cap
             if cap and self._options.get("detached"):  # It can't wait in a client that may leave.
                 cap = None
             batch: CallBatch | None = None if cap else session.open_batches.get(alike)
             if batch and (future := batch.add(function, arguments, self, needs)):
                 return future
-            batch = CallBatch(session, self._fields, self._group, context)
+            batch = CallBatch(session, fields, self._group, context)
             batch.name_function(name)
             future = batch.add(function, arguments, self, needs)
             assert future
@@ -129,6 +132,14 @@ class Client(futures.Executor):
             batch.await_id()  # It has its inputs by then.
             session.detach(batch, holds_of(function, arguments, *(each.pickled_result for each in inputs)))
         return future
+
+    def _near(self, holds: list[Hold]) -> bytes:
+        """A call's fields, with a preference for the node that has its large values, unless it is told where to run."""
+        node = self._session.values.node_with_most_of(holds) if holds else None
+        if not node or self._options.get("node") or self._options.get("group"):
+            return self._fields
+        affinity = {"node": node, "spill_on_busy": True, "spill_on_failure": True}
+        return orjson.dumps(orjson.loads(self._fields) | {"affinity": affinity})
 
     def _needs(
         self, inputs: list[ClientFuture[Any]], after: list[ClientFuture[Any]], options: Mapping[str, Any]
@@ -206,7 +217,8 @@ class Client(futures.Executor):
         """
         if isinstance(work, CallFuture):
             if not work.cancel() and not work.done():
-                work.batch.kill([work.index])
+                latest: Any = work.latest()
+                latest.batch.kill([latest.index])
                 futures.wait([work])
         elif not isinstance(work, Actor):
             raise TypeError(

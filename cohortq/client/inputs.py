@@ -53,6 +53,7 @@ class TaskFuture(ClientFuture[T]):
     batch: Source
     index: int
     is_input = False  # Other work may have named its result.
+    is_resubmitted = False  # Its task failed as an input was lost, and its successor will settle it.
     is_dropped = False  # It was cancelled before it was sent, so the cluster doesn't know it.
 
 
@@ -64,7 +65,8 @@ class Needs:
     ) -> None:
         """With `in_client`, it is held for all of them, and takes their results along."""
         self._values = session.values
-        self._inputs, self._futures = inputs, [*inputs, *after]
+        self.inputs, self.after = [each.latest() for each in inputs], [each.latest() for each in after]
+        self._futures = [*self.inputs, *self.after]
         self.tasks: dict[TaskFuture[Any], None] = {}  # Those that the cluster waits for.
         self.held_for: list[ClientFuture[Any]] = []
         for future in self._futures:
@@ -82,15 +84,15 @@ class Needs:
 
     def holds(self) -> list[Hold]:
         """Those on the large results among its inputs so far."""
-        return holds_of(*(future.pickled_result for future in self._inputs))
+        return holds_of(*(future.pickled_result for future in self.inputs))
 
     def with_inputs(self, arguments: bytes) -> bytes:
         """Add its inputs to its pickled arguments, once it is no longer held."""
-        if sum(len(future.pickled_result or b"") for future in self._inputs) > 2 * LARGE_BYTES:
-            for future in self._inputs:  # Together they are too large for Redis.
+        if sum(len(future.pickled_result or b"") for future in self.inputs) > 2 * LARGE_BYTES:
+            for future in self.inputs:  # Together they are too large for Redis.
                 if len(result := future.pickled_result or b"") > TINY_RESULT_BYTES and type(result) is not Held:
                     future.pickled_result = self._values.set_aside(result)
-        return with_inputs(arguments, [*map(self._input, self._inputs)]) if self._inputs else arguments
+        return with_inputs(arguments, [*map(self._input, self.inputs)]) if self.inputs else arguments
 
     def _input(self, future: ClientFuture[Any]) -> Input:
         if isinstance(future, TaskFuture) and future in self.tasks:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..events.errors import CohortqError
 from ..workers.access.calls import pickles
-from ..workers.access.values.outlines import Held
+from ..workers.access.values.outlines import holds_of
 from ..workers.access.values.references import ValueFile, ValueLost
 from ..workers.access.values.transfer import in_thread
 from .values import ClientStore
@@ -17,9 +17,9 @@ from .values import ClientStore
 class LargeResult:
     """Stands in a finished future for its result."""
 
-    def __init__(self, store: ClientStore, body: Held, compute_again: Callable[[ValueLost], Held] | None) -> None:
-        """`compute_again` waits for a new outline of the result, or raises."""
-        self.body, self.compute_again = body, compute_again
+    def __init__(self, store: ClientStore, body: bytes, compute_again: Callable[[ValueLost], bytes] | None) -> None:
+        """`compute_again` waits for a new pickle or outline of the result, or raises."""
+        self._body, self._compute_again = body, compute_again
         self._store = store
         self._lock = threading.Lock()
         self._mapped: dict[ValueFile, list[memoryview]] = {}
@@ -49,24 +49,25 @@ class LargeResult:
     def map_local_files(self) -> bool:
         """Returns whether those are all."""
         with suppress(CohortqError, OSError):
-            for hold in self.body.holds:
+            for hold in holds_of(self._body):
                 if hold.file not in self._mapped and (buffers := self._store.find(hold.file)):
                     self._mapped[hold.file] = buffers
-        return all(hold.file in self._mapped for hold in self.body.holds)
+        return all(hold.file in self._mapped for hold in holds_of(self._body))
 
     def _fetch(self) -> None:
-        while missing := [hold.file for hold in self.body.holds if hold.file not in self._mapped]:
+        while missing := [hold.file for hold in holds_of(self._body) if hold.file not in self._mapped]:
             try:
                 self._mapped[missing[0]] = self._store.read(missing[0])
             except ValueLost as loss:
-                if not self.compute_again:
+                self._store.note_lost(loss.source)
+                if not self._compute_again:
                     raise
-                self.body = self.compute_again(loss)
+                self._body = self._compute_again(loss)
 
     def _unpickle(self, fetching: Future[None]) -> None:
         try:
             fetching.result()
-            self._loaded.set_result(pickles.loads(self.body, "The result", "by the client", self._mapped.__getitem__))
+            self._loaded.set_result(pickles.loads(self._body, "The result", "by the client", self._mapped.__getitem__))
         except Exception as error:
             self._loaded.set_exception(error)
         self._mapped = {}

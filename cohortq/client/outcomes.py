@@ -1,6 +1,7 @@
 """Turning what nodes send into the results and exceptions of futures."""
 
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +9,7 @@ from ..events.errors import CohortqError
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import read_failure
 from ..workers.access.values.outlines import Held
+from ..workers.access.values.references import ValueLost
 from .callbacks import ClientFuture
 from .large_results import LargeResult
 from .values import ClientStore
@@ -25,11 +27,16 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that was raised on a node."""
 
 
-def set_returned(future: ClientFuture[Any], pickled: bytes, store: ClientStore) -> None:
+def set_returned(
+    future: ClientFuture[Any],
+    pickled: bytes,
+    store: ClientStore,
+    compute_again: Callable[[ValueLost], bytes] | None = None,
+) -> None:
     """Settle a future with what its call returned, or with the error of unpickling that."""
     future.pickled_result = pickled
     if type(pickled) is Held:
-        future.set_result(LargeResult(store, pickled, None))
+        future.set_result(LargeResult(store, pickled, compute_again))
         return
     try:
         result = pickles.loads(pickled, "The result", "by the client")

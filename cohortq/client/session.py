@@ -124,13 +124,21 @@ class Session:
         if self._pid != os.getpid():
             raise RuntimeError("A Client can't be used after a fork. Make a new one in this process.")
 
-    def submit(self, submission: Submission, in_turn: Callable[[Callable[[], None]], None] | None = None) -> None:
+    def submit(
+        self,
+        submission: Submission,
+        in_turn: Callable[[Callable[[], None]], None] | None = None,
+        *,
+        is_rerun: bool = False,
+    ) -> None:
         """Send a submission. If it is to run in a group that has no id yet, it is sent once the group has.
 
-        With `in_turn`, it is held until that calls the function which it is given.
+        With `in_turn`, it is held until that calls the function which it is given. A call that `is_rerun` is
+        taken while the client is shutting down too.
         """
         with self.outbox.lock:
-            self.require_open()
+            if not (is_rerun and self in self._open):
+                self.require_open()
             self.mailbox.by_key[submission.key] = submission
             if not (submission.is_held or in_turn):
                 self._post_after_group(submission)
@@ -171,9 +179,9 @@ class Session:
 
     def detach(self, submission: Submission, holds: list[Hold]) -> None:
         """Wait until detached work is accepted, and no longer needs this machine. If that fails, it is cancelled."""
-        submission.await_id()
+        workload = submission.await_id()
         try:
-            self.values.deposit(submission.key, holds)
+            self.values.deposit(workload, submission.key, holds)
         except BaseException:
             self.remove(submission)
             raise
@@ -312,7 +320,7 @@ class Session:
         for payload, holds in list(self.values.in_use.values()):
             if (callee := self.mailbox.by_key.get(payload)) and (callee.detached or not callee.is_ours):
                 try:
-                    self.values.deposit(payload, holds, is_for_calls=True)
+                    self.values.deposit(callee.id or "", payload, holds, is_for_calls=True)
                 except CohortqError as error:
                     logger.warning("Unanswered calls to actors may fail. %s", error)
                     return

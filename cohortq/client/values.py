@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
@@ -35,6 +35,7 @@ from ..workers.access.values.outlines import Held, Hold
 from ..workers.access.values.references import Section, ValueFile, ValueLost, files_in, outline
 from ..workers.access.values.transfer import Deposit, ValueServer, deposit, download, released_key
 
+NEAR_BYTES = 1 << 20  # A call prefers a node that has this much of its large values.
 LINGER_S = 1.0  # An argument is kept this long after its last call, for the next, unless another is stored meanwhile.
 
 
@@ -115,6 +116,11 @@ class ClientStore:
         self.in_use.setdefault(future, (payload, []))[1].extend(holds)
         Future.add_done_callback(future, lambda done: self.in_use.pop(done, None))
 
+    def note_lost(self, source: str) -> None:
+        """Note that a keeper has lost a result. The others that it has now are taken for lost too."""
+        for hold in list(self._results.values()):
+            hold.is_lost |= hold.file.source == source
+
     def set_aside(self, pickled: bytes) -> bytes:
         """An outline in the place of a pickle, which goes into a file. If that can't be done, the pickle."""
         with suppress(OSError, RuntimeError):
@@ -122,19 +128,23 @@ class ClientStore:
             return Held.of(outline([Section(hold.file, None)]), [hold])
         return pickled
 
-    def deposit(self, payload: str, holds: list[Hold], *, is_for_calls: bool = False) -> None:
+    def deposit(self, workload: str, payload: str, holds: list[Hold], *, is_for_calls: bool = False) -> None:
         """Have the projector keep these files for work that may outlast this client."""
         if holds:
-            deposit(self._link, [Deposit(hold.file, payload, is_for_calls) for hold in holds])
+            deposit(self._link, [Deposit(hold.file, workload, payload, is_for_calls) for hold in holds])
 
     def fetch_unread(self) -> None:
         """Fetch the results that the program may still ask for, so that it can after the client is shut down."""
         for result in list(self.unread):
             wait([result.fetch()])
 
-    def node_with(self, file: ValueFile) -> str:
-        """A node that has the file, or nothing if none is known to."""
-        return file.node or (self._server.fetched_by.get(file.name, "") if self._server else "")
+    def node_with_most_of(self, holds: list[Hold]) -> str | None:
+        """The node that is known to have the most of these files, if fetching them would take a while."""
+        sizes: Counter[str] = Counter()
+        for file in (hold.file for hold in holds if not hold.is_lost):
+            if node := file.node or (self._server and self._server.fetched_by.get(file.name)):
+                sizes[node] += file.size_bytes
+        return next((node for node, size_bytes in sizes.most_common(1) if size_bytes >= NEAR_BYTES), None)
 
     def close(self) -> None:
         """Free every file. What is mapped stays readable."""

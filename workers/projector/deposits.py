@@ -1,7 +1,7 @@
 """Keeps the large arguments of work that outlasts its client, so that it doesn't depend on the client's machine.
 
 A client asks for a *deposit*, and the projector fetches the files from it, into a folder of its own beside the archive.
-Each file there has a *claim* for each payload that needs it, and goes with its last claim. All names are made here or
+Each file there has a *claim* for each workload that needs it, and goes with its last claim. All names are made here or
 checked, and a user reaches only the folder of the account that asks.
 """
 
@@ -21,11 +21,13 @@ import redis
 from ...events.errors import CohortqError, Refused
 from ...events.transport.connection import Link
 from ...events.transport.retry import raise_passing
+from ...projections.views.records import FINISHED
 from ..access.calls.storage import calls_key, payload_key
 from ..access.history.archive import archive_folder
 from ..access.rpc import RpcRequest, RpcResponse, RpcServer
 from ..access.values.references import ValueFile
 from ..access.values.transfer import DEPOSITS, Deposit, answer_about_values, download, in_thread
+from ..access.views import Views
 
 SWEEP_EVERY_S = 2.0
 SPARE_BYTES = 2 << 30  # Deposits leave this much of the disk free, or a tenth of it if that is less.
@@ -33,6 +35,7 @@ SPARE_BYTES = 2 << 30  # Deposits leave this much of the disk free, or a tenth o
 
 class _Claim(msgspec.Struct):
     owner: str | None
+    workload: str
     payload: str
     calls_until_ms: int | None  # For calls to an actor: it lasts while one that was sent by then is unanswered.
 
@@ -61,9 +64,9 @@ class Deposits(RpcServer):
 
     def _take(self, owner: str | None, folder: Path, deposit: Deposit) -> bool:
         """Claim the file, and see that it is fetched. Returns whether it is here."""
-        file, payload, is_for_calls = deposit
+        file, workload, payload, is_for_calls = deposit
         until_ms = (int(self._link.call("TIME")[0]) + 1) * 1000 if is_for_calls else None
-        claim = msgspec.json.encode(_Claim(owner, payload, until_ms))
+        claim = msgspec.json.encode(_Claim(owner, workload, payload, until_ms))
         with self._changing:
             self._root.mkdir(0o700, parents=True, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)
@@ -118,6 +121,8 @@ class Deposits(RpcServer):
         try:
             claim = msgspec.json.decode(path.read_bytes(), type=_Claim)
         except ValueError:
+            return False
+        if any(record["state"] in FINISHED for record in Views(self._link).records([claim.workload])):
             return False
         keys = self._link.keys.of(claim.owner)
         [reply] = raise_passing(

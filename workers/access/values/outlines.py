@@ -29,6 +29,7 @@ class Hold:
 
     file: ValueFile
     store: Store
+    is_lost: bool = False  # It is known to be gone with its node.
 
 
 class Held(bytes):

@@ -37,12 +37,14 @@ class _Patience(NamedTuple):
 
 # A client is silent for as long as its program keeps Python's lock, and its work ends when it does.
 _PATIENCE = {"client": _Patience(RPC_TIMEOUT_S, inf), "keeper": _Patience(RPC_TIMEOUT_S, 60)}
+_given_up: set[str] = set()  # The sources that this process has waited for in vain. It doesn't wait for them again.
 
 
 class Deposit(NamedTuple):
     """Asks the projector to keep a file until a workload has ended, or an actor has answered its present calls."""
 
     file: ValueFile
+    workload: str
     payload: str
     is_for_calls: bool
 
@@ -128,7 +130,9 @@ def _ask(link: Link, asker: RpcClient, file: ValueFile, question: RpcRequest) ->
             Retrier(link).wait_out(error)
             since = time.monotonic()
             continue
-        if time.monotonic() - since > (patience.silent_s if is_listening else patience.absent_s):
+        waited_s = inf if file.source in _given_up and not is_listening else time.monotonic() - since
+        if waited_s > (patience.silent_s if is_listening else patience.absent_s):
+            _given_up.add(file.source)
             raise _lost(file, "doesn't answer" if is_listening else "is gone")
         time.sleep(RETRY_S)
     if not answer.data:
@@ -141,9 +145,9 @@ def _ask(link: Link, asker: RpcClient, file: ValueFile, question: RpcRequest) ->
 def deposit(link: Link, deposits: Iterable[Deposit]) -> None:
     """Wait until a projector has its own copy of each file. Raises `Refused` if none takes one."""
     with closing(RpcClient(link, as_owner=True)) as asker:
-        for file, payload, is_for_calls in deposits:
+        for file, *terms in deposits:
             try:
-                while not asker.ask(DEPOSITS, {"deposit": [list(file), payload, is_for_calls]}).fields["done"]:
+                while not asker.ask(DEPOSITS, {"deposit": [list(file), *terms]}).fields["done"]:
                     pass
             except NoAnswer as error:
                 raise Refused(f"Large arguments must outlast this client, and weren't taken. {error}") from None
