@@ -31,7 +31,12 @@ BENCHMARKS = {
     "core": ("scale", 30),
     "soak": ("soak", 60),
 }
-PARTS_OF_PEERS = {"rq": ("rq_jobs", 10), "submissions": ("throughput", 5), "leases": ("throughput", 3)}
+PARTS_OF_PEERS = {
+    "values": ("values", 5),
+    "rq": ("rq_jobs", 10),
+    "submissions": ("throughput", 5),
+    "leases": ("throughput", 3),
+}
 RUNNABLE = BENCHMARKS | PARTS_OF_PEERS
 QUICK = Effort(size=0.02, runs=1)
 

@@ -10,6 +10,7 @@ from .figures import Effort, Row, Target
 from .rq_jobs import rq
 from .systems import ours
 from .throughput import leases, submissions
+from .values import values
 
 PEERS = {"ray": "Ray", "dask": "Dask", "hyperqueue": "HyperQueue"}  # By package.
 
@@ -22,6 +23,7 @@ def peers(effort: Effort) -> Iterator[Row]:
         durable = trials.all_trials(system, effort)
     with ours.started("everysec") as system:
         everysec = trials.round_trips(system, effort)
+        actor_everysec = trials.round_trips(system, effort, "actor_call")["p50"]
 
     def against(package: str, trial: str) -> tuple[str, list[float]]:
         results = theirs[package].get(trial, [])
@@ -39,6 +41,9 @@ def peers(effort: Effort) -> Iterator[Row]:
             yield Row(f"{work}, everysec", "ms", everysec[trial], *peer, Target("at most", 1, "ratio"))
         faster = min(both, key=lambda peer: statistics.median(peer[1] or [float("inf")]))
         yield Row(work, "ms", durable[trial], *faster)
+    work, of_ray = "An actor call's round trip, p50", against("ray", "actor_p50")
+    yield Row(f"{work}, everysec", "ms", actor_everysec, *of_ray, Target("at most", 1, "ratio"))
+    yield Row(work, "ms", durable["actor_p50"], *of_ray)
     yield Row("Actor calls, pipelined", "a second", durable["actor_calls"], *against("ray", "actor_calls"), times(2))
     yield Row("Groups created and removed", "a second", durable["groups"], *against("ray", "groups"), times(10))
 
@@ -48,6 +53,7 @@ def peers(effort: Effort) -> Iterator[Row]:
     for trial, work in ("short", "Tasks of 10 ms"), ("mixed", "Tasks of 1 ms to 10 s"):
         for package in PEERS:
             yield Row(work, "% of slots busy", durable[trial], *against(package, trial), Target("at least", 95))
+    yield from values(effort)
     yield from leases(effort)
     yield from rq(effort)
     yield from submissions(effort)

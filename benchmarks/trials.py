@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,9 +23,10 @@ from .rig import SLOTS
 
 PIPELINED = {"calls": 10_000, "actor_calls": 10_000, "groups": 1_000, "commands": 10_000}
 ROUND_TRIPS = 300
-WARM_UP = 20
+WARM_UP, DATA_WARM_UP = 20, 3
 MIX = {0.001: 2000, 0.01: 300, 0.1: 30, 1.0: 3}  # How many tasks take each time.
 LONGEST_S = 10.0
+VALUE_BYTES, READERS, CHAIN_CALLS = 50 << 20, 20, 500
 
 Results = dict[str, list[float]]  # The figure of each run, by trial.
 
@@ -37,6 +39,8 @@ def all_trials(system: Any, effort: Effort) -> Results:
     }
     if hasattr(system, "call"):
         results |= round_trips(system, effort)
+    if hasattr(system, "actor_call"):
+        results["actor_p50"] = round_trips(system, effort, "actor_call")["p50"]
     return results | {name: pipelined(system, name, effort) for name in PIPELINED if hasattr(system, name)}
 
 
@@ -46,10 +50,38 @@ def pipelined(system: Any, name: str, effort: Effort, count: int | None = None) 
     return effort.rates(work, count or PIPELINED[name])
 
 
-def round_trips(system: Any, effort: Effort) -> Results:
+def with_data(system: Any, effort: Effort) -> Results:
+    """Each run has an array that no earlier run had, so that nothing is found stored already."""
+    import numpy
+
+    array, readers = numpy.ones(effort.count(VALUE_BYTES), numpy.uint8), effort.count(READERS)
+    arguments: dict[str, tuple[object, ...]] = {
+        "shared_put": (array, readers),
+        "shared_argument": (array, readers),
+        "large_argument": (array,),
+        "large_result": (len(array),),
+        "handed_over": (len(array),),
+        "chain": (effort.count(CHAIN_CALLS),),
+    }
+
+    def milliseconds(trial: str) -> float:
+        array[:8] = list(os.urandom(8))
+        return seconds(getattr(system, trial), *arguments[trial]) * 1000
+
+    system.naps([0.2] * WARM_UP)
+    results = {}
+    for trial in filter(partial(hasattr, system), arguments):
+        for _ in range(DATA_WARM_UP):
+            milliseconds(trial)
+        results[trial] = effort.repeat(milliseconds, trial)
+    return results
+
+
+def round_trips(system: Any, effort: Effort, method: str = "call") -> Results:
+    call = getattr(system, method)
     for _ in range(WARM_UP):
-        system.call()
-    runs = effort.repeat(lambda: [seconds(system.call) * 1000 for _ in range(effort.count(ROUND_TRIPS))])
+        call()
+    runs = effort.repeat(lambda: [seconds(call) * 1000 for _ in range(effort.count(ROUND_TRIPS))])
     return {f"p{percent}": [percentile(run, percent) for run in runs] for percent in (50, 99)}
 
 
@@ -69,7 +101,7 @@ def xargs(count: int) -> None:
     subprocess.run(["xargs", f"-P{SLOTS}", "-n1", "true"], input=b"x\n" * count, check=True)
 
 
-def of_peer(package: str, effort: Effort) -> Results:
+def of_peer(package: str, effort: Effort, work: str = "all_trials") -> Results:
     """Nothing, with a notice, if it isn't installed or can't be cut off from the network."""
     loopback_up = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     isolated = ["unshare", "-n" if os.geteuid() == 0 else "-rn", *loopback_up]
@@ -81,7 +113,7 @@ def of_peer(package: str, effort: Effort) -> Results:
         return {}
     print(f"Measuring {package}.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
-        command = [*isolated, sys.executable, "-m", __name__, package, *map(str, effort)]
+        command = [*isolated, sys.executable, "-m", __name__, package, work, *map(str, effort)]
         env = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
         peer = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True)
         try:
@@ -94,6 +126,6 @@ def of_peer(package: str, effort: Effort) -> Results:
 
 
 if __name__ == "__main__":
-    package, size, runs = sys.argv[1:]
+    package, work, size, runs = sys.argv[1:]
     with import_module(f".systems.{package}", __package__).started() as peer:
-        Path("results.json").write_bytes(orjson.dumps(all_trials(peer, Effort(float(size), int(runs)))))
+        Path("results.json").write_bytes(orjson.dumps(globals()[work](peer, Effort(float(size), int(runs)))))
