@@ -12,7 +12,7 @@ import redis
 from ..events.errors import Refused
 from ..events.transport.connection import LONGEST_BLOCK_S, Link
 from ..events.transport.retry import RETRY_S, Retrier
-from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, payload_key, results_key
+from ..workers.access.calls.storage import KEPT_S, calls_key, context_key, fetch_kept, payload_key, results_key
 from ..workers.access.calls.wire import CallResult, Printed, pack, unpack
 from ..workers.access.locate import is_in_job
 from ..workers.access.values.references import OUTLINE_MARK
@@ -70,9 +70,14 @@ class Mailbox:
         block_s = TIDY_S if self.unneeded or self._trimmed != self._cursor else LONGEST_BLOCK_S
         streams = self._link.read({self._stream: self._cursor}, ENTRIES_IN_READ, block_s)
         for entry, fields in streams.get(self._stream, ()):
-            self._cursor = entry
+            before, self._cursor = self._cursor, entry
             if b"results" in fields:
-                self._take_results(unpack(fields[b"results"]))
+                try:
+                    results = fetch_kept(self._link, unpack(fields[b"results"]))
+                except redis.RedisError:
+                    self._cursor = before  # The entry is read again after the outage.
+                    raise
+                self._take_results(results)
             elif b"prints" in fields:
                 self._take_prints(unpack(fields[b"prints"]))
             elif b"mail" in fields:

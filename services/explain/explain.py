@@ -49,7 +49,7 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
         text = f"At its last try: {summary(cluster, workload.shape)}"
         found.insert(0, {"reason": reason, "text": text, "wakes": "its next try", "from_last_try": True})
     text = " ".join(filter(None, [silence_of(workload), *(each["text"] for each in found)]))
-    if workload.turn and (loans := loans_awaited(cluster, workload.shape)):
+    if workload.turn and reason != "held" and (loans := loans_awaited(cluster, workload.shape)):
         text += f" {loans}"
     explanation: Explanation = {"reason": reason, "text": text, "obstacles": found}
     if turn := whose_turn(cluster, workload):

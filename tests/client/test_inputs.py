@@ -98,6 +98,31 @@ def test_a_chain_is_leased_whole_and_its_results_are_then_deleted(client, shared
     eventually(lambda: not client._session.link.redis.keys(f"*results:{client._session.id}*"))
 
 
+def test_a_result_of_some_size_reaches_the_client_and_later_calls_from_one_copy(client, tmp_path):
+    needed = client.submit(lambda: once_there(tmp_path / "go", bytes(50_000)))
+    early, unneeded = client.submit(len, needed), client.submit(bytes, 60_000)
+    assert len(unneeded.result(60)) == client.submit(len, unneeded).result(60) == 60_000
+    (tmp_path / "go").touch()
+    assert len(needed.result(60)) == early.result(60) == 50_000
+
+
+def test_a_chain_outlasts_its_node_and_its_scheduler(make_cluster, connect, tmp_path):
+    cluster = make_cluster(1, "cpu=1")
+    client = connect(cluster)
+    first = client.submit(add, 1, 1)
+    stuck = client.submit(once_there, tmp_path / "go", client.submit(add, first, 1))
+    last = client.submit(add, client.submit(add, stuck, 1), first)
+    eventually(stuck.running)
+
+    for worker in cluster.schedulers[0], cluster.nodes["n1"]:
+        worker.kill()
+        worker.wait()
+    cluster.start_scheduler()
+    cluster.start_node("n1", "cpu=1")
+    (tmp_path / "go").touch()
+    assert last.result(60) == 6
+
+
 def test_a_tree_with_alternating_options_ends_with_the_right_value(client):
     views, level = [client, client.options(priority=1)], [client.submit(abs, -n) for n in range(128)]
     while len(level) > 1:

@@ -6,15 +6,18 @@ Large functions, arguments and results are not here: see `values`.
 
 from itertools import chain
 
-from ....events.transport.connection import Command
+from ....events.errors import Refused
+from ....events.transport.connection import SILENCE_S, Command, Link, checked
 from ....events.transport.keys import Keys
 from ....events.transport.retry import explained
 from ....events.transport.slices import SLICE_BYTES, in_bounded_runs
-from ....events.transport.streams import MAILBOX_TTL_S
+from ....events.transport.streams import FULL, MAILBOX_TTL_S
 from .from_users import encode_failure
 from .wire import CallResult, pack, unpack
 
 KEPT_S = MAILBOX_TTL_S
+IN_RESULTS = b"\0kept"  # No pickle is this.
+_WRITTEN_TWICE_BYTES = 4096  # For a larger result, that costs more than one more read by its client.
 TINY_RESULT_BYTES = 1024  # Hardly larger than the failure that would replace it.
 
 
@@ -38,8 +41,12 @@ def results_key(keys: Keys, payload: str) -> str:
     return keys.own("python", "results", payload)
 
 
-def keeping(keys: Keys, results: list[CallResult]) -> list[Command]:
-    """The commands that store results as inputs. A call that needs one may be on its way, so each is stored."""
+def keeping(keys: Keys, client: str, results: list[CallResult]) -> list[Command]:
+    """The commands that store calls' results as inputs, and then their `delivery`.
+
+    A call that needs one may be on its way, so each is stored. One that is too large to write twice is delivered as
+    `IN_RESULTS`.
+    """
     returned: dict[str, list[tuple[int, bytes]]] = {}
     for payload, number, fate, body in results:
         if fate == "returned":
@@ -48,7 +55,26 @@ def keeping(keys: Keys, results: list[CallResult]) -> list[Command]:
     for payload, pairs in returned.items():
         key, runs = results_key(keys, payload), in_bounded_runs(pairs, [len(body) for _, body in pairs])
         commands += *(("HSET", key, *chain.from_iterable(run)) for run, _ in runs), ("EXPIRE", key, KEPT_S)
-    return commands
+    delivered = [
+        (*each[:3], IN_RESULTS) if len(each[3]) > _WRITTEN_TWICE_BYTES and each[2] == "returned" else each
+        for each in results
+    ]
+    return commands + delivery(keys, client, delivered)
+
+
+def fetch_kept(link: Link, results: list[CallResult]) -> list[CallResult]:
+    """Delivered results, with what was stored in the place of each `IN_RESULTS`."""
+    if not (kept := [(payload, number) for payload, number, _, body in results if body == IN_RESULTS]):
+        return results
+    reads = [("HGET", results_key(link.keys, payload), number) for payload, number in kept]
+    bodies = dict(zip(kept, checked(link.exchange(reads, SILENCE_S)), strict=True))
+
+    def fetched(payload: str, number: int) -> CallResult:
+        if body := bodies[payload, number]:
+            return payload, number, "returned", body
+        return payload, number, "raised", undeliverable(Refused(FULL if body == b"" else "Redis has lost it."))
+
+    return [fetched(*each[:2]) if each[3] == IN_RESULTS else each for each in results]
 
 
 def keys_of(keys: Keys, payload: str) -> list[str]:

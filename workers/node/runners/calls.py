@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from ....services.node.instructions import Task
-from ...access.calls.storage import delivery, keeping
+from ...access.calls.storage import keeping
 from ...access.calls.wire import TOKENS_FD, CallOutcome, CallResult, result_of
 from ...guard.process_tree import LEFTOVER_GRACE_S
 from ..processes.exits import Exit
@@ -196,7 +196,7 @@ class WarmProcess:
         if claims := self._host.keepers.claims(keys, self.client, results):
             self._host.write(*claims)
         if self.client and results:
-            self._host.write(*keeping(keys, results), *delivery(keys, self.client, results))
+            self._host.write(*keeping(keys, self.client, results))
 
     def _finish(self, task: Task, answer: CallOutcome) -> None:
         raised, _, seconds = answer
