@@ -1,5 +1,6 @@
 """Calls, actors and RQ jobs on a shared cluster, as real Unix users."""
 
+import pickle
 import sys
 from textwrap import dedent
 
@@ -8,6 +9,7 @@ import pytest
 from cohortq import Client
 from cohortq.client import outbox
 from cohortq.events.errors import Refused
+from cohortq.workers.access.calls.storage import results_key
 from tests.shared_lab import ADMINS
 
 
@@ -33,6 +35,22 @@ def test_calls_and_actors_run_as_their_owner_and_their_values_lie_among_the_owne
     alice, megabyte = str(lab.alice.uid), str(1 << 20)
     assert python(lab.alice, source) == [alice, megabyte, megabyte, alice, alice, "62001"]
     assert not lab.admin_link().redis.keys("cohortq:{default}:python:*")
+
+
+def test_a_result_is_an_input_for_its_owners_calls_alone(lab):
+    source = """
+        from cohortq.client import inputs
+
+        with cohortq.Client() as client:
+            print(client.submit(str.upper, client.submit(str, "own")).result(60))
+            inputs.Needs._input = lambda *_: ("payload", 0)
+            named = client.submit(str.upper, client.submit(str, "own"))
+            print(type(named.exception(60)).__name__ if named.exception(60) else named.result())
+    """
+    link = lab.admin_link()
+    link.redis.hset(results_key(link.keys.of("alice"), "payload"), 0, pickle.dumps("hers"))
+    assert python(lab.alice, source) == ["OWN", "HERS"]
+    assert python(lab.bob, source) == ["OWN", "CohortqError"]
 
 
 def test_what_calls_and_actors_print_reaches_their_owner(lab):

@@ -39,7 +39,7 @@ class Trial:
 
     def __init__(self, history, identity, named):
         self.cluster = fold(history.virtual.events)
-        self.pass_ = Pass(self.cluster, history.virtual.now)
+        self.pass_ = Pass(self.cluster, self.cluster.now)  # As of when `explain` speaks.
         self.workload = self.cluster.workloads[identity]
         self.ahead = set(chain.from_iterable(each["workloads"] for each in named if each["reason"] == "order"))
         for other in self.cluster.workloads.values():
