@@ -94,6 +94,14 @@ def meet_dependencies(cluster: Cluster, awaited: Workload, milestone: Milestone,
             _meet(cluster, dependency, None)
 
 
+def note_input_node(cluster: Cluster, awaited: Workload, tasks: TaskSet | None, node: str) -> None:
+    """Tell the calls that wait for these calls where they ran, as a large result stays there."""
+    for dependency in concerning(awaited.dependants or {}, tasks):
+        if (waiter := cluster.workloads[dependency.waiter]).shape.kind == "call":
+            waiter.input_nodes = waiter.input_nodes or {}
+            waiter.input_nodes[dependency.waiter_task] = node
+
+
 def _meet(cluster: Cluster, dependency: Dependency, done: TaskSet | None) -> None:
     waiter = cluster.workloads[dependency.waiter]
     if (waiting := waiting_for(waiter, dependency)) is None:

@@ -9,7 +9,7 @@ from ..state.nodes import LostTask, Room, room_of
 from ..state.task_sets import TaskSet
 from ..state.workloads import BundlePlacement, Grant, Workload
 from .deadlines import clear_deadlines, set_deadline
-from .dependencies import drop_dependencies, meet_dependencies, take_blocked
+from .dependencies import drop_dependencies, meet_dependencies, note_input_node, take_blocked
 from .ledgers import count_grant, note_passing, record_run_time, settle_passing
 from .nesting import borrow_cpus, end_loans
 from .quotas import finish_deletion
@@ -185,6 +185,8 @@ def task_finished(cluster: Cluster, event: log.TaskFinished) -> None:
         if workload.unmet and counted:  # In a chained lease, they may be reported before those that they needed.
             drop_dependencies(cluster, workload, TaskSet.of(counted))
         if workload.dependants and counted:
+            if grant.shape.kind == "call" and (placement := next(iter(grant.placements), None)):
+                note_input_node(cluster, workload, TaskSet.of(counted) if workload.array else None, placement.node.name)
             meet_dependencies(cluster, workload, "succeeded", TaskSet.of(counted))
 
 

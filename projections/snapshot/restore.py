@@ -224,6 +224,7 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
         )
         workload.lost_after_s = record.lost_after_s
         workload.labels, workload.size_bytes = record.labels, record.size_bytes
+        workload.input_nodes = dict(record.input_nodes) if record.input_nodes else None
         for user, grant_id, reserved_at in record.passers or ():
             workload.passers = workload.passers or {}
             workload.passers.setdefault(user, {})[grant_id] = reserved_at

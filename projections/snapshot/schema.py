@@ -184,6 +184,7 @@ class StoredWorkload(NamedTuple):
     begin_at: float | None = None
     size_bytes: int = 0
     passers: list[tuple[str, GrantId, float]] | None = None  # The user, the grant and the reserved start of each.
+    input_nodes: list[tuple[int, str]] | None = None
 
 
 class StoredArray(NamedTuple):

@@ -263,6 +263,8 @@ class Workload:
     deadlines: dict[DeadlinePurpose, float] | None = None  # Only `begin`, until that time has come.
     # By user, the grants that passed it on an expected run time, each with the start that was reserved for it then.
     passers: dict[str, dict[GrantId, float]] | None = None
+    # By task of a batch of calls, or under `ALL_TASKS`, the node of the call that it needed which ended last.
+    input_nodes: dict[int, str] | None = None
     cached_kind: int | None = None
 
     @property

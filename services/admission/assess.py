@@ -8,6 +8,7 @@ from ...events.log import Wake
 from ...projections.state.cluster import Cluster
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import Queue, Shape, Workload
+from ..placement.affinity import node_of_input
 from ..placement.place import (
     NodeRequest,
     ProposedPlacement,
@@ -63,6 +64,8 @@ def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
                 break
     for choice in choices(cluster, queue, workload):
         node_request = node_request_of(cluster, shape, choice.option.flavors) if shape.on_nodes else None
+        if node_request and workload.input_nodes and (near := node_of_input(cluster, workload)):
+            node_request = node_request._replace(preferred=near)
         meter.work += 3 + len(choice.option.charge)
         if meter.work > give_up_at and (lacks_room or lacks_quota or lacks_nodes):
             break

@@ -10,10 +10,11 @@ A dead node that was cordoned or stopped cleanly is expected back. It counts as 
 """
 
 from ...events.errors import suggestion
-from ...events.values.amounts import format_amounts
+from ...events.values.amounts import GPU, format_amounts
 from ...projections.state.cluster import Cluster
+from ...projections.state.dependencies import ALL_TASKS
 from ...projections.state.nodes import Node, room_of
-from ...projections.state.workloads import Shape
+from ...projections.state.workloads import Shape, Workload
 from .constraints import unmatched_key, untolerated
 from .flavors import matching_by_group
 from .gpus import share_out
@@ -25,6 +26,18 @@ def preference(cluster: Cluster, shape: Shape) -> tuple[Node | None, bool]:
     if _unusable(cluster, shape):
         return None, not affinity["spill_on_failure"]
     return cluster.nodes.by_name[affinity["node"]], not affinity["spill_on_busy"]
+
+
+def node_of_input(cluster: Cluster, workload: Workload) -> Node | None:
+    """Where the input of a batch's next call is, which it prefers to other nodes, but doesn't wait for.
+
+    A call for GPUs is placed so as to waste none of those instead.
+    """
+    nodes, shape = workload.input_nodes or {}, workload.shape
+    if "affinity" in shape.requirements or GPU in shape.request:
+        return None
+    node = cluster.nodes.by_name.get(nodes.get(workload.unstarted.first()) or nodes.get(ALL_TASKS, ""))
+    return node if node and not node.exiting else None
 
 
 def affinity_failure(cluster: Cluster, shape: Shape) -> str | None:
