@@ -21,7 +21,7 @@ from cohortq.workers.access.health import unread_messages
 from cohortq.workers.access.presence import Presence
 from cohortq.workers.access.rpc import RpcClient, RpcResponse, RpcServer
 from cohortq.workers.access.views import Views
-from cohortq.workers.scheduler.accounts import Accounts
+from cohortq.workers.scheduler.accounts import Accounts, check_fit_to_share
 from tests.harness import LiveCluster, Server, eventually
 
 PREFIX = "cohortq:{default}:"
@@ -220,3 +220,20 @@ def test_a_cluster_is_not_shared_on_an_open_server_or_with_unproven_work(make_se
     cluster.publish({"type": "workload.cancelled", "workload": job})
     cluster.schedulers[-1].terminate()
     assert "lets anyone in" in cluster.cli.refusal("worker", "scheduler", "--shared")
+
+
+def test_a_server_that_would_drop_transactions_at_its_restart_is_refused_and_the_advice_keeps_them(make_server):
+    server = make_server(requirepass="secret")
+    server.link.call("ACL", "SETUSER", "admin", "on", ">secret", "~*", "&*", "+@all")
+    link = server.link = connect(f"{server.url}?username=admin&password=secret")
+    link.call("ACL", "SETUSER", "default", "reset")
+    with pytest.raises(Refused, match="could lose every job at its next restart") as refusal:
+        check_fit_to_share(link, Cluster())
+    *_, rules = str(refusal.value).split("`")[-2].split(maxsplit=2)
+    link.call("ACL", "SETUSER", "default", *rules.split())
+    check_fit_to_share(link, Cluster())
+    link.redis.pipeline().set("first", 1).set("second", 2).execute()
+    (users := server.folder / "users.acl").write_bytes(b"\n".join(link.call("ACL", "LIST")) + b"\n")
+    server.options["aclfile"] = users
+    server.restart()
+    assert link.redis.mget("first", "second") == [b"1", b"2"]
