@@ -2,12 +2,13 @@
 
 from typing import TypedDict
 
+from ...events.moments import format_time
 from ...events.values.amounts import MILLI, is_size
 from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.turn_order import RecentUsage
 from ...projections.state.workloads import Queue, Workload
-from ..admission.backfill import Reservations
+from ..admission.backfill import UNTIMED_PASSING_S, Reservation, Reservations
 from .findings import Rival, rival_label, rival_of
 from .reservations import reserved_start_text
 
@@ -37,8 +38,7 @@ def whose_turn(cluster: Cluster, workload: Workload) -> Turn | None:
         return None
     first, usage = first_shape.waiting.first(), []
     if first is workload:
-        start = Reservations(cluster, cluster.now).of(shape).start if queue.reserver is shape else None
-        reserved = f" It {reserved_start_text(cluster, start)}" if start and start.in_the_way else ""
+        reserved = _what_is_reserved(Reservations(cluster, cluster.now).of(shape)) if queue.reserver is shape else ""
         return {**rival_of(first), "text": f"It goes first in the queue {queue.name}.{reserved}", "usage": []}
     cause = _why(cluster, queue, first, workload)
     text = f"In the queue {queue.name}, {rival_label(rival_of(first))} goes first, as {cause}."
@@ -47,6 +47,17 @@ def whose_turn(cluster: Cluster, workload: Workload) -> Turn | None:
         with_shares = len({each["resource"] for each in usage} - {None}) > 1
         text += f" Lately, {' and '.join(_usage_text(each, with_shares) for each in usage)}."
     return {**rival_of(first), "text": text, "usage": usage}
+
+
+def _what_is_reserved(reservation: Reservation) -> str:
+    if not (reservation.start and reservation.start.in_the_way):
+        return ""
+    if reservation.is_open_to_all:
+        return (
+            " But jobs with no time limit are in its way, so any job that fits may pass it until "
+            f"{format_time(reservation.since + UNTIMED_PASSING_S)}. From then on, room is reserved for it."
+        )
+    return f" It {reserved_start_text(reservation.cluster, reservation.start)}"
 
 
 def _why(cluster: Cluster, queue: Queue, first: Workload, behind: Workload) -> str:

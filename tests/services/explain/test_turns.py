@@ -1,5 +1,6 @@
 """`why` says whose turn it is, which reservation is in the way and on what estimate, and when `per_user` is."""
 
+from cohortq.events.moments import format_time
 from cohortq.services.explain.explain import explain, summary
 from cohortq.services.standing import standing_of
 from tests.services.stories import Story
@@ -48,6 +49,17 @@ def test_each_rule_of_the_order_has_its_words():
     assert "as it has waited 1d 1h, and bob has nothing running there." in why(story, "fresh")["text"]
     story.submit("urgent", user="ann", priority=5)
     assert "as its priority is 5 and this job's is 0." in why(story, "fresh")["text"]
+
+
+def test_a_job_that_anything_may_still_pass_is_not_promised_a_reserved_start():
+    story = Story(n1={"cpu": 2})
+    story.submit("flood", user="ann", array="0-99")
+    story.submit("wide", user="bob", resources={"cpu": 2})
+    assert why(story, "wide")["turn"]["text"] == (
+        "It goes first in the queue default. But jobs with no time limit are in its way, so any job that fits may pass"
+        f" it until {format_time(story.now + 600)}. From then on, room is reserved for it."
+    )
+    assert "It is reserved a start in" in standing_of(story.cluster, story.job("wide").id, None, 601)["turn"]["text"]
 
 
 def test_a_reservation_is_named_with_the_estimates_that_it_rests_on():
