@@ -26,7 +26,7 @@ T = TypeVar("T")
 MOST_TASKS_AWAITED = limits.DEPENDENCIES // 2  # By one submission. It leaves room for the jobs in `after`.
 
 
-class Source(Protocol):
+class AwaitedBatch(Protocol):
     """A batch of calls, as the work that needs some of them sees it."""
 
     key: str
@@ -41,7 +41,7 @@ class Source(Protocol):
     def session(self) -> object: ...
 
 
-class Owner(Protocol):
+class WaitingSession(Protocol):
     """The session of the work that waits."""
 
     values: ClientStore
@@ -50,7 +50,7 @@ class Owner(Protocol):
 class TaskFuture(ClientFuture[T]):
     """The future of a call that is a task of a workload."""
 
-    batch: Source
+    batch: AwaitedBatch
     index: int
     is_input = False  # Other work may have named its result.
     is_resubmitted = False  # Its task failed as an input was lost, and its successor will settle it.
@@ -61,7 +61,12 @@ class Needs:
     """The futures that one call, constructor or group waits for, by where it waits. Hold the outbox's lock."""
 
     def __init__(
-        self, inputs: list[ClientFuture[Any]], after: Sequence[ClientFuture[Any]], session: Owner, *, in_client: bool
+        self,
+        inputs: list[ClientFuture[Any]],
+        after: Sequence[ClientFuture[Any]],
+        session: WaitingSession,
+        *,
+        in_client: bool,
     ) -> None:
         """With `in_client`, it is held for all of them, and takes their results along."""
         self._values = session.values
@@ -105,7 +110,7 @@ class Dependencies:
 
     def __init__(self, key: str) -> None:
         self.by_index: dict[int, Needs] = {}
-        self.sources: dict[Source, None] = {}  # The other batches that they need.
+        self.sources: dict[AwaitedBatch, None] = {}  # The other batches that they need.
         self.count = 0  # Of those that the cluster is to wait for.
         self._key = key
 
@@ -117,7 +122,7 @@ class Dependencies:
                 self.sources[task.batch] = None
                 task.batch.results_used_by += 1
 
-    def unanswered_source(self) -> Source | None:
+    def unanswered_source(self) -> AwaitedBatch | None:
         return next((source for source in self.sources if not source.answer.has_come), None)
 
     def with_inputs(self, calls: list[Call]) -> list[Call]:

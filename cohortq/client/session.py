@@ -24,7 +24,7 @@ from ..workers.access.presence import Presence
 from ..workers.access.values.outlines import Hold
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
-from .inputs import Source, when_decided
+from .inputs import AwaitedBatch, when_decided
 from .mailbox import Mailbox
 from .outbox import Outbox, logger
 from .outcomes import TaskFailed
@@ -268,7 +268,7 @@ class Session:
     def _release_results(self, ended: Submission) -> None:
         """Have its results deleted, and those that it needed, unless other work still needs them."""
         with self.outbox.lock:
-            used: list[Submission | Source] = [ended, *(ended.dependencies.sources if ended.dependencies else ())]
+            used: list[Submission | AwaitedBatch] = [ended, *(ended.dependencies.sources if ended.dependencies else ())]
             for each in used:
                 each.results_used_by -= 1
                 if not each.results_used_by:
