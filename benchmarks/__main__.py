@@ -21,6 +21,7 @@ BENCHMARKS = {
     "reclaim": ("quotas", 3),
     "commands": ("commands", 20),
     "replay": ("replay", 20),
+    "cursor": ("cursor", 10),
     "dashboard": ("dashboard", 20),
     "users": ("users", 10),
     "terminal": ("terminal", 5),

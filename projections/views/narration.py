@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import orjson
 
@@ -68,6 +69,14 @@ class Narrator:
         if "cause" in event:
             words.append(f"(cause: {event['cause']} {self._facts.get(event['cause'], '')}".rstrip() + ")")
         return "  ".join(filter(None, words)).replace("\n", "\\n").replace("\t", "\\t")
+
+    def tell_wanted(self, events: Iterable[Event], wanted: Iterable[bool]) -> Iterator[tuple[Event, str]]:
+        """Each wanted event with its line. The others are noted."""
+        for event, is_wanted in zip(events, wanted, strict=True):
+            if is_wanted:
+                yield event, self.tell(event)
+            else:
+                self.note(event)
 
     def _job(self, workload_id: WorkloadId) -> str:
         return f"job {workload_id} ({self._names[workload_id]})" if workload_id in self._names else f"job {workload_id}"

@@ -30,6 +30,8 @@ class Selection:
         self._queue_behind = {name: local["queue"] for name, local in cluster.quotas.local_queues.items()}
         unfinished = cluster.workloads.values() if queue else ()
         self._in_queue = {each.id for each in unfinished if self._leads_here(each.shape.requirements["queue"])}
+        exiting = cluster.exiting.values()  # Their jobs may have ended, and still have events to come.
+        self._in_queue |= {each.workload for each in exiting if self._leads_here(each.shape.requirements["queue"])}
 
     def includes(self, event: Event) -> bool:
         on_node = not self._node or self._is_about_node(event)

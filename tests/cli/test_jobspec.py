@@ -122,6 +122,19 @@ def test_what_is_easily_overlooked_in_a_file_gets_a_notice(tmp_path, capsys):
     assert "spaces at the end, as in 'b '" in told and "time is left empty" in told
 
 
+def test_a_file_s_jobs_have_labels_to_which_flags_add_and_a_wrong_one_names_its_line(tmp_path):
+    (tmp_path / "jobs.yaml").write_text("jobs:\n- command: [a]\n  labels: {project: vision, try: 2}\n")
+    assert job("jobs.yaml").labels == {"project": "vision", "try": "2"}
+    assert job("--label", "try=3", "--label", "by=ann", "jobs.yaml").labels == {
+        "project": "vision",
+        "try": "3",
+        "by": "ann",
+    }
+    (tmp_path / "jobs.yaml").write_text("jobs:\n- command: [a]\n  labels: {a=b: c}\n")
+    with pytest.raises(Refused, match=r"jobs.yaml.*3.*labels.*holds `=`"):
+        read("jobs.yaml")
+
+
 def test_a_job_of_a_file_follows_those_it_waits_for_and_flags_win(tmp_path):
     (tmp_path / "jobs.yaml").write_text("""
 jobs:

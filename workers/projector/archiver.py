@@ -14,11 +14,11 @@ from ...projections import snapshot
 from ...projections.state.cluster import Cluster
 from ..access.file_transfer import FileServer
 from ..access.history.archive import Archive, archive_folder
-from ..access.history.catalog import ArchiveState
 from ..access.history.history import collector_paused
 from ..access.history.live import LiveHistory
 from ..access.history.retention import Retention
 from .memory import NEARLY_FULL, RedisMemory
+from .trimmer import Trimmer
 
 LOOK_EVERY_S = 1.0
 EXPIRE_EVERY_S = 3600.0
@@ -42,6 +42,7 @@ class Archiver:
         self._catalog = self._history.catalog
         self._archive = Archive(archive_folder(link))
         self._memory = RedisMemory(link)
+        self._trimmer = Trimmer(link, self._retention.consumer_lag_events)
         self._serving = ExitStack()
         self._looked_seq = 0
         self._look_at = self._expire_at = 0.0
@@ -66,12 +67,14 @@ class Archiver:
         nearly_full = self._memory.is_fuller_than(NEARLY_FULL)
         pressed = (nearly_full and self._memory.has_a_large_log()) or (cluster.shared and self._memory.has_a_huge_log())
         self._archive_log(cluster, position, resting, pressed)
+        if self._trimmer.is_waiting or nearly_full:
+            self._trimmer.trim(position.seq, self._memory.has_no_room_for_consumers)
         if nearly_full:
             self._memory.drop_ended_environments(cluster, position)
         return nearly_full
 
     def _archive_log(self, cluster: Cluster, position: Position, resting: bool, pressed: bool) -> None:
-        """When `pressed` for memory, all of the log leaves Redis, and not only its older part."""
+        """When `pressed` for memory, all of the log is archived, and not only its older part."""
         try:
             spacing = 1 if pressed else self._retention.events_between_snapshots(len(cluster.workloads))
             if resting:
@@ -84,6 +87,7 @@ class Archiver:
                 self._expire_at = time.monotonic() + EXPIRE_EVERY_S
             while self._move_segment(position.seq, pressed):
                 self._trouble = ""
+                self._trimmer.trim(position.seq, self._memory.has_no_room_for_consumers)
         except (OSError, CohortqError) as error:
             trouble = getattr(error, "strerror", None) or str(error)
             if trouble != self._trouble:
@@ -95,19 +99,15 @@ class Archiver:
     def _take_snapshot(self, cluster: Cluster, position: Position) -> None:
         with collector_paused():
             data = snapshot.dump(cluster, position)
-        log_id, archive_file = self._log_id(self._catalog.marks()), None
+        log_id, archive_file = self._history.log_id(), None
         try:
             archive_file = self._archive.write(log_id, position, cluster.now, ".snapshot", data)
         except OSError as error:
             logger.warning("The snapshot is only in Redis, as %s can't be written: %s", self._archive.folder, error)
         self._catalog.add_snapshot(log_id, position, cluster.now, data, archive_file)
 
-    def _log_id(self, marks: ArchiveState) -> str:
-        """What tells this log's files from those of an earlier log of the same cluster: its first event's checksum."""
-        return marks.id or next(self._history.events())["crc"]
-
     def _move_segment(self, head_seq: int, pressed: bool) -> bool:
-        """Move the oldest events in Redis to a file. Returns False if too few are due."""
+        """Copy the oldest events that aren't archived to a file. Returns False if too few are due."""
         marks, size = self._catalog.marks(), self._retention.segment_events
         last = marks.archived
         movable_seq = min(marks.snapshot_seq, head_seq if pressed else head_seq - self._retention.redis_events)

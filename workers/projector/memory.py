@@ -1,7 +1,7 @@
 """Watches how full Redis is, so that what is no longer needed can go before it fills.
 
-First the log leaves for the archive, which loses nothing. Then ended jobs lose their environments, and last
-their records.
+First the log leaves for the archive, which loses nothing but what a consumer group has yet to read. Then ended
+jobs lose their environments, and last their records.
 """
 
 import logging
@@ -56,6 +56,10 @@ class RedisMemory:
             return bool((self._redis.memory_usage(self._link.keys.log, 0) or 0) > HUGE_LOG_BYTES)
         except redis.ResponseError:
             return False
+
+    def has_no_room_for_consumers(self) -> bool:
+        """Whether archived events must leave Redis, though a consumer group still needs them."""
+        return (self.is_fuller_than(NEARLY_FULL) and self.has_a_large_log()) or self.has_a_huge_log()
 
     def drop_ended_environments(self, cluster: Cluster, position: Position) -> None:
         """Remove the environments of ended jobs, oldest first, until Redis is no longer nearly full."""

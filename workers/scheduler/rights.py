@@ -47,6 +47,7 @@ def server_rules(keys: Keys, user: str, rights: Rights) -> list[str]:
     rules += (f"%R~{key}" for key in (*map(keys, _PUBLIC_KEYS), accounts_key(keys)))
     # Naming a key to a script grants nothing, as each of the script's commands is checked too.
     rules += "(+eval +evalsha ~*)", f"(+xlen %R~{keys.inbox_of(None)}*)"
+    rules.append(f"(+xinfo|groups +xpending %R~{keys.log})")  # For `status`. Neither moves a consumer group.
     if rights.may_append:  # With any other command, a user could make the inbox something that no XREAD can read.
         rules.append(f"(+xadd %W~{keys.inbox_of(glob_escaped(user))})")
     if rights.admin:

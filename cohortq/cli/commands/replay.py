@@ -1,5 +1,7 @@
-"""`cohortq replay`: the cluster as it was, a check of its decisions, or its history under other quotas."""
+"""`cohortq replay`: the cluster as it was, its passes one by one, a check of them, or a rerun under other quotas."""
 
+from itertools import compress, groupby
+from operator import itemgetter
 from typing import Any
 
 import click
@@ -8,13 +10,18 @@ import orjson
 from ...events.errors import DamagedLog, Refused
 from ...events.files.documents import read_documents
 from ...events.moments import LATEST, When, format_time, parse_when
+from ...projections.fold import fold
+from ...projections.views.book_changes import fold_noting_changes
+from ...projections.views.narration import Narrator
 from ...projections.views.projection import Projection
 from ...projections.views.text import described
 from ...services.explain.explain import summary
 from ...workers.access.history import History
 from ...workers.access.history.history import collector_paused
+from ..event_filters import EventFilter, filter_options, read_filter
 from ..history import check_in_log, open_history
 from ..options import json_option, url_option
+from ..render.passes import pass_text
 from ..render.records import jobs_table, nodes_table, queues_table
 from ..render.terminal import notice, say, say_json
 
@@ -26,28 +33,76 @@ UNFINISHED_JOBS_SHOWN = 200
 @click.command()
 @click.argument("file", required=False)
 @click.option("--until", metavar="WHEN", help="Stop at this sequence number or time: 1234, 03:10, '2h ago', ISO 8601.")
+@click.option("--changes", is_flag=True, help="Print each pass: its facts, its decisions, and what it changed.")
+@click.option("--from", "--since", "since", metavar="WHEN", help="With --changes: start at this number or time.")
+@filter_options
 @click.option("--verify", is_flag=True, help="Decide again, and exit 1 at the first difference from the log.")
-@click.option("--with", "changes", metavar="FILE", multiple=True, help="Rerun under this file's quotas and nodes.")
+@click.option("--with", "overrides", metavar="FILE", multiple=True, help="Rerun under this file's quotas and nodes.")
 @json_option
 @url_option
-def replay(file: str | None, until: str | None, verify: bool, changes: tuple[str, ...], as_json: bool) -> int:
+def replay(
+    file: str | None,
+    until: str | None,
+    changes: bool,
+    since: str | None,
+    verify: bool,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    **filters: Any,
+) -> int:
     """Show the cluster as it was, from its log or from FILE, an export made by `cohortq events --json`.
 
     Example: cohortq replay --until 03:10
     """
+    first = When(seq=0) if since is None else parse_when(since)
     when = LATEST if until is None else parse_when(until)
-    if verify and changes:
+    if verify and overrides:
         raise Refused("--verify checks what happened, and --with plays what didn't. Give one of them.")
+    if changes and (verify or overrides):
+        raise Refused("--changes prints the passes as they were logged, so it takes no --verify or --with.")
+    if not changes and (since is not None or any(filters.values())):
+        raise Refused("--from and the filters choose among the passes that --changes prints. Add --changes.")
     with collector_paused():
         if verify:
             return _verify(file, when, as_json)
         with open_history(file) as history:
             check_in_log(history, when)
             if changes:
-                _compare(history, when, changes, as_json)
+                check_in_log(history, first)
+                _print_passes(history, read_filter(history, **filters), first, when, as_json)
+            elif overrides:
+                _compare(history, when, overrides, as_json)
             else:
                 _show(history, when, as_json)
     return 0
+
+
+def _print_passes(history: History, choice: EventFilter, first: When, last: When, as_json: bool) -> None:
+    """Print each pass that has a chosen event. A pass that either moment falls in counts whole."""
+    cluster, position = choice.start(history, first)
+    if 0 < first.seq <= position.seq or first.time < cluster.now:
+        notice(f"The log is kept only from event {position.seq + 1} on.")
+    chooses, narrator = choice.chooser(cluster), Narrator(cluster)
+    for number, logged in groupby(history.events_until(last, position), itemgetter("pass")):
+        events = list(logged)
+        is_reached = first.at_or_before(events[-1])
+        wanted = [chooses(event) and is_reached for event in events]
+        told = [] if as_json else list(narrator.tell_wanted(events, wanted))
+        if not any(wanted):
+            fold(events, cluster)
+        elif as_json:
+            shown = list(compress(events, wanted))
+            say_json(
+                {
+                    "pass": number,
+                    "time": events[0]["time"],
+                    "facts": [event for event in shown if "cause" not in event],
+                    "decisions": [event for event in shown if "cause" in event],
+                    "changes": fold_noting_changes(cluster, events, wanted),
+                }
+            )
+        else:
+            say(pass_text(told, fold_noting_changes(cluster, events, wanted)))
 
 
 def _show(history: History, when: When, as_json: bool) -> None:

@@ -1,14 +1,17 @@
-"""What Redis holds of the past: the latest snapshot, and the list of the archive's files.
+"""What Redis holds of the past: the latest snapshot, the list of the archive's files, and what consumers have lost.
 
-Both are on the log's server, and change in scripts that check the log, so they agree with it even after a failover.
+All are on the log's server, and change in scripts that check the log, so they agree with it even after a failover.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import orjson
 
 from ....events.codec import Position
 from ....events.transport.connection import Link
+
+LOSSES_KEPT_S = 86_400
 
 # A full Redis lets a script finish once it has made a write, so each script's first write is one that frees memory.
 _IN_THIS_HISTORY = """
@@ -26,9 +29,16 @@ return 1
 """
 _ADD_SEGMENT = """
 if archived_seq ~= tonumber(ARGV[3]) or seq > snapshot_seq then return 0 end
-redis.call('XTRIM', KEYS[1], 'MINID', ARGV[1] .. '-0')
+redis.call('HDEL', KEYS[2], 'archived_crc')
 redis.call('HSET', KEYS[2], 'archived_seq', ARGV[1], 'archived_crc', ARGV[2])
 redis.call('ZADD', KEYS[3], ARGV[1], ARGV[4])
+return 1
+"""
+_TRIM = """
+if tonumber(ARGV[1]) > tonumber(redis.call('HGET', KEYS[2], 'archived_seq') or 0) then return 0 end
+redis.call('XTRIM', KEYS[1], 'MINID', ARGV[1] .. '-0')
+for at = 3, #ARGV, 2 do redis.call('HSET', KEYS[3], ARGV[at], ARGV[at + 1]) end
+if #ARGV > 2 then redis.call('EXPIRE', KEYS[3], ARGV[2]) end
 return 1
 """
 _EXPIRE = """
@@ -52,9 +62,18 @@ class ArchiveFile(NamedTuple):
 class ArchiveState(NamedTuple):
     id: str  # Tells this log from others of the same cluster name. Empty until the first snapshot.
     origin_seq: int  # All before it has expired.
-    archived: Position  # Redis holds the log from this event on.
+    archived: Position  # The archive ends here. Redis holds the log from this event on, or for a consumer from earlier.
     snapshot_seq: int
     snapshot_time: float
+
+
+class ConsumerLoss(NamedTuple):
+    """The events that left Redis before a group had acknowledged them. Losses less than a day apart are added up."""
+
+    events: int
+    first_seq: int
+    last_seq: int
+    time: float  # Of the latest.
 
 
 class Catalog:
@@ -62,6 +81,7 @@ class Catalog:
         self._redis: Any = link.redis
         self._log, self._marks = link.keys.log, link.keys("history")
         self._snapshots, self._segments = link.keys("history", "snapshots"), link.keys("history", "segments")
+        self._losses = link.keys("history", "consumer-losses")
 
     def marks(self) -> ArchiveState:
         names = "id", "origin_seq", "archived_seq", "archived_crc", "snapshot_seq", "snapshot_time"
@@ -95,12 +115,25 @@ class Catalog:
         return self._add(_ADD_SNAPSHOT, self._snapshots, position, log_id, listed, time, data)
 
     def add_segment(self, after_seq: int, last: Position, archive_file: ArchiveFile) -> bool:
-        """List a segment and trim the log up to its last event, if it is the next segment and a snapshot covers it."""
+        """List a segment, if it is the next one and a snapshot covers it."""
         return self._add(_ADD_SEGMENT, self._segments, last, after_seq, orjson.dumps(tuple(archive_file)))
 
     def _add(self, script: str, listing: str, at: Position, *arguments: object) -> bool:
         keys = self._log, self._marks, listing
         return bool(self._redis.eval(_IN_THIS_HISTORY + script, 3, *keys, at.seq, f"{at.crc:08x}", *arguments))
+
+    def trim(self, keep_from_seq: int, losses: Mapping[bytes, ConsumerLoss]) -> bool:
+        """Drop the events before this one from Redis if they are archived, and record what consumers lose by that."""
+        words = [word for group, loss in losses.items() for word in (group, orjson.dumps(tuple(loss)))]
+        keys = self._log, self._marks, self._losses
+        return bool(self._redis.eval(_TRIM, 3, *keys, keep_from_seq, LOSSES_KEPT_S, *words))
+
+    def consumer_losses(self, now: float) -> dict[bytes, ConsumerLoss]:
+        """Those of the last day, by the group's name."""
+        losses = (
+            (group, ConsumerLoss(*orjson.loads(loss))) for group, loss in self._redis.hgetall(self._losses).items()
+        )
+        return {group: loss for group, loss in losses if loss.time > now - LOSSES_KEPT_S}
 
     def expire_before(self, seq: int) -> None:
         """Make the snapshot at this event the log's origin."""

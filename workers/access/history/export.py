@@ -80,6 +80,12 @@ class Export(History):
     def origin_seq(self) -> int:
         return self._stored[0].seq
 
+    def holds(self, position: Position) -> bool:
+        if position.seq <= self.origin_seq():
+            return position == self._bookmarks[0].position
+        event = next(self.events(position.seq - 1), None)
+        return event is not None and position_of(event) == position
+
     def snapshot_before(self, when: When) -> Snapshot:
         for stored in reversed(self._stored):
             if not stored.seq or (stored.seq <= when.seq and stored.time <= when.time):

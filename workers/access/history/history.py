@@ -41,6 +41,15 @@ class History(AbstractContextManager["History"]):
     def snapshot_before(self, when: When) -> Snapshot:
         """The latest stored state that is no later than this."""
 
+    @abstractmethod
+    def holds(self, position: Position) -> bool:
+        """Whether the log can be read on from here."""
+
+    def log_id(self) -> str:
+        """What tells this log from others: its first event's checksum. It is empty if that event isn't there."""
+        first = None if self.origin_seq() else next(self.events(), None)
+        return first["crc"] if first else ""
+
     def origin(self) -> Snapshot:
         """The earliest state that is kept: an empty cluster, unless the log's start has expired."""
         return self.snapshot_before(When(seq=self.origin_seq()))

@@ -142,8 +142,10 @@ class LiveHistory(History):
             raise DamagedArchive(f"{archive_file.file}: {error}") from None
 
     def holds(self, position: Position) -> bool:
-        """Whether the log can be read on from here."""
         return self._position_at(position.seq) == position
+
+    def log_id(self) -> str:
+        return self.catalog.marks().id or super().log_id()
 
     def _require(self, position: Position) -> None:
         if not self.holds(position):

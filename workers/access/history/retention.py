@@ -15,6 +15,7 @@ class Retention:
     redis_events: int = 100_000
     archive_s: float = 400 * 86_400
     archive_bytes: int = 10 << 30
+    consumer_lag_events: int = 1_000_000  # How far behind a consumer group may be, and still be waited for.
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -23,6 +24,7 @@ class Retention:
             setting("COHORTQ_LOG_EVENTS", _parse_count, usual.redis_events),
             setting("COHORTQ_ARCHIVE_TIME", parse_duration_with_unit, usual.archive_s),
             setting("COHORTQ_ARCHIVE_SIZE", parse_size, usual.archive_bytes),
+            setting("COHORTQ_CONSUMER_LAG", _parse_count, usual.consumer_lag_events),
         )
 
     @property
