@@ -1,7 +1,7 @@
 """The flags that most commands share, and the cluster that they lead to."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -47,6 +47,18 @@ def given_cluster(*, start: bool = False) -> "Link":
 def blaming(flag: str) -> AbstractContextManager[None]:
     """Put the flag's name before any refusal that is raised inside."""
     return refusals_about(f"--{flag}")
+
+
+@contextmanager
+def advice_on_unknown_flags(ctx: click.Context, args: list[str]) -> Iterator[None]:
+    """For the parsing of `args` that end in a user's command, whose own flags are taken for ours without a `--`."""
+    hint = "" if "--" in args else " If it belongs to your command, put -- before that."
+    try:
+        yield
+    except click.NoSuchOption as error:
+        if ctx.command.name == "submit" and error.option_name in ("--pty", "--stdin"):
+            raise Refused(f"{error.option_name} needs `cohortq run`, which stays with its job.{hint}") from None
+        raise click.UsageError(error.format_message() + hint, ctx) from None
 
 
 def key_and_value(flag: str, written: str) -> tuple[str, str]:

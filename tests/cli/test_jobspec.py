@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import click
 import pytest
 
+from cohortq.cli.commands.entering import exec_command
 from cohortq.cli.commands.submit import submit
 from cohortq.cli.jobspec.spec import read_job_spec
 from cohortq.cli.jobspec.variables import SET_BY_NODE, SET_BY_NODE_IN_GANG
@@ -104,6 +105,8 @@ def test_each_reads_lines_however_they_were_saved(tmp_path, saved):
         ("--name n", "nothing to run"),
         ("python train.py --name n", "Put -- before the command 'python'"),
         ("python train.py --epochs 3", "If it belongs to your command, put -- before that"),
+        ("pyhton", "No such file or directory. To run a command, put -- before it"),
+        ("--pty -- bash", "--pty needs `cohortq run`"),
         ("a.yaml b.yaml", "one FILE"),
         ("absent.yaml", "absent.yaml can't be read"),
     ],
@@ -179,3 +182,15 @@ def test_any_field_that_is_left_empty_counts_as_not_set(tmp_path, field):
     (tmp_path / "empty.yaml").write_text(f"jobs:\n- command: [echo]\n  {field}:\n")
     (tmp_path / "absent.yaml").write_text("jobs:\n- command: [echo]\n")
     assert job("empty.yaml") == job("absent.yaml")
+
+
+@pytest.mark.parametrize("text", ["echo hi", "#SBATCH -c 2\necho `date`\n", "def main():\n  pass\n", ""])
+def test_a_script_with_no_interpreter_line_is_told_to_add_one(tmp_path, text):
+    (tmp_path / "job.sh").write_text(text)
+    with pytest.raises(Refused, match="A script must start with a line such as #!/bin/sh"):
+        read("job.sh")
+
+
+def test_exec_too_says_where_the_flags_of_a_command_go():
+    with pytest.raises(click.UsageError, match="If it belongs to your command, put -- before that"):
+        exec_command.make_context("exec", ["train", "ls", "-l"])

@@ -6,10 +6,16 @@ import click
 
 from ...events.errors import Refused
 from ..foreground.entering import enter_job
-from ..options import given_cluster, url_option
+from ..options import advice_on_unknown_flags, given_cluster, url_option
 
 
-@click.command("exec")
+class _ExecCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with advice_on_unknown_flags(ctx, args):
+            return super().parse_args(ctx, args)
+
+
+@click.command("exec", cls=_ExecCommand)
 @click.argument("job")
 @click.argument("command", nargs=-1, metavar="-- CMD...")
 @click.option("--rank", type=click.IntRange(min=0), default=0, metavar="N", help="Beside this rank. Default: 0.")

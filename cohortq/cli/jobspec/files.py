@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from ...events.errors import Refused
-from ...events.files.documents import Document, read_documents, source_name
+from ...events.files.documents import Document, source_name
 from ...events.files.manifests import quotas_in
 from ...events.files.sections import validated
 from ...events.requests import Submit
@@ -29,9 +29,8 @@ class FileJob(NamedTuple):
         return self.document.refusal(BadField(("jobs", self.number, *field), problem))
 
 
-def read_job_file(file: str, flags: JobFlags) -> tuple[list[RawEvent], list[FileJob]]:
+def read_job_file(file: str, documents: list[Document], flags: JobFlags) -> tuple[list[RawEvent], list[FileJob]]:
     """The event that applies the file's quotas, if it has any, and its jobs, each after those that it waits for."""
-    documents = read_documents(file)
     jobs = [job for document in documents for job in _jobs_in(document, flags)]
     quotas, _ = quotas_in(documents)
     if not jobs:

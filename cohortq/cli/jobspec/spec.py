@@ -13,12 +13,14 @@ from ...events.errors import Refused
 from ...events.orders import Receipt
 from ...events.transport.connection import Link
 from ...workers.access.submitter import is_utf8
+from ..options import advice_on_unknown_flags
 from ..render.terminal import notice
 from ..requests import RawEvent, ask, print_notices, signed
 from .flags import read_flags
 from .scripts import command_request, is_script, script_request
 
 if TYPE_CHECKING:
+    from ...events.files.documents import Document
     from ...services.dry_run import DryRun
 
 _DOCUMENTS = (".yaml", ".yml", ".json", ".jsonl")
@@ -40,11 +42,8 @@ class JobCommand(click.Command):
             super().parse_args(ctx, args[: -len(script)])
             ctx.params["command"], ctx.params["file"] = script, script[0]
             return []
-        try:
+        with advice_on_unknown_flags(ctx, args):
             words = super().parse_args(ctx, args[:split])
-        except click.NoSuchOption as error:
-            hint = "" if "--" in args else " If it belongs to your command, put -- before that."
-            raise click.UsageError(error.format_message() + hint, ctx) from None
         if not ctx.resilient_parsing:
             ctx.params["command"], ctx.params["file"] = _command_or_file(args, words, args[split + 1 :])
         return []
@@ -122,9 +121,25 @@ def read_job_spec(command: list[str], file: str | None, typed: dict[str, Any]) -
 
     from .files import read_job_file
 
-    quotas, jobs = read_job_file(file, flags)
+    quotas, jobs = read_job_file(file, _documents_in(file), flags)
     requests = [job.request for job in jobs]
     return JobSpec(quotas, requests, lambda number, error: jobs[number].refusal(flags.reworded(error)), True)
+
+
+def _documents_in(file: str) -> list["Document"]:
+    """Read a file of jobs. One that isn't named like one may have been meant as a script or a command."""
+    from ...events.files.documents import read_documents
+
+    if file == "-" or file.lower().removesuffix(".gz").endswith(_DOCUMENTS):
+        return read_documents(file)
+    advice = "A script must start with a line such as #!/bin/sh. To run a command, put -- before it."
+    try:
+        documents = read_documents(file)
+    except Refused as error:
+        raise Refused(f"{error} {advice if os.path.isfile(file) else 'To run a command, put -- before it.'}") from None
+    if not any(isinstance(each.value, dict) and "jobs" in each.value for each in documents):
+        raise Refused(f"{file} is neither a script nor a file of jobs. {advice}")
+    return documents
 
 
 def print_changes(first: Receipt) -> None:
