@@ -1,10 +1,12 @@
 """Checking a change of quota objects against the cluster, and saying what it changes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from ...events import limits
 from ...events.errors import Refused, suggestion, unknown
 from ...events.quota_specs import ObjectKind, Quotas
+from ...events.values.amounts import CPU, GPU
+from ...projections.state.nodes import Node
 from ...projections.state.quota_book import QuotaBook, missing_flavors
 from .quota_words import differences_between
 
@@ -55,6 +57,23 @@ def flavor_notices(book: QuotaBook, quotas: Quotas) -> Iterator[str]:
     for name, spec in quotas.get("queues", {}).items():
         for flavor in missing_flavors(spec, known):
             yield f"The queue {name} admits nothing until the flavor {flavor} is applied.{suggestion(flavor, known)}"
+
+
+def per_user_notices(nodes: Collection[Node], quotas: Quotas) -> Iterator[str]:
+    """Warn of each limit on an unknown resource, such as `jobs`, which would hold nobody back."""
+    limited = [
+        (name, resource)
+        for name, spec in quotas.get("queues", {}).items()
+        for resource in spec.get("per_user", ())
+        if resource not in (CPU, GPU, "memory")
+    ]
+    offered = {resource for node in nodes for resource in node.capacity} if limited else set()
+    for name, resource in limited:
+        if resource not in offered:
+            yield (
+                f"The per_user limit of {name} on {resource} holds only for work that asks for that resource, "
+                "and no node has it."
+            )
 
 
 def personal_cluster_notices(quotas: Quotas) -> Iterator[str]:

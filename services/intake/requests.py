@@ -134,6 +134,7 @@ def _applied(cluster: Cluster, request: requests.ApplyQuotas, receipt: Receipt) 
     quotas, receipt["notices"] = to_quotas(request.manifests + ([short_form] if short_form else []))
     quota_changes.check_cohorts(cluster.quotas, quotas)
     receipt["notices"] += quota_changes.flavor_notices(cluster.quotas, quotas)
+    receipt["notices"] += quota_changes.per_user_notices(cluster.nodes.by_name.values(), quotas)
     receipt["notices"] += () if cluster.shared else quota_changes.personal_cluster_notices(quotas)
     receipt["changes"] = list(quota_changes.changes(cluster.quotas, quotas))
     return log.quotas_applied_fact(quotas) if receipt["changes"] else None

@@ -7,9 +7,11 @@ from ...events.files.documents import Document, read_documents, source_name
 from ...events.files.manifests import object_kind, quotas_in
 from ...events.orders import Receipt
 from ...events.transport.connection import Link
+from ...workers.access.accounts import is_shared
 from ..options import given_cluster, json_option, url_option
 from ..render.terminal import notice, say, say_json
 from ..requests import RawEvent, ask, demand, print_notices
+from ..unix_names import unknown_name_notices
 
 
 @click.command("apply")
@@ -33,6 +35,9 @@ def apply_command(files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     if "error" in receipt:
         raise Refused(f"{sources}: {receipt['error']}")
     print_notices([receipt])
+    if is_shared(link):
+        for text in unknown_name_notices(quotas):
+            notice(text)
     _show(receipt["changes"], effects, as_json)
     if dry_run:
         notice("This was a dry run, so nothing was changed.")
