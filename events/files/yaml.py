@@ -55,8 +55,8 @@ def _not_yaml(text: str, source: str, line: int, problem: str) -> Refused:
         problem = "it has a tab, where only spaces are allowed"
     elif "'`'" in problem:
         problem = "it has a backtick. Remove a Markdown fence, and put other text in quotes"
-    elif "'@'" in problem:
-        problem = 'text that starts with @ needs quotes, as in "@wheel"'
+    elif "'@'" in problem or "'%'" in problem:
+        problem = 'text that starts with @ or % needs quotes, as in "@wheel" or "%x.out"'
     elif "\N{NO-BREAK SPACE}" in (before := "\n".join(text.split("\n", line)[:line])):
         line = before.count("\n", 0, before.rindex("\N{NO-BREAK SPACE}")) + 1
         problem += ". The line has a no-break space, as text from a web page can, so type its spaces again"

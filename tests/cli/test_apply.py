@@ -44,7 +44,7 @@ def test_a_dry_run_lists_what_would_be_admitted_and_preempted_and_logs_nothing(c
     [
         ("queues:\n  ops:\n    quota: {cpu: lots}\n", "bad.yaml, line 3: queues.ops.quota"),
         ("", "bad.yaml is empty"),
-        ("admins: [@wheel]", "text that starts with @ needs quotes"),
+        ("admins: [@wheel]", "text that starts with @ or % needs quotes"),
     ],
 )
 def test_a_mistake_in_one_file_applies_none_and_starts_no_cluster(cli, text, message):

@@ -164,6 +164,7 @@ jobs:
         ("jobs:\n- command: [a]\n  env: {COHORTQ_INDEX: 3}", "line 3: jobs[0].env: COHORTQ_INDEX is set by the node"),
         ("jobs:\n- {command: [a], tolerations: ['a,b']}", "Give each taint by itself"),
         ("queues: {a: {max_time: 90}}\njobs: [{command: [a]}]", "line 1: queues.a.max_time: 90 has no unit"),
+        ("jobs:\n- command: [a]\n  output: %x.out", "line 3: this is not YAML: text that starts with @ or % needs"),
         ("jobs: {a: 1}", "line 1: jobs: it must be a list"),
         ("queues: {a: {quota: {cpu: x}}}\njobs: [{command: [a]}]", "line 1: queues.a.quota"),
         ("queues: {a: {}}", "has no `jobs`"),
