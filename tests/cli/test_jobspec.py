@@ -59,7 +59,7 @@ def test_a_job_gets_the_environment_less_what_only_holds_here(monkeypatch):
 def test_every_variable_that_a_node_overrides_is_refused_and_no_other():
     gang = {"rank": 0, "size": 2, "address": "n1", "port": 1}
     for order, refused in ({}, SET_BY_NODE), ({"gang": gang}, SET_BY_NODE | SET_BY_NODE_IN_GANG):
-        _, fixed = slot_environment({"amounts": {}, **order}, "n1", [])
+        _, fixed = slot_environment({"amounts": {}, "tasks": [{"program": {}}], **order}, "n1", [])
         assert {*fixed, *task_environment(SimpleNamespace(workload="1", number=0, attempt=1))} == set(refused)
 
 
