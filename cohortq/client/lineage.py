@@ -18,21 +18,23 @@ CHAIN_BYTES = 1 << 30
 _RECIPE_BYTES = 1024  # What one takes beside its call.
 
 
-class Run(Protocol):
+class CallRun(Protocol):
     """The future of a call."""
 
     pickled_result: bytes | None
     recipe: "Recipe | None"
     successor: Any
 
-    def latest(self) -> "Run": ...
+    def latest(self) -> "CallRun": ...
 
 
-Submit = Callable[[list[Any]], Any]  # Submits a call once more, with other inputs: futures, or pickled results.
+Resubmit = Callable[[list[Any]], Any]  # Submits a call once more, with other inputs: futures, or pickled results.
 
 
 class Recipe:
-    def __init__(self, run: Run, call: tuple[bytes, bytes], inputs: list[Run], submit: Submit, restarts: int) -> None:
+    def __init__(
+        self, run: CallRun, call: tuple[bytes, bytes], inputs: list[CallRun], submit: Resubmit, restarts: int
+    ) -> None:
         self._run, self._submit, self._restarts_left = weakref.ref(run), submit, restarts
         self._files = {hold.file for hold in holds_of(*call)}
         self._inputs = [each.recipe or each.pickled_result for each in inputs]
@@ -66,7 +68,7 @@ class Recipe:
                 runs[due.pop()] = recipe._restart(inputs, run)
         return runs[self]
 
-    def _restart(self, inputs: list[Any], last: Run | None) -> Any:
+    def _restart(self, inputs: list[Any], last: CallRun | None) -> Any:
         self._restarts_left -= 1
         run = self._submit(inputs)
         run.recipe = self
@@ -81,7 +83,7 @@ def is_lost(result: object) -> bool:
     return any(hold.is_lost for hold in holds_of(result))
 
 
-def available(run: Run, loss: ValueLost) -> Any:
+def available(run: CallRun, loss: ValueLost) -> Any:
     """The future, or if its result is lost, one that computes that again. Raises `loss` if nothing can."""
     if not is_lost((run := run.latest()).pickled_result):
         return run

@@ -32,7 +32,7 @@ from ..workers.access.values.folders import (
     storing,
 )
 from ..workers.access.values.outlines import Held, Hold
-from ..workers.access.values.references import Section, ValueFile, ValueLost, files_in, outline
+from ..workers.access.values.references import OutlineSection, ValueFile, ValueLost, files_in, outline
 from ..workers.access.values.transfer import Deposit, ValueServer, deposit, download, released_key
 
 NEAR_BYTES = 1 << 20  # A call prefers a node that has this much of its large values.
@@ -125,7 +125,7 @@ class ClientStore:
         """An outline in the place of a pickle, which goes into a file. If that can't be done, the pickle."""
         with suppress(OSError, RuntimeError):
             hold = self.write([[pickled]])
-            return Held.of(outline([Section(hold.file, None)]), [hold])
+            return Held.of(outline([OutlineSection(hold.file, None)]), [hold])
         return pickled
 
     def deposit(self, workload: str, payload: str, holds: list[Hold], *, is_for_calls: bool = False) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from cohortq import Client, NotStored, ValueLost
+from cohortq import Client, NotStored, Refused, ValueLost
 from cohortq.workers.access.values import transfer
 from tests.harness import PATIENCE_S, LiveCluster, Server, eventually
 
@@ -144,6 +144,16 @@ def test_a_killed_client_leaves_nothing_but_what_its_detached_actor_needs(apart,
     assert files_in(deposits)
     laptop.kill(laptop.get_actor("kept"))
     eventually(lambda: not files_in(place) and not files_in(deposits))
+
+
+def test_detached_work_whose_arguments_no_projector_takes_is_refused_and_cancelled(apart, laptop, monkeypatch):
+    def as_if_huge(file, *terms, deposit=transfer.Deposit):
+        return deposit(file._replace(size_bytes=1 << 60), *terms)
+
+    monkeypatch.setattr("cohortq.client.values.Deposit", as_if_huge)
+    with pytest.raises(Refused, match="bytes are too many"):
+        laptop.options(name="huge", detached=True).actor(bytearray, bytes(MB))
+    assert apart.outcome(apart.await_event("workload.submitted", name="huge")["workload"]) == "cancelled"
 
 
 def test_a_full_disk_fails_one_call(laptop, place):

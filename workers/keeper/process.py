@@ -23,10 +23,10 @@ from ..access.calls.storage import KEPT_S
 from ..access.locate import open_cluster
 from ..access.presence import asking_for_clients, clients_present
 from ..access.rpc import RpcClient
-from ..access.values.folders import UNFINISHED, Folder, place_of_values, remove_abandoned, remove_if_unlocked
+from ..access.values.folders import UNFINISHED_PREFIX, Folder, place_of_values, remove_abandoned, remove_if_unlocked
 from ..access.values.transfer import DEPOSITS, ValueServer, holders_key, released_key
 
-LOOK_EVERY_S = 1.0
+TIDY_EVERY_S = 1.0
 CLIENT_AWAY_S = 5.0  # A client that reconnects is absent for a moment.
 UNCLAIMED_S = 60.0  # A result is written before the node says whose it is.
 KEEPER_IDLE_S = 30.0  # It exits when its folder has been empty and unused for this long.
@@ -46,7 +46,7 @@ def keep_values(source: str) -> None:
             threading.Thread(target=_repeat, args=(link, duty), daemon=True).start()
         used_at = time.monotonic()
         while time.monotonic() - used_at < KEEPER_IDLE_S or not folder.close_if_unused():
-            time.sleep(LOOK_EVERY_S)
+            time.sleep(TIDY_EVERY_S)
             server.fetched_by.clear()  # Only a client uses it.
             if names := os.listdir(folder.path):
                 used_at = time.monotonic()
@@ -73,14 +73,14 @@ class Keeper:
 
     def remove_released(self) -> None:
         """Wait a moment for clients to release results, and remove those."""
-        if first := self._link.call("BLPOP", self._released, LOOK_EVERY_S * 3):
+        if first := self._link.call("BLPOP", self._released, TIDY_EVERY_S * 3):
             names = [first[1], *(self._link.call("LPOP", self._released, _NAMES_AT_ONCE) or ())]
             self._remove_results([os.path.basename(name.decode()) for name in names])
 
     def remove_unheld(self, names: list[str]) -> None:
         for name in names:
-            if name.startswith(UNFINISHED):
-                remove_if_unlocked(self._folder / name, spared_s=LOOK_EVERY_S)
+            if name.startswith(UNFINISHED_PREFIX):
+                remove_if_unlocked(self._folder / name, spared_s=TIDY_EVERY_S)
         try:
             self._remove_results(self._unheld([name for name in names if "." in name and "@" not in name]))
         except redis.RedisError:
@@ -110,7 +110,7 @@ class Keeper:
 
     def remove_stale_copies(self) -> None:
         """After a pause, ask each source which of the files that we have copies of it still keeps."""
-        time.sleep(LOOK_EVERY_S)
+        time.sleep(TIDY_EVERY_S)
         by_source: dict[str, list[str]] = {}
         for name, _, source in (each.partition("@") for each in os.listdir(self._folder)):
             if source:

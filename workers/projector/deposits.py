@@ -29,7 +29,7 @@ from ..access.values.references import ValueFile
 from ..access.values.transfer import DEPOSITS, Deposit, answer_about_values, download, in_thread
 from ..access.views import Views
 
-SWEEP_EVERY_S = 2.0
+SWEEP_DEPOSITS_EVERY_S = 2.0
 SPARE_BYTES = 2 << 30  # Deposits leave this much of the disk free, or a tenth of it if that is less.
 
 
@@ -58,8 +58,8 @@ class Deposits(RpcServer):
             return answer_about_values(folder, question)
         try:
             is_done = self._take(question["asker"], folder, msgspec.convert(question["deposit"], Deposit))
-        except CohortqError as error:
-            return RpcResponse({"error": str(error)})
+        except (CohortqError, OSError) as error:
+            return RpcResponse({"refused": str(error)})
         return RpcResponse({"done": is_done}, can_wait=not is_done)
 
     def _take(self, owner: str | None, folder: Path, deposit: Deposit) -> bool:
@@ -104,7 +104,7 @@ class Deposits(RpcServer):
             unfinished.unlink(missing_ok=True)
 
     def _keep_sweeping(self) -> None:
-        while not self._leaving.wait(SWEEP_EVERY_S):
+        while not self._leaving.wait(SWEEP_DEPOSITS_EVERY_S):
             for folder in self._root.glob("*"):
                 with suppress(OSError, redis.RedisError), self._changing:
                     self._sweep(folder)

@@ -7,6 +7,8 @@ A file is a list of buffers: their count, their sizes, and then each of them, al
 as no value outlasts its source.
 """
 
+from __future__ import annotations
+
 import fcntl
 import mmap
 import os
@@ -18,18 +20,19 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ....events.errors import CohortqError
 from .references import NotStored, ValueFile
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from blake3 import blake3
 
 PLACE_VARIABLE = "COHORTQ_VALUES"
 KEEPER_VARIABLE = "COHORTQ_KEEPER"  # The source in whose folder a call process leaves its files.
-UNFINISHED = "unfinished-"  # Starts the name of a file that is needed only while its maker has it locked.
+UNFINISHED_PREFIX = "unfinished-"  # Starts the name of a file that is needed only while its maker has it locked.
 CLEANER_NAME = "cohortq-value-cleaner"  # In the command line of the process that `Folder.remove_after_us` starts.
 ABANDONED_S = 60.0  # An unlocked folder is spared this long, as a keeper locks its own only once it has started.
 
@@ -51,6 +54,8 @@ def place_of_values() -> str:
 
 def users_folder(place: str) -> Path:
     """This user's folder. If someone else has taken its name, it gets a suffix."""
+    from pathlib import Path  # Like the other late imports here, it would slow the start of every call process.
+
     usual = Path(place, f"cohortq-values-{os.geteuid()}")
     os.makedirs(place, exist_ok=True)
     with suppress(FileExistsError):
@@ -118,7 +123,7 @@ class Folder:
     @contextmanager
     def new_file(self, name: str | None) -> Iterator[BinaryIO]:
         """A file that gets its name once the block has ended well. Otherwise, or with no name, it is removed."""
-        unfinished = self.path / f"{UNFINISHED}{os.urandom(8).hex()}"
+        unfinished = self.path / f"{UNFINISHED_PREFIX}{os.urandom(8).hex()}"
         try:
             with open(unfinished, "x+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -136,7 +141,7 @@ class Folder:
     @contextmanager
     def locked_for(self, file: ValueFile) -> Iterator[None]:
         """Keep the other processes of this machine from fetching the file meanwhile."""
-        with open(path := self.path / (UNFINISHED + file.name.replace(".", "-")), "ab") as lock:
+        with open(path := self.path / (UNFINISHED_PREFIX + file.name.replace(".", "-")), "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 yield
@@ -210,7 +215,7 @@ def laid_out(buffers: Sequence[Buffer]) -> list[bytes | memoryview]:
     return content
 
 
-def new_hasher() -> "blake3":
+def new_hasher() -> blake3:
     """Equal digests are taken for equal values, and a program's data may come from anyone, so it resists collisions."""
     from blake3 import blake3
 

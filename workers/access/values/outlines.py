@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .folders import Buffer
-from .references import Section, ValueFile, outline, sections_of
+from .references import OutlineSection, ValueFile, outline, sections_of
 
 _OUT_OF_BAND_BYTES = 64 << 10  # Copying a smaller buffer costs less than mapping it.
 
@@ -54,7 +54,7 @@ class SectionWriter:
     def __init__(self, store: Store, inline_bytes: int) -> None:
         self.holds: list[Hold] = []
         self._store, self._room_bytes = store, inline_bytes
-        self._sections: list[Section] = []
+        self._sections: list[OutlineSection] = []
         self._pieces: list[bytes | memoryview] = []
         self._buffers: list[Buffer] = []
 
@@ -76,7 +76,7 @@ class SectionWriter:
             self._room_bytes -= size_bytes
         else:
             pickled = self._stored([pieces])
-        self._sections.append(Section(pickled, self._stored(buffers) if buffers else None))
+        self._sections.append(OutlineSection(pickled, self._stored(buffers) if buffers else None))
 
     def outline(self) -> bytes:
         return outline(self._sections)

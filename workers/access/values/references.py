@@ -28,7 +28,7 @@ class ValueFile(NamedTuple):
     node: Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)] = ""  # Where that is, unless it is a client.
 
 
-class Section(NamedTuple):
+class OutlineSection(NamedTuple):
     """One of the pickles in an outline. The last is the value, and it may refer to the objects of those before it."""
 
     pickle: bytes | ValueFile
@@ -50,14 +50,14 @@ class ValueLost(CohortqError):
         return str(self.args[1])
 
 
-_read_sections = msgspec.msgpack.Decoder(list[Section]).decode
+_read_sections = msgspec.msgpack.Decoder(list[OutlineSection]).decode
 
 
-def outline(sections: list[Section]) -> bytes:
+def outline(sections: list[OutlineSection]) -> bytes:
     return OUTLINE_MARK + msgspec.msgpack.encode(sections)
 
 
-def sections_of(body: bytes) -> list[Section]:
+def sections_of(body: bytes) -> list[OutlineSection]:
     """Raises `ValueError` if it is no outline. A node may read a user's bytes with this."""
     return _read_sections(body[len(OUTLINE_MARK) :])
 

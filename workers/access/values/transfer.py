@@ -146,11 +146,14 @@ def deposit(link: Link, deposits: Iterable[Deposit]) -> None:
     """Wait until a projector has its own copy of each file. Raises `Refused` if none takes one."""
     with closing(RpcClient(link, as_owner=True)) as asker:
         for file, *terms in deposits:
-            try:
-                while not asker.ask(DEPOSITS, {"deposit": [list(file), *terms]}).fields["done"]:
-                    pass
-            except NoAnswer as error:
-                raise Refused(f"Large arguments must outlast this client, and weren't taken. {error}") from None
+            answer: RpcRequest = {}
+            while not answer.get("done"):
+                try:
+                    answer = asker.ask(DEPOSITS, {"deposit": [list(file), *terms]}).fields
+                except NoAnswer:
+                    answer = {"refused": "None answers. Start one with `cohortq worker projector`."}
+                if "refused" in answer:
+                    raise Refused(f"A projector must keep these large arguments. {answer['refused']}")
 
 
 def in_thread(transfer: Callable[[], None]) -> Future[None]:
