@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import redis
@@ -31,6 +32,7 @@ CLIENT_AWAY_S = 5.0  # A client that reconnects is absent for a moment.
 UNCLAIMED_S = 60.0  # A result is written before the node says whose it is.
 KEEPER_IDLE_S = 30.0  # It exits when its folder has been empty and unused for this long.
 _NAMES_AT_ONCE = 2000
+_FILES_IN_PAUSE = 1000
 
 
 def keep_values(source: str) -> None:
@@ -46,11 +48,16 @@ def keep_values(source: str) -> None:
             threading.Thread(target=_repeat, args=(link, duty), daemon=True).start()
         used_at = time.monotonic()
         while time.monotonic() - used_at < KEEPER_IDLE_S or not folder.close_if_unused():
-            time.sleep(TIDY_EVERY_S)
+            time.sleep(_pause_s(folder.path))
             server.fetched_by.clear()  # Only a client uses it.
             if names := os.listdir(folder.path):
                 used_at = time.monotonic()
                 keeper.remove_unheld(names)
+
+
+def _pause_s(folder: Path) -> float:
+    """With many files, a look at all of them costs more, so it comes less often."""
+    return TIDY_EVERY_S * max(1, len(os.listdir(folder)) / _FILES_IN_PAUSE)
 
 
 def _exit_with_worker() -> None:
@@ -110,7 +117,7 @@ class Keeper:
 
     def remove_stale_copies(self) -> None:
         """After a pause, ask each source which of the files that we have copies of it still keeps."""
-        time.sleep(TIDY_EVERY_S)
+        time.sleep(_pause_s(self._folder))
         by_source: dict[str, list[str]] = {}
         for name, _, source in (each.partition("@") for each in os.listdir(self._folder)):
             if source:
