@@ -12,6 +12,7 @@ from ...events.transport.streams import log_head
 from ...projections.views.records import NodeRecord, QueueRecord
 from ...projections.views.totals import WAIT_BOUNDS_S, Total, parsed
 from ..access.health import leader_of, unread_messages
+from ..access.history.consumer_groups import consumer_reports
 from ..access.views import Views
 from .moment import ViewsAtMoment
 from .source import Source
@@ -55,6 +56,12 @@ def _lags(link: Link) -> Iterator[Metric]:
     for name, (value, meaning) in gauges.items():
         yield GaugeMetricFamily(f"cohortq_{name}", meaning, value)
     yield CounterMetricFamily("cohortq_events", "Events logged.", head)
+    lag = GaugeMetricFamily("cohortq_consumer_lag_events", "Events that a group has yet to handle.", labels=["group"])
+    lost = GaugeMetricFamily("cohortq_consumer_lost_events", "Events that it has lost lately.", labels=["group"])
+    for group in consumer_reports(link):
+        lag.add_metric([group.name], group.lag_events)
+        lost.add_metric([group.name], group.loss.events if group.loss else 0)
+    yield from (lag, lost)
 
 
 def _of_views(views: Views | ViewsAtMoment) -> Iterator[Metric]:

@@ -19,6 +19,7 @@ from ...projections.views.records import WindowRecord
 from ...projections.views.text import window_text
 from ...workers.access import incidents
 from ...workers.access.health import Durability, Stalls, durability_of, leader_of, load_of, stalls_of, unread_messages
+from ...workers.access.history.consumer_groups import consumer_reports
 from ...workers.access.locate import led_clusters, never_led, open_cluster
 from ...workers.access.presence import START_UP_S, count_present, present
 from ...workers.access.views import PROJECTOR, Views
@@ -45,6 +46,7 @@ class Status:
     stalled_scheduler: str | None
     stalled_nodes: list[str]
     maintenance: dict[str, list[WindowRecord]]  # By node.
+    consumer_lags: dict[str, int]  # By consumer group, the events that it has yet to handle.
     problems: list[str] = field(default_factory=list)
 
 
@@ -74,7 +76,7 @@ def _look(link: Link) -> Status:
         _let_workers_reconnect(link)
         views, holder, schedulers = Views(link), leader_of(link), present(link, "scheduler:")
         projected, head, stalls = views.position(), log_head(link).seq, stalls_of(link)
-        nodes = views.nodes()
+        nodes, consumers = views.nodes(), consumer_reports(link)
         found = Status(
             cluster=link.keys.cluster,
             url=redacted(link.url),
@@ -91,7 +93,9 @@ def _look(link: Link) -> Status:
             stalled_scheduler=stalls.scheduler,
             stalled_nodes=stalls.nodes,
             maintenance={node["name"]: node["maintenance"] for node in nodes if "maintenance" in node},
+            consumer_lags={group.name: group.lag_events for group in consumers},
         )
+        found.problems.extend(problem for group in consumers for problem in group.problems())
         found.problems.extend(f"Node {node['name']}: {node['gpu_fault']}" for node in nodes if "gpu_fault" in node)
         found.problems.extend(
             f"Node {node['name']} is unreachable. `cohortq nodes` says until when its jobs are waited for."
@@ -126,6 +130,7 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
     yield "Jobs", f"{found.unfinished:,} unfinished"
     yield "Log", f"{found.seq:,} events"
     yield "Lag", f"scheduler {found.scheduler_lag:,} messages, projector {found.projector_lag:,} events"
+    yield from (("Consumer", f"{name!r}, {lag:,} events behind") for name, lag in found.consumer_lags.items())
     yield "Redis", f"{server.version}, using {format_amount('memory', server.used_memory_bytes)}{limit}"
     appending = (
         f"appendonly yes, appendfsync {server.appendfsync or 'hidden'}" if server.appendonly else "appendonly no"

@@ -1,11 +1,14 @@
 """Trimming waits for the log's consumer groups, within bounds."""
 
 import pytest
+from click.testing import CliRunner
 
+from cohortq.cli.commands.status import status
 from cohortq.events.codec import position_of
 from cohortq.workers.access.history import LiveHistory, latest_state
 from cohortq.workers.access.history.consumer_groups import consumer_reports, first_seq_in_redis
 from cohortq.workers.access.history.retention import Retention
+from cohortq.workers.dashboard.metrics import _lags
 from cohortq.workers.projector.archiver import Archiver
 from tests.logs import append, job, new_cluster, read_back
 
@@ -74,6 +77,17 @@ def test_a_group_past_the_bound_is_told_exactly_what_it_lost(link):
     read(link, 100)
     keeper(link)()  # The two that it can never acknowledge hold nothing back.
     assert first_seq_in_redis(link) == 150 and "lags" not in problems(link) and "lost 82" in problems(link)
+
+
+def test_status_and_metrics_name_a_group_that_lags_and_has_lost_events(link, server, monkeypatch):
+    monkeypatch.setattr("cohortq.cli.commands.status.START_UP_S", 0)
+    logged(link)
+    keeper(link, consumer_lag_events=100)()
+
+    told = CliRunner().invoke(status, ["--url", server.url]).stdout
+    assert "'g' lags by 100 events" in told and "'g' lost 100 events" in told
+    samples = {(each.name, *each.labels.values()): each.value for family in _lags(link) for each in family.samples}
+    assert samples["cohortq_consumer_lag_events", "g"] == samples["cohortq_consumer_lost_events", "g"] == 100
 
 
 def test_a_group_that_is_made_after_a_trim_has_lost_nothing(link):

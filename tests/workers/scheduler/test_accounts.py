@@ -18,6 +18,7 @@ from cohortq.events.transport.streams import Sender
 from cohortq.projections.state.cluster import Cluster
 from cohortq.workers.access.accounts import password_of
 from cohortq.workers.access.health import unread_messages
+from cohortq.workers.access.history.consumer_groups import consumer_reports
 from cohortq.workers.access.presence import Presence
 from cohortq.workers.access.rpc import RpcClient, RpcResponse, RpcServer
 from cohortq.workers.access.views import Views
@@ -108,6 +109,7 @@ def test_an_admin_may_read_others_keys_and_have_a_consumer_group_but_not_write_t
     assert carol.get(PREFIX + "user:bob:anything") is None
     carol.xgroup_create(PREFIX + "log", "mine", "0")
     assert carol.xreadgroup("mine", "a", {PREFIX + "log": ">"}, count=1)
+    assert [group.name for group in consumer_reports(connect(shared.token("alice")))] == ["mine"]  # For `status`.
     with pytest.raises(NoPermissionError):
         carol.xadd(PREFIX + "log", {"event": "{}"})
     shared.token("carol", [])
