@@ -29,15 +29,15 @@ def run_new_job(options: SlurmOptions, command: list[str]) -> int:
     request = spec.jobs[0]
     if "test-only" in options:
         return tell_start("srun", spec)
-    tasks = sum(share.tasks for share in parse_allocation(request["env"][ALLOCATION_VARIABLE]))
+    tasks = [share.tasks for share in parse_allocation(request["env"][ALLOCATION_VARIABLE])]
     of_step = {name: options[name] for name in _OF_THE_STEP if name in options and name != "pty"}
-    if "pty" not in options and (tasks > 1 or of_step):
+    if "pty" not in options and (sum(tasks) > 1 or of_step):
         words = [f"--{name}={value}" if value else f"--{name}" for name, value in of_step.items()]
         request["command"] = [sys.executable, "-P", "-m", __package__, "srun", *words, "--", *command]
     elif of_step.keys() & {"output", "error", "input", "label"}:
         raise Refused("--pty can't be given with --output, --error, --input or --label.")
     else:
-        request["env"] = step_variables(0, [1]) | request["env"]
+        request["env"] = step_variables(0, tasks) | request["env"]
     request |= stream_fields(terminal="pty" in options)
     return run_in_foreground(given_cluster(start=True), spec)
 

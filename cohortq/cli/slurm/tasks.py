@@ -14,6 +14,7 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ...events.errors import CohortqError
 from ...slurm.command_line import SlurmOptions
 from ...slurm.notation import parse_time_limit
 from ...slurm.steps import StepTask
@@ -80,23 +81,33 @@ def run_tasks(launches: Sequence[TaskLaunch], options: SlurmOptions) -> int:
     def report_exit(task: StepTask, started: RunningTask) -> None:
         exits.put((task, started.wait()))
 
+    early: list[int] = []  # Signals that come while tasks are still being started.
+    _on_signals(lambda number, _: early.append(number))
     try:
         for launch in launches:
             with streams.of(launch.task.number, launch.stdout, launch.stderr) as descriptors:
                 running.append(task := _start(launch, options.get("chdir"), descriptors))
             in_background(report_exit, launch.task, task)
-    except OSError as error:
+    except (OSError, CohortqError) as error:
         signal_all(signal.SIGKILL)
+        if isinstance(error, CohortqError):
+            raise
         notice(f"srun: error: execve(): {error.filename}: {error.strerror}")
         return _NOT_FOUND
-    for name in _PASSED_ON.split():
-        signal.signal(signal.Signals[f"SIG{name}"], signal_all)
-    with suppress(OSError):  # By this name, the job's guard finds us when it has a signal for the tasks.
-        Path("/proc/self/comm").write_text("srun")
+    _on_signals(signal_all)
+    for number in early:
+        signal_all(number)
     streams.pass_on_input()
     highest = _await_exits(len(launches), exits, signal_all, options)
     streams.finish()
     return highest
+
+
+def _on_signals(handler: Callable[[int, object], None]) -> None:
+    for name in _PASSED_ON.split():
+        signal.signal(signal.Signals[f"SIG{name}"], handler)
+    with suppress(OSError):  # By this name, the job's guard finds us when it has a signal for the tasks.
+        Path("/proc/self/comm").write_text("srun")
 
 
 def _start(launch: TaskLaunch, directory: str | None, streams: Sequence[int]) -> RunningTask:
