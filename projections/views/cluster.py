@@ -7,11 +7,11 @@ from ..state.cluster import Cluster
 from ..state.nodes import Node
 from ..state.quotas import FlavorResource
 from ..state.workloads import Queue
-from .records import Gpu, NodeRecord, QueueRecord, QuotaUse, WorkloadState
+from .records import DeathRecord, Gpu, NodeRecord, QueueRecord, QuotaUse, WorkloadState
 from .text import clauses
 
 
-def node_record(cluster: Cluster, node: Node) -> NodeRecord:
+def node_record(cluster: Cluster, node: Node, death: DeathRecord | None = None) -> NodeRecord:
     record: NodeRecord = {
         "name": node.name,
         "state": node.state,
@@ -29,6 +29,8 @@ def node_record(cluster: Cluster, node: Node) -> NodeRecord:
         grants = map(cluster.grants.__getitem__, sorted(node.grants))
         record["silent_since"] = node.silent_since
         record["awaited"] = {each.workload: each.awaited_until for each in grants if each.awaited_until is not None}
+    if death and not node.alive:
+        record["death"] = death
     if node.gpu_fault and node.alive:
         record["gpu_fault"] = node.gpu_fault
     if node.only_for and cluster.shared:

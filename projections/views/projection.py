@@ -21,7 +21,7 @@ from ..state.workloads import Grant, Shape
 from . import totals
 from .cluster import node_record, queue_record
 from .loans import with_loans
-from .records import NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState
+from .records import DeathRecord, NodeRecord, QueueRecord, Wait, WorkloadRecord, WorkloadState
 from .used import note_used
 from .workloads import new_record, note, recovered_record, refresh, shape_id
 
@@ -61,6 +61,7 @@ class _Exiting(NamedTuple):
 class StoredViews(NamedTuple):
     records: Iterable[WorkloadRecord]
     names: ByNameAndUser[WorkloadId]
+    nodes: Iterable[NodeRecord] = ()
 
 
 @dataclass(slots=True)
@@ -96,6 +97,7 @@ class Projection:
         self._finished_bytes: Counter[str | None] = Counter()  # By owner.
         self._with_inherited: OrderedDict[WorkloadId, FinishedRef] = OrderedDict()  # Ended ones, oldest first.
         self._exiting: dict[WorkloadId, _Exiting] = {}
+        self._deaths: dict[str, DeathRecord] = {}  # Each node's latest. No decision needs it, so the state lacks it.
         self._counts: Counter[tuple[str, WorkloadState]] = Counter()
         self._changes = ViewChanges()
         self._touched: dict[WorkloadId, WorkloadState | None] = {}  # By id, the state that the store has.
@@ -113,6 +115,7 @@ class Projection:
                 self._add(recovered_record(workload), workload.each)
         else:
             self.names = stored.names
+            self._deaths = {node["name"]: node["death"] for node in stored.nodes if "death" in node}
             self._restore(stored.records)
 
     def _restore(self, stored: Iterable[WorkloadRecord]) -> None:
@@ -191,6 +194,8 @@ class Projection:
                 | "node.lost"
             ):
                 self._touch_node(event["node"])
+                if event["type"] == "node.lost":
+                    self._deaths[event["node"]] = {"time": event["time"], "reason": event["reason"]}
                 self._quotas_or_nodes_changed = True
             case "quotas.applied" | "quotas.deleted":
                 self._quotas_or_nodes_changed = True
@@ -350,7 +355,7 @@ class Projection:
             shape_id(key): _wait(cluster, cluster.shapes.get(key), summary) for key in self._touched_shapes
         }
         for name in self._touched_nodes:
-            changes.nodes[name] = node_record(cluster, nodes[name]) if name in nodes else None
+            changes.nodes[name] = node_record(cluster, nodes[name], self._deaths.get(name)) if name in nodes else None
         for name in self._touched_queues:
             changes.queues[name] = self._queue(name)
         for touched in (self._touched, self._touched_shapes, self._touched_nodes, self._touched_queues):
@@ -364,6 +369,7 @@ class Projection:
         self._touched_queues.update(self._stored_queues, queues)
         self._stored_nodes, self._stored_queues, self._quotas_or_nodes_changed = set(nodes), set(queues), False
         self._local_queues = self._local_queues_by_queue()
+        self._deaths = {name: death for name, death in self._deaths.items() if name in nodes}
 
     def _local_queues_by_queue(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
@@ -390,7 +396,8 @@ class Projection:
         ]
 
     def nodes(self) -> list[NodeRecord]:
-        return [node_record(self.cluster, node) for _, node in sorted(self.cluster.nodes.by_name.items())]
+        nodes = sorted(self.cluster.nodes.by_name.items())
+        return [node_record(self.cluster, node, self._deaths.get(name)) for name, node in nodes]
 
     def queues(self) -> list[QueueRecord]:
         self._refresh()

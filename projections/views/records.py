@@ -106,12 +106,18 @@ class WindowRecord(TypedDict):
     begun: bool
 
 
+class DeathRecord(TypedDict):
+    time: float
+    reason: str
+
+
 class NodeRecord(TypedDict):
     name: str
     state: Literal["ready", "cordoned", "unreachable", "dead"]
     reason: str | None  # Why it is cordoned.
     silent_since: NotRequired[float]  # While it is unreachable,
     awaited: NotRequired[dict[str, float]]  # until when each job on it is waited for.
+    death: NotRequired[DeathRecord]  # While it is dead, unless the views were made from a later snapshot.
     incarnation: str
     address: str
     capacity: Units

@@ -56,7 +56,7 @@ def new_record(event: log.WorkloadSubmitted) -> WorkloadRecord:
 
 
 def recovered_record(workload: Workload) -> WorkloadRecord:
-    """Make a record from the state alone, for a workload submitted before the snapshot. It lacks tasks that ended."""
+    """Make a record from the state alone, for a workload submitted before the snapshot. It lacks runs that ended."""
     event: Any = {  # mypy can't check the merging of one TypedDict into a wider one.
         "type": "workload.submitted",
         "workload": workload.id,
@@ -66,9 +66,14 @@ def recovered_record(workload: Workload) -> WorkloadRecord:
     given = {"name": workload.name, "user": workload.user, "labels": workload.labels, "throttle": workload.throttle}
     event.update({name: value for name, value in given.items() if value})
     event.update(program=orjson.loads(workload.program), retries=workload.retries, restarts=workload.restarts)
-    if (spans := workload.unfinished_tasks().spans()) != [[0, 1, 1]] and spans:
+    if workload.array:
+        event["array"] = workload.array.spans
+    elif (spans := workload.unfinished_tasks().spans()) != [[0, 1, 1]] and spans:  # From a snapshot of format 1.
         event["array"] = spans
     record = new_record(event)
+    for outcome, tasks in workload.array.unsuccessful.items() if workload.array else ():
+        record["tasks"][outcome] = tasks.size
+        record["failed_indexes" if outcome == "failed" else "cancelled_indexes"] = tasks.spans()
     for grant in (workload.grants or {}).values():
         ranks = grant.bundles_in("committed") if grant.shape.two_phase else [None]
         started = [0] if grant.shape.kind == "group" else grant.indexes_by_workload("started").get(workload.id, [])

@@ -53,7 +53,8 @@ class ViewStore:
 
     def stored(self) -> StoredViews:
         names = self._redis.hscan_iter(self._keys.names, count=5000)
-        return StoredViews(self._records(), {name.decode(): orjson.loads(by_user) for name, by_user in names})
+        nodes = map(orjson.loads, self._redis.hvals(self._keys.nodes))
+        return StoredViews(self._records(), {name.decode(): orjson.loads(by_user) for name, by_user in names}, nodes)
 
     def _records(self) -> Iterator[WorkloadRecord]:
         seen = set()  # A scan can repeat itself.
