@@ -43,7 +43,9 @@ def whose_turn(cluster: Cluster, workload: Workload) -> Turn | None:
     cause = _why(cluster, queue, first, workload)
     text = f"In the queue {queue.name}, {rival_label(rival_of(first))} goes first, as {cause}."
     if first.user != workload.user:
-        usage = [_usage(each.user, cluster.usage_of(queue, each.user, cluster.now)) for each in (first, workload)]
+        usage = [
+            usage_of_user(each.user, cluster.usage_of(queue, each.user, cluster.now)) for each in (first, workload)
+        ]
         with_shares = len({each["resource"] for each in usage} - {None}) > 1
         text += f" Lately, {' and '.join(_usage_text(each, with_shares) for each in usage)}."
     return {**rival_of(first), "text": text, "usage": usage}
@@ -81,7 +83,7 @@ def _named(user: str | None) -> str:
     return user or "work that names no user"
 
 
-def _usage(user: str | None, recent: RecentUsage) -> UsageOfUser:
+def usage_of_user(user: str | None, recent: RecentUsage) -> UsageOfUser:
     unit = 1 << 30 if recent.resource and is_size(recent.resource) else MILLI
     return {"user": user, "resource": recent.resource, "hours": recent.amount_hours / unit, "share": recent.share}
 

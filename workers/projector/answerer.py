@@ -4,9 +4,7 @@ A dry run or a forecast changes the state that it works on. So each answer is wo
 state costs almost nothing, and the projector goes on folding meanwhile. One question is answered at a time.
 """
 
-import gc
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +15,7 @@ import orjson
 
 from ...events.transport.connection import Link
 from ...projections.state.cluster import Cluster
+from ..access.forks import start_in_fork
 from ..access.history.present import ANSWERER, LARGEST_MESSAGE_BYTES, answer
 from ..access.rpc import ANSWER_S, RpcRequest, RpcResponse, RpcServer
 
@@ -40,19 +39,20 @@ class Answerer(RpcServer):
         super().__exit__()
 
     def _respond(self, request: RpcRequest) -> RpcResponse:
-        import_module("...services.dry_run", __package__)  # Once here and not in each fork, and only if anyone asks.
+        for module in "dry_run", "upcoming":  # Once here and not in each fork, and only if anyone asks.
+            import_module(f"...services.{module}", __package__)
         with self.changing:
             self.changing.wait_for(lambda: not self._state or self._state().seq >= request["seq"], CATCH_UP_S)
             if not self._state or self._state().seq < request["seq"]:
                 return RpcResponse({})
-            result = _start_in_fork(partial(_encoded_answer, self._state(), request))
+            result = start_in_fork(partial(_encoded_answer, self._state(), request), ANSWER_S)
         return RpcResponse({}, result())
 
 
 def _encoded_answer(cluster: Cluster, request: RpcRequest) -> bytes:
     if not _take_on_zone(request["zone"], request["utc_offset_s"]):
         return b""
-    data = orjson.dumps(answer(cluster, request["question"], request["asker"]))
+    data = orjson.dumps(answer(cluster, request["question"], request["asker"], time.time()))
     return data if len(data) <= LARGEST_MESSAGE_BYTES else b""
 
 
@@ -62,25 +62,3 @@ def _take_on_zone(zone: str, utc_offset_s: int) -> bool:
         os.environ["TZ"] = zone
         time.tzset()
     return time.localtime().tm_gmtoff == utc_offset_s
-
-
-def _start_in_fork(work: Callable[[], bytes]) -> Callable[[], bytes]:
-    """Start some work in a fork, and return a function that waits for its result. That is empty if it failed."""
-    from_fork, to_parent = (open(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))  # noqa: SIM115
-    with to_parent:
-        if not (pid := os.fork()):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, ANSWER_S)  # This ends it, once its asker has stopped waiting.
-                gc.disable()  # A collection would touch every object, and so copy all of the state.
-                to_parent.write(work())
-                to_parent.flush()
-                os._exit(0)
-            finally:
-                os._exit(1)  # The asker does the work again, and reports what went wrong.
-
-    def result() -> bytes:
-        with from_fork:
-            data = from_fork.read()
-        return data if os.waitpid(pid, 0)[1] == 0 else b""
-
-    return result

@@ -16,7 +16,7 @@ def tally_usage(
 
     Work that runs at the log's end counts up to `now`, or with None, as for an export, up to the last event.
     """
-    start = _start(history, edges[0])
+    start = start_of_tally(history, edges[0])
     tally = UsageTally(start.cluster, account_of, edges)
     for event in history.events(start.position):
         if event["time"] >= edges[-1]:
@@ -25,7 +25,7 @@ def tally_usage(
     return tally.rows(max(now or 0, tally.cluster.now))
 
 
-def _start(history: History, since: float) -> Snapshot:
+def start_of_tally(history: History, since: float) -> Snapshot:
     """The latest stored state from which the totals since a time come out exact, or else the earliest."""
     try:
         start = history.snapshot_before(When(time=nextafter(since, -inf)))  # Jobs that start at `since` count too.

@@ -47,7 +47,11 @@ class _ForecastQuestion(TypedDict):
     jobs: Sequence[str] | None
 
 
-Question = _StandingQuestion | _DryRunQuestion | _ForecastQuestion
+class _ClusterQuestion(TypedDict):
+    about: Literal["upcoming", "turns"]
+
+
+Question = _StandingQuestion | _DryRunQuestion | _ForecastQuestion | _ClusterQuestion
 
 
 def standing_from_projector(link: Link, job: str, user: str | None = None) -> "Standing | None":
@@ -57,12 +61,12 @@ def standing_from_projector(link: Link, job: str, user: str | None = None) -> "S
 
 def dry_run_now(link: Link, events: Sequence[object], with_waits: bool = False) -> "DryRun":
     """What the scheduler would do if it got these events now."""
-    return cast("DryRun", _ask(link, {"about": "dry_run", "events": events, "with_waits": with_waits}))
+    return cast("DryRun", ask_now(link, {"about": "dry_run", "events": events, "with_waits": with_waits}))
 
 
 def forecast_now(link: Link, jobs: Sequence[str] | None = None) -> "Forecast":
     """A forecast that goes on until these jobs have started, or with None, as far as its budget reaches."""
-    return cast("Forecast", _ask(link, {"about": "forecast", "jobs": jobs}))
+    return cast("Forecast", ask_now(link, {"about": "forecast", "jobs": jobs}))
 
 
 def forecast_from_projector(link: Link, jobs: Sequence[str]) -> "Forecast | None":
@@ -70,30 +74,36 @@ def forecast_from_projector(link: Link, jobs: Sequence[str]) -> "Forecast | None
     return cast("Forecast | None", _ask_projector(link, {"about": "forecast", "jobs": jobs}))
 
 
-def answer(cluster: Cluster, question: Question, account: str | None) -> object:
+def answer(cluster: Cluster, question: Question, account: str | None, now: float) -> object:
     """Work out an answer for whoever has this account. This changes `cluster`, so throw it away afterwards."""
     # The core is imported only here, so that an asker whom the projector answers doesn't pay for that.
     from ....services.dry_run import dry_run
     from ....services.forecast.playing import forecast
     from ....services.standing import standing_of
+    from ....services.upcoming import turns_of, upcoming_of
 
     match question["about"]:
         case "standing":
             workload_id = cluster.resolve(question["job"], question["user"])
-            return workload_id and standing_of(cluster, workload_id, None, time.time())
+            return workload_id and standing_of(cluster, workload_id, None, now)
         case "dry_run":
-            return dry_run(cluster, question["events"], time.time(), question["with_waits"], account)
+            return dry_run(cluster, question["events"], now, question["with_waits"], account)
         case "forecast":
-            return forecast(cluster, time.time(), cast("Sequence[WorkloadId] | None", question["jobs"]))
+            return forecast(cluster, now, cast("Sequence[WorkloadId] | None", question["jobs"]))
+        case "upcoming":
+            return upcoming_of(cluster, now)
+        case "turns":
+            return turns_of(cluster, now)
         case _:
             assert_never(question)
 
 
-def _ask(link: Link, question: Question) -> object:
+def ask_now(link: Link, question: Question) -> object:
+    """The projector's answer, or else one that is worked out here."""
     if (answered := _ask_projector(link, question)) is not None:
         return answered
     with collector_paused():
-        return answer(latest_state(link).cluster, question, link.keys.account)
+        return answer(latest_state(link).cluster, question, link.keys.account, time.time())
 
 
 def _ask_projector(link: Link, question: Question) -> object:
