@@ -21,6 +21,7 @@ PAINTS = {
     "nodes": ("nodes", ".node"),
     "queues, charts": ("queues", "canvas"),
     "timeline": ("timeline", ".lane"),
+    "usage, turns": ("usage", '[aria-label="Whose turn it is"] .answer:not(.loading)'),
 }
 
 _PAINTED_MS = """selector => new Promise(done => {
@@ -42,6 +43,10 @@ def dashboard(effort: Effort) -> Iterator[Row]:
         yield from _paints(browser, Dashboard(cluster.cli), "live", effort)
         began, exported = time.perf_counter(), Dashboard(cluster.cli, path)
         yield Row("Open the export", "s", [time.perf_counter() - began])
+        with browser.new_context() as context:
+            health = exported.address.replace("/?", "/api/health?")
+            eventually(lambda: context.request.get(health).json()["reading"] is None, 600)
+        yield Row("Read all of the export", "s", [time.perf_counter() - began])
         yield from _paints(browser, exported, "export", effort)
 
 

@@ -1,79 +1,87 @@
 """What the charts show, gathered while the log is folded: who held which node, and each queue's use over time."""
 
-from collections import deque
-from collections.abc import Container
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ...events.ids import GrantId
-from ...events.log import Event
+from ...events.ids import GrantId, WorkloadId
+from ...events.log import Event, is_success
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant
 from ...projections.views.cluster import queue_record
 from ...projections.views.loans import with_loans
 
-BARS_KEPT = 2000
 SAMPLES_KEPT = 600
 
 
-class Bar(TypedDict):
-    """A bar of the timeline: the time for which one bundle held part of a node."""
+@dataclass(slots=True)
+class Bar:
+    """A bar of the timeline: the time for which one bundle's work was on a node."""
 
-    job: str
+    grant: GrantId
+    job: WorkloadId
     label: str
     queue: str
+    user: str | None
+    labels: dict[str, str] | None
     node: str
     start: float
-    end: float | None
-    fate: str | None  # `failed`, or why it was stopped. None if all went well.
+    end: float | None = None
+    fate: str | None = None  # `failed`, or why it was stopped. None if all went well.
+    other_jobs: tuple[WorkloadId, ...] = ()  # Those whose short tasks ran back to back with its own.
 
 
 class Timeline:
+    """Opens a bar when work really starts, which is later than its admission if stopped work must exit first."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._closed: deque[Bar] = deque(maxlen=BARS_KEPT)
+        self._closed: list[Bar] = []
         self._open: dict[int, dict[int, Bar]] = {}  # By grant and bundle.
         for grant in cluster.grants.values():
-            self._follow(grant, grant.admitted_at)
+            if grant.shape.two_phase:
+                self._begin(grant, grant.bundles_in("committed"), grant.started_at)
+            elif set(grant.tasks.values()) != {"granted"}:
+                self._begin(grant, [0], grant.started_at)
 
     def note(self, event: Event) -> None:
-        """Open, close or mark the bars that an event is about. Call it after the event is folded."""
+        """Open, mark or close the bars of the grant that an event names. Call it after the event is folded."""
         fields: Any = event
-        kind = event["type"]
-        grant_id = GrantId(event["seq"]) if kind == "workload.admitted" else fields.get("grant")
-        if grant_id is None:
+        if (grant_id := fields.get("grant")) is None:
             return
-        grant, bars = self._cluster.grants.get(grant_id), self._open.get(grant_id, {})
-        failed = kind == "task.finished" and (fields["exit_code"] != 0 or "ending" in fields)
-        if fate := grant.stopped if grant and grant.stopped else "failed" if failed else None:
-            for bar in bars.values():
-                bar["fate"] = bar["fate"] or fate
-        for number in [number for number in bars if not (grant and grant.placements[number])]:
-            self._closed.append({**bars.pop(number), "end": event["time"]})
+        grant, fate = self._cluster.grants.get(grant_id), None
+        if event["type"] == "task.finished":
+            fate = None if is_success(event) or event.get("ending") == "stopped" else "failed"
+        elif grant and (event["type"] == "task.started" or event["type"] == "grant.reinstated"):
+            self._begin(grant, [fields.get("rank", 0)], event["time"], event["workload"])
+        elif grant and event["type"] == "bundle.committed" and grant.shape.kind == "group":
+            self._begin(grant, event["bundles"], event["time"])
+        if grant and grant.stopped not in (None, "finished"):
+            fate = grant.stopped
+        bars = self._open.get(grant_id, {})
+        for number, bar in list(bars.items()):
+            bar.fate = bar.fate or fate
+            if not (grant and grant.placements[number]):
+                bar.end = event["time"]
+                self._closed.append(bars.pop(number))
         if not grant:
             self._open.pop(grant_id, None)
-        elif "spots" in fields:
-            self._follow(grant, event["time"])
 
-    def _follow(self, grant: Grant, start: float) -> None:
-        workload = self._cluster.workloads.get(grant.workload)
-        label, queue = workload.label if workload else f"job {grant.workload}", grant.shape.requirements["queue"]
-        bars = self._open.setdefault(grant.id, {})
-        for number, placement in enumerate(grant.placements):
-            if placement and number not in bars:
-                bars[number] = Bar(
-                    job=grant.workload,
-                    label=label,
-                    queue=queue,
-                    node=placement.node.name,
-                    start=start,
-                    end=None,
-                    fate=None,
-                )
+    def _begin(self, grant: Grant, bundles: Iterable[int], start: float, job: WorkloadId | None = None) -> None:
+        job, bars = job or grant.present_workload, self._open.setdefault(grant.id, {})
+        workload, queue = self._cluster.workloads.get(job), grant.shape.requirements["queue"]
+        label, user, labels = (workload.label, workload.user, workload.labels) if workload else (job, None, None)
+        for number in bundles if grant.placements else ():
+            if bar := bars.get(number):
+                bar.other_jobs += (job,) * (job != bar.job)
+            elif placement := grant.placements[number]:
+                bars[number] = Bar(grant.id, job, label, queue, user, labels, placement.node.name, start)
 
-    def bars(self) -> list[Bar]:
-        """The latest bars that ended, and the latest that go on, up to `BARS_KEPT` of each."""
-        going_on = [bar for bars in self._open.values() for bar in bars.values()]
-        return [*self._closed, *going_on[-BARS_KEPT:]]
+    def latest_first(self) -> Iterator[Bar]:
+        """The bars that go on, and then the others by their end."""
+        for bars in reversed(self._open.values()):
+            yield from bars.values()
+        yield from reversed(self._closed)
 
 
 class _Sample(NamedTuple):
@@ -81,7 +89,7 @@ class _Sample(NamedTuple):
     amounts: dict[tuple[str, str, str], tuple[float, float, float, float | None]]  # By queue, flavor and resource.
 
 
-class Usage:
+class QuotaSamples:
     """Samples each queue's use at the end of each interval of time. With too many samples, the interval doubles."""
 
     def __init__(self, cluster: Cluster) -> None:

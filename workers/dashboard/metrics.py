@@ -6,7 +6,6 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...events.moments import LATEST
 from ...events.transport.connection import Link
 from ...events.transport.streams import log_head
 from ...projections.views.records import NodeRecord, QueueRecord
@@ -14,8 +13,8 @@ from ...projections.views.totals import WAIT_BOUNDS_S, Total, parsed
 from ..access.health import leader_of, unread_messages
 from ..access.history.consumer_groups import consumer_reports
 from ..access.views import Views
-from .moment import ViewsAtMoment
-from .source import Source
+from .folded import FoldedViews
+from .source import ExportSource, Source
 
 _QUOTA_GAUGES = {
     "nominal": "A queue's own quota.",
@@ -41,8 +40,9 @@ class Metrics(Collector):
         if link := self._source.link:  # It doesn't wait for the projector, whose lag it must be able to report.
             yield from _lags(link)
             yield from _of_views(Views(link))
-        else:
-            with self._source.folded_views(LATEST) as views:
+        elif isinstance(export := self._source, ExportSource):
+            export.reading.join()
+            with export.views(export.latest()) as views:
                 yield from list(_of_views(views))
 
 
@@ -64,7 +64,7 @@ def _lags(link: Link) -> Iterator[Metric]:
     yield from (lag, lost)
 
 
-def _of_views(views: Views | ViewsAtMoment) -> Iterator[Metric]:
+def _of_views(views: Views | FoldedViews) -> Iterator[Metric]:
     totals = list(parsed(views.totals()))
     yield from _of_queues(views.queues())
     yield _of_nodes(views.nodes())

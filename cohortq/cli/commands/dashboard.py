@@ -1,13 +1,14 @@
 """`dashboard`: the web page and `/metrics`."""
 
 import os
+from functools import partial
 from secrets import token_urlsafe
 from urllib.parse import quote
 
 import click
 
 from ...events.errors import Refused
-from ..options import given_cluster, url_option
+from ..options import given_cluster, given_url, url_option
 from ..render.terminal import notice, say
 
 USUAL_PORT = 8470
@@ -24,14 +25,17 @@ def dashboard(file: str | None, port: int) -> None:
     Example: cohortq dashboard --port 9000
     """
     from ...workers.access.history import Export
+    from ...workers.access.locate import open_cluster
+    from ...workers.dashboard.monitor import Monitor
     from ...workers.dashboard.server import HOST, listen, make_app, serve
-    from ...workers.dashboard.source import Source
+    from ...workers.dashboard.source import ExportSource, LiveSource
 
     token = os.environ.get("COHORTQ_DASHBOARD_TOKEN") or token_urlsafe(24)
     if len(token) < SHORTEST_TOKEN:
         raise Refused(f"COHORTQ_DASHBOARD_TOKEN has {len(token)} characters, and needs {SHORTEST_TOKEN} or more.")
     with listen(port) as listener:
-        app = make_app(Source(Export(file) if file else given_cluster()), token)
+        source = ExportSource(Export(file)) if file else LiveSource(given_cluster())
+        app = make_app(Monitor(source, find=partial(open_cluster, given_url())), token)
         say(f"http://{HOST}:{listener.getsockname()[1]}/?token={quote(token, safe='')}")
         notice("Ctrl-C stops the dashboard.")
         serve(app, listener)

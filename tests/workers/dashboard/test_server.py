@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from http.client import HTTPConnection
-from unittest.mock import patch
+from unittest.mock import ANY, patch
 
 import psutil
 import pytest
@@ -10,10 +10,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cohortq.events.errors import DamagedLog
 from cohortq.events.moments import When
+from cohortq.projections.views.projection import Projection, StoredViews
+from cohortq.projections.views.records import UNFINISHED
+from cohortq.services.explain.explain import summary
 from cohortq.workers.access.history import Export
 from cohortq.workers.access.history.retention import Retention
 from cohortq.workers.dashboard import source as sources
-from cohortq.workers.dashboard.source import Source
+from cohortq.workers.dashboard.answers import ANSWERS
+from cohortq.workers.dashboard.source import ExportSource
 from tests.harness import PATIENCE_S
 from tests.logs import portrait
 from tests.projections.stage import Stage
@@ -32,7 +36,7 @@ def metrics(dashboard):
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
-@pytest.mark.parametrize("path", ["/", "/metrics", "/api/jobs"])
+@pytest.mark.parametrize("path", ["/", "/metrics", "/api/jobs", "/api/health", "/api/about"])
 def test_it_needs_the_token_and_a_right_host_and_only_reads(exported, path):
     assert get(exported, path)[0] == 200
     assert get(exported, f"{path}?token={exported.token}", Authorization="")[0] == 200
@@ -40,6 +44,10 @@ def test_it_needs_the_token_and_a_right_host_and_only_reads(exported, path):
     assert get(exported, f"{path}?token=%C3%A9")[0] == 401
     assert get(exported, path, Host="other.example")[0] == 400
     assert get(exported, path, "POST")[0] == 405
+
+
+def test_no_answer_is_given_without_the_token(exported):
+    assert {get(exported, f"/api/{name}?job=big-model", Authorization="")[0] for name in ANSWERS} == {401}
 
 
 def test_it_listens_on_loopback_only(exported):
@@ -51,6 +59,9 @@ def test_a_wrong_moment_or_job_gets_a_message(exported):
     status, text = get(exported, "/api/jobs?at=teatime")
     assert status == 400 and "not a moment" in text
     assert get(exported, "/api/jobs?at=20270102")[1].endswith("For the date, write 2027-01-02.")
+    assert "KEY=VALUE" in get(exported, "/api/jobs?label=atlas")[1]
+    assert "must be a number" in get(exported, "/api/timeline?from=nan")[1]
+    assert "not an array" in get(exported, "/api/job?job=big-model&task=1")[1]
     assert get(exported, "/api/job?job=nope") == (400, "There is no job named 'nope'.")
 
 
@@ -65,9 +76,10 @@ def test_metrics_count_work_quota_waits_preemptions_and_lag(make_cluster):
     stage.join("n1", {"cpu": 4})
     stage.tell("quotas.applied", queues={name: {"cohort": "c", "quota": {"cpu": 2}, "reclaim": True} for name in "ab"})
     stage.submit(queue="a", resources={"cpu": 4})
-    stage.submit("owner", queue="b", held=True)
+    stage.tell("node.cordoned", node="n1")
+    stage.submit("owner", queue="b")
     stage.wait(30)
-    stage.tell("workload.updated", workload="owner", held=False)
+    stage.tell("node.uncordoned", node="n1")
     stage.write_to(cluster.link)
     cluster.cli("list")
     dashboard = Dashboard(cluster.cli)
@@ -95,11 +107,12 @@ def test_metrics_count_work_quota_waits_preemptions_and_lag(make_cluster):
 
 def test_a_moment_looks_the_same_from_whichever_side_the_slider_comes(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "LEAD_IN_EVENTS", 100)
-    source = Source(Export(lab.export(tmp_path / "lab.jsonl")))
+    source = ExportSource(Export(lab.export(tmp_path / "lab.jsonl")))
+    source.reading.join()
 
     def look(seq):
-        with source.folded_views(When(seq=seq)) as views:
-            return views.at, views.counts(), views.queues(), views.nodes()
+        with source.views(source.moment(str(seq))) as views:
+            return views.at, views.ids(UNFINISHED), views.queues(), views.nodes()
 
     first = look(200)
     assert look(300) != first and look(200) == first
@@ -111,7 +124,7 @@ def test_an_export_is_read_once_and_then_has_snapshots_for_the_slider(lab, tmp_p
     path = lab.export(tmp_path / "lab.jsonl")
     export = Export(path)
     with patch.object(export, "batches", wraps=export.batches) as batches:
-        Source(export)
+        ExportSource(export).reading.join()
     assert batches.call_count == 1
     assert export.snapshot_before(When(seq=200)).position.seq > 100
     assert portrait(export.state_at(When(seq=200)).cluster) == portrait(Export(path).state_at(When(seq=200)).cluster)
@@ -122,4 +135,12 @@ def test_an_export_that_no_scheduler_wrote_gets_a_message(tmp_path):
     stage.submit()
     del stage.events[-1]["pass"]
     with pytest.raises(DamagedLog, match="no scheduler wrote"):
-        Source(Export(stage.export(tmp_path / "log.jsonl")))
+        source = ExportSource(Export(stage.export(tmp_path / "log.jsonl")))
+        source.reading.join()
+        source.latest()
+
+
+def test_a_dead_nodes_time_and_reason_outlast_the_projector(lab):
+    before = lab.projection()
+    stored = StoredViews(before.workloads(summary), before.names, before.nodes())
+    assert Projection(before.cluster, stored).nodes()[-1]["death"] == {"time": ANY, "reason": "it was killed"}

@@ -1,29 +1,38 @@
-// Where the reader is. It is all in the address, as `#PAGE?at=SEQ&search=…`, so any view can be linked to.
+// Where the reader is. It is all in the address, as `#PAGE?at=…&search=…`, so any view can be linked to.
 
 export function place() {
   const [page, query] = location.hash.slice(1).split("?");
   return { ...Object.fromEntries(new URLSearchParams(query)), page: page || "queues" };
 }
 
-/** The address of a page, at the moment that the slider shows. */
+/** The parameters that have a value, as they are written in an address. */
+export const encoded = (query) =>
+  String(new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== "")));
+
+/** The address of a page, at the moment that is shown. */
 export function link(page, query = {}) {
-  const given = Object.entries({ at: place().at, ...query }).filter(([, value]) => value);
-  return `#${page}${given.length ? "?" : ""}${new URLSearchParams(given)}`;
+  const parameters = encoded({ at: place().at, ...query });
+  return `#${page}${parameters && "?"}${parameters}`;
 }
 
-/** Change part of the address, and stay on the page. */
-export function adjust(changes) {
+/** The present address, with some changes. */
+export function linkHere(changes) {
   const { page, ...query } = place();
-  location.replace(link(page, { ...query, ...changes }));
+  return link(page, { ...query, ...changes });
 }
 
-const token = new URLSearchParams(location.search).get("token");
+let lastMove = {};
 
-export async function ask(question, query = {}) {
-  const headers = { Authorization: `Bearer ${token}` };
-  const response = await fetch(`api/${question}?${new URLSearchParams(query)}`, { headers }).catch(() => {
-    throw new Error("The dashboard's server doesn't answer.");
-  });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+/** Change part of the address. The moves of one `gesture`, such as a drag or a typed word, are one step of Back. */
+export function go(changes, gesture) {
+  const goesOn = gesture && gesture === lastMove.gesture && location.hash === lastMove.hash;
+  location[goesOn ? "replace" : "assign"](linkHere(changes));
+  lastMove = { gesture, hash: location.hash };
 }
+
+export function endGesture() {
+  lastMove = {};
+}
+
+/** How an address names a time. */
+export const atTime = (seconds) => `@${Number(seconds.toFixed(3))}`;

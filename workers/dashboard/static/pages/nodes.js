@@ -1,69 +1,81 @@
-// Each node: what is in use on it, and who has each GPU.
+// Each node: what is free on it, and who has each GPU.
 
-import { fill, h, meter, note, pill } from "../dom.js";
-import { amount, count, moment } from "../format.js";
-import { ask, link } from "../place.js";
-import { heading, rest } from "../search.js";
+import { useContext } from "preact/hooks";
+import { Subject, useAnswer } from "../asking.js";
+import { cut, drawn, html, leftOut, meter, note, pill } from "../dom.js";
+import { amount, count, label, moment } from "../format.js";
+import { link } from "../place.js";
+import { heading, labelsOf } from "../search.js";
 
-export function nodes(main) {
-  const [cards, footer] = [h(".cards.narrow"), h("")];
-  main.append(heading("Nodes", "name, state or label"), cards, footer);
-
-  return async (query) => {
-    const { nodes, total } = await ask("nodes", query);
-    fill(cards, nodes.map(card));
-    fill(footer, total ? rest(nodes.length, total) : note(query.search ? "No node matches." : "No node has joined."));
-  };
+export function Nodes({ query }) {
+  const { changes, health } = useContext(Subject);
+  const isUnsure = changes && health.is_stale; // Nobody would record a node's death.
+  const none = note(query.search ? "No node matches." : "No node has joined.");
+  const cards = ({ nodes, jobs, total }) => html`
+    <div class="cards narrow">${nodes.map((node) => card(node, jobs, isUnsure))}</div>
+    ${total ? leftOut(total - nodes.length, "more nodes are") : none}
+  `;
+  return html`${heading("Nodes", "name, state, label, job or user")} ${drawn(useAnswer("nodes", query), cards)}`;
 }
 
-function card(node) {
-  const tags = [
-    ...Object.entries(node.labels).map(([key, value]) => `${key}=${value}`),
-    ...node.taints.map(({ key, value, effect }) => `taint ${key}=${value}:${effect}`),
-  ];
+function card(node, jobs, isUnsure) {
+  const tags = [...labelsOf(node), ...node.taints.map(({ key, value, effect }) => `taint ${key}=${value}:${effect}`)];
   const alive = node.state !== "dead";
-  const name = h("h2", {}, h("a", { href: link("timeline", { search: node.name }) }, node.name));
-  return h(
-    `section.card.node.${node.state}`,
-    {},
-    h(".title", {}, name, pill(node.state), h("span.aside", {}, `${count(node.running)} running`)),
-    Object.entries(node.awaited ?? {}).map(([job, until]) => note(`Job ${job} is waited for until ${moment(until)}.`)),
-    node.reason && note(node.reason),
-    (node.maintenance ?? []).map(maintenance),
-    node.gpu_fault && note(node.gpu_fault),
-    Object.entries(alive ? node.capacity : {}).map(
-      ([resource, whole]) => whole > 0 && use(resource, whole - node.free[resource], whole),
-    ),
-    alive && node.gpus.length > 0 && h("ul.gpus", { "aria-label": "GPUs" }, node.gpus.map(gpu)),
-    tags.length > 0 &&
-      h(
-        ".tags",
-        {},
-        tags.map((tag) => h("span.tag", {}, tag)),
-      ),
-  );
+  const gpus = alive ? node.gpus.map((each) => gpu(each, jobs)) : [];
+  const resources = Object.entries(alive ? node.capacity : {}).filter(([, whole]) => whole > 0);
+  const state =
+    isUnsure && alive
+      ? html`<span class="pill cancelled" title="It was ${node.state}">unknown</span>`
+      : pill(node.state);
+  return html`<section key=${node.name} class="card node ${node.state}">
+    <div class="title">
+      <h2>${cut(node.name, link("timeline", { node: node.name }))}</h2>
+      ${state}
+      ${alive && html`<span class="aside">${count(node.running)} running</span>`}
+    </div>
+    ${notes(node).filter(Boolean).map(note)}
+    ${resources.map(([resource, whole]) => room(resource, node.free[resource], whole))}
+    ${gpus.length > 0 && html`<ul class="gpus" aria-label="GPUs">${gpus}</ul>`}
+    ${tags.length > 0 && html`<div class="tags">${tags.map((tag) => cut(tag, null, "tag"))}</div>`}
+  </section>`;
 }
+
+const notes = (node) => [
+  node.death && `Dead since ${moment(node.death.time)}, as ${node.death.reason}.`,
+  node.silent_since && `Silent since ${moment(node.silent_since)}.`,
+  ...Object.entries(node.awaited ?? {}).map(([job, until]) => `Job ${job} is waited for until ${moment(until)}.`),
+  node.reason,
+  ...(node.maintenance ?? []).map(maintenance),
+  node.only_for && `Only for ${node.only_for}, as its worker isn't root.`,
+  node.gpu_fault,
+];
 
 function maintenance({ starts_at, ends_at, reason, begun }) {
   const when = `from ${moment(starts_at)} until ${ends_at ? moment(ends_at) : "it is uncordoned"}`;
   // Once a window has begun, its reason is that of the node's cordon, which is shown already.
-  return note(begun ? `Out of service ${when}.` : `Maintenance is planned ${when}${reason && ` (${reason})`}.`);
+  return begun ? `Out of service ${when}.` : `Maintenance is planned ${when}${reason && ` (${reason})`}.`;
 }
 
-const use = (resource, used, whole) => [
-  h(".figures", {}, h("b", {}, resource), `${amount(resource, used)} of ${amount(resource, whole)}`),
-  meter(whole, [["used", used]]),
-];
+const room = (resource, free, whole) => html`
+  <div class="figures">
+    <b>${resource}</b>${amount(resource, free)} of ${amount(resource, whole)} free
+    <span class="aside">${amount(resource, whole - free)} in use</span>
+  </div>
+  ${meter(whole, [["used", whole - free]])}
+`;
 
-function gpu({ device, free, occupied, jobs }) {
-  const holders = jobs.map((job) => h("a", { href: link("job", { job }) }, `job ${job}`));
-  const style = { "--taken": `${100 * (1 - free)}%` };
-  const others = occupied && h("span", { title: "A process that cohortq didn't start uses it" }, "occupied");
-  return h(
-    `li.${occupied ? "occupied" : ""}`,
-    { style },
-    h("b", {}, `GPU ${device}`),
-    holders,
-    others || (!jobs.length && h("span", {}, "free")),
-  );
+function gpu({ device, free, occupied, jobs: ids }, jobs) {
+  const holder = (id) => [
+    cut(jobs[id] ? label(jobs[id]) : `job ${id}`, link("job", { job: id })),
+    cut(jobs[id]?.user, null, "faint"),
+  ];
+  return html`<li class=${occupied ? "occupied" : ""} style=${{ "--taken": `${100 * (1 - free)}%` }}>
+    <b>GPU ${device}</b>
+    ${ids.map(holder)}
+    ${
+      occupied
+        ? html`<span title="A process that cohortq didn't start uses it">occupied</span>`
+        : !ids.length && html`<span class="faint">free</span>`
+    }
+  </li>`;
 }
