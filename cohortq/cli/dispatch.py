@@ -51,7 +51,6 @@ COMMANDS = {
         ("cordon", "cordon", "Place no new work on nodes, or plan their maintenance"),
         ("drain", "cordon", "Cordon a node and move its work"),
         ("uncordon", "cordon", "Put a node back in service"),
-        ("handback", "rq", "Hand waiting RQ jobs back to plain RQ"),
         ("slurm", "slurm", "Write sbatch, srun, squeue and the rest into a folder"),
         ("completion", "completion", "Print the script for shell completion"),
     ],

@@ -109,11 +109,10 @@ def test_rq_is_one_users_and_its_jobs_run_as_that_user(lab):
         print(queue.enqueue("os.getuid").id, queue.enqueue("os.getenv", "COHORTQ_URL", "none").id)
     """
     jobs = python(lab.alice, source)
-    lab.alice("worker", "rq", "--burst")
+    assert "not supported" not in lab.alice("worker", "rq", "--burst").stderr
     source = f"""
         import redis, rq
         print(*(job.return_value() for job in rq.job.Job.fetch_many({jobs}, redis.Redis.from_url({url!r}))))
     """
     assert python(lab.alice, source) == [str(lab.alice.uid), "none"]
     assert "default" in lab.alice.execute(sys.executable, "-m", "rq.cli", "info", "--url", url).stdout
-    lab.alice("handback")

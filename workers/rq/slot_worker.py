@@ -31,10 +31,9 @@ from ...events.transport.retry import Retrier
 from ..access.locate import open_cluster
 from .application import Application, close_databases
 from .fork_server import ForkServer
-from .handback import cancel_workloads
 from .horse import Assignment, Horse, HorseReport, serve_jobs
 from .results import PassThroughSerializer, SerializedResult, is_plain_success
-from .tickets import Fields, Tickets
+from .tickets import Fields, Tickets, cancel_workloads
 
 WORKER_TTL_S = 30  # RQ adds 60, which outlasts a warm process's idle life.
 _PAUSE_S = 0.2
@@ -94,7 +93,7 @@ class SlotWorker(Worker):
         """Run a ticket's job. Return None if RQ has recorded it as finished, and otherwise why not."""
         self._claim, self._stopped_job_id, self._report = (ticket_id, grant), None, HorseReport()
         while (begun := self._retrier.until_done(self._begin)) == "suspended":
-            time.sleep(_PAUSE_S)  # Until RQ is resumed, or the bridge hands the job back.
+            time.sleep(_PAUSE_S)  # Until RQ is resumed, or the bridge cancels this workload.
         if isinstance(begun, str):
             return self._decline(begun)
         job, fields, execution = begun
@@ -127,7 +126,7 @@ class SlotWorker(Worker):
         if verdict == "withdrawn":
             with suppress(Refused, Unreachable):  # As the bridge would have, had it noticed first.
                 cancel_workloads(self._link, [os.environ["COHORTQ_JOB"]])
-            return "It was cancelled or deleted in RQ, or expired there."
+            return "It has left RQ's list, or has expired there."
         return None if verdict == "finished" else "Another attempt has run it, or is running it."
 
     def prepare_execution(self, job: Job) -> Execution:
@@ -179,7 +178,7 @@ class SlotWorker(Worker):
         return self._horse.pid, self._horse.status or os.EX_OK, None
 
     def kill_horse(self, sig: signal.Signals = signal.SIGKILL) -> None:
-        if (horse := self._horse) and self._horse_pid:
+        if (horse := self._horse) and self.horse_pid:
             horse.kill()
 
     def maintain_heartbeats(self, job: Job, execution: Execution) -> None:

@@ -24,6 +24,7 @@ from ..access.calls.storage import context_key, payload_key
 from ..access.calls.wire import PYTHON_VERSION, Context
 from .account import environment_for_jobs
 from .application import Application
+from .backlog import NewJobs
 from .job_options import job_options_in
 from .slot import perform
 from .tickets import Ticket
@@ -48,7 +49,6 @@ class SubmissionBuilder:
         self.routes: dict[str, str | None] = {}  # The cohortq queue of each RQ queue, or None if it doesn't exist.
         self._link, self._application, self._options, self._serializer = link, application, options, serializer
         self._queue_names: list[str] = []
-        self._leads: dict[str, dict[str, int]] = {}  # By RQ queue and ticket, for jobs that were put in front.
         self._user = link.user
         path = list(map(os.path.abspath, sys.path))
         self._context = encode_context(
@@ -69,9 +69,6 @@ class SubmissionBuilder:
             elif not queue and self.routes.get(name):
                 logger.warning("Jobs of the RQ queue %s stay there, as %s takes no work.", name, destinations[name])
         self.routes = routes
-        self._leads = {
-            name: {each.id: each.lead for each in tickets if each.lead and each.queue == name} for name in routes
-        }
         keys, transaction = self._link.keys, self._link.redis.pipeline()
         transaction.set(context_key(keys, self._context_name), self._context)
         transaction.set(payload_key(keys, self._context_name), self._call)
@@ -94,19 +91,14 @@ class SubmissionBuilder:
         given = self._options.queues.get(name) or self._options.queues.get(None)
         return given or (name if name in self._queue_names else self._options.fallback_queue)
 
-    def tickets_for(self, queue: Queue, ids: list[str], in_front: int) -> list[Ticket]:
-        """Tickets for the first jobs of a queue, of which the first `in_front` were put there `at_front`."""
+    def tickets_for(self, queue: Queue, new: NewJobs) -> list[Ticket]:
         reads = self._link.redis.pipeline(transaction=False)
-        for job in ids:
-            reads.hmget(queue.job_class.key_for(job), ["enqueued_at", "meta", "status", "description"])
-        batch_id, leads = f"rq-{time.time_ns():x}-{token_hex(4)}", self._leads[queue.name]
-        ahead_of = max(leads.values(), default=0)
-        tickets = []
-        for place, (job, (enqueued_at, meta, status, description)) in enumerate(zip(ids, reads.execute(), strict=True)):
-            ticket_id, fault = f"{batch_id}-{place:04}", None if status else "It has expired."
-            lead = min(ahead_of + in_front - place, PRIORITY_STEP - 1) if place < in_front else 0
-            if lead:
-                leads[ticket_id] = lead
+        for job in new.ids:
+            reads.hmget(queue.job_class.key_for(job), ["enqueued_at", "meta", "description"])
+        batch_id, tickets = f"rq-{time.time_ns():x}-{token_hex(4)}", []
+        for place, (job, (enqueued_at, meta, description)) in enumerate(zip(new.ids, reads.execute(), strict=True)):
+            ticket_id, fault = f"{batch_id}-{place:04}", None
+            lead = new.lead and min(new.lead + len(new.ids) - 1 - place, PRIORITY_STEP - 1)
             request = self._request(queue.name, job, ticket_id, lead)
             if called := _FUNCTION_NAME.match(description or b""):
                 request["function"] = called[0].decode()
@@ -117,9 +109,6 @@ class SubmissionBuilder:
                 fault = str(error)
             tickets.append(Ticket(ticket_id, queue.name, job, (enqueued_at or b"").decode(), lead, request, fault))
         return tickets
-
-    def forget(self, ticket: Ticket) -> None:
-        self._leads[ticket.queue].pop(ticket.id, None)
 
     def _request(self, queue: str, job: str, ticket_id: str, lead: int) -> dict[str, Any]:
         sharing = [name for name, route in self.routes.items() if route == self.routes[queue]]

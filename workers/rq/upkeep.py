@@ -12,7 +12,7 @@ from rq.utils import now
 
 from ...events.log import Outcome
 from .application import close_databases
-from .tickets import OPEN, Ticket, Tickets
+from .tickets import Ticket, Tickets
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,11 @@ def has_due_jobs(queue: Queue) -> bool:
 def enqueue_due_jobs(worker: Worker) -> None:
     """Run one tick of RQ's scheduler. Its locks are held for that tick only, so a killed bridge blocks no other."""
     classes = {name: getattr(worker, name) for name in ("job_class", "queue_class", "serializer")}
-    scheduler: Any = RQScheduler(worker.queues, worker.connection, logging_level="WARNING", **classes)
-    scheduler._connection = worker.connection  # The client that it would build itself doesn't follow Sentinel.
+
+    class Scheduler(RQScheduler):
+        connection = worker.connection  # The client that it would build itself doesn't follow Sentinel.
+
+    scheduler: Any = Scheduler(worker.queues, worker.connection, logging_level="WARNING", **classes)
     scheduler.acquire_locks()
     try:
         scheduler.enqueue_scheduled_jobs()
@@ -48,8 +51,7 @@ def record_endings(worker: Worker, tickets: Tickets, endings: list[tuple[Ticket,
     """Record in RQ the jobs that no slot recorded, as their workloads were refused, cancelled or ended by a node."""
     for ticket, outcome, reason in endings:
         with tickets.lock(ticket):  # Every bridge of its queue sees the same ending.
-            [status] = tickets.statuses([ticket])
-            if status in OPEN:
+            if status := tickets.take_out(ticket):
                 _record(worker, ticket, status, outcome, reason)
             tickets.drop([ticket])
 

@@ -54,6 +54,7 @@ def server_rules(keys: Keys, user: str, rights: Rights) -> list[str]:
         rules += f"%R~{passwords_key(keys)}", f"({' '.join(_allowing(_CONSUMER_GROUPS))} ~{keys.log})"
     if rights.owns_rq:
         rules += "~rq:*", "&rq:*", f"&__keyspace@{keys.database}__:rq:*"
+        rules.append("+client|info")  # An RQ worker asks for its own address. This tells of no other connection.
     return rules
 
 

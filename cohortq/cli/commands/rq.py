@@ -1,8 +1,7 @@
-"""`cohortq worker rq`, which takes the place of `rq worker`, and the way back."""
+"""`cohortq worker rq`, which takes the place of `rq worker`."""
 
 import os
 import sys
-from functools import partial
 from typing import Any
 
 import click
@@ -11,14 +10,12 @@ from ...events.errors import Refused
 from ...events.quota_specs import DEFAULT_QUEUE
 from ...events.values.amounts import all_in_units
 from ...workers.rq.version import require_supported_rq
-from ..options import given_cluster, json_option, url_option
-from ..render.terminal import on_stop_signals, say, say_json
-
-_queues_argument = click.argument("queues", metavar="QUEUE...", nargs=-1)
+from ..options import url_option
+from ..render.terminal import on_stop_signals
 
 
 @click.command("rq")
-@_queues_argument
+@click.argument("queues", metavar="QUEUE...", nargs=-1)
 @click.option("--queue", "routes", metavar="[RQ=]QUEUE", multiple=True, help="The cohortq queue for all, or for one.")
 @click.option("--resources", metavar="K=V,…", multiple=True, help="What each job asks for. Default: cpu=1.")
 @click.option("--preload", metavar="MODULE", multiple=True, help="Import this once in each slot, before any job.")
@@ -66,32 +63,3 @@ def _routes(written: tuple[str, ...], queues: tuple[str, ...]) -> dict[str | Non
     if unserved := [name for name in routes if name and name not in queues]:
         raise Refused(f"--queue: {unserved[0]!r} is not among the RQ queues to serve: {', '.join(queues)}.")
     return routes
-
-
-@click.command()
-@_queues_argument
-@url_option
-@json_option
-def handback(queues: tuple[str, ...], as_json: bool) -> None:
-    """Put the waiting jobs of RQ queues back in them, in order, for `rq worker` to run. Stop the bridge first.
-
-    Example: cohortq handback high default low
-    """
-    require_supported_rq()
-    from rq import Worker
-
-    from ...workers.access.history import latest_state
-    from ...workers.access.presence import asking_for_clients, clients_present
-    from ...workers.rq.account import link_for_rq
-    from ...workers.rq.handback import hand_back, submitted_as
-
-    link, queues = link_for_rq(given_cluster()), queues or ("default",)
-    for worker in Worker.all(link.redis):
-        is_alive = clients_present([worker.name], link.call(*asking_for_clients(link.keys, [worker.name])))
-        if is_alive and set(queues) & set(worker.queue_names()):
-            raise Refused(f"A bridge runs on {worker.hostname}, as process {worker.pid}, and would take them again.")
-    given = hand_back(link, queues, partial(submitted_as, link, latest_state(link).cluster))
-    if as_json:
-        say_json({"handed_back": given})
-    else:
-        say(f"Handed {given:,} job{'s' * (given != 1)} back to RQ.")

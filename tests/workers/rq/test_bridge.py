@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from rq import Worker
-from rq.command import send_stop_job_command
+from rq.command import send_shutdown_command, send_stop_job_command
 from rq.serializers import JSONSerializer
 
 from cohortq.workers.rq.tickets import Ticket, Tickets
 from cohortq.workers.rq.upkeep import record_endings
-from tests.harness import eventually, is_running
+from tests.harness import PATIENCE_S, eventually, is_running
 from tests.workers.rq.conftest import HERE, Shop
 
 QUICK_TO_LOSE = {"COHORTQ_NODE_TIMEOUT": "3s"}
@@ -68,29 +68,32 @@ def test_what_goes_wrong_with_one_job_harms_no_other(make_cluster, shop, start_b
 def test_two_bridges_that_see_the_same_failures_record_each_once(link, shop):
     jobs, tickets = [shop.enqueue("add", 1, 1) for _ in range(40)], Tickets(link)
     issued = [Ticket(job.id, "default", job.id, job.to_dict()["enqueued_at"], 0, {}, None) for job in jobs]
-    endings = [(ticket, "failed", "Its node is dead.") for ticket in tickets.take(shop.queue, issued)]
+    endings = [(ticket, "failed", "Its node is dead.") for ticket in tickets.issue(shop.queue, issued)]
     bridges = [Worker([shop.queue], connection=shop.redis) for _ in range(2)]
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda worker: record_endings(worker, tickets, endings), bridges))
 
     assert {len(job.results()) for job in jobs} == {1}
+    assert shop.queue.job_ids == []
     assert not shop.redis.keys("cohortq:*:rq:*")
 
 
 def test_cancelling_works_from_either_side(make_cluster, shop, start_bridge):
     cluster = make_cluster(resources="cpu=1")
     start_bridge(cluster)
-    running, by_rq, by_us = shop.block("gate"), shop.enqueue("mark", "ran"), shop.enqueue("mark", "ran")
+    running, (by_rq, removed, by_us) = shop.block("gate"), (shop.enqueue("mark", "ran") for _ in range(3))
     workload_of(cluster, by_us)
 
     by_rq.cancel()
-    assert cluster.outcome(workload_of(cluster, by_rq)["workload"]) == "cancelled"
+    shop.queue.remove(removed)
+    assert {cluster.outcome(workload_of(cluster, job)["workload"]) for job in (by_rq, removed)} == {"cancelled"}
     cluster.cli("cancel", by_us.id, running.id)
 
     assert (shop.ended(by_us), shop.ended(running)) == ("canceled", "stopped")
     eventually(lambda: not is_running(int(shop.marks("gate")[0])))
-    assert shop.marks("ran") == shop.queue.started_job_registry.get_job_ids() == []
+    assert removed.get_status() == "queued", "As under RQ, it can be enqueued again."
+    assert shop.marks("ran") == shop.queue.job_ids == shop.queue.started_job_registry.get_job_ids() == []
 
 
 def test_a_job_enqueued_again_while_it_runs_runs_again(make_cluster, shop, start_bridge):
@@ -105,22 +108,23 @@ def test_a_job_enqueued_again_while_it_runs_runs_again(make_cluster, shop, start
     eventually(lambda: len(shop.marks("gate")) == 2)
 
 
-def test_waiting_jobs_are_handed_back_in_order(make_cluster, shop, start_bridge, start_rq_worker):
+def test_rq_shuts_a_bridge_down_and_its_own_worker_runs_what_waits(make_cluster, shop, start_bridge, start_rq_worker):
     cluster = make_cluster(nodes=0)
-    bridge = start_bridge(cluster)
-    jobs = [shop.enqueue("add", number, 1) for number in range(5)]
-    jobs.insert(0, shop.enqueue("add", 0, 0, at_front=True))
-    eventually(lambda: len(cluster.events("workload.submitted")) == 6)
-    assert "would take them again" in cluster.cli.refusal("handback", "default")
-    bridge.kill()
-    bridge.wait()
+    stopped = start_bridge(cluster)
+    [worker] = Worker.all(shop.redis)
+    start_bridge(cluster)
+    jobs = [shop.enqueue("mark", "ran", number) for number in range(1, 6)]
+    jobs.insert(0, shop.enqueue("mark", "ran", 0, at_front=True))
+    workloads = [workload_of(cluster, job)["workload"] for job in jobs]
 
-    assert "6 jobs" in cluster.cli("handback", "default").stdout
-
-    assert shop.queue.job_ids == [job.id for job in jobs]
-    assert cluster.cli.json("list") == []
+    send_shutdown_command(shop.redis, worker.name)
     start_rq_worker(cluster.url)
-    assert [shop.result(job) for job in jobs] == [0, 1, 2, 3, 4, 5]
+
+    assert stopped.wait(PATIENCE_S) == 0
+    assert worker not in Worker.all(shop.redis)
+    assert [shop.result(job) for job in jobs] == [1, 2, 3, 4, 5, 6]
+    assert set(map(cluster.outcome, workloads)) == {"cancelled"}, "The other bridge has cancelled them all."
+    assert {job.get_status() for job in jobs} == {"finished"}
 
 
 def test_a_job_whose_node_is_killed_waits_again_and_has_one_outcome(make_cluster, shop, start_bridge):
@@ -131,6 +135,7 @@ def test_a_job_whose_node_is_killed_waits_again_and_has_one_outcome(make_cluster
     cluster.nodes["n1"].kill()
 
     eventually(lambda: job.get_status() == "queued")
+    assert shop.queue.job_ids == [job.id]
     assert shop.queue.started_job_registry.get_job_ids() == []
     shop.open("gate")
     cluster.start_node("n2")
@@ -174,7 +179,7 @@ def test_killing_bridges_and_nodes_at_any_moment_loses_no_job_and_gives_each_one
     assert [shop.result(job) for job in jobs] == list(range(len(jobs)))
     assert {len(job.results()) for job in jobs} == {1}
     eventually(lambda: not shop.redis.keys("cohortq:*:rq:*"))
-    assert shop.queue.started_job_registry.count == shop.queue.failed_job_registry.count == 0
+    assert len(shop.queue) == shop.queue.started_job_registry.count == shop.queue.failed_job_registry.count == 0
 
 
 def test_jobs_run_changed_code_and_the_password_is_in_no_environment_or_command_line(make_server, make_cluster):

@@ -26,6 +26,22 @@ def test_supported_versions_pass(monkeypatch, version):
     require_supported_rq()
 
 
+@pytest.mark.parametrize(
+    ("part", "changed", "named"),
+    [
+        ("rq.Worker._finalize_success", None, "Worker._finalize_success"),
+        ("rq.Worker.prepare_execution", lambda self, job, queue: None, "Worker.prepare_execution"),
+        ("rq.job.Job.__init__", lambda self: None, "Job._success_callback_name"),
+        ("rq.executions.ExecutionRegistry.key_template", "rq:runs:{0}", "the keys of executions"),
+        ("rq.executions.Execution.__init__", lambda self: None, "takes 1 positional argument"),
+    ],
+)
+def test_a_newer_rq_that_has_changed_its_private_parts_is_refused(monkeypatch, part, changed, named):
+    monkeypatch.setattr(part, changed)
+    with pytest.raises(Refused, match=f"has changed what cohortq relies on: .*{named}.* install 'rq==3.1"):
+        require_supported_rq()
+
+
 def test_an_old_rq_on_a_node_or_at_the_bridge_is_named(cluster, shop, start_bridge, tmp_path_factory):
     packages = tmp_path_factory.mktemp("packages")
     start_bridge(cluster, env={"PYTHONPATH": str(packages)})
@@ -35,5 +51,4 @@ def test_an_old_rq_on_a_node_or_at_the_bridge_is_named(cluster, shop, start_brid
 
     assert shop.ended(job) == "failed"
     assert NEEDED in job.latest_result().exc_string
-    for command in ("worker", "rq"), ("handback",):
-        assert NEEDED in cluster.cli.refusal(*command, env={"PYTHONPATH": str(packages)})
+    assert NEEDED in cluster.cli.refusal("worker", "rq", env={"PYTHONPATH": str(packages)})
