@@ -18,9 +18,7 @@ from ...events.transport.urls import redacted
 from ...events.version import VERSION
 from .identity.asking import RESTART_PATIENCE_S, ask_identity
 from .local.home import Home, cluster_name, data_folder
-from .local.launch import start_detached
 from .local.shared_folder import SharedFolder
-from .local.start_settings import StartSettings, reuse_notice
 from .presence import START_UP_S
 
 JOBS_PATIENCE_S = 60.0  # For how long a job waits for its node's worker, which may be restarting, to show it the way.
@@ -117,6 +115,9 @@ def _open_personal(home: Home, *, start: bool) -> Link:
 
 def _start_local_cluster(home: Home, lock: int) -> None:
     """Start it with the settings that it remembers. It stops when idle, unless other machines may depend on it."""
+    from .local.launch import start_detached  # Here, as most commands find the cluster up.
+    from .local.start_settings import StartSettings, reuse_notice
+
     settings = StartSettings.remembered_in(home)
     until = "It stays up for other machines." if settings.host else "It stops after a minute with no work or client."
     print(f"Starting the local cluster. {until}", file=sys.stderr)
