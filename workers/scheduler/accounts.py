@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from secrets import token_hex
 from typing import Any
 
@@ -16,16 +16,13 @@ import orjson
 import redis
 
 from ...events import limits
-from ...events.errors import Refused
 from ...events.log import Event
 from ...events.transport.connection import Command, Link, checked, link_to_neighbour
 from ...events.transport.keys import Keys
 from ...events.transport.retry import explained, is_denial
-from ...events.transport.subscription import Subscription
 from ...events.transport.urls import parse_url
 from ...projections.state.cluster import Cluster
 from ..access.accounts import Account, accounts_key, passwords_key
-from ..access.health import durability_of
 from ..access.keyspace import announce_pushes
 from .rights import Rights, sentinel_rules, server_rules
 
@@ -34,35 +31,9 @@ logger = logging.getLogger(__name__)
 _CHANGING_ACCOUNTS = frozenset({"term.started", "user.identified", "token.revoked", "quotas.applied"})
 _OTHER_SERVERS_S = 0.25  # For how long a pass waits for sentinels and replicas, of which some may be down.
 _REFRESH_S = 10.0  # How often every server's accounts are checked, as a sentinel or a replica can restart unseen.
-_DEFAULT_USER_OFF = "user default off ~* &* +@all"
 _SAMPLED_BLOCKS = 100  # Redis estimates a stream's size from this many of its blocks.
 
 _Rules = Callable[[Keys, str, Rights], list[str]]
-
-
-def check_fit_to_share(link: Link, cluster: Cluster) -> None:
-    """Refuse work whose owners nobody has proven, and a server whose users are set up in an unsafe way."""
-    if not cluster.shared and (count := len(cluster.workloads)):
-        raise Refused(
-            f"The cluster can't become shared while it has unfinished jobs, of which there are {count:,}: nobody has "
-            "proven whose they are. Let them end or cancel them, under a scheduler without --shared."
-        )
-    default = next(words for words in map(bytes.split, link.call("ACL", "LIST")) if words[1] == b"default")
-    if b"on" in default and b"nopass" in default:
-        raise Refused(
-            "A shared cluster needs a Redis that asks for a password, and this one lets anyone in. "
-            f"Set its requirepass, or give it the line `{_DEFAULT_USER_OFF}`."
-        )
-    # Redis replays the transactions of its append-only file with the rights of `default`, and drops those that fail.
-    is_ours = parse_url(link.url).options.get("username", "default") == "default"
-    if not (is_ours or {b"~*", b"+@all"}.issubset(default)) and durability_of(link).appendonly:
-        raise Refused(
-            "This Redis could lose every job at its next restart, as it loads its append-only file with the rights "
-            f"of its user `default`, who lacks some. Give it the line `{_DEFAULT_USER_OFF}`, which lets nobody in."
-        )
-    with closing(Subscription(link, link.keys.channel("probe"), pattern=link.keys.channel("probe", "*"))) as probe:
-        if not probe.has_pattern:
-            raise Refused("A shared cluster's workers subscribe to patterns of channels. Add &* to this user's ACL.")
 
 
 class _Server:

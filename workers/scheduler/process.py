@@ -7,16 +7,16 @@ from typing import NoReturn
 
 import redis
 
-from ...events.errors import Refused, Unreachable
+from ...events.errors import Unreachable
 from ...events.transport.connection import Link
 from ...events.transport.retry import Retrier
 from ...projections.fold import fold
-from ..access.health import Progress, durability_of
+from ..access.health import Progress
 from ..access.history import HistoryCut, latest_state
 from ..access.history.follower import LogFollower
 from ..access.presence import Presence, worker_name
-from .accounts import check_fit_to_share
 from .election import LEADER_TTL_S, Deposed, Term
+from .fitness import check_fit_to_share, check_server
 from .leader import Leader
 from .liveness import Watch, node_timeout_s
 
@@ -53,8 +53,7 @@ def run_scheduler(link: Link, shares: bool = False) -> NoReturn:
 
 
 def _serve_term(term: Term, node_timeout_s: float, progress: Progress, shares: bool) -> NoReturn:
-    if reason := durability_of(term.link).unfit():
-        raise Refused(reason)
+    check_server(term.link)
     gc.unfreeze()
     cluster, position = latest_state(term.link)
     log = LogFollower(term.link, position)

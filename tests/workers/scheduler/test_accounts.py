@@ -22,7 +22,8 @@ from cohortq.workers.access.history.consumer_groups import consumer_reports
 from cohortq.workers.access.presence import Presence
 from cohortq.workers.access.rpc import RpcClient, RpcResponse, RpcServer
 from cohortq.workers.access.views import Views
-from cohortq.workers.scheduler.accounts import Accounts, check_fit_to_share
+from cohortq.workers.scheduler.accounts import Accounts
+from cohortq.workers.scheduler.fitness import check_server
 from tests.harness import LiveCluster, Server, eventually
 
 PREFIX = "cohortq:{default}:"
@@ -230,10 +231,10 @@ def test_a_server_that_would_drop_transactions_at_its_restart_is_refused_and_the
     link = server.link = connect(f"{server.url}?username=admin&password=secret")
     link.call("ACL", "SETUSER", "default", "reset")
     with pytest.raises(Refused, match="could lose every job at its next restart") as refusal:
-        check_fit_to_share(link, Cluster())
+        check_server(link)
     *_, rules = str(refusal.value).split("`")[-2].split(maxsplit=2)
     link.call("ACL", "SETUSER", "default", *rules.split())
-    check_fit_to_share(link, Cluster())
+    check_server(link)
     link.redis.pipeline().set("first", 1).set("second", 2).execute()
     (users := server.folder / "users.acl").write_bytes(b"\n".join(link.call("ACL", "LIST")) + b"\n")
     server.options["aclfile"] = users
