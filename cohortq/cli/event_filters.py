@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
 
 import click
 
 from ..events.errors import Refused, Unreachable, unknown
 from ..events.log import EVENT_TYPES, Event
-from ..events.moments import Expired, When
+from ..events.moments import LATEST, Expired, When
 from ..projections.snapshot import Snapshot
 from ..projections.state.cluster import Cluster
 from ..projections.views.selection import Selection
@@ -19,9 +18,7 @@ from ..workers.access.history.history import LogBatch
 from ..workers.access.presence import is_present
 from ..workers.access.views import PROJECTOR, Views
 from .history import reader_of
-from .options import label_filter
-
-_Callback = TypeVar("_Callback", bound=Callable[..., Any])
+from .options import all_of, label_filter
 
 _OPTIONS = [
     click.option("--job", metavar="JOB", help="Only the events about this job."),
@@ -37,13 +34,7 @@ _OPTIONS = [
         help="Only this type, or such as 'task.*'. Repeatable.",
     ),
 ]
-
-
-def filter_options(command: _Callback) -> _Callback:
-    """Add the flags. The command gets their values as the arguments of `read_filter`."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+filter_options = all_of(_OPTIONS)  # A command gets their values as the arguments of `read_filter`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +52,7 @@ class EventFilter:
 
     def start(self, history: History, first: When) -> Snapshot:
         """A stored state from before the first event that it can want, at this moment or later."""
-        if self.workload and (first.seq < int(self.workload) or first.time < When().time):
+        if self.workload and (first.seq < int(self.workload) or first.time < LATEST.time):
             first = When(seq=int(self.workload))
         try:
             return history.snapshot_before(When(first.seq - 1, first.time - 1))

@@ -1,8 +1,8 @@
 """The flags that most commands share, and the cluster that they lead to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,8 @@ from .render.terminal import notice
 
 if TYPE_CHECKING:
     from ..events.transport.connection import Link
+
+_Callback = Callable[..., Any]
 
 
 def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> None:
@@ -26,6 +28,17 @@ url_option = click.option(
     help="The cluster's Redis. Default: COHORTQ_URL, or else this machine's cluster.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def all_of(options: Sequence[Callable[[_Callback], _Callback]]) -> Callable[[_Callback], _Callback]:
+    """One decorator that adds these flags, in this order."""
+
+    def add(command: _Callback) -> _Callback:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
 
 
 def given_url() -> str | None:

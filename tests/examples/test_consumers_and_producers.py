@@ -76,11 +76,12 @@ class Program:
 
 @pytest.mark.timeout(120 + JOBS // 2)
 def test_no_failure_goes_unreported_and_no_job_runs_without_quota_or_ends_twice(
-    make_server, make_cluster, webhook, tmp_path
+    make_server, make_cluster, webhook, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("COHORTQ_ARCHIVE", str(tmp_path / "home/archive"))  # The projector's, to read it directly.
     make_server(port=(port := free_port()), requirepass="secret")
     url = f"redis://default:secret@127.0.0.1:{port}"
-    cluster = make_cluster(nodes=0, url=url, shared=True, env={"COHORTQ_LOG_EVENTS": "20", "no_proxy": "127.0.0.1"})
+    cluster = make_cluster(nodes=0, url=url, shared=True, env={"COHORTQ_LOG_EVENTS": "100", "no_proxy": "127.0.0.1"})
     cluster.publish({"type": "quotas.applied", "queues": {"q": {"quota": {"cpu": QUOTA}}}})
     token, chance = cluster.token("ann"), random.Random(int(os.environ.get("COHORTQ_SEED", 0)))
     job = {"type": "workload.submitted", "queue": "q", "external": True, "time": SECONDS, "retries": 2}

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -17,12 +17,10 @@ from ...events.values.amounts import parse_amount_with_unit, resource_name
 from ...events.values.arrays import parse_array
 from ...events.values.durations import parse_duration_with_unit
 from ...workers.access.submitter import is_utf8, limits_environment, portable_environment
-from ..options import blaming, key_and_value, read_labels
+from ..options import all_of, blaming, key_and_value, read_labels
 from ..render.terminal import notice
 from ..requests import RawEvent
 from .variables import check_settable, is_gang
-
-_Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
 _COUNT = click.IntRange(min=0, max=1 << 31)
 _OPTIONS = [
@@ -100,11 +98,7 @@ TYPED_FIELDS: dict[str, Callable[[str], object]] = {
 }
 _RESOURCE_OF_FLAG = {"cpus": "cpu", "mem": "memory", "gpus": "gpu"}
 
-
-def job_options(command: _Callback) -> _Callback:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+job_options = all_of(_OPTIONS)
 
 
 @dataclass(frozen=True, slots=True)
