@@ -1,7 +1,8 @@
-"""Two teams share two nodes.
+"""Three people in two teams share two nodes, and nobody gives a time limit.
 
-Research byte-compiles the standard library, one command a file, and borrows the quota that product leaves idle. Product
-then submits work of its own, and gets its share back as research's tasks finish. All of it lives in a scratch folder.
+Ana byte-compiles the standard library, one command a file, on the quota that the other team leaves idle. That team gets
+its share back, and her colleague Ben gets his turn. The log then says who used what, and what other quotas would have
+done. All of it lives in a scratch folder.
 """
 
 import json
@@ -13,7 +14,6 @@ import sys
 import sysconfig
 import tempfile
 import textwrap
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,12 +31,10 @@ queues:
   product:  {cohort: lab, quota: {cpu: 2}}
 """
 
-# The first two stand for long jobs. They end once we have looked at them.
-PRODUCT_JOBS = """\
-jobs:
-  - {name: archive, queue: product, command: [sh, -c, "until [ -e seen ]; do sleep 0.2; done"]}
-  - {name: index,   queue: product, command: [sh, -c, "until [ -e seen ]; do sleep 0.2; done"]}
-  - {name: report,  queue: product, command: [echo, done], resources: {cpu: 2}}
+NO_LENDING = """\
+queues:
+  research: {quota: {cpu: 2}}
+  product:  {quota: {cpu: 2}}
 """
 
 # What py_compile does, with half of its start-up time.
@@ -48,41 +46,41 @@ importlib.machinery.SourceFileLoader("module", sys.argv[1]).get_code("module")
 
 
 def tell_the_story() -> None:
-    heading("Each team owns 2 CPUs, in one cohort")
+    heading("Each team owns 2 CPUs, and lends those that it leaves idle")
     Path("quotas.yaml").write_text(QUOTAS)
-    show("apply", "quotas.yaml")
-    show("nodes")
+    show("admin", "apply quotas.yaml")
 
     sources = stdlib_sources()
-    heading(f"Research compiles {len(sources):,} files, and borrows what product leaves idle")
+    heading(f"Ana, of research, compiles {len(sources):,} files, and borrows product's CPUs")
     Path("files.txt").write_text("\n".join(sources))
     Path("compile.py").write_text(COMPILE)
-    compile_one = [sys.executable, "-IS", "compile.py", "{}"]
-    with background(
-        "run", "--name", "compile", "--queue", "research", "--each", "files.txt", "--", *compile_one
-    ) as run:
-        until(lambda: run.poll() is not None or cpus("research", "borrowed") == 2)
-        show("queues")
+    python = shlex.quote(sys.executable)
+    show("ana", f"submit --name compile --queue research --each files.txt -- {python} -IS compile.py {{}}")
+    until(lambda: tasks_done("ana/compile") >= len(sources) / 4)
+    show("ana", "queues")
 
-        heading("Product submits, and gets its share back as research's tasks finish")
-        Path("product.yaml").write_text(PRODUCT_JOBS)
-        show("submit", "product.yaml")
-        until(lambda: cpus("product", "used") == 2)
-        show("queues")
+    heading("Carol, of product, submits, and her team gets its share back")
+    Path("serve.sh").write_text("until [ -e stop ]; do sleep 0.2; done")
+    show("carol", "submit --name serve --queue product --array 1-2 -- sh serve.sh")
+    until(lambda: cpus_used("product") == 2)
+    show("carol", "queues")
 
-        heading("Product's last job has to wait")
-        show("why", "report")
-        Path("seen").touch()
-        show("wait", "report")
-        if run.wait():
-            sys.exit("Some files didn't compile.")
-    print(f"\n{len(list(Path('compiled').rglob('*.pyc'))):,} files were compiled.")
+    heading("Ben, of research, has used less than Ana, so his tasks go before the rest of hers")
+    show("ben", "submit --name train --queue research --array 1-12 -- sleep 1")
+    until(lambda: tasks_done("ben/train") >= 3)  # From three runs, the scheduler knows how long his tasks take.
+    show("ana", "why compile")
 
-    heading("The log still knows why that job waited")
-    show("why", "report")
+    heading("All of the work ends, and the log says who used what")
+    Path("stop").touch()
+    show("admin", "wait ana/compile ben/train carol/serve")
+    show("admin", "usage --by user")
+
+    heading("What if neither team had lent its idle CPUs?")
+    Path("no-lending.yaml").write_text(NO_LENDING)
+    show("admin", "replay --with no-lending.yaml")
 
     heading("Every decision can be made again from the log")
-    show("replay", "--verify")
+    show("admin", "replay --verify")
 
 
 def stdlib_sources() -> list[str]:
@@ -103,30 +101,37 @@ def two_nodes() -> Iterator[None]:
         os.environ["COHORTQ_HOME"] = scratch
         os.chdir(scratch)
         cleanup.callback(subprocess.run, [*COHORTQ, "down", "--force"], capture_output=True, start_new_session=True)
-        cohortq("up", "--no-node", "--detach")
+        cohortq("up --no-node --detach")
         for name in ("n1", "n2"):
-            cleanup.enter_context(background("worker", "node", "--name", name, "--resources", "cpu=2", quiet=True))
+            cleanup.enter_context(node(name))
         until(lambda: len(look("nodes")) == 2)
         yield
 
 
-def cohortq(*args: str) -> str:
-    done = subprocess.run([*COHORTQ, *args], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+def cohortq(command: str, user: str = "admin") -> str:
+    """A personal cluster believes the name in LOGNAME, so one person can play all the parts."""
+    arguments, environment = [*COHORTQ, *shlex.split(command)], os.environ | {"LOGNAME": user}
+    done = subprocess.run(arguments, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"cohortq {shlex.join(args)} exited {done.returncode}:\n{done.stdout}{done.stderr}")
+        sys.exit(f"cohortq {command} exited {done.returncode}:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
-def look(view: str) -> Any:
-    return json.loads(cohortq(view, "--json"))
+def look(command: str) -> Any:
+    return json.loads(cohortq(f"{command} --json"))
 
 
-def cpus(queue: str, measure: str) -> float:
-    return sum(quota[measure] for each in look("queues") if each["name"] == queue for quota in each["quotas"])
+def cpus_used(queue: str) -> float:
+    return sum(quota["used"] for each in look("queues") if each["name"] == queue for quota in each["quotas"])
 
 
-def show(*args: str) -> None:
-    print(f"$ cohortq {shlex.join(args)}\n{textwrap.indent(cohortq(*args), '  ')}", end="", flush=True)
+def tasks_done(job: str) -> int:
+    return int(look(f"show {job}")["tasks"]["succeeded"])
+
+
+def show(user: str, command: str) -> None:
+    print(f"{user}$ cohortq {command}", flush=True)
+    print(textwrap.indent(cohortq(command, user), "  "), end="", flush=True)
 
 
 def heading(text: str) -> None:
@@ -134,37 +139,25 @@ def heading(text: str) -> None:
 
 
 @contextmanager
-def background(*args: str, quiet: bool = False) -> Iterator[subprocess.Popen[str]]:
-    """A command that runs beside the story, in a session of its own so that Ctrl-C leaves its stopping to us."""
-    output = subprocess.DEVNULL if quiet else subprocess.PIPE
-    process = subprocess.Popen([*COHORTQ, *args], stdout=output, stderr=output, text=True, start_new_session=True)
-    echoes = [threading.Thread(target=echo, args=(pipe,)) for pipe in (process.stdout, process.stderr) if pipe]
+def node(name: str) -> Iterator[None]:
+    """A node of 2 CPUs, in a session of its own so that Ctrl-C leaves its stopping to us."""
+    command = [*COHORTQ, "worker", "node", "--name", name, "--resources", "cpu=2"]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
     try:
-        if not quiet:
-            print(f"$ cohortq {shlex.join(args)} &", flush=True)
-        for thread in echoes:
-            thread.start()
-        yield process
+        yield
     finally:
         while process.poll() is None:  # A node's first SIGTERM drains it, and the second stops it.
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(2)
-        for thread in echoes:
-            thread.join()
 
 
-def echo(lines: Iterator[str]) -> None:
-    for line in lines:
-        print(f"  [research] {line}", end="", flush=True)
-
-
-def until(condition: Callable[[], bool], timeout_s: float = 60) -> None:
+def until(condition: Callable[[], bool], timeout_s: float = 120) -> None:
     give_up_at = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > give_up_at:
             sys.exit(f"The cluster didn't get there in {timeout_s} s.")
-        time.sleep(0.1)
+        time.sleep(0.25)
 
 
 def stop_once(number: int, _: object) -> None:
