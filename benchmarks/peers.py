@@ -32,8 +32,10 @@ def peers(effort: Effort) -> Iterator[Row]:
     def times(bound: float) -> Target:
         return Target("at least", bound, "ratio")
 
+    calls = "No-op calls, pipelined", "a second", durable["calls"]
     for package in "ray", "dask":
-        yield Row("No-op calls, pipelined", "a second", durable["calls"], *against(package, "calls"), times(5))
+        yield Row(*calls, *against(package, "calls"), times(5))
+    yield Row(*calls, target=Target("at least", 5000))
     for trial in "p50", "p99":
         work = f"One call's round trip, {trial}"
         both = [against(package, trial) for package in ("ray", "dask")]
@@ -45,7 +47,10 @@ def peers(effort: Effort) -> Iterator[Row]:
     yield Row(f"{work}, everysec", "ms", actor_everysec, *of_ray, Target("at most", 1, "ratio"))
     yield Row(work, "ms", durable["actor_p50"], *of_ray)
     yield Row("Actor calls, pipelined", "a second", durable["actor_calls"], *against("ray", "actor_calls"), times(2))
-    yield Row("Groups created and removed", "a second", durable["groups"], *against("ray", "groups"), times(10))
+
+    groups = "Groups created and removed", "a second", durable["groups"]
+    yield Row(*groups, *against("ray", "groups"), times(10))
+    yield Row(*groups, target=Target("at least", 3000))
 
     commands = "Runs of true", "a second", durable["commands"]
     yield Row(*commands, *against("hyperqueue", "commands"), times(2))

@@ -7,18 +7,12 @@ from collections.abc import Iterator
 
 from cohortq import Client
 
-from . import trials
 from .figures import Effort, Row, Target, percentile, seconds
 from .rig import live_cluster
-from .systems import ours
 
 
 def groups(effort: Effort) -> Iterator[Row]:
-    """Creating and removing groups, with none live and with 10,000."""
-    with ours.started() as system:
-        rates = trials.pipelined(system, "groups", effort, 10_000)
-    yield Row("Groups created and removed", "a second", rates, target=Target("at least", 3000))
-
+    """Creating one group, with none live and with 10,000."""
     live, samples = effort.count(10_000), effort.count(1000)
     with live_cluster(cpus=20_000) as cluster, Client() as client:
 

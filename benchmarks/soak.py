@@ -80,4 +80,4 @@ def soak(effort: Effort) -> Iterator[Row]:
             )
         stopped, killed = (effort.repeat(restart_s, cluster, end) for end in (Popen.terminate, Popen.kill))
         yield Row("Scheduler restart", "s", stopped, target=Target("at most", 2))
-        yield Row("The same after SIGKILL, when its lease must run out", "s", killed, target=Target("at most", 3))
+        yield Row("The same after SIGKILL, when its term must run out", "s", killed, target=Target("at most", 3))

@@ -18,13 +18,11 @@ SLURM_SUBMISSIONS = 1000  # A second, as published. It isn't run here.
 
 
 def array(effort: Effort) -> Iterator[Row]:
-    """`run --array 1-3000 -- true` against `xargs`, and no-op calls."""
+    """`run --array 1-3000 -- true` against `xargs`."""
     with ours.started() as system:
         commands = trials.pipelined(system, "commands", effort, 3000)
-        calls = trials.pipelined(system, "calls", effort, 50_000)
     xargs = effort.rates(trials.xargs, 3000)
     yield Row("An array of true", "a second", commands, "xargs", xargs, Target("at least", 0.5, "ratio"))
-    yield Row("No-op calls, pipelined", "a second", calls, target=Target("at least", 5000))
 
 
 def leases(effort: Effort) -> Iterator[Row]:
