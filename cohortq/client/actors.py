@@ -12,7 +12,7 @@ from ..events.errors import suggestion
 from ..events.log import Event
 from ..events.transport.connection import Command
 from ..workers.access.calls import pickles
-from ..workers.access.calls.from_users import encode
+from ..workers.access.calls.from_users import encode_for_node
 from ..workers.access.calls.inputs import dumps_with_futures
 from ..workers.access.calls.wire import FROM_NOTEBOOK, Call, Fate
 from ..workers.access.values.outlines import Held, Hold
@@ -52,7 +52,7 @@ class ActorState(Submission):
         number, outbox = next(_numbers), self.session.outbox
         if (cell := current_cell()) is not None:
             future.cell, number = cell, number + FROM_NOTEBOOK
-        call = encode((self.session.id, number, (pickled_name, arguments)))
+        call = encode_for_node((self.session.id, number, (pickled_name, arguments)))
         with outbox.lock:
             outbox.make_room(len(call))
             self.session.require_open()
@@ -82,7 +82,7 @@ class ActorState(Submission):
             if (error := needs.error()) is not None:
                 self._fail(number, error)
             with self.session.outbox.lock:
-                held[number] = encode((self.session.id, number, (pickled_name, needs.with_inputs(arguments))))
+                held[number] = encode_for_node((self.session.id, number, (pickled_name, needs.with_inputs(arguments))))
                 if (holds := needs.holds()) and (waiting := self.futures.get(number)):
                     self.session.values.keep_for(waiting, self.key, holds)
                 while call := next(iter(held.values()), None):

@@ -15,7 +15,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NoReturn
 
-from ..access.calls.from_users import encode
+from ..access.calls.from_users import encode_for_node
 from ..access.calls.wire import BEGUN_FD, ActorMessage, Call, CallOutcome, framed
 from . import prints
 
@@ -31,7 +31,7 @@ class NodeLine:
         self.channel = channel
         self._begun = 0
         os.set_inheritable(BEGUN_FD, False)
-        channel.sendall(framed(None, encode))
+        channel.sendall(framed(None, encode_for_node))
 
     def constructed(self, outcome: CallOutcome, calls_at_once: int) -> None:
         """The constructor has no position, so its answer has in that place how many calls can run at once."""
@@ -45,7 +45,7 @@ class NodeLine:
 
     def answer(self, position: int, outcome: CallOutcome) -> None:
         prints.wait_until_stored()
-        self.channel.sendall(framed((outcome, position), encode))
+        self.channel.sendall(framed((outcome, position), encode_for_node))
 
 
 def has_async_methods(kind: object) -> bool:

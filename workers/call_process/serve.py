@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from ...events.limits import NAME_LENGTH
 from ..access.calls import open_clients, pickles
 from ..access.calls.definitions import Definitions
-from ..access.calls.from_users import encode, encode_failure
+from ..access.calls.from_users import encode_failure, encode_for_node
 from ..access.calls.inputs import filled_in
 from ..access.calls.wire import CHANNEL_FD, TOKENS_FD, Call, CallOutcome, Frames, framed
 from ..access.values.references import LARGE_BYTES, NotStored
@@ -66,7 +66,7 @@ def serve_calls() -> None:
             has_leftovers = not keeps_children and leftovers.exist()
             # This comes before the answer, after which the tokens may be those of the next lease.
             goes_on = not (has_leftovers or (chained_payloads and answer[0])) and _take_token()
-            channel.sendall(framed((answer, has_leftovers), encode))
+            channel.sendall(framed((answer, has_leftovers), encode_for_node))
             if not goes_on:
                 break
 

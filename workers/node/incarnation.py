@@ -36,7 +36,7 @@ from .runners.protocol import Process, Runner
 from .runners.registry import make_runner
 from .uplink import Uplink
 
-GATHER_S = 0.02  # How long a report waits for others, unless a slot waits for the answer.
+REPORT_DELAY_S = 0.02  # How long a report waits for others, unless a slot waits for the answer.
 LAST_REPORTS_S = 2.0  # How long a worker that leaves waits for Redis.
 FORGET_EVERY_S = 0.5  # How often the records of commands whose reports Redis has taken are dropped.
 _PORTS_REMEMBERED = 1000
@@ -272,7 +272,7 @@ class Incarnation:
         if outbox.urgent or (self._writes and not self.writes_wait):
             self._flush()
         elif (outbox or self._writes) and not self._flush_timer:
-            self._flush_timer = self.loop.call_later(GATHER_S, self._flush)
+            self._flush_timer = self.loop.call_later(REPORT_DELAY_S, self._flush)
 
     def _flush(self) -> None:
         if not self.is_open:

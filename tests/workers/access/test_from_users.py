@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cohortq.workers.access.calls import from_users
-from cohortq.workers.access.calls.from_users import encode, read_context, read_payload, read_stored
+from cohortq.workers.access.calls.from_users import encode_for_node, read_context, read_payload, read_stored
 from cohortq.workers.access.calls.wire import Context
 
 READERS = [getattr(from_users, name) for name in dir(from_users) if name.startswith("read_") and name != "read_stored"]
 VALUES = st.recursive(st.none() | st.booleans() | st.integers(-9, 9) | st.floats() | st.binary() | st.text(), st.lists)
 
 
-@given(st.binary() | VALUES.map(encode))
+@given(st.binary() | VALUES.map(encode_for_node))
 def test_whatever_a_user_writes_is_read_or_raises_value_error(written):
     for read in READERS:
         with suppress(ValueError):

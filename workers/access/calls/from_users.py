@@ -21,7 +21,7 @@ _Outcome = tuple[_Name | None, bytes, Annotated[float, msgspec.Meta(ge=0, le=lim
 
 ActorCallEntry = tuple[_Name, int, Call]  # A client, its number for the call, and the call.
 
-encode = msgspec.msgpack.Encoder(enc_hook=bytes).encode  # The hook is for `Held` bytes.
+encode_for_node = msgspec.msgpack.Encoder(enc_hook=bytes).encode  # The hook is for `Held` bytes.
 
 read_call_answer = msgspec.msgpack.Decoder(tuple[_Outcome, bool]).decode  # With whether it left processes running.
 read_actor_answer = msgspec.msgpack.Decoder(tuple[_Outcome, int] | None).decode  # See `call_process.actors.NodeLine`.
@@ -32,14 +32,15 @@ _read_payload = msgspec.msgpack.Decoder(tuple[list[bytes], list[int], list[bytes
 
 def encode_failure(summary: str, traceback: str, exception: bytes | None) -> bytes:
     """An error's text can hold a file name that isn't UTF-8."""
-    return encode([*(text.encode(errors="backslashreplace").decode() for text in (summary, traceback)), exception])
+    texts = (text.encode(errors="backslashreplace").decode() for text in (summary, traceback))
+    return encode_for_node([*texts, exception])
 
 
 def encode_payload(calls: list[Call]) -> bytes:
     """A function that many of the calls have is written once."""
     places: dict[bytes, int] = {}
     chosen = [places.setdefault(function, len(places)) for function, _ in calls]
-    return encode((list(places), chosen, [arguments for _, arguments in calls]))
+    return encode_for_node((list(places), chosen, [arguments for _, arguments in calls]))
 
 
 def read_payload(stored: bytes) -> list[Call]:

@@ -14,7 +14,7 @@ import msgspec
 from ....events.errors import CohortqError
 from ..values.outlines import Store
 from . import pickles
-from .from_users import encode
+from .from_users import encode_for_node
 
 ResultName = tuple[str, int]  # The name of a payload, and the index of a call in it.
 Input = bytes | ResultName
@@ -58,7 +58,7 @@ def _input_at(position: int) -> object:
 
 
 def with_inputs(arguments: bytes, inputs: Sequence[Input]) -> bytes:
-    return INPUTS_MARK + encode((inputs, arguments))
+    return INPUTS_MARK + encode_for_node((inputs, arguments))
 
 
 def split_inputs(arguments: bytes) -> tuple[list[Input], bytes]:
