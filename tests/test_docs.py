@@ -46,6 +46,17 @@ def test_a_pages_links_name_files_that_exist(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_a_pages_links_name_sections_that_exist(page):
+    targets = re.findall(r"\]\(([^)#:]*)#([^)]+)\)", BLOCK.sub("", page.read_text()))
+    assert [(file, name) for file, name in targets if name not in anchors(page.parent / (file or page.name))] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_paths_that_a_page_names_in_the_repository_exist(page):
     folders = "benchmarks|cohortq|deploy|docs|events|examples|projections|services|tests|workers"
