@@ -247,6 +247,7 @@ class StoredGrant(NamedTuple):
     passed: Sequence[WorkloadId] = ()
     # Its lenders, each with an amount, and how much of those covers its quota and its room.
     borrowed_cpus: tuple[list[tuple[GrantId, int]], int, int] | None = None
+    requeued_task: tuple[WorkloadId, int] | None = None
 
 
 class StoredPlacement(NamedTuple):

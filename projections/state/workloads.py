@@ -410,6 +410,7 @@ class Grant:
     in_books: bool = False  # False once it is stopped, and while a hypothesis supposes that it has ended.
     borrowed: BorrowedCpus | None = None
     lent_cpus: dict[GrantId, int] | None = None  # By borrower.
+    requeued_task: TaskId | None = None  # The one that a requeue stopped it for. The rest of a lease wasn't meant.
 
     @property
     def seq(self) -> int:

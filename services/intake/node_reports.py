@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError, with_config
 
 from ...events import log, reports
 from ...events.errors import unknown
+from ...events.ids import WorkloadId
 from ...events.values.fields import Model, first_problem
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
@@ -130,9 +131,7 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
         return [cast("log.TaskStarted", {**report, "indexes": indexes, "node": node.name})]
     if report["type"] == "task.finished":
         finished: log.TaskFinished = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
-        if grant.stopped == "requeued":  # A job that requeues itself may exit before its node has the order to stop it.
-            finished["ending"] = "stopped"
-        return [finished]
+        return _with_one_requeued(finished, *grant.requeued_task) if grant.requeued_task else [finished]
     workload = report["workload"]
     if grant.ranks is not None:  # A gang can't take one rank back, as the others may run.
         finished = {
@@ -147,3 +146,22 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
         }
         return [finished]
     return [{"type": "lease.returned", "grant": grant.id, "workload": workload, "indexes": indexes, "node": node.name}]
+
+
+def _with_one_requeued(finished: log.TaskFinished, workload: WorkloadId, index: int) -> list[log.Fact]:
+    """Count a requeued task as stopped however it ended, as it may exit before its node has the order to stop it.
+
+    The other tasks of its lease keep the ending that they had.
+    """
+    indexes = finished["indexes"]
+    if finished["workload"] != workload or index not in indexes:
+        return [finished]
+    requeued: log.TaskFinished = {**finished, "indexes": [index], "ending": "stopped"}
+    if len(indexes) == 1:
+        return [requeued]
+    others: log.TaskFinished = {**finished, "indexes": [each for each in indexes if each != index]}
+    requeued.pop("used", None)  # It is a total, which must count once.
+    if "seconds" in finished:
+        requeued["seconds"] = finished["seconds"] / len(indexes)
+        others["seconds"] = finished["seconds"] - requeued["seconds"]
+    return [requeued, others]

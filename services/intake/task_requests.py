@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+import orjson
+
 from ...events import log, requests
 from ...events.errors import Refused
 from ...events.orders import Receipt
@@ -38,6 +40,9 @@ def requeue_fact(pass_: Pass, request: requests.Requeue, receipt: Receipt) -> lo
         raise Refused(f"Job {request.workload} has already ended: {_outcome(pass_, request)}. Use `cohortq rerun`.")
     if workload.shape.kind == "group":
         raise Refused(f"{workload.label} is a group, which runs nothing itself. Requeue the work in it.")
+    pass_.intake_work += len(workload.program) // 256
+    if "caller" in orjson.loads(workload.program):
+        raise Refused(f"{workload.label} has a terminal or stdin, and runs only once, as its input isn't stored.")
     if not running_tasks(workload, indexes, "granted", "started"):
         receipt["notices"] = [f"Job {request.workload} isn't running, so it goes on waiting for its next start."]
         return None

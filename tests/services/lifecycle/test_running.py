@@ -51,3 +51,21 @@ def test_another_user_s_job_needs_force(asked):
     assert "belongs to ann" in story.receipt["error"]
     story.publish(**asked, workload=story.job("train").id, user="bob", force=True)
     assert story.orders["n1"]
+
+
+def test_a_requeue_in_a_lease_runs_none_of_its_finished_neighbours_again():
+    story = Story(n1={"cpu": 1})
+    story.submit("sweep", array="0-4")
+    story.finish("sweep", seconds=0.001)
+    about = {"grant": story.grant("sweep").id, "workload": story.job("sweep").id}
+    story.publish(type="workload.requeued", workload="sweep[1]")
+    story.report("n1", type="task.finished", indexes=[1, 2], exit_code=0, seconds=0.002, **about)
+    story.report("n1", type="task.finished", indexes=[3], exit_code=0, **about)
+    story.report("n1", type="task.finished", indexes=[4], exit_code=None, ending="stopped", **about)
+    assert list(story.job("sweep").unfinished_tasks().indexes()) == [1, 4]
+
+
+def test_a_job_that_reads_from_its_caller_is_not_requeued():
+    story = started(stdin=True)
+    story.publish(type="workload.requeued", workload="train")
+    assert "its input isn't stored" in story.receipt["error"]
