@@ -2,7 +2,7 @@
 
 from ...events import log
 from ..state.cluster import Cluster
-from ..state.ledger import Ledger
+from ..state.ledger import RESOURCES_KEPT, Ledger, LedgerEntry
 from ..state.turn_order import overdue_at
 from ..state.workloads import Grant, Queue, Shape, Workload
 
@@ -20,6 +20,8 @@ def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None
                 _keep_overdue(cluster, blocked)
             shape.overdue_turn = 0
         entry.hold(grant.request, sign, cluster.now)
+        if sign < 0 and len(entry.held) > RESOURCES_KEPT:
+            _forget_made_up_resources(cluster, queue, entry, grant)
         ledger.counted_at = shape.served_at = cluster.now
         if queue.turn_order:
             queue.turn_order.changed[shape.user] = None
@@ -27,6 +29,13 @@ def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None
             cluster.waiting.reordered[queue] = None
         if shape.parking:
             cluster.waiting.restart_wait(shape)
+
+
+def _forget_made_up_resources(cluster: Cluster, queue: Queue, entry: LedgerEntry, ended: Grant) -> None:
+    """Forget the use of those that no quota lists and no node has, once the user holds none."""
+    for resource in ended.request:
+        if not (entry.held[resource] or queue.size_of(resource, cluster.nodes.rough_total())):
+            del entry.held[resource], entry.balance[resource]
 
 
 def _keep_overdue(cluster: Cluster, blocked: Shape) -> None:

@@ -14,6 +14,7 @@ from ...events.values.amounts import Amounts
 
 HALF_LIFE_HOURS = 7 * 24
 ENTRIES_KEPT = 10_000  # In one queue. Beyond that, those that have been idle the longest are forgotten.
+RESOURCES_KEPT = 32  # In one entry. Beyond that, those that count for nothing are forgotten, as users can make up any.
 
 _ONE = 1 << 48
 _HOURLY_GROWTH = 282_638_706_634_602  # The 168th root of 2, where `_ONE` is 1.
