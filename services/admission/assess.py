@@ -21,6 +21,7 @@ from ..placement.place import (
 from .flavor_choice import Choice, choices
 from .hypothetical import Hypothesis
 from .preemption import Preemptor, Victims, find_victims
+from .user_claims import claim_against
 
 TRY_WORK = 150_000  # After this much, one try looks at no further choice of flavors.
 
@@ -47,7 +48,7 @@ class Blocked:
 
 def assess(cluster: Cluster, queue: Queue, shape: Shape) -> Fits | Blocked:
     """Try the first workload of a shape in each choice of flavors, as if no other work waited."""
-    if "per_user" in queue.spec and queue.over_user_limit(shape):
+    if "per_user" in queue.spec and (queue.over_user_limit(shape) or claim_against(cluster, queue, shape)):
         never = bool(queue.over_user_limit(shape, if_idle=True))
         return Blocked(Parking("quota", () if never else ("user",), never, per_user=True))
     lacks_quota: list[Choice] = []

@@ -3,7 +3,7 @@
 | change | reaches the shapes that wait for | of |
 |---|---|---|
 | quota is freed | quota | its tree |
-| a user's work ends | that user's limit | its queue |
+| a user's work ends, or their waiting work moves | that user's limit | its queue |
 | room is freed, or a node changes | nodes, and order | any tree, a few queues at a time while room is left |
 | a node changes | capacity, or that node | any tree |
 | room is freed in a group, or it commits | that group | |
@@ -22,6 +22,7 @@ from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
 from ...projections.state.workloads import Queue, Shape, Tree
 from ..admission.backfill import FOREIGN_RESERVATIONS
+from ..admission.user_claims import UserClaims
 from ..passes.agenda import Agenda
 from ..passes.current import WORK_IN_STAGE, Pass
 from ..passes.triggers import Triggers
@@ -86,7 +87,7 @@ def wake_parked(pass_: Pass) -> None:
     """Wake what the changes so far can help. Those of admissions wait for `wake_after_admissions`."""
     round_, triggers, pass_.triggers = _WakeRound(pass_), pass_.triggers, Triggers()
     pass_.triggers.admitted = triggers.admitted
-    if triggers.quota_freed or triggers.quotas_changed:
+    if triggers.quota_freed or triggers.quotas_changed or triggers.user_freed:
         _wake_for_quota(round_, triggers)
     if triggers.shields_expired or triggers.order_changed:
         _wake_for_order(round_, triggers)
@@ -123,9 +124,9 @@ def _wake_for_quota(round_: _WakeRound, triggers: Triggers) -> None:
     for queue, cause in triggers.quotas_changed.items():
         round_.wake([*queue.line.members.values(), *queue.infeasible.members.values()], cause)
     for (queue, user), cause in triggers.user_freed.items():
-        limited = queue.at_user_limit.get(user, {})
+        limited, claims = queue.at_user_limit.get(user, {}), UserClaims(round_.pass_.cluster, queue, user)
         round_.pass_.cluster.meter.work += 2 * len(limited)
-        round_.wake((shape for shape in limited if not queue.over_user_limit(shape)), cause)
+        round_.wake((shape for shape in limited if not (queue.over_user_limit(shape) or claims.against(shape))), cause)
     for queue, cause in _peers(triggers.quota_freed):
         if queue.parked["quota"].shapes:
             round_.wake_in_turn(queue, cause)

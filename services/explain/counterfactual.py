@@ -8,6 +8,7 @@ from ...projections.state.quotas import UNLIMITED, FlavorOption, FlavorResource
 from ...projections.state.workloads import Queue, Workload
 from ..admission.assess import Fits, assess
 from ..admission.hypothetical import Hypothesis
+from ..admission.user_claims import claim_against
 from ..placement.affinity import affinity_failure
 from .findings import Obstacle
 
@@ -24,7 +25,7 @@ def assess_without(
     shape = replace(workload.shape, queue=queue, waiting=KeyedHeap(), options=[[option]] if option else None)
     shape.waiting.put(workload.submitted, replace(workload, shape=shape))
     _set(suppose, queue, inactive="")  # While a queue is stopped, its own work can't be preempted either.
-    is_at_limit = bool(queue.over_user_limit(shape))
+    is_at_limit = bool(queue.over_user_limit(shape) or claim_against(cluster, queue, shape))
     if is_at_limit:
         _set(suppose, queue, spec=queue.spec | {"per_user": {}})
     if shortages or is_at_limit or workload.shape.queue is None or workload.shape.queue.spec["stop"] != "None":

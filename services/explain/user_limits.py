@@ -3,6 +3,7 @@
 from ...events.values.amounts import format_amounts
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Queue, Shape
+from ..admission.user_claims import claim_against
 from .findings import Obstacle, holders_of
 
 
@@ -18,7 +19,7 @@ def user_limit_obstacle(cluster: Cluster, queue: Queue, shape: Shape) -> Obstacl
         text = user_limit_text(queue, shape, never)
         return {"reason": "quota", "text": text, "wakes": "a change of that limit", "per_user": True, "never": True}
     if not (resources := queue.over_user_limit(shape)):
-        return None
+        return _claim_obstacle(cluster, queue, shape)
     who = shape.user or "work that names no user"
     held = format_amounts({name: queue.held_by(shape.user)[name] for name in resources})
     grants = (grant for grant in queue.grants.values() if grant.shape.user == shape.user)
@@ -28,4 +29,19 @@ def user_limit_obstacle(cluster: Cluster, queue: Queue, shape: Shape) -> Obstacl
         "wakes": "the end of one of those jobs, or a change of that limit",
         "per_user": True,
         "holders": holders_of(cluster, grants, resources),
+    }
+
+
+def _claim_obstacle(cluster: Cluster, queue: Queue, shape: Shape) -> Obstacle | None:
+    if (claim := claim_against(cluster, queue, shape)) is None:
+        return None
+    resource, claimant = claim
+    kept = format_amounts({resource: claimant.shape.request[resource]})
+    return {
+        "reason": "quota",
+        "text": f"{user_limit_text(queue, shape, [resource])} Of that, {kept} is kept for {claimant.label}, which "
+        "goes first.",
+        "wakes": "the end or hold of that job, the end of one that passed it, or a change of that limit",
+        "per_user": True,
+        "workloads": [claimant.id],
     }

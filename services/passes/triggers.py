@@ -26,6 +26,7 @@ class Triggers:
         """Whether there is any change other than admissions, which are acted on only once all else rests."""
         return bool(
             self.quota_freed
+            or self.user_freed
             or self.quotas_changed
             or self.room_freed
             or self.node_changed
@@ -40,8 +41,8 @@ class Triggers:
             # A deleted queue leaves its tree with its last grant, so the change is noted under its peers too.
             for queue in grant.queue.tree.queues if grant.queue.deleted else (grant.queue,):
                 self.quota_freed.setdefault(queue, cause)
-            if grant.shape.user in grant.queue.at_user_limit:
-                self.user_freed.setdefault((grant.queue, grant.shape.user), cause)
+            if grant.queue.at_user_limit:
+                self.may_free_user(grant.queue, grant.shape.user, cause)
             if None in grant.placements:  # A group with lost bundles had a reservation for them, which ends too.
                 self.order_changed.setdefault(grant.queue, cause)
         for placement in filter(None, grant.placements):
@@ -49,6 +50,11 @@ class Triggers:
                 self.room_freed.setdefault(placement.node, cause)
             if placement.in_bundle is not None:
                 self.bundle_freed.setdefault(grant.shape.requirements["group"], cause)
+
+    def may_free_user(self, queue: Queue, user: str, cause: int) -> None:
+        """Note a change of what a user holds in a queue, or of which of their jobs claims part of `per_user`."""
+        if user in queue.at_user_limit:
+            self.user_freed.setdefault((queue, user), cause)
 
     def left_deleted_queue(self, queue: Queue, cause: int) -> None:
         """Note that a deleted queue has one grant less. With the last it goes, and so do the limits that it set."""
@@ -63,6 +69,7 @@ class Triggers:
             strict_head = queue.spec["strategy"] == "StrictFIFO" and queue.line and queue.line.first() is shape
             if strict_head or queue.reserver is shape:
                 self.order_changed.setdefault(queue, cause)
+            self.may_free_user(queue, shape.user, cause)
 
     def expire_shields(self, queue: Queue | None, cause: int) -> None:
         """Note an event from outside in a queue's tree, after which its earlier victims can be preempted again."""

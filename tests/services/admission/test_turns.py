@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from cohortq.projections.state.ledger import RESOURCES_KEPT
 from cohortq.projections.state.run_times import KINDS_KEPT, RunTimes
 from cohortq.services.admission.backfill import UNTIMED_PASSING_S
+from cohortq.services.explain.obstacles import obstacles
 from cohortq.services.simulation import swf
 from tests.services.admission.lab import DAY, HOUR, MINUTE, Lab
 from tests.services.cycle.test_parking import work_of
@@ -254,3 +256,40 @@ def test_work_that_waited_under_the_released_rules_takes_turns_after_an_upgrade(
     story.now += HOUR
     story.finish("flood")
     assert story.job("late").granted
+
+
+@pytest.mark.parametrize("strategy", ["Backfill", "StrictFIFO"])
+def test_a_user_s_later_jobs_do_not_pass_their_job_at_per_user_for_ever(strategy):
+    lab = Lab({"q": {"per_user": {"gpu": 4}, "strategy": strategy}}, n1={"gpu": 8})
+    lab.submit("ada", "old", 2 * HOUR, queue="q", resources={"gpu": 2})
+    lab.submit("ada", "wide", HOUR, queue="q", resources={"gpu": 3})
+    for number in range(3):
+        lab.submit("ada", f"small{number}", (7 + number) * MINUTE, queue="q", resources={"gpu": 1}, array="0-999%1")
+    lab.wait(HOUR)
+    assert lab.cluster.quotas.queues["q"].held_by("ada") == {"gpu": 3000}  # One fits beside the wide one too.
+    lab.wait(HOUR)
+    assert lab.start_of("wide") == 2 * HOUR
+
+
+@pytest.mark.parametrize("change", [{"type": "workload.cancelled"}, {"type": "workload.updated", "held": True}])
+def test_what_waited_behind_a_job_at_per_user_says_so_and_starts_when_that_leaves_the_line(change):
+    story = Story({"default": {"per_user": {"gpu": 2}}}, n1={"gpu": 8})
+    story.submit("old", resources={"gpu": 1})
+    story.submit("wide", resources={"gpu": 2})
+    story.now += UNTIMED_PASSING_S
+    story.submit("small", resources={"gpu": 1})
+    [obstacle] = obstacles(story.cluster, story.job("small"))
+    assert "is kept for wide" in obstacle["text"]
+    story.publish(**change, workload="wide")
+    assert story.job("small").granted
+
+
+def test_made_up_resources_do_not_pile_up_in_a_user_s_usage():
+    story = Story(n1={"cpu": 1}).unchecked()
+    for number in range(RESOURCES_KEPT + 5):
+        story.submit("outside", user="ada", external=True, resources={f"thing{number}": 1})
+        story.finish("outside")
+    story.submit("real", user="ada")
+    story.finish("real")
+    held = story.cluster.quotas.queues["default"].held_by("ada")
+    assert len(held) == RESOURCES_KEPT + 1 and "cpu" in held
