@@ -19,7 +19,7 @@ BEGAN_AT = 1_800_000_000.0
 STRATEGIES = ("StrictFIFO", "BestEffortFIFO", "BalancedFIFO", "Backfill")
 # The attributes that only serve to cache what the rest of the state implies, and the dicts whose order means nothing.
 CACHES = {"options", "by_priority", "could_hold", "_changed", "_filed", "_alike", "_with_free", "books_version"}
-CACHES |= {"meter", "unblocked"}
+CACHES |= {"meter", "unblocked", "unfinished_named"}
 CACHES |= {"expected_ends", "turn_order", "cached_kind", "held_back", "reordered"}
 CACHES |= {"_resized", "_counted", "_total", "_rough_total"}
 _ONLY_LOOKED_UP = {"alike", "by_incarnation", "silent", "used", "preferring", "dependants", "keys"}

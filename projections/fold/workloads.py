@@ -64,6 +64,7 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
                 cluster.gpu_demand[resource] += amount
     if workload.name:
         enter_name(cluster.names, workload.name, workload.user, workload_id)
+        cluster.file_by_name(workload)
     if workload.key:
         enter_name(cluster.keys, workload.key, workload.user, workload_id)
     if "array" in event:
@@ -195,6 +196,8 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
     if workload.deadlines:
         clear_deadlines(cluster, workload)
     del cluster.workloads[workload_id]
+    if workload.name:
+        cluster.unfile_by_name(workload)
     if cluster.pending_endings:
         cluster.pending_endings.pop(workload_id, None)
     if workload.turn:

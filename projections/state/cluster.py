@@ -1,6 +1,7 @@
 """The state that the log adds up to. A decision may depend on this, and on nothing else."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Collection
 from functools import partial
 from itertools import islice
 from typing import Literal, NamedTuple, cast
@@ -125,6 +126,8 @@ class Cluster:
         self.incomplete_groups: dict[GrantId, Grant] = {}  # Groups that have lost bundles.
         self.grants_with_limit = 0  # How many have a time limit.
         self.expected_ends: ExpectedEnds[Grant] | None = None  # Kept once a reservation has read it.
+        # The unfinished workloads by name and user, oldest first. It is kept once `namesakes` has read it.
+        self.unfinished_named: dict[tuple[str, str | None], dict[WorkloadId, None]] | None = None
         self.deadlines: KeyedHeap[DeadlineKey, Timed] = KeyedHeap()
 
         # Not part of the state: a new object whenever a pass or a hypothesis edits the books, to tell stale caches by.
@@ -180,6 +183,24 @@ class Cluster:
         """The tasks of an array that is unfinished or has lately ended."""
         known = self.workloads.get(workload_id) or self.ended.get(workload_id)
         return known.array if known else None
+
+    def namesakes(self, name: str, user: str | None) -> Collection[WorkloadId]:
+        """The unfinished workloads that have this name and this user, oldest first."""
+        if self.unfinished_named is None:
+            self.unfinished_named = {}
+            for workload in self.workloads.values():
+                self.file_by_name(workload)
+        return self.unfinished_named.get((name, user), ())
+
+    def file_by_name(self, workload: Workload) -> None:
+        if workload.name and self.unfinished_named is not None:
+            self.unfinished_named.setdefault((workload.name, workload.user), {})[workload.id] = None
+
+    def unfile_by_name(self, workload: Workload) -> None:
+        if workload.name and self.unfinished_named:
+            del (namesakes := self.unfinished_named[workload.name, workload.user])[workload.id]
+            if not namesakes:
+                del self.unfinished_named[workload.name, workload.user]
 
     def earlier_use(self, key: str, user: str | None) -> KeyUse | None:
         """What an earlier event did that had this user's key, or None if the key is new."""

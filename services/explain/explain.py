@@ -84,9 +84,7 @@ def summary(cluster: Cluster, shape: Shape) -> str:
         case "quota" if parking.per_user and shape.queue and (resources := shape.queue.over_user_limit(shape)):
             return user_limit_text(shape.queue, shape, resources)
         case "quota" if parking.per_user:
-            return (
-                f"Held back for an older job of its user, by the per_user limit of {shape.requirements['queue']}."
-            )
+            return f"Held back for an older job of its user, by the per_user limit of {shape.requirements['queue']}."
         case "quota":
             return f"Needs {asked}, and {shape.requirements['queue']} has too little quota free."
         case "nodes":

@@ -1,6 +1,6 @@
 """Checking what a submission is to wait for, and writing it as the log holds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ...events import limits, log
 from ...events.errors import Refused, refusals_about
@@ -84,12 +84,11 @@ def _on_each(
     return {"workload": workload_id, "until": "succeeded", "each": True}
 
 
-def _namesakes(cluster: Cluster, fact: log.WorkloadSubmitted) -> list[WorkloadId]:
+def _namesakes(cluster: Cluster, fact: log.WorkloadSubmitted) -> Collection[WorkloadId]:
     """The unfinished jobs that have a submission's name and user."""
     if "name" not in fact:
         raise Refused("it waits for jobs of the same name, so give it a --name.")
-    name, user = fact["name"], fact.get("user")
-    found = [each.id for each in cluster.workloads.values() if each.name == name and each.user == user]
+    found = cluster.namesakes(name := fact["name"], fact.get("user"))
     if len(found) > limits.NAMESAKES_OF_SINGLETON:
         raise Refused(
             f"{len(found):,} jobs named {name!r} are unfinished, and the limit is {limits.NAMESAKES_OF_SINGLETON:,}. "

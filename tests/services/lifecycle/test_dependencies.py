@@ -229,3 +229,19 @@ def test_following_an_array_costs_the_same_at_any_size():
 
     (work, events, size), (more_work, more_events, more_size) = cost(2_000), cost(10_000_000)
     assert (more_work, more_events) == (work, events) and more_size < size + 100
+
+
+def test_a_singleton_finds_its_namesakes_without_a_walk_through_all_jobs():
+    class NotWalked(dict):
+        def values(self):
+            raise AssertionError("It walked through all jobs.")
+
+    story = Story(n1={"cpu": 2}).unchecked()
+    story.submit("daily")
+    first = story.job("daily").id
+    story.submit("daily", singleton=True)
+    second = story.job("daily").id
+    story.cluster.workloads = NotWalked(story.cluster.workloads)
+    story.finish(first)
+    story.submit("daily", singleton=True)
+    assert [each["workload"] for each in story.logged("workload.submitted")[0]["dependencies"]] == [second]
