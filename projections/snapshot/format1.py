@@ -180,7 +180,7 @@ def _arrays(workloads: list[_Object]) -> Iterator[tuple[str, list[list[int]]]]:
     """Format 1 kept nothing of tasks that had ended, so an array consists of those that are unfinished."""
     for workload in workloads:
         tasks = (each for grant in (workload["grants"] or {}).values() for each in grant["tasks"].items())
-        granted = [index for (owner, index), state in tasks if owner == workload["id"] and state != "void"]
+        granted = [index for (its_id, index), state in tasks if its_id == workload["id"] and state != "void"]
         spans = sorted([*map(list, workload["todo"]), *([index, index + 1, 1] for index in granted)])
         if spans != [[0, 1, 1]]:
             yield workload["id"], spans

@@ -248,10 +248,10 @@ class Cluster:
 
     def ends_of(self, queue: Queue | None = None) -> ExpectedEnds[Grant]:
         """The expected ends of a queue's grants, or of all."""
-        owner = queue or self
-        if owner.expected_ends is None:
-            owner.expected_ends = ExpectedEnds((each for each in owner.grants.values() if not each.stopped), self.now)
-        return owner.expected_ends
+        scope = queue or self
+        if scope.expected_ends is None:
+            scope.expected_ends = ExpectedEnds((each for each in scope.grants.values() if not each.stopped), self.now)
+        return scope.expected_ends
 
     def next_review(self) -> float | None:
         """When the passing of time may next let in work that a reservation holds back.

@@ -1,4 +1,4 @@
-"""What a workload waits for, as the log has it. `list`, `why` and the account of past waits all ask here."""
+"""What a workload waits for, as the log has it. `list`, `why` and the report of past waits all ask here."""
 
 from collections.abc import Iterator
 from typing import Literal

@@ -336,7 +336,7 @@ class Workload:
         if self.blocked or not all(index in tried for index in self.unstarted.in_order()):
             return False
         tasks = (each for grant in reversed(grants) for each in grant.tasks.items())  # The newest start last.
-        return all(index in tried for (owner, index), state in tasks if owner == self.id and state == "granted")
+        return all(index in tried for (workload, index), state in tasks if workload == self.id and state == "granted")
 
     def milestone_of(self, index: int) -> Milestone | None:
         """How far one task of an array has got. It is None if the task has never started."""

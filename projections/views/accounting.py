@@ -21,7 +21,7 @@ from ..state.cluster import Cluster
 from ..state.task_ranges import ONE_TASK
 from ..state.workloads import Grant, Workload
 
-AccountOf = Callable[[Workload], str | None]  # The name under which a workload is totalled, if it has one.
+RowNameOf = Callable[[Workload], str | None]  # The name under which a workload is totalled, if it has one.
 
 _MILLI_SECONDS_IN_HOUR = MILLI * 3600
 
@@ -34,7 +34,7 @@ class UsageRow(TypedDict):
     mean_wait_s: float | None  # Of the jobs that first started in the period, if any did.
 
 
-def accounts_by(written: str) -> AccountOf:
+def row_names_by(written: str) -> RowNameOf:
     """Read `user`, `queue` or `label:KEY`."""
     match written.partition(":"):
         case "user", "", "":
@@ -75,7 +75,7 @@ class _Totals:
 
 @dataclass(slots=True)
 class _Job:
-    account: str | None
+    row_name: str | None
     has_started: bool = False
     periods: set[int] = field(default_factory=set)  # Those in which it has been counted.
 
@@ -97,12 +97,12 @@ class UsageTally:
     A period includes its start and not its end. Beside the totals, it keeps only what is unfinished.
     """
 
-    def __init__(self, cluster: Cluster, account_of: AccountOf, edges: Sequence[float]) -> None:
-        self.cluster, self._account_of, self._edges = cluster, account_of, edges
+    def __init__(self, cluster: Cluster, row_name_of: RowNameOf, edges: Sequence[float]) -> None:
+        self.cluster, self._row_name_of, self._edges = cluster, row_name_of, edges
         self._periods: list[defaultdict[str | None, _Totals]] = [defaultdict(_Totals) for _ in edges[1:]]
         self._holdings: dict[GrantId, _Holding] = {}
         self._jobs = {
-            each.id: _Job(account_of(each), True) for each in cluster.workloads.values() if _has_started(each)
+            each.id: _Job(row_name_of(each), True) for each in cluster.workloads.values() if _has_started(each)
         }
         for grant_id in cluster.grants:
             self._review(grant_id)
@@ -130,7 +130,7 @@ class UsageTally:
             self._charge(holding, now)
         return [
             sorted(
-                (_row(account, totals) for account, totals in period.items()),
+                (_row(row_name, totals) for row_name, totals in period.items()),
                 key=lambda row: (-row["gpu_hours"], -row["cpu_hours"], row["name"] is None, row["name"]),
             )
             for period in self._periods
@@ -140,7 +140,7 @@ class UsageTally:
         if workload_id not in self._jobs:
             if (workload := self.cluster.workloads.get(workload_id)) is None:
                 return _Job(None)  # It ended before the earliest state that is kept.
-            self._jobs[workload_id] = _Job(self._account_of(workload))
+            self._jobs[workload_id] = _Job(self._row_name_of(workload))
         return self._jobs[workload_id]
 
     def _review(self, grant_id: GrantId) -> None:
@@ -167,7 +167,7 @@ class UsageTally:
         holding.since = until
         for period in range(max(0, bisect_right(edges, since) - 1), min(bisect_left(edges, until), len(edges) - 1)):
             if (seconds := min(until, edges[period + 1]) - max(since, edges[period])) > 0:
-                totals = self._periods[period][job.account]
+                totals = self._periods[period][job.row_name]
                 totals.cpu_milli_s += holding.cpu_milli * seconds
                 totals.gpu_milli_s += holding.gpu_milli * seconds
                 if job.has_started:
@@ -178,19 +178,19 @@ class UsageTally:
         if 0 <= (period := bisect_right(self._edges, now) - 1) < len(self._periods):
             self._count(job, period)
             if is_first and (workload := self.cluster.workloads.get(workload_id)):
-                totals = self._periods[period][job.account]
+                totals = self._periods[period][job.row_name]
                 totals.first_starts += 1
                 totals.waited_s += max(0, now - workload.since)
 
     def _count(self, job: _Job, period: int) -> None:
         if period not in job.periods:
             job.periods.add(period)
-            self._periods[period][job.account].jobs += 1
+            self._periods[period][job.row_name].jobs += 1
 
 
-def _row(account: str | None, totals: _Totals) -> UsageRow:
+def _row(row_name: str | None, totals: _Totals) -> UsageRow:
     return {
-        "name": account,
+        "name": row_name,
         "jobs": totals.jobs,
         "cpu_hours": round(totals.cpu_milli_s / _MILLI_SECONDS_IN_HOUR, 9),
         "gpu_hours": round(totals.gpu_milli_s / _MILLI_SECONDS_IN_HOUR, 9),

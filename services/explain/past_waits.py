@@ -61,7 +61,7 @@ def no_waits() -> Waits:
 
 
 def waits_of(workload_id: WorkloadId, cluster: Cluster, events: Iterable[Event], index: int | None = None) -> Waits:
-    """Account for the waits of a workload, or of one task, by folding the events into `cluster`.
+    """Explain the waits of a workload, or of one task, by folding the events into `cluster`.
 
     That is the state from before the submission. Who holds the workload up is looked at when it first waits for each
     reason, and again just before its wait ends.

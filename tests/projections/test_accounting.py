@@ -5,7 +5,7 @@ from math import inf
 import pytest
 
 from cohortq.projections.state.cluster import Cluster
-from cohortq.projections.views.accounting import UsageTally, accounts_by
+from cohortq.projections.views.accounting import UsageTally, row_names_by
 from cohortq.services.simulation import Run
 from tests.projections.stage import Stage
 from tests.services.stories import Story
@@ -23,7 +23,7 @@ def stage():
 
 def periods(events, now, by="user", edges=(-inf, inf)):
     """For each period and name: its jobs, CPU-hours, GPU-hours and mean wait."""
-    tally = UsageTally(Cluster(), accounts_by(by), edges)
+    tally = UsageTally(Cluster(), row_names_by(by), edges)
     for event in events:
         tally.apply(event)
     return [{row["name"]: tuple(row.values())[1:] for row in rows} for rows in tally.rows(now)]
@@ -111,7 +111,7 @@ def test_a_tally_keeps_nothing_of_work_that_has_ended():
         stage.submit(**more)
     stage.tell("workload.cancelled", workload="doomed")
     stage.advance()
-    tally = UsageTally(Cluster(), accounts_by("user"), [-inf, inf])
+    tally = UsageTally(Cluster(), row_names_by("user"), [-inf, inf])
     for event in stage.events:
         tally.apply(event)
     assert not tally._jobs and not tally._holdings

@@ -7,7 +7,7 @@ import click
 
 from ...events.errors import Refused
 from ...events.moments import format_time, parse_when
-from ...projections.views.accounting import accounts_by
+from ...projections.views.accounting import row_names_by
 from ...workers.access.history import History
 from ...workers.access.history.accounting import tally_usage
 from ..history import check_in_log, open_history
@@ -34,14 +34,14 @@ def usage(file: str | None, by: str, since: str | None, until: str | None, as_cs
     if as_csv and as_json:
         raise Refused("Give --csv or --json, but not both.")
     with blaming("by"):
-        account_of = accounts_by(by)
+        row_name_of = row_names_by(by)
     with open_history(file) as history:
         first = -inf if since is None else _time_of(history, "since", since)
         last = inf if until is None else _time_of(history, "until", until)
         if first > last:
             raise Refused(f"--since is {format_time(first)}, which is after --until, {format_time(last)}.")
         _tell_if_log_begins_later(history, first)
-        [rows] = tally_usage(history, account_of, [first, last], now=None if file else time.time())
+        [rows] = tally_usage(history, row_name_of, [first, last], now=None if file else time.time())
     if as_json:
         say_json(rows)
     elif as_csv:

@@ -7,7 +7,7 @@ import pytest
 from cohortq.events.codec import position_of
 from cohortq.projections.fold import fold
 from cohortq.projections.state.cluster import Cluster
-from cohortq.projections.views.accounting import accounts_by
+from cohortq.projections.views.accounting import row_names_by
 from cohortq.workers.access.history import Export, LiveHistory
 from cohortq.workers.access.history.accounting import tally_usage
 from cohortq.workers.access.history.retention import Retention
@@ -15,7 +15,7 @@ from cohortq.workers.projector.archiver import Archiver
 from tests.harness import ROOT
 from tests.logs import append, export, passes, random_log
 
-BY_PROJECT = accounts_by("label:project")
+BY_PROJECT = row_names_by("label:project")
 
 
 def test_totals_are_the_same_from_an_export_as_from_the_archive_and_its_snapshots(fake_link, tmp_path, monkeypatch):
@@ -37,7 +37,7 @@ def test_totals_are_the_same_from_an_export_as_from_the_archive_and_its_snapshot
 )
 def test_in_a_log_of_the_first_release_the_hours_of_periods_add_up_to_those_of_the_whole(path):
     times = [event["time"] for event in Export(path).events()]
-    [whole] = tally_usage(Export(path), accounts_by("queue"), [-inf, inf], None)
-    parts = tally_usage(Export(path), accounts_by("queue"), [-inf, *times[::50], inf], None)
+    [whole] = tally_usage(Export(path), row_names_by("queue"), [-inf, inf], None)
+    parts = tally_usage(Export(path), row_names_by("queue"), [-inf, *times[::50], inf], None)
     hours = sum(row["cpu_hours"] for row in whole)
     assert hours and sum(row["cpu_hours"] for rows in parts for row in rows) == pytest.approx(hours, 1e-4)

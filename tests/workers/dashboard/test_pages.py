@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from cohortq.projections.views.accounting import accounts_by
+from cohortq.projections.views.accounting import row_names_by
 from cohortq.workers.access.history import Export
 from cohortq.workers.access.history.accounting import tally_usage
 from cohortq.workers.dashboard.answers import jobs, timeline
@@ -171,7 +171,7 @@ def test_usage_has_the_hours_of_the_command_and_each_users_turn(page, exported, 
     visit(page, exported, "usage")
     export = Export(lab.export(tmp_path / "lab.jsonl"))
     for by in "user", "queue":
-        [rows] = tally_usage(export, accounts_by(by), [0, float("inf")], None)
+        [rows] = tally_usage(export, row_names_by(by), [0, float("inf")], None)
         cells = [[row["name"], *(f"{round(row[each], 1):g}" for each in ("gpu_hours", "cpu_hours"))] for row in rows]
         expect(part(page, f"By {by}").locator("td")).to_have_text([cell for row in cells for cell in row])
         expect(part(page, f"By {by}").get_by_label("GPU-hours over time").locator("i").first).to_be_visible()

@@ -5,19 +5,19 @@ from math import inf, nextafter
 
 from ....events.moments import Expired, When
 from ....projections.snapshot import Snapshot
-from ....projections.views.accounting import AccountOf, UsageRow, UsageTally, first_needed_seq
+from ....projections.views.accounting import RowNameOf, UsageRow, UsageTally, first_needed_seq
 from .history import History
 
 
 def tally_usage(
-    history: History, account_of: AccountOf, edges: Sequence[float], now: float | None
+    history: History, row_name_of: RowNameOf, edges: Sequence[float], now: float | None
 ) -> list[list[UsageRow]]:
     """The totals of each period between two of `edges`. What the history no longer has is left out.
 
     Work that runs at the log's end counts up to `now`, or with None, as for an export, up to the last event.
     """
     start = start_of_tally(history, edges[0])
-    tally = UsageTally(start.cluster, account_of, edges)
+    tally = UsageTally(start.cluster, row_name_of, edges)
     for event in history.events(start.position):
         if event["time"] >= edges[-1]:
             return tally.rows(edges[-1])
