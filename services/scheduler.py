@@ -11,6 +11,7 @@ from ..events.workload_specs import EnvironmentParts
 from ..projections.state.cluster import Cluster
 from .cycle.cycle import schedule
 from .intake.receive import Message, receive
+from .intake.warnings import warn_of_the_impossible
 from .lifecycle.reactions import record_fact
 from .passes.current import Pass
 
@@ -68,6 +69,8 @@ def run_pass(
         record_fact(pass_, fact)
     if pass_.last_fact:
         schedule(pass_)
+    if pass_.maybe_impossible:
+        warn_of_the_impossible(pass_)
     return Outputs(pass_.events, receipts, pass_.orders, pass_.mail, pass_.environments)
 
 

@@ -8,20 +8,17 @@ from pydantic import BaseModel, ValidationError
 
 from ...events import limits, requests
 from ...events.errors import Refused, suggestion
-from ...events.ids import WorkloadId
 from ...events.log import EVENT_TYPES, EventRejected
 from ...events.orders import CLIENT_SENDER, NODE_SENDER, Receipt
 from ...events.users import ROOT
 from ...events.values.durations import format_duration
 from ...events.values.fields import first_problem
 from ...projections.state.cluster import Cluster
-from ..explain.obstacles import queue_trouble
-from ..explain.shortages import impossibility
 from ..lifecycle.reactions import record_fact
-from ..passes.current import WORK_IN_STAGE, Pass
-from ..placement.affinity import affinity_failure
+from ..passes.current import Pass
 from .node_reports import REPORT_TYPES, facts_of_report, validated_report
 from .requests import facts_of_request
+from .warnings import warn_of_submission
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -50,7 +47,7 @@ def receive(pass_: Pass, message: Message, bounded: bool) -> list[Receipt]:
     if message.fault is not None:
         return [_reject(pass_, message, message.fault)] * max(1, len(message.events))
     receipts: list[Receipt] = []
-    meter = pass_.cluster.meter
+    meter, is_from_node = pass_.cluster.meter, message.is_from_node
     give_up_at = meter.work + pass_.intake_work + WORK_OF_MESSAGE if bounded else inf
     for event in message.events:
         if (excess := meter.work + pass_.intake_work - give_up_at) > 0 and _is_refused_unread(event, message, excess):
@@ -58,7 +55,7 @@ def receive(pass_: Pass, message: Message, bounded: bool) -> list[Receipt]:
             reason = f"Its message has caused all the work that one may, so its last {unread:,} events weren't read."
             refusal = _reject(pass_, message, f"{reason} Send them again.")
             return receipts + [refusal | {"unread": True}] * unread
-        receipts.append(_receive(pass_, event, message))
+        receipts.append(_receive(pass_, event, message, is_from_node))
     return receipts
 
 
@@ -106,14 +103,14 @@ def _loggable(text: str, length: int) -> str:
     return text[:length].encode(errors="replace").decode()
 
 
-def _receive(pass_: Pass, event: object, message: Message) -> Receipt:
+def _receive(pass_: Pass, event: object, message: Message, is_from_node: bool) -> Receipt:
     if limits.is_too_deep(event):
         return _reject(
             pass_, message, f"An event may nest lists and objects {limits.NESTING} deep, and this one nests deeper."
         )
     receipt: Receipt = {}
     try:
-        if message.is_from_node:
+        if is_from_node:
             report = validated_report(_type_of(event, REPORT_TYPES), event)
             facts = facts_of_report(pass_.cluster, report, message.sender)
         else:
@@ -123,8 +120,8 @@ def _receive(pass_: Pass, event: object, message: Message) -> Receipt:
         return _reject(pass_, message, str(refusal), event)
     for fact in facts:
         record_fact(pass_, fact)
-        if fact["type"] == "workload.submitted" and (warning := _affordable_warning(pass_, fact["workload"])):
-            receipt.setdefault("notices", []).append(f"{fact.get('name') or 'Job ' + fact['workload']} {warning}")
+        if fact["type"] == "workload.submitted":
+            warn_of_submission(pass_, fact, receipt)
     return receipt
 
 
@@ -147,30 +144,3 @@ def _validated(event: object, models: Mapping[str, type[M]]) -> M:
         return model.model_validate(event)
     except ValidationError as error:
         raise first_problem(error, [field.alias or name for name, field in model.model_fields.items()]) from None
-
-
-def _affordable_warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
-    """A warning, unless this pass has spent its budget on others. Replay gives none, so their work is counted apart."""
-    if pass_.intake_work > WORK_IN_STAGE and workload_id in pass_.cluster.workloads:
-        return None
-    meter, work_before = pass_.cluster.meter, pass_.cluster.meter.work
-    warning = _warning(pass_, workload_id)
-    pass_.intake_work += meter.work - work_before
-    meter.work = work_before
-    return warning
-
-
-def _warning(pass_: Pass, workload_id: WorkloadId) -> str | None:
-    """What keeps a workload that was just submitted from ever running."""
-    if (workload := pass_.cluster.workloads.get(workload_id)) is None:
-        failed = pass_.cluster.ended[workload_id].outcome == "failed"
-        return f"{'has failed' if failed else 'is cancelled'}. {pass_.events[-1].get('reason')}"
-    shape = workload.shape
-    if reason := affinity_failure(pass_.cluster, shape):
-        return f"will fail{'' if workload.turn else ' unless this changes before its turn'}. {reason}"
-    if "group" not in shape.requirements and (trouble := queue_trouble(pass_.cluster, shape)):
-        return f"stays pending. {trouble}"
-    if shape not in pass_.warnings:
-        known_possible = shape.running or (shape.parking and shape.parking.wakes and not shape.parking.never)
-        pass_.warnings[shape] = None if known_possible else impossibility(pass_.cluster, shape)
-    return pass_.warnings[shape] and f"stays pending. {pass_.warnings[shape]}"

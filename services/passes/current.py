@@ -5,12 +5,12 @@ from typing import Final, Self, cast
 
 from ...events.ids import GrantId, WorkloadId
 from ...events.log import Decision, Event, Fact, workload_of
-from ...events.orders import Order, StartOrder
+from ...events.orders import Order, Receipt, StartOrder
 from ...events.workload_specs import EnvironmentParts
 from ...projections.fold import apply
 from ...projections.state.cluster import Cluster, Pause, PendingEnding
 from ...projections.state.nodes import Node
-from ...projections.state.workloads import Grant, Shape
+from ...projections.state.workloads import Grant, Shape, Workload
 from .agenda import Agenda
 from .triggers import Triggers
 
@@ -63,7 +63,7 @@ class Pass:
         self.uncommitted_gangs: list[GrantId] = []
         self.has_unlaunched = False  # Whether grants that waited for exits now fit, and are yet to be launched.
 
-        self.warnings: dict[Shape, str | None] = {}  # Why each submitted shape could never run, worked out once.
+        self.maybe_impossible: list[tuple[Workload, Receipt]] = []  # New workloads whose senders may need a warning.
         review_at = cluster.next_review()
         self.is_review_due = review_at is not None and review_at <= now
         cluster.waiting.reordered.clear()
