@@ -14,7 +14,7 @@ WAIT_BOUNDS_S = (0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 86_400)
 class Total(NamedTuple):
     what: str
     detail: str
-    owner: str  # A queue, or for `wakes` a cohort.
+    subject: str  # A queue, or for `wakes` a cohort.
     value: int
 
 
@@ -40,5 +40,5 @@ def count(totals: Counter[str], event: Event, workload: Workload | None) -> None
 
 def parsed(totals: Mapping[str, int]) -> Iterator[Total]:
     for key, value in sorted(totals.items()):
-        what, detail, owner = key.split(" ", 2)
-        yield Total(what, detail, owner, value)
+        what, detail, subject = key.split(" ", 2)
+        yield Total(what, detail, subject, value)

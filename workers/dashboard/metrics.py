@@ -73,7 +73,7 @@ def _of_views(views: Views | FoldedViews) -> Iterator[Metric]:
         counter = CounterMetricFamily(f"cohortq_{name}", meaning, labels=labels)
         for total in totals:
             if total.what == what:
-                counter.add_metric([total.owner, total.detail][: len(labels)], total.value)
+                counter.add_metric([total.subject, total.detail][: len(labels)], total.value)
         yield counter
 
 
@@ -103,10 +103,10 @@ def _of_nodes(nodes: list[NodeRecord]) -> Metric:
 
 def _waits(totals: list[Total]) -> Metric:
     histogram = HistogramMetricFamily("cohortq_wait_seconds", "From enqueueing to a task's start.", labels=["queue"])
-    counts = {(total.owner, int(total.detail)): total.value for total in totals if total.what == "waits"}
+    counts = {(total.subject, int(total.detail)): total.value for total in totals if total.what == "waits"}
     bounds = [*(str(float(bound)) for bound in WAIT_BOUNDS_S), "+Inf"]
     for total in totals:
         if total.what == "waited_ms":
-            so_far = accumulate(counts.get((total.owner, bucket), 0) for bucket in range(len(bounds)))
-            histogram.add_metric([total.owner], list(zip(bounds, so_far, strict=True)), total.value / 1000)
+            so_far = accumulate(counts.get((total.subject, bucket), 0) for bucket in range(len(bounds)))
+            histogram.add_metric([total.subject], list(zip(bounds, so_far, strict=True)), total.value / 1000)
     return histogram
