@@ -1,7 +1,7 @@
 """What the charts show, gathered while the log is folded: who held which node, and each queue's use over time."""
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...events.ids import GrantId, WorkloadId
@@ -28,7 +28,7 @@ class Bar:
     start: float
     end: float | None = None
     fate: str | None = None  # `failed`, or why it was stopped. None if all went well.
-    other_jobs: tuple[WorkloadId, ...] = ()  # Those whose short tasks ran back to back with its own.
+    other_jobs: list[WorkloadId] = field(default_factory=list)  # Whose short tasks ran back to back with its own.
 
 
 class Timeline:
@@ -73,7 +73,8 @@ class Timeline:
         label, user, labels = (workload.label, workload.user, workload.labels) if workload else (job, None, None)
         for number in bundles if grant.placements else ():
             if bar := bars.get(number):
-                bar.other_jobs += (job,) * (job != bar.job)
+                if job != bar.job and bar.other_jobs[-1:] != [job]:
+                    bar.other_jobs.append(job)
             elif placement := grant.placements[number]:
                 bars[number] = Bar(grant.id, job, label, queue, user, labels, placement.node.name, start)
 

@@ -1,4 +1,7 @@
-"""One browser and two exports serve all of these tests. `TEST_BROWSER=firefox` runs them in Firefox."""
+"""One browser and two exports serve all of these tests.
+
+`TEST_BROWSER=firefox` runs them in Firefox. For Firefox ESR 153, install Playwright 1.61: 1.66 needs a newer Firefox.
+"""
 
 import os
 import shutil

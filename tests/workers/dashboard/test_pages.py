@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from cohortq.projections.views.accounting import row_names_by
@@ -195,7 +196,9 @@ def test_no_page_is_wider_than_its_screen_and_cut_names_are_whole_on_hover(page,
     expect(page.get_by_role("link", name=LONG_NAME, exact=True).first).to_have_attribute("title", LONG_NAME)
 
 
-def test_the_page_takes_its_look_from_the_system(page, odd):
+def test_the_page_takes_its_look_from_the_system(page, browser, odd):
+    if browser.browser_type.name == "firefox":
+        pytest.skip("Firefox ESR can't be told to prefer another colour scheme.")
     visit(page, odd, "nodes")
     for scheme in "light", "dark":
         page.emulate_media(color_scheme=scheme)

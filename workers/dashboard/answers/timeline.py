@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields
 from math import inf
 from typing import cast
 
@@ -13,6 +13,7 @@ from ..source import LONGEST_LEAD_IN_EVENTS
 
 BARS_SHOWN = 2000
 ROWS_SHOWN = 100
+_BAR_FIELDS = [field.name for field in fields(Bar)]
 
 
 def list_bars(query: Query) -> dict[str, object]:
@@ -31,12 +32,12 @@ def list_bars(query: Query) -> dict[str, object]:
             if bar.start <= latest and (bar.end or inf) >= earliest and (not node or node == bar.node)
             if not is_filtered or (query.keeps(bar.queue, bar.user, bar.labels) and query.finds(_texts(bar)))
         ]
-        bars, known = [replace(bar) for bar in found[:BARS_SHOWN]], folded.cluster.nodes.by_name
+        bars, known = found[:BARS_SHOWN], folded.cluster.nodes.by_name
         matching = [name for name in known if not is_filtered or (query.words and query.finds([name]))]
         names = sorted({bar.node for bar in bars} | {name for name in matching if node in ("", name)}, key=_in_order)
         rows = {name: known[name].windows if name in known else () for name in names[:ROWS_SHOWN]}
         return {
-            "bars": [bar for bar in bars if bar.node in rows],
+            "bars": [_as_drawn(bar) for bar in bars if bar.node in rows],
             "bars_left_out": len(found) - len(bars),
             "nodes": [
                 {"name": name, "maintenance": [(each.starts_at, each.end_if_any, each.reason) for each in windows]}
@@ -61,6 +62,11 @@ def what_comes_next(query: Query) -> dict[str, object]:
         "starts": list(filter(is_wanted, upcoming["starts"])),
         "starts_left_out": upcoming["waiting"] - len(upcoming["starts"]),
     }
+
+
+def _as_drawn(bar: Bar) -> dict[str, object]:
+    """A bar may stand for thousands of calls, so the page is only told how many."""
+    return {name: getattr(bar, name) for name in _BAR_FIELDS} | {"other_jobs": len(bar.other_jobs)}
 
 
 def _texts(bar: Bar) -> Iterator[str | None]:

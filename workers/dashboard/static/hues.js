@@ -1,6 +1,6 @@
 // A colour for each queue or user, which it keeps whatever else is shown.
 
-const HUES = 9;
+const HUES = 8;
 
 class Palette {
   #given = new Map();

@@ -41,7 +41,7 @@ function list({ jobs, total, unlisted, now }, starts, query) {
     job.waits?.reason && expectedStart(starts.data?.starts[job.id], starts.error, now),
     detail(job),
   ]);
-  const columns = { Id: "faint", Job: "job", State: "", Queue: "", User: "", Time: "", "Expected start": "named" };
+  const columns = { Id: "id", Job: "job", State: "state", Queue: "", User: "", Time: "", "Expected start": "named" };
   return html`
     ${
       jobs.length > 0

@@ -57,10 +57,7 @@ function maintenance({ starts_at, ends_at, reason, begun }) {
 }
 
 const room = (resource, free, whole) => html`
-  <div class="figures">
-    <b>${resource}</b>${amount(resource, free)} of ${amount(resource, whole)} free
-    <span class="aside">${amount(resource, whole - free)} in use</span>
-  </div>
+  <div class="figures"><b>${resource}</b>${amount(resource, free)} of ${amount(resource, whole)} free</div>
   ${meter(whole, [["used", whole - free]])}
 `;
 

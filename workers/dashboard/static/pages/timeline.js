@@ -102,7 +102,7 @@ const nameOf = ({ job, label }) => (label === `job ${job}` ? label : `${label} (
 function ran(bar, expectedEnd, now) {
   const [kind, sign] = bar.fate ? (FATES[bar.fate] ?? STOPPED) : ["", ""];
   const end = bar.end ?? Math.max(now, bar.start);
-  const others = bar.other_jobs.length > 0 && `and ${format.plural(bar.other_jobs.length, "other job")}`;
+  const others = bar.other_jobs > 0 && `and ${format.plural(bar.other_jobs, "other job")}`;
   const state = bar.fate ?? (bar.end === null && "running");
   const story = [
     nameOf(bar),
