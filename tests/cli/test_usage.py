@@ -83,3 +83,8 @@ def test_events_are_selected_by_all_the_labels_that_are_given(log):
         return {event["name"] for event in map(json.loads, lines) if "name" in event}
 
     assert (jobs("project=x"), jobs("project=x", "try=1"), jobs("project=y")) == ({"train", "serve"}, {"train"}, set())
+
+
+def test_some_seconds_of_work_do_not_read_as_none(log):
+    period = "--since", f"@{BEGAN_AT + 100}", "--until", f"@{BEGAN_AT + 109}"
+    assert told(usage, log, *period).stdout.splitlines()[1].split()[:4] == ["ana", "1", "0.0050", "0.0025"]

@@ -17,13 +17,18 @@ def usage_table(rows: Sequence[UsageRow], by: str) -> str:
         (
             row["name"],
             f"{row['jobs']:,}",
-            f"{row['cpu_hours']:,.2f}",
-            f"{row['gpu_hours']:,.2f}",
+            _hours(row["cpu_hours"]),
+            _hours(row["gpu_hours"]),
             None if row["mean_wait_s"] is None else format_duration(row["mean_wait_s"]),
         )
         for row in rows
     )
     return table((by.partition(":")[0].upper(), "JOBS", "CPU HOURS", "GPU HOURS", "MEAN WAIT"), cells)
+
+
+def _hours(hours: float) -> str:
+    """Small amounts get more digits, so that some seconds of work don't read as none."""
+    return f"{hours:.4f}" if 0 < hours < 0.1 else f"{hours:,.2f}"
 
 
 def usage_csv(rows: Sequence[UsageRow]) -> str:
