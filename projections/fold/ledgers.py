@@ -26,7 +26,7 @@ def count_grant(cluster: Cluster, queue: Queue, grant: Grant, sign: int) -> None
         if queue.turn_order:
             queue.turn_order.changed[shape.user] = None
         if queue.reserver:
-            cluster.waiting.reordered[queue] = None
+            cluster.waiting.reordered.setdefault(queue, {})
         if shape.parking:
             cluster.waiting.restart_wait(shape)
 
@@ -49,7 +49,7 @@ def recount(cluster: Cluster, queue: Queue | None) -> None:
     if queue and queue.ledger:
         queue.ledger.counted_at = cluster.now
         if queue.reserver:
-            cluster.waiting.reordered[queue] = None
+            cluster.waiting.reordered.setdefault(queue, {})
 
 
 def record_run_time(cluster: Cluster, grant: Grant, event: log.TaskFinished) -> None:

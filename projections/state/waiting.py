@@ -25,7 +25,8 @@ class Waiting:
         self.other_reservers: KeyedHeap[int, Shape] = KeyedHeap()
         self.held_back = HeldBackShapes()
         # Not part of the state: the queues in which, since the pass began, the turn may have left the reservation.
-        self.reordered: dict[Queue, None] = {}
+        # With each, the users whose claims on `per_user` may have changed.
+        self.reordered: dict[Queue, dict[str, None]] = {}
 
     def add_shape(self, shape: Shape) -> None:
         if "caller" in shape.requirements:
@@ -68,8 +69,9 @@ class Waiting:
         shape.queue_position = position
         _enter_line(shape)
         if shape.queue and shape.queue.reserver:
-            self.reordered[shape.queue] = None
+            self.reordered.setdefault(shape.queue, {})
         if shape.parking:
+            self._note_claims(shape)
             if position is None:
                 self.park(shape, None)
             elif shape.parking.reason == "order":
@@ -78,6 +80,7 @@ class Waiting:
     def restart_wait(self, shape: Shape) -> None:
         """Note that a parked shape's wait counts from now. It goes behind those that differ only in their user."""
         queue = shape.queue
+        self._note_claims(shape)
         if queue and queue.turn_order:
             queue.turn_order.changed[shape.user] = None
         if queue and queue.ledger and len(queue.ledger.by_user) >= USERS_TRIED:
@@ -85,6 +88,11 @@ class Waiting:
             self._file(shape)
         if shape.parking and shape.parking.reason == "order":
             self.held_back.refile(shape)
+
+    def _note_claims(self, shape: Shape) -> None:
+        """Note a change of a shape whose user has work at `per_user`, which may have been waiting for this one."""
+        if (queue := shape.queue) and shape.user in queue.at_user_limit:
+            self.reordered.setdefault(queue, {})[shape.user] = None
 
     def withdraw(self, shape: Shape) -> None:
         """Unpark a shape and take it out of its queue's line, as must be done before its queue or priority changes."""
@@ -104,6 +112,8 @@ class Waiting:
             refiled = True
         if refiled:
             self._unfile(shape)
+        if queue and queue.at_user_limit and parking != before:
+            self._note_claims(shape)
         shape.parking = parking
         if queue and _steps_aside(queue, before) != _steps_aside(queue, parking):
             _leave_line(shape)

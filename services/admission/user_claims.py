@@ -31,10 +31,12 @@ class UserClaims:
             shapes.append(queue.reserver)
         cluster.meter.work += len(shapes)
         for first in sorted((shape.waiting.first() for shape in shapes), key=_position):
-            if first.since + CLAIMS_AFTER_S <= cluster.now:
-                for resource in queue.spec.get("per_user", ()):
-                    if resource in first.shape.request:
-                        self._claimants.setdefault(resource, first)
+            for resource in queue.spec.get("per_user", ()):
+                if resource in first.shape.request:
+                    self._claimants.setdefault(resource, first)
+        # Time alone must only ever add a claim, as nothing would wake the work that it let go.
+        due = cluster.now - CLAIMS_AFTER_S
+        self._claimants = {resource: first for resource, first in self._claimants.items() if first.since <= due}
 
     def against(self, shape: Shape) -> Claim | None:
         """The claim that keeps a shape's first workload from starting, if there is one."""

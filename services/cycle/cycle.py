@@ -96,8 +96,6 @@ def _preempt_and_admit(decider: Decider, head: Head, fits: Fits) -> None:
         borrows = not head.queue.fits_own_quota(fits.choice.option.charge)
         spots = [each.logged() for each in fits.proposals]
         admit(decider, shape, fits.choice.option.flavors, spots, borrows, fits.passes)
-    if head.queue.at_user_limit:
-        decider.pass_.triggers.may_free_user(head.queue, shape.user, head.cause)
     agenda.queues.setdefault(head.queue, head.cause)
     if shape.queue_position:
         agenda.file(shape, head.queue, head.cause)
@@ -115,9 +113,6 @@ def _park(decider: Decider, head: Head, parking: Parking) -> bool:
     changed, was_awake = parking != shape.parking, shape in agenda.awake
     if changed and (queue.spec["strategy"] == "StrictFIFO" or parking.reserves or queue.reserver is shape):
         decider.pass_.triggers.order_changed.setdefault(queue, head.cause)
-    if changed and queue.at_user_limit:
-        for claimant in filter(None, (shape if shape.parking else None, queue.reserver)):
-            decider.pass_.triggers.may_free_user(queue, claimant.user, head.cause)
     park(decider, shape, parking)
     return changed or was_awake
 

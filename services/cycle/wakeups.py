@@ -109,9 +109,15 @@ def wake_for_time(pass_: Pass) -> None:
 
 
 def wake_reordered(pass_: Pass) -> None:
-    """Have each queue put a head forward in which it is no longer the turn of the shape with the reservation."""
+    """Have each queue put a head forward in which it is no longer the turn of the shape with the reservation.
+
+    Where a user's waiting work has moved, their work at `per_user` is looked at again too.
+    """
     cluster, agenda = pass_.cluster, pass_.agenda
-    for queue in cluster.waiting.reordered:
+    for queue, users in cluster.waiting.reordered.items():
+        for user in users:
+            for shape in _within_user_limit(cluster, queue, user):
+                agenda.wake(shape, pass_.last_fact)
         if reserver := queue.reserver:
             if "per_user" in queue.spec and queue.over_user_limit(reserver):
                 agenda.wake(reserver, pass_.last_fact)
@@ -124,9 +130,7 @@ def _wake_for_quota(round_: _WakeRound, triggers: Triggers) -> None:
     for queue, cause in triggers.quotas_changed.items():
         round_.wake([*queue.line.members.values(), *queue.infeasible.members.values()], cause)
     for (queue, user), cause in triggers.user_freed.items():
-        limited, claims = queue.at_user_limit.get(user, {}), UserClaims(round_.pass_.cluster, queue, user)
-        round_.pass_.cluster.meter.work += 2 * len(limited)
-        round_.wake((shape for shape in limited if not (queue.over_user_limit(shape) or claims.against(shape))), cause)
+        round_.wake(_within_user_limit(round_.pass_.cluster, queue, user), cause)
     for queue, cause in _peers(triggers.quota_freed):
         if queue.parked["quota"].shapes:
             round_.wake_in_turn(queue, cause)
@@ -135,6 +139,13 @@ def _wake_for_quota(round_: _WakeRound, triggers: Triggers) -> None:
         for queue in tree.queues:
             if queue.spec["strategy"] == "BestEffortFIFO":
                 round_.pass_.agenda.tried_up_to[queue] = ()
+
+
+def _within_user_limit(cluster: Cluster, queue: Queue, user: str) -> list[Shape]:
+    """Those of a user's shapes that were parked for `per_user`, and that it no longer holds back."""
+    limited, claims = queue.at_user_limit.get(user, {}), UserClaims(cluster, queue, user)
+    cluster.meter.work += 2 * len(limited)
+    return [shape for shape in limited if not (queue.over_user_limit(shape) or claims.against(shape))]
 
 
 def _wake_for_order(round_: _WakeRound, triggers: Triggers) -> None:

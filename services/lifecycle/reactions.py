@@ -89,6 +89,7 @@ def _on_updated(pass_: Pass, fact: log.WorkloadUpdated) -> None:
         pass_.cluster.meter.work += 4 + len(grant.placements) // 8
         if grant.queue:
             pass_.triggers.admitted.setdefault(grant.queue, decider.cause)  # At its new priority, it may be a victim.
+            pass_.triggers.may_free_user(grant.queue, grant.shape.user, decider.cause)
     if "time_s" in fact:
         on_limit_changed(decider, workload)
 

@@ -69,7 +69,6 @@ class Triggers:
             strict_head = queue.spec["strategy"] == "StrictFIFO" and queue.line and queue.line.first() is shape
             if strict_head or queue.reserver is shape:
                 self.order_changed.setdefault(queue, cause)
-            self.may_free_user(queue, shape.user, cause)
 
     def expire_shields(self, queue: Queue | None, cause: int) -> None:
         """Note an event from outside in a queue's tree, after which its earlier victims can be preempted again."""
