@@ -82,6 +82,8 @@ def launch_those_that_waited(decider: Decider) -> None:
             break
         decider.pass_.has_moved_work = True
         decider.decide({"type": "grant.cleared", "grant": grant.id, "workload": grant.workload})
+        if grant.queue and cluster.waiting.held_back.queues:  # Its time counts from now, which moves reserved starts.
+            decider.pass_.triggers.order_changed.setdefault(grant.queue, decider.cause)
         launch(decider, grant)
 
 

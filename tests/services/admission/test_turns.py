@@ -293,3 +293,17 @@ def test_made_up_resources_do_not_pile_up_in_a_user_s_usage():
     story.finish("real")
     held = story.cluster.quotas.queues["default"].held_by("ada")
     assert len(held) == RESOURCES_KEPT + 1 and "cpu" in held
+
+
+def test_held_back_work_is_tried_again_when_a_late_launch_puts_the_reserved_start_off():
+    story = Story(n1={"cpu": 4})
+    story.submit("old", resources={"cpu": 4})
+    grant = story.grant("old")
+    story.publish(type="workload.cancelled", workload="old")
+    story.submit("next", resources={"cpu": 2}, time="1h")
+    story.submit("wide", resources={"cpu": 4})
+    story.now += MINUTE
+    story.submit("small", time="1h")
+    assert not story.job("small").granted
+    story.report("n1", type="task.finished", grant=grant.id, workload=grant.workload, indexes=[0], exit_code=143)
+    assert story.job("small").granted
