@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ..workers.access.calls.inputs import reduce_future
+from ..workers.access.calls.pickles import reduce_to
 from .large_results import LargeResult
 from .lineage import Recipe
 
@@ -85,6 +86,8 @@ class ClientFuture(Future[T]):
         return self.result()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if type(self._result) is LargeResult and self._result.has_outlived_client:
+            return reduce_to(self.result())
         return reduce_future(self)
 
     def result(self, timeout: float | None = None) -> T:

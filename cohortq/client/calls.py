@@ -277,7 +277,7 @@ class CallBatch(Submission):
             sources = {hold.file.source for hold in needs.holds()}
             if not (sources and isinstance(loss := raised(failure), ValueLost) and loss.source in sources):
                 return
-            self.session.values.note_lost(loss.source)
+            self.session.values.note_lost(loss.source, needs.holds())
         elif any(task.is_resubmitted for task in needs.tasks) and needs.error() is None:
             loss = ValueLost("One of its inputs was lost with its node.", "")
         else:

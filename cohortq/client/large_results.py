@@ -27,6 +27,11 @@ class LargeResult:
         self._loaded: Future[Any] = Future()
         store.unread.add(self)
 
+    @property
+    def has_outlived_client(self) -> bool:
+        """Then its node has freed it, and this process has the only copy."""
+        return self._store.is_closed
+
     def load(self, timeout_s: float | None) -> Future[Any]:
         """A finished future with the object, or with why it can't be had. Raises `TimeoutError`."""
         if not self._loaded.done():

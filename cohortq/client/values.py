@@ -70,6 +70,10 @@ class ClientStore:
         self._freeing = threading.Thread(target=self._free_dropped, name="cohortq-values", daemon=True)
         self._closed = threading.Event()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def write(self, buffers: Sequence[Buffer]) -> Hold:
         """Store the buffers, unless equal ones are stored already."""
         digest = digest_of(content := laid_out(buffers))
@@ -97,8 +101,9 @@ class ClientStore:
 
     def find(self, file: ValueFile) -> list[memoryview] | None:
         """The file's buffers, if it is on this machine."""
-        if self._closed.is_set():
-            raise ValueLost("The value wasn't fetched before its client was shut down.", file.source)
+        if self.is_closed:
+            advice = "Use the object itself in place of its handle, or keep the client open."
+            raise ValueLost(f"The value was freed when its client was shut down. {advice}", file.source)
         return self._own_folder().find(file)
 
     def take_result(self, body: bytes) -> Held:
@@ -116,9 +121,12 @@ class ClientStore:
         self.in_use.setdefault(future, (payload, []))[1].extend(holds)
         Future.add_done_callback(future, lambda done: self.in_use.pop(done, None))
 
-    def note_lost(self, source: str) -> None:
-        """Note that a keeper has lost a result. The others that it has now are taken for lost too."""
-        for hold in list(self._results.values()):
+    def note_lost(self, source: str, inputs: Sequence[Hold] = ()) -> None:
+        """Note that a keeper has lost a result. The others that it has now are taken for lost too.
+
+        That goes for this client's results, and for `inputs`, which may be another client's.
+        """
+        for hold in [*self._results.values(), *inputs]:
             hold.is_lost |= hold.file.source == source
 
     def set_aside(self, pickled: bytes) -> bytes:
@@ -169,7 +177,7 @@ class ClientStore:
         return self._folder
 
     def _serve(self) -> None:
-        if self._closed.is_set():
+        if self.is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
         if self._pid != os.getpid():
             raise RuntimeError("A Client can't be used after a fork. Make a new one in this process.")

@@ -180,6 +180,29 @@ def test_a_handle_that_leaves_its_client_takes_the_object_along(laptop, apart):
         assert other.submit(len, data).result(PATIENCE_S) == MB
 
 
+def test_a_result_can_be_passed_to_another_client_also_after_its_own_has_shut_down(laptop, apart, connect):
+    with laptop:
+        made, data = laptop.submit(bytes, MB), laptop.put(bytes(MB))
+    later = connect(apart)
+    assert later.submit(len, made).result(PATIENCE_S) == MB
+    with pytest.raises(ValueLost, match="freed when its client was shut down"):
+        later.submit(len, data)
+
+
+def test_another_clients_lost_result_is_computed_again_only_as_often_as_it_may_be(laptop, apart, place, connect):
+    on_n2 = laptop.options(node="n2")
+    again, once = on_n2.submit(bytes, MB + 1), on_n2.options(restarts=0).submit(bytes, MB + 2)
+    wait([again, once], PATIENCE_S)
+    for future in again, once:
+        (file,) = [hold.file for hold in future.pickled_result.holds]
+        (path,) = (place / "n2").rglob(file.name)
+        path.unlink()
+    other = connect(apart).options(node="n1")
+    with pytest.raises(ValueLost, match="no longer has it"):
+        other.submit(len, once).result(PATIENCE_S)
+    assert other.submit(len, again).result(PATIENCE_S) == MB + 1
+
+
 def test_results_that_are_lost_with_their_node_are_computed_again(apart, laptop, place, monkeypatch):
     def impatiently():
         from cohortq.workers.access.values import transfer

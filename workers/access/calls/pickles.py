@@ -3,7 +3,7 @@
 import marshal
 import pickle
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -235,10 +235,15 @@ class Value:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Anything but its own client gets the object, as it couldn't keep the files from being freed."""
-        return _itself, (self.result(),)
+        return reduce_to(self.result())
 
     def __repr__(self) -> str:
         return f"<cohortq.Value of {full_size(self.body):,} bytes>"
+
+
+def reduce_to(value: object) -> tuple[Callable[[object], object], tuple[object]]:
+    """What a `__reduce__` returns to have its object unpickled as this other one."""
+    return _itself, (value,)
 
 
 def _itself(value: object) -> object:
