@@ -52,11 +52,34 @@ class CallbackThread:
             del function  # It refers to a future, whose result may be large.
 
 
+class _LoopCallback:
+    """A done-callback that runs in the event loop in which it was made."""
+
+    def __init__(self, callback: Callback[Any]) -> None:
+        import asyncio
+
+        self.callback, self._loop = callback, asyncio.get_running_loop()
+
+    def __call__(self, future: Future[Any]) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.callback, future)
+
+
+async def _until_done(future: Future[Any]) -> None:
+    import asyncio
+
+    if not future.done():
+        done = asyncio.Event()
+        Future.add_done_callback(future, _LoopCallback(lambda _: done.set()))  # Not behind the user's callbacks.
+        await done.wait()
+
+
 class ClientFuture(Future[T]):
     """A future whose callbacks run in its client's `CallbackThread`. As an argument, it stands for its result."""
 
     pickled_result: bytes | None = None  # What its call returned, as later calls get it.
     _callbacks: list[Callback[T]] | None = None
+    _done_callbacks: list[Callback[T]]  # Those of `Future`, which run in the thread that settles it.
     _threads_claiming_callbacks = 0
     recipe: Recipe | None = None  # How to compute its result again, if that is large.
     successor: "ClientFuture[T] | None" = None  # The future of the same call's next run, after a value was lost.
@@ -72,17 +95,9 @@ class ClientFuture(Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         """Wait in a coroutine. If that is cancelled, as by a timeout, the call goes on, and can be awaited again."""
-        import asyncio
-
-        if not self.done():
-            loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-            def wake(_: object) -> None:
-                with suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(done.set)
-
-            Future.add_done_callback(self, wake)  # It doesn't wait behind the user's callbacks.
-            yield from done.wait().__await__()
+        yield from _until_done(self).__await__()
+        if type(self._result) is LargeResult:  # `result` would hold up the event loop while it fetched that.
+            yield from _until_done(self._result.fetch()).__await__()
         return self.result()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,6 +122,9 @@ class ClientFuture(Future[T]):
         return error
 
     def add_done_callback(self, fn: Callback[T]) -> None:
+        if getattr(fn, "__module__", None) == "asyncio.tasks":  # `asyncio.wait` counts on being called in its loop.
+            super().add_done_callback(_LoopCallback(fn))
+            return
         with self._condition:
             if not self.done():
                 if self._callbacks is None:
@@ -115,6 +133,13 @@ class ClientFuture(Future[T]):
                 self._callbacks.append(fn)
                 return
         super().add_done_callback(fn)
+
+    def remove_done_callback(self, fn: Callback[T]) -> None:
+        """Take back a callback of `asyncio.wait`, which does that when it returns."""
+        with self._condition:
+            self._done_callbacks = [
+                each for each in self._done_callbacks if not (type(each) is _LoopCallback and each.callback is fn)
+            ]
 
     @contextmanager
     def _callbacks_in_this_thread(self) -> Iterator[None]:

@@ -132,3 +132,16 @@ def test_a_future_can_be_awaited_also_after_a_timeout(client):
             await signal.fail()
 
     asyncio.run(story())
+
+
+def test_asyncio_wait_takes_futures(client):
+    async def story():
+        signal = client.actor(Signal)
+        waiting, quick = signal.wait("late"), client.submit(abs, -1)
+        assert await asyncio.wait([waiting, quick], return_when=asyncio.FIRST_COMPLETED) == ({quick}, {waiting})
+        assert await asyncio.wait([waiting], timeout=0.01) == (set(), {waiting})
+        assert not waiting._done_callbacks
+        signal.send()
+        assert await asyncio.wait([waiting, quick]) == ({waiting, quick}, set())
+
+    asyncio.run(story())

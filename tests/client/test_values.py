@@ -1,5 +1,6 @@
 """Large values. The client and each node have a folder of values of their own, as on different machines."""
 
+import asyncio
 import os
 import pickle
 import resource
@@ -7,7 +8,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import wait
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -115,6 +118,18 @@ def test_a_result_stays_on_its_node_which_its_readers_prefer_and_outlasts_the_cl
         assert made._result._fetching is None and not files_in(place / "laptop")
     assert made.result() == bytes(2 * MB)
     eventually(lambda: not files_in(place))
+
+
+def test_the_event_loop_goes_on_while_an_awaited_result_is_fetched(laptop, monkeypatch):
+    def download_once_the_loop_has_run(*arguments):
+        loop.call_soon_threadsafe(has_run.set)
+        assert has_run.wait(PATIENCE_S)
+        transfer.download(*arguments)
+
+    loop, has_run = asyncio.new_event_loop(), threading.Event()
+    monkeypatch.setattr("cohortq.client.values.download", download_once_the_loop_has_run)
+    with closing(loop), laptop:
+        assert loop.run_until_complete(laptop.submit(bytes, MB)) == bytes(MB)
 
 
 def test_after_many_large_calls_no_file_is_left(laptop, place):
