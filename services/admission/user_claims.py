@@ -12,7 +12,7 @@ from ...projections.state.workloads import Queue, Shape, Workload
 CLAIMS_AFTER_S = 600.0  # Until a job has waited this long, its user's later jobs pass it freely.
 
 
-class Claim(NamedTuple):
+class UserClaim(NamedTuple):
     resource: str
     claimant: Workload
 
@@ -38,14 +38,14 @@ class UserClaims:
         due = cluster.now - CLAIMS_AFTER_S
         self._claimants = {resource: first for resource, first in self._claimants.items() if first.since <= due}
 
-    def against(self, shape: Shape) -> Claim | None:
+    def against(self, shape: Shape) -> UserClaim | None:
         """The claim that keeps a shape's first workload from starting, if there is one."""
         if "caller" in shape.requirements or not shape.waiting:  # A claimant may be waiting for that caller's end.
             return None
         for resource, claimant in self._claimants.items():
             is_later = claimant.shape.key != shape.key and _position(claimant) < _position(shape.waiting.first())
             if is_later and resource in shape.request and shape.request[resource] > self._spare_of(resource):
-                return Claim(resource, claimant)
+                return UserClaim(resource, claimant)
         return None
 
     def _spare_of(self, resource: str) -> int:
@@ -61,7 +61,7 @@ class UserClaims:
         return self._spare[resource]
 
 
-def claim_against(cluster: Cluster, queue: Queue, shape: Shape) -> Claim | None:
+def claim_against(cluster: Cluster, queue: Queue, shape: Shape) -> UserClaim | None:
     return UserClaims(cluster, queue, shape.user).against(shape) if "per_user" in queue.spec else None
 
 
