@@ -11,6 +11,7 @@ import { Range, TimeAxis, zoomButtons } from "./time_axis.js";
 const FORECAST_PAUSE_MS = 5000;
 const DAY_S = 86400;
 const ROOMY_LANES = 12; // A node with more has thin ones.
+const NARROWEST_TEXT_PX = 56;
 const QUEUES_IN_LEGEND = 24;
 const LISTED_AHEAD = 30;
 const NOTHING_UPCOMING = { ends: {}, reservations: [], starts: [] };
@@ -158,6 +159,7 @@ function fitted(boxes, windows, now) {
 
 function row({ title, key, boxes, windows }, range, now) {
   const inRange = (box) => range.overlaps(box.start, box.expectedEnd ?? box.end);
+  const shortestNamed = (range.span * NARROWEST_TEXT_PX) / innerWidth;
   const lanes = inLanes(boxes.filter(inRange));
   const shade = (box) =>
     html`<div class="maintenance" style=${range.box(box.start, box.end)} title=${box.story.join(" · ")} />`;
@@ -167,17 +169,17 @@ function row({ title, key, boxes, windows }, range, now) {
       style=${{ "--lanes": lanes.count }}>
       ${now < range.end && html`<div class="future" style=${range.box(now, Infinity)} />`}
       ${windows.filter(inRange).map(shade)}
-      ${lanes.placed.flatMap(([box, lane]) => bar(box, lane, range))}
+      ${lanes.placed.flatMap(([box, lane]) => bar(box, lane, range, shortestNamed))}
     </div>
   `;
 }
 
-function bar(box, lane, range) {
+function bar(box, lane, range, shortestNamed) {
   const part = (key, kind, from, to, story, text) =>
     range.overlaps(from, to) &&
     html`<a key="${key} ${lane}" href=${link("job", { job: box.job })} class="${hues.queue.of(box.queue)} ${kind}"
       style=${{ ...range.box(from, to), "--lane": lane }} title=${story.filter(Boolean).join(" · ")}>
-      <span>${text}</span>
+      ${to - from > shortestNamed && html`<span>${text}</span>`}
     </a>`;
   const ending = box.expectedEnd && [
     nameOf(box),
