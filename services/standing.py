@@ -2,6 +2,8 @@
 
 from typing import NotRequired
 
+import orjson
+
 from ..events.ids import WorkloadId
 from ..projections.fold.ledgers import recount
 from ..projections.state.cluster import Cluster
@@ -17,6 +19,7 @@ class Standing(Explanation, StartEstimate):
     seq: int  # The last event that the answer takes into account.
     time: float  # The moment that was asked for, or else that event's.
     past_until: NotRequired[int | None]  # The event up to which the log tells of earlier waits. `why` takes it out.
+    actor: NotRequired[tuple[str, str | None] | None]  # A running actor's payload and owner. `why` takes it out too.
 
 
 def standing_of(cluster: Cluster, workload_id: WorkloadId, index: int | None, now: float) -> Standing:
@@ -35,6 +38,17 @@ def standing_of(cluster: Cluster, workload_id: WorkloadId, index: int | None, no
         from .forecast.playing import forecast  # Here, as it needs the whole core, which is slow to import.
 
         estimate = estimate_for(forecast(cluster, now, [workload_id], index), workload_id)
+    actor = None
+    if workload and workload.shape.kind == "actor" and workload.grants:
+        actor = orjson.loads(workload.program)["payload"], workload.shape.requirements.get("owner")
     return Standing(
-        id=workload_id, name=name, index=index, seq=seq, time=time, past_until=past_until, **explanation, **estimate
+        id=workload_id,
+        name=name,
+        index=index,
+        seq=seq,
+        time=time,
+        past_until=past_until,
+        actor=actor,
+        **explanation,
+        **estimate,
     )

@@ -1,6 +1,6 @@
 """Handles to actors."""
 
-from collections import OrderedDict
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import copy
@@ -11,13 +11,14 @@ from typing import Any
 from ..events.errors import suggestion
 from ..events.log import Event
 from ..events.transport.connection import Command
+from ..events.transport.retry import RETRY_S
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import encode_for_node
-from ..workers.access.calls.inputs import dumps_with_futures
+from ..workers.access.calls.inputs import dumps_with_futures, last_word
 from ..workers.access.calls.wire import FROM_NOTEBOOK, Call, Fate
 from ..workers.access.values.outlines import Held, Hold
 from .callbacks import ClientFuture
-from .inputs import Needs
+from .inputs import AwaitedBatch, Dependencies, Needs
 from .outbox import ActorCall
 from .outcomes import ActorDied, caused, raised, set_returned
 from .prints import current_cell
@@ -36,8 +37,13 @@ class ActorState(Submission):
     holds: Sequence[Hold] = ()  # On the files of its construction, which a restart needs again.
     _failure: bytes | None = None  # What its constructor last raised.
     _error: BaseException
-    # The calls from the first that is held for its inputs, in order. Each is None until it can be sent.
-    _held: OrderedDict[int, bytes | None] | None = None
+
+    def __init__(self, session: Session, fields: bytes = b"{}", group: Submission | None = None) -> None:
+        super().__init__(session, fields, group)
+        self._waiting: dict[int, Dependencies] = {}  # Of the calls with futures that the node hasn't answered.
+
+    def sources(self) -> list[AwaitedBatch]:
+        return super().sources() + [source for each in list(self._waiting.values()) for source in each.sources]
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
         if (event := super().seal(writes)) is None:
@@ -60,12 +66,16 @@ class ActorState(Submission):
             if type(arguments) is Held:
                 self.session.values.keep_for(future, self.key, arguments.holds)
             if not self.has_ended:
-                if inputs or self._held:
-                    self._hold(number, pickled_name, arguments, Needs(inputs, (), self.session, in_client=True))
-                else:
+                if not inputs:
                     self._send(future, number, call)
-                return future
-        self._fail(number, self._last_error())
+                    return future
+                needs = Needs(inputs, (), self.session, in_client=False)
+                if (error := needs.error()) is None:
+                    self._send_with_inputs(future, number, (pickled_name, arguments), needs)
+                    return future
+            else:
+                error = self._last_error()
+        self._fail(number, error)
         return future
 
     def _send(self, future: Future[Any], number: int, call: bytes) -> None:
@@ -75,25 +85,49 @@ class ActorState(Submission):
             Future.add_done_callback(future, outbox.note_freed)
         outbox.call_actor(self.key, call, ActorCall(lambda: number in self.futures, partial(self._fail, number)))
 
-    def _hold(self, number: int, pickled_name: bytes, arguments: bytes, needs: Needs) -> None:
-        """Send a call once it has its inputs, and the calls before it have been sent."""
+    def _send_with_inputs(self, future: Future[Any], number: int, call: Call, needs: Needs) -> None:
+        """Send a call at once. The actor's node waits for the inputs that aren't there yet."""
 
-        def release() -> None:
-            if (error := needs.error()) is not None:
-                self._fail(number, error)
+        def end_wait() -> None:
+            if (error := needs.error()) is not None and self.futures.pop(number, None):
+                future.set_exception(error)
             with self.session.outbox.lock:
-                held[number] = encode_for_node((self.session.id, number, (pickled_name, needs.with_inputs(arguments))))
-                if (holds := needs.holds()) and (waiting := self.futures.get(number)):
-                    self.session.values.keep_for(waiting, self.key, holds)
-                while call := next(iter(held.values()), None):
-                    if future := self.futures.get(first := held.popitem(last=False)[0]):
-                        self._send(future, first, call)
+                needs.note_decided()
+                self._send_last_word(number, last_word(needs.as_sent() if error is None else []))
+                keep_files()
 
-        held = self._held = self._held or OrderedDict()
-        held[number] = None
-        self.session.hold(needs.held_for, release)
+        def keep_files() -> None:
+            if holds := needs.holds():
+                self.session.values.keep_for(future, self.key, holds)
+
+        self._send(future, number, encode_for_node((self.session.id, number, (call[0], needs.with_inputs(call[1])))))
+        keep_files()
+        if awaited := [*needs.tasks, *needs.held_for]:
+            self._waiting[number] = Dependencies(self.key)
+            self._waiting[number].add(0, needs)
+            self.session.hold(awaited, end_wait)
+
+    def _send_last_word(self, number: int, word: Call) -> None:
+        """If Redis refuses or loses it, it is sent again, as this client's later calls wait behind that one."""
+
+        def send_again(_: Exception) -> None:
+            timer = threading.Timer(RETRY_S, self._send_last_word, [number, word])
+            timer.daemon = True
+            timer.start()
+
+        with self.session.outbox.lock:
+            if number in self._waiting:
+                entry = encode_for_node((self.session.id, number, word))
+                self.session.outbox.call_actor(self.key, entry, ActorCall(lambda: number in self._waiting, send_again))
+
+    def _stop_waiting(self, number: int) -> None:
+        with self.session.outbox.lock:
+            if dependencies := self._waiting.pop(number, None):
+                self.session.release_results(dependencies.sources)
 
     def on_result(self, number: int, fate: Fate, body: bytes) -> None:
+        if self._waiting:
+            self._stop_waiting(number)
         if number == 0:
             self._failure = body
         elif fate != "returned":
@@ -115,10 +149,13 @@ class ActorState(Submission):
     def end(self, error: BaseException) -> None:
         self._error, self.holds = error, ()
         super().end(error)
-        for number in list(self.futures):
+        if self.session.has_left and (self.detached or not self.is_ours):
+            self._waiting = {}  # The actor goes on, and may still need the results.
+        for number in [*self.futures, *self._waiting]:
             self._fail(number, self._last_error())
 
     def _fail(self, number: int, error: BaseException) -> None:
+        self._stop_waiting(number)
         if future := self.futures.pop(number, None):
             future.set_exception(error)
 

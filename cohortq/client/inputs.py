@@ -1,7 +1,7 @@
 """The futures that work waits for: those among its arguments, and those in its option `after`.
 
-The cluster waits for a call of the same client, as that is a task. For anything else, such as a call to an actor, the
-work is *held* in the client, and is sent once that is done.
+The cluster waits for a call of the same client, as that is a task. For anything else, such as a call to an actor, a
+workload is *held* in the client, and is sent once that is done. A call to an actor is never held: its node waits.
 """
 
 import pickle
@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol, TypeVar
 
 from ..events import limits
-from ..workers.access.calls.inputs import Input, with_inputs
+from ..workers.access.calls.inputs import FROM_CLIENT, Input, with_inputs
 from ..workers.access.calls.storage import TINY_RESULT_BYTES
 from ..workers.access.calls.wire import Call
 from ..workers.access.values.outlines import Held, Hold, holds_of
@@ -73,7 +73,7 @@ class Needs:
         self.inputs, self.after = [each.latest() for each in inputs], [each.latest() for each in after]
         self._futures = [*self.inputs, *self.after]
         self.tasks: dict[TaskFuture[Any], None] = {}  # Those that the cluster waits for.
-        self.held_for: list[ClientFuture[Any]] = []
+        self.held_for: dict[ClientFuture[Any], None] = {}  # Those that only the client can wait for.
         for future in self._futures:
             if isinstance(future, TaskFuture) and future.batch.session is session and not future.batch.is_held:
                 future.is_input = True  # This comes first, as its result may be arriving.
@@ -81,7 +81,7 @@ class Needs:
                     self.tasks[future] = None
                     continue
             if not future.done():
-                self.held_for.append(future)
+                self.held_for[future] = None
         self.size_bytes = sum(len(future.pickled_result or b"") for future in inputs)  # Of what it takes along.
 
     def error(self) -> BaseException | None:
@@ -91,18 +91,25 @@ class Needs:
         """Those on the large results among its inputs so far."""
         return holds_of(*(future.pickled_result for future in self.inputs))
 
+    def note_decided(self) -> None:
+        """Note that all have their results. The client has to pass on those that aren't under the names it gave."""
+        self.tasks, self.held_for = {task: None for task in self.tasks if not task.is_resubmitted}, {}
+
     def with_inputs(self, arguments: bytes) -> bytes:
-        """Add its inputs to its pickled arguments, once it is no longer held."""
+        return with_inputs(arguments, self.as_sent()) if self.inputs else arguments
+
+    def as_sent(self) -> list[Input]:
+        """Its inputs, as they travel with its arguments."""
         if sum(len(future.pickled_result or b"") for future in self.inputs) > 2 * LARGE_BYTES:
             for future in self.inputs:  # Together they are too large for Redis.
                 if len(result := future.pickled_result or b"") > TINY_RESULT_BYTES and type(result) is not Held:
                     future.pickled_result = self._values.set_aside(result)
-        return with_inputs(arguments, [*map(self._input, self.inputs)]) if self.inputs else arguments
+        return [*map(self._input, self.inputs)]
 
     def _input(self, future: ClientFuture[Any]) -> Input:
         if isinstance(future, TaskFuture) and future in self.tasks:
             return future.batch.key, future.index
-        return future.pickled_result or pickle.dumps(None)
+        return FROM_CLIENT if future in self.held_for else future.pickled_result or pickle.dumps(None)
 
 
 class Dependencies:
@@ -126,6 +133,8 @@ class Dependencies:
         return next((source for source in self.sources if not source.answer.has_come), None)
 
     def with_inputs(self, calls: list[Call]) -> list[Call]:
+        for needs in self.by_index.values():
+            needs.held_for = {}  # It is being sent, so they are done.
         return [
             (function, self.by_index[index].with_inputs(arguments) if index in self.by_index else arguments)
             for index, (function, arguments) in enumerate(calls)

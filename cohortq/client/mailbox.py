@@ -134,8 +134,7 @@ class Mailbox:
         for submission in list(self.by_key.values()):
             if submission.has_keys:
                 needed |= {calls_key(keys, submission.key), results_key(keys, submission.key)}
-            if submission.dependencies:
-                needed |= {results_key(keys, source.key) for source in list(submission.dependencies.sources)}
+            needed |= {results_key(keys, source.key) for source in submission.sources()}
             if submission.context and not submission.detached:
                 needed |= {payload_key(keys, submission.key), context_key(keys, submission.context.name)}
         pipeline = self._link.redis.pipeline(transaction=False)

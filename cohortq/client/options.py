@@ -18,6 +18,7 @@ from .groups import Group
 Resources = Mapping[str, int | float | str]
 
 _AFFINITY = ("node", "soft", "spill_on_busy", "spill_on_failure", "fail_on_busy")
+_RESOURCE_NAMES = {"cpu": "cpu", "core": "cpu", "gpu": "gpu", "mem": "memory", "memory": "memory"}
 
 
 class Options(TypedDict, total=False):
@@ -60,7 +61,7 @@ def _listed(after: object) -> Sequence[object]:
 def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
     """Check options, and return the submission's fields as JSON. Calls with equal fields can share a workload."""
     for name in options.keys() - Options.__annotations__.keys():
-        raise Refused(f"There is no option {name!r}.{suggestion(name, Options.__annotations__, cutoff=0.6)}")
+        raise Refused(f"There is no option {name!r}.{_advice(name, options[name])}")
     fields = {name: value for name, value in options.items() if value is not None} | more
     fields.pop("max_workers", None)  # The client sees to that itself.
     if affinity := {name: value for name in _AFFINITY if (value := fields.pop(name, False)) is not False}:
@@ -84,6 +85,13 @@ def submission_fields(options: Mapping[str, Any], **more: Any) -> bytes:
     if "queue" not in fields and "group" not in fields and (queue := os.environ.get("COHORTQ_QUEUE")):
         return submission_fields({**options, "queue": queue}, **more)
     return written
+
+
+def _advice(name: str, value: object) -> str:
+    """What to write in the place of an unknown option."""
+    if resource := _RESOURCE_NAMES.get(name.removeprefix("num_").removesuffix("s")):
+        return f" Write resources={{{resource!r}: {value!r}}}."
+    return suggestion(name, Options.__annotations__, cutoff=0.6)
 
 
 def _begin_at(written: object) -> object:

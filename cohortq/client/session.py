@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -67,7 +67,7 @@ class Session:
         self._warnings: deque[str] = deque(maxlen=100)  # The latest, so that each is logged only once.
         self._pid = os.getpid()
         self._closing = threading.RLock()
-        self._has_left = False
+        self.has_left = False
         self._open[self] = None
         open_clients.flushes.append(self.flush)
         atexit.register(self._leave_at_exit)
@@ -144,7 +144,7 @@ class Session:
                 self._post_after_group(submission)
                 return
             submission.is_held = True
-        awaited = submission.dependencies.by_index[0].held_for if submission.dependencies else []
+        awaited = [*submission.dependencies.by_index[0].held_for] if submission.dependencies else []
         send = partial(self._post_after_group, submission)
         self.hold(awaited, partial(in_turn, send) if in_turn else send)
 
@@ -259,16 +259,15 @@ class Session:
         """Drop a submission that has ended, and have its keys in Redis deleted unless the workload lives on."""
         self._drop_id(submission)
         self.outbox.note_freed(submission)
-        in_use = not submission.is_ours or (submission.detached and self._has_left)
+        in_use = not submission.is_ours or (submission.detached and self.has_left)
         if self.mailbox.by_key.pop(submission.key, None) and not in_use:
             if submission.has_keys:
                 self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
-            self._release_results(submission)
+            self.release_results([submission, *(submission.dependencies.sources if submission.dependencies else ())])
 
-    def _release_results(self, ended: Submission) -> None:
-        """Have its results deleted, and those that it needed, unless other work still needs them."""
+    def release_results(self, used: Iterable[Submission | AwaitedBatch]) -> None:
+        """Have their results deleted, unless other work still needs them."""
         with self.outbox.lock:
-            used: list[Submission | AwaitedBatch] = [ended, *(ended.dependencies.sources if ended.dependencies else ())]
             for each in used:
                 each.results_used_by -= 1
                 if not each.results_used_by:
@@ -342,7 +341,7 @@ class Session:
                 self.outbox.post(farewell := PlainRequest({"type": "client.left", "client": self.id}))
             farewell.answer.wait(LEAVE_TIMEOUT_S)
             self._deposit_unanswered()
-            self._has_left = True
+            self.has_left = True
             self.outbox.close()
             for submission in self.submissions():
                 submission.end(TaskFailed("The client was shut down."))

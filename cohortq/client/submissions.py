@@ -16,7 +16,7 @@ from ..workers.access.calls.from_users import encode_payload
 from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
 from ..workers.access.calls.wire import Call, Fate
 from .contexts import PackedContext
-from .inputs import Dependencies, Needs
+from .inputs import AwaitedBatch, Dependencies, Needs
 from .outbox import Outbox
 from .prints import current_cell
 from .receipts import PendingReceipt
@@ -86,6 +86,10 @@ class Submission:
         self.dependencies = self.dependencies or Dependencies(self.key)
         self.dependencies.add(index, needs)
         self.is_held = bool(needs.held_for)
+
+    def sources(self) -> list[AwaitedBatch]:
+        """The other batches whose results it needs in Redis."""
+        return list(self.dependencies.sources) if self.dependencies else []
 
     def failure_of_needs(self, index: int = 0) -> BaseException | None:
         """The error of a future that one of its tasks waits for, if one has failed."""

@@ -35,6 +35,9 @@ class Tally:
         self.seen.append(value)
         return self.seen
 
+    def crash(self):
+        os._exit(1)
+
     def once_there(self, path, value):
         return once_there(path, value)
 
@@ -175,3 +178,41 @@ def test_actors_take_futures_and_keep_the_order_of_their_calls(client, connect, 
     (tmp_path / "go").touch()
     assert seen.result(60) == [2, "slow", "plain", "answer", "of another client"]
     assert length.result(60) == 5
+
+
+def test_a_call_to_an_actor_waits_on_its_node_and_holds_back_no_other_client(client, connect, shared_cluster, tmp_path):
+    tally = client.options(name="tally").actor(Tally)
+    slow = client.submit(once_there, tmp_path / "go", "slow")
+    tally.note(slow)
+    seen = tally.note("behind")
+    eventually(lambda: f"waits for job {slow.job}" in shared_cluster.cli("why", "tally").stdout)
+
+    other = connect().get_actor("tally")
+    assert other.note("other").result(60) == [0, "other"]
+    assert isinstance(other.crash().exception(60), ActorDied)  # The calls that wait go to the new instance.
+    (tmp_path / "go").touch()
+    assert seen.result(60) == [0, "slow", "behind"]
+
+    redis = client._session.link.redis
+    eventually(lambda: not redis.keys(f"*results:{client._session.id}*"))
+    eventually(lambda: not any(map(redis.xlen, redis.keys(f"*calls:{client._session.id}*"))))
+
+
+def test_a_call_to_an_actor_gets_its_input_with_no_word_from_its_client(client, tmp_path):
+    tally = client.actor(Tally)
+    seen = tally.note(client.submit(once_there, tmp_path / "go", bytes(50_000)))
+    tally._state._send_last_word = lambda *_: None
+    (tmp_path / "go").touch()
+    assert seen.result(60) == [0, bytes(50_000)]
+
+
+def test_an_input_that_fails_or_is_cancelled_lets_the_next_call_to_an_actor_go(client, tmp_path):
+    tally, gate = client.actor(Tally), client.submit(once_there, tmp_path / "go", 7)
+    cancelled, failed = client.submit(abs, gate), client.submit(fail_at, 7, gate)
+    calls = [tally.note([gate, cancelled]), tally.note(failed), tally.note(gate)]
+    assert cancelled.cancel() and isinstance(calls[0].exception(60), CancelledError)
+    (tmp_path / "go").touch()
+    assert (repr(calls[1].exception(60)), calls[2].result(60)) == ("KeyError(7)", [0, 7])
+    assert [each.result(60)[-1] for each in [tally.note(call) for call in chain(client, 300, add, 1)]] == [
+        *range(1, 301)
+    ]

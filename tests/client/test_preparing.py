@@ -22,6 +22,7 @@ def _tests_travel_by_value():
     ("options", "message"),
     [
         ({"prioirty": 1}, "Did you mean 'priority'"),
+        ({"cpus": 2}, "Write resources={'cpu': 2}"),
         ({"resources": {"gpu": 1.5}}, "resources: 1.5 gpu"),
         ({"resources": {"cpu": float("nan")}}, "not an amount"),
         ({"retries": -1}, "retries"),

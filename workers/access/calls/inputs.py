@@ -15,9 +15,11 @@ from ....events.errors import CohortqError
 from ..values.outlines import Store
 from . import pickles
 from .from_users import encode_for_node
+from .wire import Call
 
 ResultName = tuple[str, int]  # The name of a payload, and the index of a call in it.
 Input = bytes | ResultName
+FROM_CLIENT: ResultName = "", 0  # In a call to an actor, an input that its `last_word` will bring.
 
 INPUTS_MARK = b"\0inputs:"  # No pickle or outline starts so.
 
@@ -67,6 +69,18 @@ def split_inputs(arguments: bytes) -> tuple[list[Input], bytes]:
         return _read_inputs(arguments[len(INPUTS_MARK) :]) if arguments.startswith(INPUTS_MARK) else ([], arguments)
     except ValueError:
         return [], arguments
+
+
+def named_inputs(arguments: bytes) -> list[ResultName]:
+    return [each for each in split_inputs(arguments)[0] if isinstance(each, tuple)]
+
+
+def last_word(inputs: Sequence[Input]) -> Call:
+    """What a client sends after a call to an actor, under the same number, once that call's wait is over.
+
+    It has no method, and its inputs replace those of the call. With none, one has failed, and the call must not run.
+    """
+    return b"", with_inputs(b"", inputs)
 
 
 def filled_in(arguments: bytes, find: Callable[[ResultName], bytes | None]) -> bytes:

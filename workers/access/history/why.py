@@ -1,4 +1,4 @@
-"""Why a job waited at some moment, and how its earlier waits went, from the log alone."""
+"""Why a job waited at some moment, and how its earlier waits went."""
 
 import logging
 import time
@@ -29,6 +29,10 @@ def why(history: History, job: str, when: When = LATEST, user: str | None = None
     """Explain the job that a user means by `job`."""
     standing = _standing(history, job, when, user)
     workload_id, past_until, waits = standing["id"], standing.pop("past_until", None), no_waits()
+    if (actor := standing.pop("actor", None)) and isinstance(history, LiveHistory) and when == LATEST:
+        from .actor_calls import awaited_by_calls  # Here, as what reads calls is slow to import.
+
+        standing["text"] += awaited_by_calls(history, *actor)
     if when.time < inf:
         standing["time"] = when.time
     if int(workload_id) > standing["seq"]:

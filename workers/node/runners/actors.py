@@ -12,22 +12,23 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import redis
 
 from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked
 from ....events.transport.retry import Retrier
 from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_stored
-from ...access.calls.inputs import filled_in
+from ...access.calls.inputs import INPUTS_MARK
 from ...access.calls.storage import KEPT_S, calls_key, delivery
 from ...access.calls.wire import BEGUN_FD, Call, CallOutcome, CallResult, result_of
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
-from .inputs import Results, fetch_inputs
+from .inputs import Results, fetch_inputs, with_results
 from .payloads import MISSING, LoadedCall, Payloads
 from .print_relay import caller_label
 from .protocol import Host, Slot
+from .waiting_calls import CALLS_IN_LOOK, Taken, WaitingCalls
 
 CALLS_IN_BATCH = 1000
 _PIPE_BYTES = 4096  # The least that a pipe holds.
@@ -52,10 +53,8 @@ class ActorRunner:
         [task] = slot.tasks
 
         def begin(work: LoadedCall, inputs: Results) -> None:
-            # Each result is filled in once, however often a user's bytes name it.
-            call = work.call[0], filled_in(work.call[1], lambda name: inputs.pop(name, None))
             with faults_reported(self._host, slot, [task]):
-                ActorAttempt(self._host, slot, work._replace(call=call))
+                ActorAttempt(self._host, slot, work._replace(call=with_results(work.call, inputs)))
 
         def loaded(work: list[LoadedCall | None]) -> None:
             if work[0]:
@@ -70,14 +69,6 @@ class ActorRunner:
 
     def close(self) -> None:
         """There is nothing to stop, as no actor outlives its slot."""
-
-
-class Taken(NamedTuple):
-    """A call that the node has read from the stream, and not answered yet."""
-
-    entry: bytes
-    client: str
-    number: int
 
 
 class ActorAttempt:
@@ -96,6 +87,7 @@ class ActorAttempt:
         self._batches: deque[int] = deque()  # The first position of each that the process has had no room to begin.
         self._room = threading.Semaphore()  # One batch may wait behind those that run.
         self._ended = threading.Event()
+        self._waiting = WaitingCalls(host, slot.order.get("owner"), self._run, self._fail, self._is_short_of_calls)
         self._beginnings, theirs = os.pipe()  # It has a byte for each call that has begun.
         try:
             os.set_blocking(self._beginnings, False)
@@ -121,6 +113,11 @@ class ActorAttempt:
                 answered.append((taken, result_of(self._payload, taken.number, outcome)))
         self._deliver(answered)
         self._make_room()
+        if self._waiting.by_client:
+            self._waiting.look()
+
+    def _is_short_of_calls(self) -> bool:
+        return len(self._taken) < self._calls_at_once + CALLS_IN_LOOK
 
     def _last_with_room(self) -> int:
         """The position of the last call that can have begun, given how many have been answered."""
@@ -162,13 +159,16 @@ class ActorAttempt:
             by_client.setdefault(taken.client, []).append(result)
         for client, results in by_client.items():
             self._send_results(client, results)
-        entries = [taken.entry for taken, _ in answered]
-        if self._calls_at_once > 1:  # Earlier calls may still be running.
-            for first in range(0, len(entries), CALLS_IN_BATCH):
-                self._host.write(("XDEL", self._stream, *entries[first : first + CALLS_IN_BATCH]))
+        if self._calls_at_once > 1 or self._waiting.was_used:  # Earlier calls may still be running, or waiting.
+            self._delete([taken for taken, _ in answered])
         else:
-            milliseconds, sequence = map(int, entries[-1].split(b"-"))
+            milliseconds, sequence = map(int, answered[-1][0].entry.split(b"-"))
             self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
+
+    def _delete(self, calls: list[Taken]) -> None:
+        entries = [taken.entry for taken in calls] + [taken.last_word for taken in calls if taken.last_word]
+        for first in range(0, len(entries), CALLS_IN_BATCH):
+            self._host.write(("XDEL", self._stream, *entries[first : first + CALLS_IN_BATCH]))
 
     def _send_results(self, client: str, results: list[CallResult]) -> None:
         self._host.write(
@@ -180,6 +180,7 @@ class ActorAttempt:
 
     def _exited(self, exit: Exit) -> None:
         self._ended.set()
+        self._waiting.close()
         self._room.release()
         ending, reason = self._child.ending(exit, began=self._began)
         self._count_beginnings()
@@ -200,13 +201,19 @@ class ActorAttempt:
         taken = [Taken(entry, *self._read_entry(fields.get(b"call", b""))[:2]) for entry, fields in orphans]
         self._fail(taken, "The actor's node was lost after it took this call, which may have run.")
 
-    def _run(self, taken: list[Taken], calls: list[Call]) -> None:
+    def _take(self, taken: list[Taken], calls: list[Call], has_inputs: bool) -> None:
         self._batches.append(self._sent + 1)
+        if has_inputs or self._waiting.by_client:
+            self._delete(self._waiting.take(taken, calls))
+        else:
+            self._run(taken, calls)
+        self._make_room()
+
+    def _run(self, taken: list[Taken], calls: list[Call]) -> None:
         self._taken.update(enumerate(taken, self._sent + 1))
         self._sent += len(taken)
         labels = (caller_label(each.client, each.number) for each in taken)
         self._child.send(list(zip(labels, calls, strict=True)), replies=len(calls))
-        self._make_room()
         if self._sent - self._begun > _PIPE_BYTES:
             self._count_beginnings()
 
@@ -229,16 +236,17 @@ class ActorAttempt:
                         cursor = entries[-1][0]
                         batch = self._parsed(entries)
                         self._room.acquire()
-                        self._on_loop(partial(self._run, *batch))
+                        self._on_loop(partial(self._take, *batch))
 
-    def _parsed(self, entries: Any) -> tuple[list[Taken], list[Call]]:
-        """The calls in these entries of the stream."""
-        taken, calls = [], []
+    def _parsed(self, entries: Any) -> tuple[list[Taken], list[Call], bool]:
+        """The calls in these entries of the stream, and whether any of them has inputs."""
+        taken, calls, has_inputs = [], [], False
         for entry, words in entries:
             client, number, call = self._read_entry(words[1])
             taken.append(Taken(entry, client, number))
             calls.append(call)
-        return taken, calls
+            has_inputs |= call[1].startswith(INPUTS_MARK)
+        return taken, calls, has_inputs
 
     def _read_entry(self, stored: bytes) -> ActorCallEntry:
         """One that can't be read is nobody's, and an empty call."""

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...access.calls.inputs import INPUTS_MARK, ResultName, split_inputs
+from ...access.calls.inputs import INPUTS_MARK, ResultName, filled_in, named_inputs
 from ...access.calls.storage import results_key
+from ...access.calls.wire import Call
 from .payloads import LoadedCall
 from .protocol import Host
 
@@ -12,16 +13,26 @@ Results = dict[ResultName, bytes]
 
 
 def fetch_inputs(host: Host, owner: str | None, calls: list[LoadedCall], on_fetched: Callable[[Results], None]) -> None:
-    """Call back with the results that these calls name. Only their owner's keys are read.
+    """Call back with the results that these calls name.
 
     Results that Redis lacks are left out, and so are those that some of these calls are about to make.
     """
     if not (with_inputs := [each.call[1] for each in calls if each.call[1].startswith(INPUTS_MARK)]):
         on_fetched({})
         return
-    names = {name for arguments in with_inputs for name in split_inputs(arguments)[0] if isinstance(name, tuple)}
+    names = {name for arguments in with_inputs for name in named_inputs(arguments)}
+    fetch_results(host, owner, names - {(each.task.program["payload"], each.task.number) for each in calls}, on_fetched)
+
+
+def with_results(call: Call, results: Results) -> Call:
+    """The call with these results as its inputs. Each is filled in once, however often a user's bytes name it."""
+    return call[0], filled_in(call[1], lambda name: results.pop(name, None))
+
+
+def fetch_results(host: Host, owner: str | None, names: set[ResultName], on_fetched: Callable[[Results], None]) -> None:
+    """Call back with those of these results that Redis has. Only their owner's keys are read."""
     by_payload: dict[str, list[int]] = {}
-    for payload, index in names - {(each.task.program["payload"], each.task.number) for each in calls}:
+    for payload, index in names:
         by_payload.setdefault(payload, []).append(index)
 
     def fetched(replies: list[Any]) -> None:
