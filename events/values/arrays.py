@@ -73,6 +73,17 @@ def check_index(label: str, spans: Iterable[Span] | None, index: int) -> None:
         raise Refused(f"There is no task {index} of {label}.")
 
 
+def named_index(written: str, spans: Iterable[Span] | None, index: int) -> int | None:
+    """The checked index of `JOB[7]` or `JOB_7`, or None for `JOB[0]` of a job that is no array, which is that job.
+
+    A Python call has the index 0 whether or not others joined it in an array. `JOB_0` may be a mistyped name.
+    """
+    if spans is None and written.endswith("[0]"):
+        return None
+    check_index(job_part(written), spans, index)
+    return index
+
+
 def not_for_one_task(written: str) -> Refused:
     """The refusal of `JOB[7]` where only a whole job makes sense."""
     return Refused(

@@ -14,7 +14,7 @@ from ...events.ids import GrantId, WorkloadId
 from ...events.log import DEFAULT_NODE_TIMEOUT_S, Outcome, WorkloadSubmitted
 from ...events.users import ROOT
 from ...events.values.amounts import sum_of
-from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
+from ...events.values.arrays import find_task, named_index, not_for_one_task
 from ...events.workload_specs import Requirements
 from .deadlines import DeadlineKey, Timed
 from .expected_ends import ExpectedEnds
@@ -175,8 +175,7 @@ class Cluster:
         """The id of a job, and if `job` names one task of it, that task's index."""
         if self.resolve(job, user) is None and (task := find_task(job, partial(self.resolve, user=user))):
             array = self.array_of(task[0])
-            check_index(job_part(job), array.spans if array else None, task[1])
-            return task
+            return task[0], named_index(job, array.spans if array else None, task[1])
         return self.known_job(job, user), None
 
     def array_of(self, workload_id: WorkloadId) -> ArrayTasks | None:

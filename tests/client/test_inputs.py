@@ -86,7 +86,7 @@ def test_a_call_waits_in_the_cluster_for_a_value_that_the_client_need_not_load(c
     eventually(first.running)
     second = client.submit(str.upper, first)
     third = client.options(after=[second, first.job]).submit(abs, -3)
-    assert f"job {first.job}" in shared_cluster.cli("why", second.job).stdout
+    assert f"job {first.job}" in shared_cluster.cli("why", f"{second.job}[{second.index}]").stdout
     assert f"job {second.job}" in shared_cluster.cli("why", third.job).stdout
 
     (tmp_path / "go").touch()

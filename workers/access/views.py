@@ -18,7 +18,7 @@ from ...events.transport.connection import LONGEST_BLOCK_S, Link
 from ...events.transport.keys import Keys
 from ...events.transport.retry import Retrier, first_contact
 from ...events.transport.streams import REPLY_TIMEOUT_S, log_head
-from ...events.values.arrays import check_index, find_task, job_part, not_for_one_task
+from ...events.values.arrays import find_task, named_index, not_for_one_task
 from ...projections.state.names import no_such_name, resolve_name
 from ...projections.views.loans import with_loans
 from ...projections.views.records import (
@@ -144,8 +144,8 @@ class Views:
         if record := self._find_own(job):
             return record
         if task := find_task(job, self._find_own):
-            check_index(job_part(job), task[0]["submission"].get("array"), task[1])
-            return task_record(*task)
+            index = named_index(job, task[0]["submission"].get("array"), task[1])
+            return task[0] if index is None else task_record(task[0], index)
         return self.workload(job)
 
     def submission(self, record: WorkloadRecord) -> WorkloadSubmitted:

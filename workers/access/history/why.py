@@ -9,7 +9,7 @@ from typing import Any
 from ....events.errors import Refused
 from ....events.ids import WorkloadId
 from ....events.moments import LATEST, When, format_time
-from ....events.values.arrays import check_index, find_task, job_part
+from ....events.values.arrays import find_task, named_index
 from ....projections.state.cluster import Cluster
 from ....services.explain.past_waits import Waits, no_waits, waits_of
 from ....services.standing import Standing, standing_of
@@ -77,8 +77,7 @@ def _job_or_task(
     for state in () if latest.resolve(job, user) else (cluster, latest):
         if task := find_task(job, partial(state.resolve, user=user)):
             array = state.array_of(task[0])
-            check_index(job_part(job), array.spans if array else None, task[1])
-            return task
+            return task[0], named_index(job, array.spans if array else None, task[1])
     return _elsewhere_in_time(history, cluster, job, when, user), None
 
 
