@@ -175,6 +175,7 @@ _releases = _Releases()
 def when_decided(awaited: Sequence[ClientFuture[Any]], release: Callable[[], None]) -> None:
     """Call `release` once all of these futures have their result, or one has failed. It must not block."""
     left, lock = len(awaited), threading.Lock()
+    unreleased = [release]  # Futures keep their callbacks, and `release` keeps them: a cycle would keep their files.
 
     def note_done(future: Any) -> None:
         nonlocal left
@@ -184,7 +185,7 @@ def when_decided(awaited: Sequence[ClientFuture[Any]], release: Callable[[], Non
             left = left - 1 if error_among([future]) is None else 0
             if left:
                 return
-        _releases.run(release)
+        _releases.run(unreleased.pop())
 
     if not awaited:
         _releases.run(release)

@@ -1,6 +1,7 @@
 """Large values. The client and each node have a folder of values of their own, as on different machines."""
 
 import asyncio
+import gc
 import os
 import pickle
 import resource
@@ -138,6 +139,22 @@ def test_after_many_large_calls_no_file_is_left(laptop, place):
     assert sum(map(len, laptop.map(bytes.swapcase, arguments))) == count * 200_000
     failing = laptop.submit(int, bytes(MB))
     assert isinstance(failing.exception(PATIENCE_S), ValueError)
+    eventually(lambda: not files_in(place))
+
+
+def test_a_result_that_was_passed_to_an_actor_is_freed_without_the_garbage_collector(laptop, place, request):
+    class Scale:
+        def make(self):
+            return bytes(MB)
+
+        def weigh(self, data):
+            return len(data)
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    scale = laptop.actor(Scale)
+    assert scale.weigh(scale.make()).result(PATIENCE_S) == MB
+    assert scale.weigh(laptop.submit(bytes, MB)).result(PATIENCE_S) == MB
     eventually(lambda: not files_in(place))
 
 
