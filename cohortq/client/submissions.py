@@ -174,4 +174,6 @@ class Submission:
 def describe_end(outcome: str, reason: str | None) -> str:
     """How a workload ended, to follow its label."""
     what = "was cancelled" if outcome == "cancelled" else "has ended"
+    if reason and reason.startswith(f"It {what}"):
+        return reason.removeprefix("It ")
     return f"{what}: {reason.rstrip('.')}." if reason and reason != outcome else f"{what}."

@@ -80,6 +80,7 @@ def test_killing_an_actor_fails_the_calls_of_every_client(connect, tmp_path):
     owner.kill(counter)
     for call in *calls, counter.add(1), theirs.add(1):
         assert isinstance(call.exception(60), ActorDied)
+    assert str(counter.add(1).exception(60)).count("was cancelled") == 1
     eventually(lambda: not is_running(pid))
     other.kill(theirs)
 
