@@ -69,6 +69,9 @@ class Left(TypedDict):
     type: Literal["node.left"]
 
 
+WORKER_IS_DRAINING = "Its worker is draining."  # With any other reason in its own cordon, a node can start nothing.
+
+
 class SelfCordon(TypedDict):
     """The node takes itself out of service, or puts itself back."""
 

@@ -5,9 +5,10 @@ A caller stays charged for the CPUs that it lends, and the borrower is charged o
 
 from collections.abc import Iterator, Mapping
 
+from ...events.reports import WORKER_IS_DRAINING
 from ...events.values.amounts import CPU
 from .cluster import Cluster
-from .nodes import Room
+from .nodes import Node, Room
 from .workloads import BorrowedCpus, Grant, Queue, Shape
 
 
@@ -19,6 +20,12 @@ def callers_of(cluster: Cluster, shape: Shape) -> Iterator[Grant]:
             return
         yield caller
         shape = caller.shape
+
+
+def takes_nested_calls(node: Node) -> bool:
+    """A cordon lets running work finish, which may take the calls that it makes. Only a node's own trouble doesn't."""
+    is_able = node.cordons.get("node", WORKER_IS_DRAINING) == WORKER_IS_DRAINING
+    return node.alive and node.silent_since is None and is_able
 
 
 def cpus_to_lend(grant: Grant) -> int:

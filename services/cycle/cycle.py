@@ -48,7 +48,7 @@ def schedule(pass_: Pass) -> None:
         elif not (
             pass_.triggers or agenda.unsorted or agenda.unoffered or agenda.queues or wake_after_admissions(pass_)
         ):
-            if pass_.cluster.waiting.nested and lend_cpus(decider):
+            if pass_.cluster.waiting.nested and lend_cpus(decider, reservations):
                 continue
             launch_those_that_waited(decider)
             extend_leases(decider)

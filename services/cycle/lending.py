@@ -3,27 +3,48 @@
 A caller may be waiting for its calls, so they don't wait their turn for that: whatever is before them might be waiting
 for the caller. A lender never needs its CPUs back in order to go on. So each CPU is either used by a call that needs no
 other, or can be lent, and no calls wait for CPUs in a circle.
+
+For whatever a loan doesn't cover, such as GPUs, they do wait their turn: see `admission.loan_turns`.
 """
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from ...events import log
 from ...events.values.amounts import CPU, MILLI
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import borrowed_from, callers_of, cpus_to_lend
+from ...projections.state.nesting import borrowed_from, callers_of, cpus_to_lend, takes_nested_calls
 from ...projections.state.nodes import Room
 from ...projections.state.workloads import BorrowedCpus, Grant, Shape
 from ..admission.assess import Fits, assess
+from ..admission.backfill import Reservations
+from ..admission.flavor_choice import Choice
 from ..admission.hypothetical import Hypothesis
-from ..lifecycle.groups import placement_in_group
+from ..admission.loan_turns import waits_its_turn
+from ..lifecycle.groups import placement_beside, placement_in_group
 from ..lifecycle.launch import admit
 from ..passes.current import Decider
+from ..placement.flavors import combinations, options_by_group
+from ..placement.gpus import pick_devices
+from ..placement.place import ProposedPlacement, node_request_of
 
-_Start = tuple[dict[str, str], log.LoggedPlacement, Room]  # In which flavors, and where.
+
+class _Start(NamedTuple):
+    """In which flavors nested work would start, and where."""
+
+    flavors: dict[str, str]
+    spot: log.LoggedPlacement
+    room: Room
+    fits: Fits | None = None  # None in a group, whose work takes no turn in a queue.
+
+    @classmethod
+    def of(cls, fits: Fits) -> "_Start":
+        return cls(fits.choice.option.flavors, fits.proposals[0].logged(), fits.proposals[0].node, fits)
 
 
-def lend_cpus(decider: Decider) -> bool:
+def lend_cpus(decider: Decider, reservations: Reservations) -> bool:
     """Start the nested work that loans let start, and say whether there was any. Call it once the cycles rest."""
     cluster, has_lent = decider.cluster, False
     waiting = [shape for shape in cluster.waiting.nested if shape.waiting]
@@ -31,26 +52,34 @@ def lend_cpus(decider: Decider) -> bool:
     for shape in sorted(waiting, key=lambda shape: shape.waiting.first().submitted):
         if has_lent and decider.pass_.has_spent():
             break
-        has_lent |= _start_on_loan(decider, shape)
+        has_lent |= _start_on_loan(decider, shape, reservations)
     return has_lent
 
 
-def _start_on_loan(decider: Decider, shape: Shape) -> bool:
+def _start_on_loan(decider: Decider, shape: Shape, reservations: Reservations) -> bool:
     cluster = decider.cluster
-    if not (lenders := _lenders(cluster, shape)) or not (start := _start_if_all_lent(cluster, shape, lenders)):
+    if not (lenders := _lenders(cluster, shape)):
         return False
-    flavors, spot, room = start
-    loans = _loans(shape, lenders, flavors, room)
-    if not _has_the_rest(shape, borrowed_from(loans, shape.queue, flavors, room), flavors, room):
-        return False
+    anywhere = _start_if_all_lent(cluster, shape, lenders)
+    for start in chain([anywhere] if anywhere else [], _starts_beside(cluster, shape, lenders[0])):
+        loans = _loans(shape, lenders, start.flavors, start.room)
+        borrowed = borrowed_from(loans, shape.queue, start.flavors, start.room)
+        if _has_the_rest(shape, borrowed, start.flavors, start.room) and not (
+            start.fits and waits_its_turn(reservations, shape, start.fits, borrowed)
+        ):
+            _admit_on_loan(decider, shape, start, loans)
+            return True
+    return False
+
+
+def _admit_on_loan(decider: Decider, shape: Shape, start: _Start, loans: dict[Grant, int]) -> None:
     logged: list[log.CpuLoan] = [
         {"grant": lender.id, "workload": lender.present_workload, "cpu": loans[lender]}
         for lender in sorted(loans, key=lambda lender: lender.id)
     ]
     decider.pass_.triggers.leaving_line(shape.waiting.first(), decider.cause)
-    admit(decider, shape, flavors, [spot], cpu_loans=logged)
+    admit(decider, shape, start.flavors, [start.spot], cpu_loans=logged)
     decider.wake(shape)
-    return True
 
 
 def _lenders(cluster: Cluster, shape: Shape) -> list[Grant]:
@@ -95,13 +124,37 @@ def _start_if_all_lent(cluster: Cluster, shape: Shape, lenders: list[Grant]) -> 
             spot = placement_in_group(cluster, shape)
             group = cluster.workloads[shape.requirements["group"]].own_grant()
             bundle = spot and group and group.placements[spot["bundle"]]
-            return ({}, spot, bundle.inside) if spot and bundle and bundle.inside else None
+            return _Start({}, spot, bundle.inside) if spot and bundle and bundle.inside else None
         if shape.queue is None or shape.queue.inactive:
             return None
         fits = assess(cluster, shape.queue, shape)
-        if not isinstance(fits, Fits) or fits.victims:
-            return None
-        return fits.choice.option.flavors, fits.proposals[0].logged(), fits.proposals[0].node
+        return _Start.of(fits) if isinstance(fits, Fits) and not fits.victims else None
+
+
+def _starts_beside(cluster: Cluster, shape: Shape, caller: Grant) -> Iterator[_Start]:
+    """How it could start where its caller runs, given the CPUs.
+
+    The caller has its place already, so it doesn't matter that the node is cordoned, or that CPU quota was lowered.
+    """
+    node, room, queue = caller.placement.node, caller.placement.room, shape.queue
+    others = {name: amount for name, amount in shape.request.items() if name != CPU}
+    if not (caller.shape.request.get(CPU) and takes_nested_calls(node) and room.fits(others)):
+        return
+    if shape.requirements.get("group") != caller.shape.requirements.get("group"):
+        return
+    if "group" in shape.requirements:
+        if spot := placement_beside(cluster, shape, room):
+            yield _Start({}, spot, room)
+        return
+    if queue is None or queue.inactive or any(name != CPU for name in queue.over_user_limit(shape)):
+        return
+    for option in combinations(options_by_group(cluster, queue, shape)):
+        cluster.meter.work += 10
+        node_request = node_request_of(cluster, shape, option.flavors)._replace(needed_until=0)
+        if node_request.allows(node) and queue.fits({key: n for key, n in option.charge.items() if key[1] != CPU}):
+            proposal = ProposedPlacement(node, pick_devices(node, shape.request, node.occupied))
+            choice = Choice(option, level=int(not queue.fits_own_quota(option.charge)))
+            yield _Start.of(Fits(shape.waiting.first(), choice, node_request, [proposal]))
 
 
 def _suppose_lent(suppose: Hypothesis, lender: Grant, shape: Shape) -> None:

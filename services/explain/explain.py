@@ -33,6 +33,7 @@ class Explanation(TypedDict):
     text: str
     obstacles: list[Obstacle]
     turn: NotRequired[Turn]
+    loans: NotRequired[str]  # For a nested call, why its caller's CPUs don't let it start.
 
 
 def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
@@ -49,9 +50,9 @@ def explain(cluster: Cluster, workload_id: WorkloadId) -> Explanation:
         text = f"At its last try: {summary(cluster, workload.shape)}"
         found.insert(0, {"reason": reason, "text": text, "wakes": "its next try", "from_last_try": True})
     text = " ".join(filter(None, [silence_of(workload), *(each["text"] for each in found)]))
-    if workload.turn and reason != "held" and (loans := loans_awaited(cluster, workload.shape)):
-        text += f" {loans}"
     explanation: Explanation = {"reason": reason, "text": text, "obstacles": found}
+    if workload.turn and reason != "held" and (loans := loans_awaited(cluster, workload.shape)):
+        explanation["text"], explanation["loans"] = f"{text} {loans}", loans
     if turn := whose_turn(cluster, workload):
         explanation["turn"] = turn
         if turn["workload"] != workload_id:

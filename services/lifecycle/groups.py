@@ -4,7 +4,9 @@ from heapq import heapify, heappop, heapreplace
 from math import inf
 
 from ...events import log
+from ...events.values.amounts import Amounts
 from ...projections.state.cluster import Cluster
+from ...projections.state.nodes import Room
 from ...projections.state.parked import Parking
 from ...projections.state.workloads import BundlePlacement, Grant, Shape
 from ..admission.hypothetical import Hypothesis
@@ -82,8 +84,22 @@ def placement_in_group(cluster: Cluster, shape: Shape) -> log.LoggedPlacement | 
     if not fitting:
         return None
     number = min(fitting, key=lambda number: len(usable[number].node.grants))
-    placed: log.LoggedPlacement = {"node": usable[number].node.name, "bundle": number}
-    if (inside := usable[number].inside) and (devices := pick_devices(inside, request)):
+    return _in_bundle(number, usable[number], request)
+
+
+def placement_beside(cluster: Cluster, shape: Shape, room: Room) -> log.LoggedPlacement | None:
+    """The bundle that has this room inside it, if the shape may run there, whatever the state of its node."""
+    group = cluster.workloads[shape.requirements["group"]].own_grant()
+    for number, placement in enumerate(group.placements if group else ()):
+        if placement and placement.inside is room and shape.requirements.get("bundle", number) == number:
+            is_allowed = unmatched_key(shape.requirements.get("selector", {}), placement.node.labels) is None
+            return _in_bundle(number, placement, shape.request) if is_allowed else None
+    return None
+
+
+def _in_bundle(number: int, bundle: BundlePlacement, request: Amounts) -> log.LoggedPlacement:
+    placed: log.LoggedPlacement = {"node": bundle.node.name, "bundle": number}
+    if bundle.inside and (devices := pick_devices(bundle.inside, request)):
         placed["devices"] = devices
     return placed
 

@@ -386,12 +386,19 @@ class Machine:
                 self._cordon(fault)
             else:
                 self.outbox.add({"type": "node.uncordoned"})
+        elif fault and not self._fault and self.phase == "draining":
+            self._refuse_nested_calls(fault)
         self._fault = fault
 
     def _cordon(self, reason: str, *, drain: bool = False) -> None:
         self._unanswered_cordons += 1
         cordon: reports.SelfCordon = {"type": "node.cordoned", "reason": reason}
         self.outbox.add({**cordon, "drain": True} if drain else cordon)
+
+    def _refuse_nested_calls(self, reason: str) -> None:
+        """A node that drains is still sent the calls that its own calls make, until its cordon has another reason."""
+        if any(launch.order["kind"] in ("call", "actor") for launch in self.launches()):
+            self._cordon(reason)
 
     def gpus_measured(self, filled: set[int], ours: set[int]) -> None:
         """Report the GPUs that other programs use: those with memory in use, which none of our jobs has.
@@ -427,13 +434,14 @@ class Machine:
 
     def _begin_draining(self, notice: str, *, move_jobs: bool) -> None:
         self.phase = "draining"
-        self._cordon("Its worker is draining.", drain=move_jobs)
+        self._cordon(reports.WORKER_IS_DRAINING, drain=move_jobs)
         self.instructions.append(do.Alarm("cordon_timeout", CORDON_TIMEOUT_S))
         if self._grants:
             self.instructions.append(do.TellOperator(notice))
 
     def _stop_all(self) -> None:
         self.phase = "stopping"
+        self._refuse_nested_calls("Its worker is stopping.")
         for launch in self.launches():
             request = StopRequest("lost", launch.order["grace_s"], "Its node's worker was stopped.", warn=True)
             self._request_stop(launch, list(launch.tasks), request)

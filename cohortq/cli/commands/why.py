@@ -65,6 +65,8 @@ def _present(answer: Why) -> Iterator[str]:
     for obstacle in answer["obstacles"]:
         yield f"  {obstacle['reason']}: {obstacle['text']}"
         yield from (f"    {line}" for line in _details(obstacle))
+    if "loans" in answer:
+        yield f"  {answer['loans']}"
     if "turn" in answer:
         yield f"  {answer['turn']['text']}"
     if answer["estimate"]:

@@ -3,7 +3,9 @@
 import pytest
 
 from cohortq.events import limits
+from cohortq.events.reports import WORKER_IS_DRAINING
 from cohortq.projections.views.narration import Narrator
+from cohortq.services.admission.backfill import UNTIMED_PASSING_S
 from cohortq.services.explain.explain import explain
 from tests.services.stories import Story
 
@@ -158,3 +160,75 @@ def test_nobody_borrows_from_another_user_or_inherits_their_priority():
     story.by("bob").publish(type="workload.submitted", payload="p", context="c", caller=[hers, 0])
     [submitted] = story.logged("workload.submitted")
     assert not story.logged("workload.admitted") and not {"caller", "priority"} & submitted.keys()
+
+
+@pytest.mark.parametrize("strategy", ["Backfill", "StrictFIFO"])
+def test_a_call_on_loan_takes_no_gpu_ahead_of_a_reservation(strategy):
+    story = Story({"default": {"strategy": strategy}}, n1={"cpu": 2, "gpu": 2})
+    call(story, "outer")
+    story.submit("short", resources={"cpu": 1, "gpu": 1}, time="1h")
+    story.submit("wide", resources={"cpu": 1, "gpu": 2})
+    story.now += UNTIMED_PASSING_S
+    call(story, "long", by="outer", gpu=1)
+    assert waits(story, "long") and "It waits its turn" in explain(story.cluster, story.job("long").id)["text"]
+
+    call(story, "plain", by="outer")
+    story.finish("plain")
+    call(story, "brief", by="outer", gpu=1, time="10m")
+    assert loans(story, "brief") == {"outer": 1}
+    story.finish("brief")
+    story.finish("short")
+    assert not waits(story, "wide")
+    story.finish("wide")
+    assert not waits(story, "long")
+
+
+def test_a_call_on_loan_passes_a_reservation_that_waits_for_its_caller():
+    story = Story(n1={"cpu": 2, "gpu": 2})
+    call(story, "outer", time="2h")
+    story.submit("short", resources={"cpu": 1, "gpu": 1}, time="1h")
+    story.submit("wide", resources={"cpu": 2, "gpu": 2})
+    call(story, "inner", by="outer", gpu=1)
+    assert loans(story, "inner") == {"outer": 1}
+
+
+@pytest.mark.parametrize("in_group", [{}, {"group": "team"}], ids=["alone", "in a group"])
+@pytest.mark.parametrize("reason", [None, WORKER_IS_DRAINING, "Its disk is full."])
+def test_a_cordoned_node_runs_the_calls_of_its_own_calls_if_it_can(reason, in_group):
+    story = Story(n1={"cpu": 1})
+    if in_group:
+        story.submit("team", reserve=True, bundles=[{"cpu": 1}])
+        story.prepare("team", "n1")
+    call(story, "outer", **in_group)
+    if reason:
+        story.report("n1", type="node.cordoned", reason=reason)
+    else:
+        story.publish(type="node.cordoned", node="n1")
+    call(story, "inner", by="outer", **in_group)
+    if reason == "Its disk is full.":
+        assert "the node n1 starts nothing" in explain(story.cluster, story.job("inner").id)["text"]
+    else:
+        assert loans(story, "inner") == {"outer": 1}
+
+
+@pytest.mark.parametrize("limit", ["quota", "per_user"])
+def test_a_caller_lends_in_a_queue_that_is_above_its_lowered_limit(limit):
+    story = Story({"default": {limit: {"cpu": 2}}}, n1={"cpu": 4})
+    call(story, "outer", user="ann")
+    call(story, "other", user="ann")
+    story.publish(type="quotas.applied", queues={"default": {limit: {"cpu": 1}}})
+    call(story, "inner", by="outer", user="ann")
+    assert loans(story, "inner") == {"outer": 1} and story.free() == {"n1": 2}
+
+
+def test_why_names_the_waits_that_no_loan_can_end():
+    story = Story(n1={"cpu": 1})
+    story.submit("team", reserve=True, bundles=[{"cpu": 1}])
+    story.prepare("team", "n1")
+    call(story, "member", group="team")
+    call(story, "outside", by="member")
+    assert "with the option group=" in explain(story.cluster, story.job("outside").id)["text"]
+
+    call(story, "server", cpu=0, actor=True)
+    call(story, "of-server", by="server")
+    assert "give server a CPU" in explain(story.cluster, story.job("of-server").id)["text"]
