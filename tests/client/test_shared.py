@@ -28,7 +28,7 @@ def test_calls_and_actors_run_as_their_owner_and_their_values_lie_among_the_owne
                 return inner.submit(os.getuid).result(60)
 
         with cohortq.Client() as client:
-            uid, large = client.actor(Keeper).whose(bytes(1 << 20)).result(60)
+            uid, large = client.actor(Keeper).whose(client.submit(bytes, bytes(1 << 20))).result(60)
             print(uid, len(large), len(client.submit(bytes, bytes(1 << 20)).result(60)))
             print(client.submit(nested).result(60), *sorted(client.submit(os.getgroups).result(60)))
     """

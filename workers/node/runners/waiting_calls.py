@@ -17,7 +17,7 @@ from ...access.presence import asking_for_clients, clients_present
 from .inputs import Results, fetch_results, with_results
 from .protocol import Host
 
-LOOK_EVERY_S = 0.1
+_LOOK_EVERY_S = 0.1
 CALLS_IN_LOOK = 256  # Of each client's, so that the node never has the inputs of a whole backlog in memory.
 _LOOKS_WHILE_ABSENT = 300  # A client that is away for so many has gone, and isn't just connecting again.
 
@@ -124,7 +124,7 @@ class WaitingCalls:
     def _tick_later(self) -> None:
         self._is_ticking = bool(self.by_client)
         if self._is_ticking:
-            self._host.loop.call_later(LOOK_EVERY_S, self._tick)
+            self._host.loop.call_later(_LOOK_EVERY_S, self._tick)
 
     def _tick(self) -> None:
         def counted(replies: list[Any]) -> None:
