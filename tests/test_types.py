@@ -12,7 +12,7 @@ from tests.harness import ROOT
 MISTAKES = {
     "a misspelt field of a submission": ("services/intake/submission.py", 'fact["retries"] =', 'fact["retrys"] ='),
     "the wrong handler in the fold": ("projections/fold/__init__.py", "grants.task_started(", "grants.task_finished("),
-    "no handler in the fold": ("projections/fold/__init__.py", ' | "event.rejected"', ""),
+    "no handler in the fold": ("projections/fold/__init__.py", ' | "token.revoked"', ""),
     "a misspelt report of a node": ("services/node/machine.py", '"type": "task.started"', '"type": "task.stated"'),
     "wrong arguments for the node's machine": (
         "workers/node/incarnation.py",

@@ -144,10 +144,10 @@ def differences_from_a_rebuild(cluster, faults):
 
     def stored():
         eventually(lambda: views.position() == log_head(cluster.link).seq, timeout_s=5 * PATIENCE_S)
-        keys = set(server.keys(views.keys.prefix + "*")) - {views.keys.position.encode()}
         return {
             (key, *item)
-            for key in keys
+            for key in server.keys(views.keys.prefix + "*")
+            if server.type(key) in (b"hash", b"zset")  # Nodes keep the running tasks' figures beside the views.
             for item in (server.hgetall(key).items() if server.type(key) == b"hash" else server.zscan_iter(key))
         }
 

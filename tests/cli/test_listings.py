@@ -117,7 +117,7 @@ def test_the_completion_script_completes_commands(cli):
     assert cli(env=asked).stdout.split() == ["plain,queues"]
 
 
-@pytest.mark.parametrize("command", ["events --follow", "list --watch", "logs --follow serve"])
+@pytest.mark.parametrize("command", ["events --follow", "list --watch", "logs --follow bo/serve"])
 def test_a_follower_ends_with_its_reader_though_it_has_nothing_to_write(viewed, stage, command):
     following = viewed.cli.start(*command.split(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert os.read(following.stdout.fileno(), 1 << 16)

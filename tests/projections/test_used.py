@@ -6,7 +6,7 @@ import pytest
 
 from cohortq.events.codec import Position
 from cohortq.projections import snapshot
-from cohortq.projections.views.projection import Projection
+from cohortq.projections.views.projection import Projection, StoredViews
 from cohortq.projections.views.tasks import task_record
 from cohortq.projections.views.text import described
 from cohortq.projections.views.used import request_advice, used_lines, with_running_use
@@ -62,7 +62,7 @@ def test_a_cancelled_job_gets_its_figures_when_its_processes_have_exited(project
     stored = [deepcopy(record) for record, _ in story.views.take_changes(summary).workloads]
     if projector_restarts:
         story.views = Projection(
-            snapshot.load(snapshot.dump(story.cluster, Position(story.cluster.seq))).cluster, stored
+            snapshot.load(snapshot.dump(story.cluster, Position(story.cluster.seq))).cluster, StoredViews(stored, {})
         )
     story.report("n1", type="task.finished", exit_code=143, ending="stopped", seconds=9, used={"cpu_s": 7}, **ids)
     [(record, stored_state)] = story.views.take_changes(summary).workloads

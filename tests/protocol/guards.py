@@ -14,6 +14,7 @@ class Guards:
     def __init__(self, world, node):
         self.world, self.node, self.folder = world, node, self
         self.files = SimpleNamespace(stem=lambda attempt, owner: attempt, root="")
+        self.accounts = SimpleNamespace(last_found={})
         self.running = []
         self.journal = []  # The processes that run, and those whose end Redis may not have yet.
         self.disk_full = False
