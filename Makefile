@@ -10,7 +10,7 @@ example: .venv/has-cohortq
 	$(BIN)/python examples/two_teams.py
 
 test: .venv/has-test .venv/has-lint
-	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
 chaos: .venv/has-test
 	$(BIN)/python -m tests.chaos $(if $(SEED),--seed $(SEED))

@@ -20,6 +20,12 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two for each core, as many tests wait for the timeouts of real processes."""
+    return 2 * (os.cpu_count() or 1)
+
+
 def pytest_sessionstart():
     compile_sources()
 

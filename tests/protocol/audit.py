@@ -93,7 +93,7 @@ class Audit:
             case {"type": "workload.admitted", "index": index}:
                 self._admissions[job, index] += 1
                 require(self._admissions[job, index] < MOST_ADMISSIONS, f"Job {job} is admitted over and over.")
-            case {"type": "task.requeued", "spends": "retry"}:
+            case {"type": "task.requeued", "spends": "retry"} | {"reason": "It was requeued on request."}:
                 self._retries.update((job, index) for index in event["indexes"])
             case {"type": "term.started"}:
                 self._heartbeats.note_term()

@@ -25,7 +25,7 @@ BUDGETS = [
     "services.passes.current.WORK_IN_STAGE",
     "services.passes.current.ADMISSIONS_IN_PASS",
     "services.cycle.wakeups.WORK_IN_STAGE",
-    "services.intake.receive.WORK_IN_STAGE",
+    "services.intake.warnings.WORK_IN_STAGE",
     "services.intake.receive.WORK_OF_MESSAGE",
     "services.scheduler.DEADLINES_IN_PASS",
     "services.admission.assess.TRY_WORK",

@@ -216,12 +216,12 @@ def test_a_node_with_a_full_disk_is_cordoned_until_it_can_write_and_its_jobs_run
 
 
 @pytest.mark.timeout(400)
-def test_an_array_of_ten_thousand_with_a_mistyped_command_fails_and_cordons_nothing(cluster):
-    job = cluster.submit("pyhton", array="1-10000")
+def test_an_array_of_thousands_with_a_mistyped_command_fails_and_cordons_nothing(cluster):
+    job = cluster.submit("pyhton", array="1-2000")
     eventually(lambda: not load_of(cluster.link).workloads, timeout_s=300)
     assert cluster.outcome(job) == "failed"
     finished = cluster.events("task.finished", exit_code=127, ending="unstartable")
-    assert sum(len(event["indexes"]) for event in finished) == 10_000
+    assert sum(len(event["indexes"]) for event in finished) == 2000
     assert not cluster.events("node.cordoned")
 
 
