@@ -225,7 +225,7 @@ class Session:
         return removed
 
     def _cancellation(self, submission: Submission) -> dict[str, Any]:
-        return {"type": "workload.cancelled", "workload": submission.id, "user": self.link.user, "force": True}
+        return {"type": "workload.cancelled", "workload": submission.id, "user": self.signature["user"], "force": True}
 
     def attach(self, kind: Callable[["Session"], S], workload_id: str, payload: str | None = None) -> S:
         """Our record of a workload, which another client may have submitted."""
@@ -263,7 +263,9 @@ class Session:
         if self.mailbox.by_key.pop(submission.key, None) and not in_use:
             if submission.has_keys:
                 self.mailbox.unneeded.extend(keys_of(self.link.keys, submission.key))
-            self.release_results([submission, *(submission.dependencies.sources if submission.dependencies else ())])
+                self.release_results([submission])
+            if submission.dependencies:
+                self.release_results(submission.dependencies.sources)
 
     def release_results(self, used: Iterable[Submission | AwaitedBatch]) -> None:
         """Have their results deleted, unless other work still needs them."""
