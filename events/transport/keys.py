@@ -54,7 +54,7 @@ class Keys:
 
     def inbox_of(self, account: str | None) -> str:
         """The stream to which an account appends. It is what proves who sent an event."""
-        return self("inbox", account) if account else self("inbox")
+        return f"{self.prefix}inbox:{account}" if account else self.prefix + "inbox"
 
     def orders(self, incarnation: str) -> str:
         """A stream for one life of a node. An entry's `orders` is a list, and its `crc` the log's checksum then."""

@@ -17,6 +17,7 @@ from ...services.intake.receive import Message
 _ENTRIES_IN_READ = 1000
 BYTES_IN_READ = 4 << 20  # An entry that is larger is read alone.
 _MOST_SHARES = 50  # The users' inboxes in one read share those limits, but each gets at least one such share.
+_FEW_INBOXES = 8  # Of more, most are empty, and asking first which are not costs less than a look in each.
 _WEIGHT_OF_BURST = 250_000  # Some 2,000 ordinary events. A burst ends with the entry that reaches this.
 TERMS_TO_FAIL = 4  # An entry that this many terms in a row began with, and didn't commit, is rejected.
 
@@ -96,13 +97,19 @@ class Inboxes:
 
     def _read(self, accounts: list[str | None], block_s: float) -> bool:
         """Read on in these inboxes. Returns whether the admin account's is among them, and has been read to its end."""
-        keys = self._link.keys
-        streams = list(map(keys.inbox_of, accounts))
-        wait = [xread(dict.fromkeys(streams, "0"), 1, block_s)] if block_s > 0 and not self._unserved else []
-        bounds = _ENTRIES_IN_READ, BYTES_IN_READ, min(len(streams), _MOST_SHARES), keys.inbox_of(None)
-        found = checked(self._link.exchange([*wait, ("EVAL", _READ, len(streams), *streams, *bounds)]))[-1]
+        keys, reads_nodes = self._link.keys, accounts[0] is None
+        by_inbox = {keys.inbox_of(account): account for account in accounts}
+        block_s = 0 if self._unserved else block_s
+        looks = [xread(dict.fromkeys(by_inbox, "0"), 1, block_s)]
+        if len(by_inbox) > _FEW_INBOXES:
+            filled = [inbox.decode() for inbox, _ in self._link.call(*looks.pop()) or ()]
+            by_inbox = {inbox: by_inbox[inbox] for inbox in [keys.inbox] * reads_nodes + filled}
+        bounds = _ENTRIES_IN_READ, BYTES_IN_READ, min(len(by_inbox), _MOST_SHARES), keys.inbox
+        read = "EVAL", _READ, len(by_inbox), *by_inbox, *bounds
+        found = checked(self._link.exchange([*looks, read] if block_s > 0 else [read]))[-1]
+        accounts = list(by_inbox.values())
         self._unserved |= {accounts[place - 1]: deque(with_fields(entries)) for place, entries, _ in found}
-        return accounts[0] is None and all(is_all for place, _, is_all in found if place == 1)
+        return reads_nodes and all(is_all for place, _, is_all in found if place == 1)
 
     def _next_burst(self) -> list[InboxEntry]:
         if self._unserved and not self._is_counted:

@@ -65,3 +65,12 @@ def test_an_entry_that_fails_every_term_is_found_in_any_inbox_while_others_keep_
                 link.redis.xdel(link.keys.inbox_of(entry.message.account), entry.id)
                 rejected += [entry.id] if entry.message.fault else []
     assert rejected == [guilty]
+
+
+def test_among_many_inboxes_those_with_entries_are_read(link):
+    users = [f"user{number}" for number in range(50)]
+    reader = Inboxes(link)
+    assert reader.take(0.001, users) == [] and reader.taken_until == inf
+    for account in "user7", None, "user49":
+        link.redis.xadd(link.keys.inbox_of(account), {"event": "1"})
+    assert [entry.message.account for entry in reader.take(0.001, users)] == [None, "user7", "user49"]
