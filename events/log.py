@@ -242,6 +242,7 @@ class WorkloadUpdated(Envelope):
     workload: WorkloadId
     priority: NotRequired[int | str]
     held: NotRequired[bool]
+    held_by_admin: NotRequired[bool]  # Beside `held`: only an admin can release it.
     time_s: NotRequired[float]  # The whole new limit, which counts from each task's start.
 
 

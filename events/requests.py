@@ -223,6 +223,7 @@ class Update(JobRequest):
     type: Literal["workload.updated"]
     priority: Priority | None = None
     held: bool | None = None
+    owner_may_release: bool = Field(False, description="Without it, only an admin can lift an admin's hold.")
     time: Annotated[str, BeforeValidator(_limit_or_change, float | str)] | None = Field(
         None, description="The new limit, such as 12h, or a change of it, such as +2h or -30m."
     )

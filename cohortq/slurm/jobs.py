@@ -140,7 +140,7 @@ class SlurmJob:
             return "DependencyNeverSatisfied" if self._is_stranded() else _REASON_OF_STATE.get(self.state, "None")
         wait = self.record.get("waits")
         if wait and wait["reason"] in ("held", "dependency"):
-            return _REASON_OF_WAIT[wait["reason"]]
+            return "JobHeldAdmin" if wait.get("by_admin") else _REASON_OF_WAIT[wait["reason"]]
         if self.waiting and self.record["tasks"]["running"] >= self.submission.get("throttle", inf):
             return "JobArrayTaskLimit"
         return _REASON_OF_WAIT.get(wait["reason"] or "", "None") if wait else "None"

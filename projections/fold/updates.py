@@ -13,7 +13,8 @@ def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
     cluster.waiting.line_up(workload, leave=True)
     if workload.on_hold and event.get("held") is False and cluster.knows_users:
         workload.since = cluster.now  # Time on hold earns no turn.
-    workload.on_hold = event.get("held", workload.on_hold)
+    if "held" in event:
+        workload.on_hold, workload.held_by_admin = event["held"], event.get("held_by_admin", False)
     if priority is not None or time_s:
         reshape(cluster, workload, _changed_shape(cluster, workload.shape, priority, time_s))
         for grant in (workload.grants or {}).values():

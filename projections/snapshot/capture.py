@@ -181,6 +181,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         retries=workload.retries,
         restarts=workload.restarts,
         on_hold=workload.on_hold,
+        held_by_admin=workload.held_by_admin,
         enqueued_seq=workload.enqueued,
         enqueued_at=workload.since,
         turn=workload.turn,

@@ -185,6 +185,7 @@ class StoredWorkload(NamedTuple):
     size_bytes: int = 0
     passers: list[tuple[str, GrantId, float]] | None = None  # The user, the grant and the reserved start of each.
     input_nodes: list[tuple[int, str]] | None = None
+    held_by_admin: bool = False
 
 
 class StoredArray(NamedTuple):

@@ -254,6 +254,7 @@ class Workload:
     grants: dict[GrantId, Grant] | None = None
     dependants: Dependants | None = None
     members: dict[WorkloadId, None] | None = None  # The work in a group.
+    held_by_admin: bool = False  # It is `on_hold`, and its owner can't release it.
     lost_after_s: float | None = None
     labels: dict[str, str] | None = None
     size_bytes: int = 0  # What it counts as, towards its owner's limit.

@@ -46,6 +46,7 @@ class EndingRecord(TypedDict):
 class Wait(TypedDict):
     reason: Reason | None  # None once it has room, and is about to start.
     text: str
+    by_admin: NotRequired[bool]  # Of a hold that only an admin can lift.
 
 
 class ChangeRecord(TypedDict):

@@ -298,6 +298,8 @@ def _own_wait(workload: Workload, cluster: Cluster) -> Wait:
     match wait := next(own_waits(workload), None):
         case None:
             return {"reason": None, "text": "About to start."}
+        case "hold" if workload.held_by_admin:
+            return {"reason": REASON_OF[wait], "text": "It is held until an admin releases it.", "by_admin": True}
         case "hold":
             text = "It is held until it is released."
         case "dependency":

@@ -64,7 +64,10 @@ def _own(cluster: Cluster, workload: Workload, wait: OwnWait) -> Obstacle:
     reason = REASON_OF[wait]
     match wait:
         case "hold":
-            return {"reason": reason, "text": "It is on hold.", "wakes": f"`cohortq release {workload.id}`"}
+            text = (
+                "An admin holds it, and only an admin can release it." if workload.held_by_admin else "It is on hold."
+            )
+            return {"reason": reason, "text": text, "wakes": f"`cohortq release {workload.id}`"}
         case "dependency":
             return dependency_obstacle(cluster, workload)
         case "begin":

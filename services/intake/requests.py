@@ -111,7 +111,7 @@ def _submitted(pass_: Pass, request: requests.Submit, is_admin: bool, receipt: R
 def _updated(pass_: Pass, request: requests.Update, is_admin: bool, receipt: Receipt) -> log.Fact:
     cluster = pass_.cluster
     workload = _unfinished(cluster, request, receipt)
-    fact = update_fact(cluster, pass_.now, workload, request, receipt)
+    fact = update_fact(cluster, pass_.now, workload, request, is_admin, receipt)
     check_update(cluster, workload, request, fact, is_admin)
     if not is_admin and ("priority" in fact or "time_s" in fact):
         check_room_for_a_shape(cluster, workload.shape.requirements["owner"])

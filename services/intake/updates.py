@@ -13,12 +13,12 @@ from ...events.workload_specs import Program
 from ...projections.state.cluster import Cluster
 from ...projections.state.workloads import Grant, Workload
 from ..explain.findings import listed
-from .permissions import check_forced
+from .permissions import ask_an_admin, check_forced
 from .submission import known_priority
 
 
 def update_fact(
-    cluster: Cluster, now: float, workload: Workload, request: requests.Update, receipt: Receipt
+    cluster: Cluster, now: float, workload: Workload, request: requests.Update, is_admin: bool, receipt: Receipt
 ) -> log.WorkloadUpdated:
     fact: log.WorkloadUpdated = {"type": "workload.updated", "workload": workload.id}
     if request.priority is None and request.held is None and request.time is None:
@@ -36,11 +36,24 @@ def update_fact(
         ]
     if request.held is not None:
         fact["held"] = request.held
+        if _is_admins_hold(cluster, workload, request, is_admin):
+            fact["held_by_admin"] = True
     if request.held and workload.granted:
         receipt.setdefault("notices", []).append(
             f"{workload.label} is running, and goes on. The hold keeps only new starts back."
         )
     return fact
+
+
+def _is_admins_hold(cluster: Cluster, workload: Workload, request: requests.Update, is_admin: bool) -> bool:
+    """Whether an admin holds the workload after this hold or release. Its owner can't lift or replace such a hold."""
+    if is_admin:
+        return bool(cluster.shared and request.held and request.user != workload.user and not request.owner_may_release)
+    if workload.held_by_admin and not request.held:
+        raise Refused(
+            f"{workload.label} is held by an admin, and only an admin can release it. {ask_an_admin(cluster)}"
+        )
+    return workload.held_by_admin
 
 
 def _new_limit_s(workload: Workload, written: str) -> float:

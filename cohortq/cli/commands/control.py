@@ -134,7 +134,7 @@ def hold(jobs: tuple[str, ...], as_json: bool) -> None:
 @url_option
 @json_option
 def release(jobs: tuple[str, ...], as_json: bool) -> None:
-    """Let held jobs start.
+    """Let held jobs start. Only an admin can release a job that an admin holds.
 
     Example: cohortq release sweep
     """

@@ -18,7 +18,7 @@ _HOLD: RawEvent = {"type": "workload.updated", "held": True}
 _REQUEUE: RawEvent = {"type": "workload.requeued"}
 _REQUESTS: dict[str, list[RawEvent]] = {
     "hold": [_HOLD],
-    "uhold": [_HOLD],
+    "uhold": [_HOLD | {"owner_may_release": True}],
     "release": [_HOLD | {"held": False}],
     "requeue": [_REQUEUE],
     "requeuehold": [_HOLD, _REQUEUE],

@@ -4,6 +4,7 @@ import pytest
 
 from cohortq.events.requests import REQUESTS, Cancel
 from cohortq.services.dry_run import dry_run
+from cohortq.services.explain.explain import explain
 from cohortq.services.intake import permissions
 from tests.logs import job
 from tests.services.histories import manifest
@@ -224,3 +225,25 @@ def test_a_dry_run_gives_the_verdict_that_its_caller_would_get(lab):
 def test_a_rejection_quotes_no_value_of_an_environment(lab, field, variables):
     lab.by("ann").submit("train", **{field: variables})
     assert refusal(lab).startswith(field) and "hunter2" not in str(lab.events)
+
+
+def test_only_an_admin_lifts_an_admin_s_hold(lab):
+    lab.by("ann").submit("train", held=True)
+    lab.by("eve").publish(type="workload.updated", workload="ann/train", held=True)
+    for change in {"held": True}, {"held": True, "owner_may_release": True}, {"priority": -1}:
+        lab.by("ann").publish(type="workload.updated", workload="train", **change)
+        lab.by("ann").publish(type="workload.updated", workload="train", held=False)
+        assert refusal(lab) == "train is held by an admin, and only an admin can release it. Ask @staff or root."
+    assert "An admin holds it" in str(explain(lab.cluster, lab.job("train").id))
+    lab.by("root").publish(type="workload.updated", workload="ann/train", held=False)
+    assert lab.job("train").grants
+
+
+@pytest.mark.parametrize("holder, more", [("ann", {}), ("eve", {"owner_may_release": True})])
+def test_an_owner_lifts_their_own_hold_and_one_that_an_admin_left_to_them(lab, holder, more):
+    lab.by("ann").submit("train", begin="in 1h")
+    for held in True, False:
+        lab.by("eve").publish(type="workload.updated", workload="ann/train", held=held)
+    lab.by(holder).publish(type="workload.updated", workload="ann/train", held=True, **more)
+    lab.by("ann").publish(type="workload.updated", workload="train", held=False)
+    assert not refusal(lab) and not lab.job("train").on_hold
