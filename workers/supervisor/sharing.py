@@ -20,7 +20,7 @@ def shed_callers_settings() -> None:
 
 
 def obstacles_for_users(folder: SharedFolder) -> Iterator[str]:
-    """What would keep users from the cluster, or endanger it, each with what to do about it."""
+    """What would keep users from the cluster, each with what to do about it."""
     installation = sys.executable, os.__file__, redis.__file__, __file__
     if closed := next(filter(None, (closed_to_others(Path(file)) for file in installation)), None):
         yield (
@@ -29,8 +29,3 @@ def obstacles_for_users(folder: SharedFolder) -> Iterator[str]:
         )
     if closed := closed_to_others(folder.path):
         yield f"Other users can't reach {folder.path}, as they may not enter {closed}. Set another COHORTQ_SHARED."
-    if parent := folder.parent_that_others_control():
-        yield (
-            f"Users who can write to {parent} could replace {folder.path}, and so become root. Let only root write "
-            "there, or set COHORTQ_SHARED."
-        )

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from contextlib import nullcontext
 
 import orjson
 import pytest
@@ -77,10 +78,45 @@ def test_a_users_url_has_a_client_key_only_if_that_is_no_secret(is_public, passp
 def test_a_folder_that_others_could_have_written_to_is_refused(tmp_path):
     (theirs := tmp_path / "theirs").mkdir()
     os.chown(theirs, 1000, 1000)
-    tmp_path.chmod(0o777)
-    for path in theirs, tmp_path:
+    (open_to_all := tmp_path / "open").mkdir()
+    (open_to_all / "planted").touch()
+    open_to_all.chmod(0o777)
+    for path in theirs, open_to_all:
         with pytest.raises(Refused, match="only root can write to"):
             SharedFolder(path).prepare()
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("owner", "mode", "is_safe"), [(0, 0o1777, True), (0, 0o777, False), (0, 0o775, False), (1000, 0o755, False)]
+)
+@pytest.mark.parametrize("way", ["parent/new/shared", "parent/link/shared", "link_to_link/shared"])
+def test_a_folder_that_others_could_replace_is_refused_before_anything_is_made(
+    tmp_path, monkeypatch, owner, mode, is_safe, way
+):
+    for name in "parent", "safe":
+        (tmp_path / name).mkdir(0o755)
+    (tmp_path / "parent/link").symlink_to("../safe")
+    (tmp_path / "link_to_link").symlink_to("parent/link")
+    os.chown(tmp_path / "parent", owner, owner)
+    (tmp_path / "parent").chmod(mode)
+    monkeypatch.setenv("COHORTQ_SHARED", str(tmp_path / way))
+
+    with nullcontext() if is_safe else pytest.raises(Refused, match=f"control {tmp_path}/parent, so"):
+        SharedFolder.of_machine().prepare()
+
+    assert (tmp_path / way).exists() == is_safe
+
+
+@needs_root
+def test_a_user_s_link_in_a_sticky_folder_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "roots").mkdir(0o700)
+    (link := tmp_path / "link").symlink_to("roots")
+    os.lchown(link, 1000, 1000)
+    tmp_path.chmod(0o1777)
+    monkeypatch.setenv("COHORTQ_SHARED", str(link))
+    with pytest.raises(Refused, match=f"control {link}, so"):
+        SharedFolder.of_machine().prepare()
 
 
 def test_up_names_the_folder_that_keeps_users_from_the_installation_or_the_socket(tmp_path, monkeypatch):

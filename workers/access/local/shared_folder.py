@@ -6,7 +6,7 @@ Everyone can enter it, and only root can write to it. The data of `up --shared` 
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +18,8 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 class SharedFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._as_written = path.absolute()  # It may lead through links.
+        self.path = path = path.resolve()
         self.identity_socket = path / "identity.sock"  # It is left in place while its server restarts.
         self.identity_lock = path / "identity.lock"  # Whoever holds it serves the socket.
         self.server_socket = path / "redis.sock"  # Only where `up --shared` runs.
@@ -27,7 +28,7 @@ class SharedFolder:
 
     @classmethod
     def of_machine(cls) -> Self:
-        return cls(Path(os.environ.get("COHORTQ_SHARED") or USUAL_SHARED_FOLDER).expanduser().resolve())
+        return cls(Path(os.environ.get("COHORTQ_SHARED") or USUAL_SHARED_FOLDER).expanduser())
 
     def cluster(self) -> str | None:
         """The name of the shared cluster that the folder holds, if it holds one."""
@@ -37,12 +38,18 @@ class SharedFolder:
         return _read_public(self.address_file)
 
     def prepare(self) -> None:
-        """Make the folder, whatever the umask. Refuses one in which another user could have put something."""
+        """Make the folder, whatever the umask. Refuses one that another user could fill or replace."""
         try:
-            for folder in (*reversed(self.path.parents), self.path):
-                if not folder.exists():
-                    folder.mkdir(0o755, exist_ok=True)
-                    folder.chmod(0o755)
+            for step in _steps_to(self._as_written):
+                if not os.path.lexists(step):
+                    with suppress(FileExistsError):
+                        step.mkdir(0o755)
+                        step.chmod(0o755)
+                if step != self.path and _others_control(step):
+                    raise Refused(
+                        f"Users other than root control {step}, so they could replace {self._as_written}, and become "
+                        "root. Let only root own and write to it, or set COHORTQ_SHARED."
+                    )
             found = self.path.stat()
             was_open = found.st_mode & _OTHERS_WRITE
             if found.st_uid != 0 or (was_open and (found.st_mode & stat.S_ISVTX or any(self.path.iterdir()))):
@@ -64,13 +71,22 @@ class SharedFolder:
         finally:
             os.close(descriptor)
 
-    def parent_that_others_control(self) -> Path | None:
-        """A folder above this one in which a user other than root could put another in its place."""
-        for parent in self.path.parents:
-            found = parent.stat()
-            if found.st_uid != 0 or (found.st_mode & _OTHERS_WRITE and not found.st_mode & stat.S_ISVTX):
-                return parent
-        return None
+
+def _steps_to(path: Path) -> Iterator[Path]:
+    """Each folder and link that is passed on the way to an absolute path, in order, with links followed."""
+    for each in (*reversed(path.parents), path):
+        yield (step := each.parent.resolve() / each.name)
+        if step.is_symlink():
+            with suppress(FileNotFoundError):
+                step.stat()  # It raises for a loop.
+            yield from _steps_to(step.parent / step.readlink())
+
+
+def _others_control(step: Path) -> bool:
+    """Whether a user other than root could change a link, or replace what root has in a folder."""
+    found = step.lstat()
+    is_open = stat.S_ISDIR(found.st_mode) and found.st_mode & _OTHERS_WRITE and not found.st_mode & stat.S_ISVTX
+    return found.st_uid != 0 or bool(is_open)
 
 
 def _read_public(path: Path) -> str | None:
