@@ -163,15 +163,14 @@ class Recording:
         return self._seconds[queue] / self._attempts[queue] if self._attempts[queue] else None
 
     def notes(self) -> list[str]:
-        notes = [
-            f"Tasks that started and never finished ({len(self.spans):,}) were cancelled, lost or still running. "
-            "Each runs for as long as the log shows.",
-            f"Tasks that were still waiting when they were cancelled or the log ended ({self.unstarted_tasks:,}) leave "
-            "at that same time. If they start before it, they take their queue's mean run time.",
-        ]
-        if self._older:
-            notes.append(f"Jobs that were submitted before the log's start ({len(self._older):,}) are left out.")
-        return notes
+        notes = {
+            "Tasks that started and never finished ({:,}) were cancelled, lost or still running. "
+            "Each runs for as long as the log shows.": len(self.spans),
+            "Tasks that were still waiting when they were cancelled or the log ended ({:,}) leave at that same time. "
+            "If they start before it, they take their queue's mean run time.": self.unstarted_tasks,
+            "Jobs that were submitted before the log's start ({:,}) are left out.": len(self._older),
+        }
+        return [note.format(count) for note, count in notes.items() if count]
 
 
 def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:

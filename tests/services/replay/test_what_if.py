@@ -220,7 +220,7 @@ def test_the_command_prints_both_sides_and_how_unfinished_jobs_are_treated(cli, 
     log = export(tmp_path / "log.jsonl", recorded(job("array", array="0-3")).events)
     (tmp_path / "more.yaml").write_text("queues: {a: {quota: {cpu: 4}}}")
     said = cli("replay", log, "--with", "more.yaml").stdout
-    assert all(words in said for words in ("happened", "what if", "30s", "100% cpu", "never finished"))
+    assert all(words in said for words in ("happened", "what if", "30s", "100% cpu")) and "(0)" not in said
 
 
 def test_an_added_node_with_a_taint_takes_no_work_that_does_not_tolerate_it():
