@@ -139,6 +139,14 @@ class NodeGpusFailed(Envelope):
     reason: str  # Empty once all work. It also names GPUs that failed before the node could offer them.
 
 
+class NodeAccountsMissing(Envelope):
+    """The owners of work whose Unix accounts a node can't find now, in the place of any earlier list."""
+
+    type: Literal["node.accounts_missing"]
+    node: str
+    users: list[str]
+
+
 class NodeCordoned(Envelope):
     type: Literal["node.cordoned"]
     node: str
@@ -542,6 +550,7 @@ Fact = (
     | NodeCapacityChanged
     | NodeGpusOccupied
     | NodeGpusFailed
+    | NodeAccountsMissing
     | NodeCordoned
     | NodeUncordoned
     | MaintenancePlanned

@@ -91,6 +91,11 @@ class GpusFailed(TypedDict):
     reason: _Text
 
 
+class AccountsMissing(TypedDict):
+    type: Literal["node.accounts_missing"]
+    users: list[_Name]
+
+
 class _AboutBundles(TypedDict):
     grant: _Grant
     bundles: list[_Count]
@@ -136,4 +141,4 @@ class Finished(_AboutTasks):
 
 Vote = Prepared | PrepareRefused  # The answer to a `prepare` order.
 TaskReport = Started | Returned | Finished
-Report = Join | Left | SelfCordon | GpusOccupied | GpusFailed | Vote | TaskReport
+Report = Join | Left | SelfCordon | GpusOccupied | GpusFailed | AccountsMissing | Vote | TaskReport

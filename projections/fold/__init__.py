@@ -72,6 +72,8 @@ def apply(cluster: Cluster, event: Event) -> None:
             nodes.node_joined(cluster, event)
         case "node.capacity_changed":
             nodes.capacity_changed(cluster, event)
+        case "node.accounts_missing":
+            nodes.accounts_missing(cluster, event)
         case "node.gpus_occupied":
             nodes.gpus_occupied(cluster, event)
         case "node.gpus_failed":

@@ -14,6 +14,7 @@ def node_joined(cluster: Cluster, event: log.NodeJoined) -> None:
         node.cordons.pop("node", None)  # The new worker reports its own troubles.
         node.occupied, node.gpu_fault = frozenset(), ""
         node.set_failed_gpus(())
+        cluster.nodes.set_missing_accounts(node.name, ())
         node.resize(dict.fromkeys(node.capacity, 0) | event["capacity"])
     else:
         node = _add_node(cluster, event)
@@ -69,6 +70,10 @@ def gpus_failed(cluster: Cluster, event: log.NodeGpusFailed) -> None:
     node.set_failed_gpus(event["devices"])
     node.gpu_fault = event["reason"]
     cluster.nodes.invalidate(node)
+
+
+def accounts_missing(cluster: Cluster, event: log.NodeAccountsMissing) -> None:
+    cluster.nodes.set_missing_accounts(event["node"], event["users"])
 
 
 def node_cordoned(cluster: Cluster, event: log.NodeCordoned) -> None:

@@ -119,10 +119,10 @@ def _in_decimal(amounts: Mapping[str, int]) -> dict[str, str]:
 def _nodes(cluster: Cluster) -> Iterator[schema.StoredNode]:
     known = cluster.nodes.by_number
     in_use = {each.node.number: each.node for grant in cluster.grants.values() for each in grant.placements if each}
-    return (_node(node, number in known) for number, node in sorted((in_use | known).items()))
+    return (_node(cluster, node, number in known) for number, node in sorted((in_use | known).items()))
 
 
-def _node(node: Node, is_known: bool) -> schema.StoredNode:
+def _node(cluster: Cluster, node: Node, is_known: bool) -> schema.StoredNode:
     return schema.StoredNode(
         number=node.number,
         name=node.name,
@@ -143,6 +143,7 @@ def _node(node: Node, is_known: bool) -> schema.StoredNode:
         protocol=node.protocol,
         boot=node.boot,
         only_for=node.only_for,
+        missing_accounts=sorted(cluster.nodes.missing_accounts.get(node.name, ())) if is_known else [],
         silent_since=node.silent_since,
     )
 

@@ -132,6 +132,7 @@ def _node(cluster: Cluster, record: schema.StoredNode) -> Node:
     if record.windows:
         set_windows(cluster, node, tuple(starmap(Window.of, record.windows)), node.in_maintenance)
     node.protocol, node.boot, node.only_for = record.protocol, record.boot, record.only_for
+    nodes.set_missing_accounts(node.name, record.missing_accounts)
     if record.silent_since is not None:
         nodes.mark_silent(node, record.silent_since)
     if record.state != "alive":

@@ -125,6 +125,7 @@ class StoredNode(NamedTuple):
     boot: str | None = None
     silent_since: float | None = None
     only_for: str | None = None
+    missing_accounts: Sequence[str] = ()
 
 
 class StoredLostTask(NamedTuple):

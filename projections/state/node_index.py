@@ -26,6 +26,7 @@ class Nodes:
         self.silent: dict[str, Node] = {}  # By incarnation: those that are unreachable, or died so, and may return.
         self.by_number: dict[int, Node] = {}
         self.calendar = Calendar()
+        self.missing_accounts: dict[str, frozenset[str]] = {}  # By node, the users that it can't find, if any.
         # Whether the empty nodes could hold a request, and the work of finding out. Valid until any node changes.
         self.could_hold: dict[bytes, tuple[bool, int]] = {}
         self._changed: dict[int, Node] = {}
@@ -61,6 +62,12 @@ class Nodes:
         node = self.by_name.get(join["node"])
         return node if node and node.boot and node.boot == join.get("boot") else None
 
+    def set_missing_accounts(self, name: str, users: Collection[str]) -> None:
+        if users:
+            self.missing_accounts[name] = frozenset(users)
+        else:
+            self.missing_accounts.pop(name, None)
+
     def mark_silent(self, node: Node, since: float) -> None:
         node.silent_since, self.silent[node.incarnation] = since, node
         self.invalidate(node)
@@ -85,6 +92,7 @@ class Nodes:
     def _forget(self, name: str) -> None:
         if node := self.by_name.pop(name, None):
             del self.by_number[node.number]
+            self.missing_accounts.pop(name, None)
             self.silent.pop(node.incarnation, None)
             if node.number not in self._counted:
                 self._resized.pop(node.number, None)

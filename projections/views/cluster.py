@@ -35,6 +35,8 @@ def node_record(cluster: Cluster, node: Node, death: DeathRecord | None = None) 
         record["gpu_fault"] = node.gpu_fault
     if node.only_for and cluster.shared:
         record["only_for"] = node.only_for
+    if users := cluster.nodes.missing_accounts.get(node.name):
+        record["missing_accounts"] = sorted(users)
     if node.windows:
         record["maintenance"] = [
             {

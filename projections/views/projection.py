@@ -183,6 +183,7 @@ class Projection:
                 | "node.capacity_changed"
                 | "node.gpus_occupied"
                 | "node.gpus_failed"
+                | "node.accounts_missing"
                 | "node.cordoned"
                 | "node.uncordoned"
                 | "node.maintenance_planned"

@@ -129,6 +129,7 @@ class NodeRecord(TypedDict):
     labels: dict[str, str]
     taints: list[Taint]
     only_for: NotRequired[str]  # On a shared cluster, the one user whose work it takes, as its worker isn't root.
+    missing_accounts: NotRequired[list[str]]  # The users whose work it was sent, and whose accounts it can't find.
     maintenance: NotRequired[list[WindowRecord]]  # Its windows, earliest first.
 
 

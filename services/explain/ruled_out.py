@@ -53,6 +53,9 @@ def _first_fault(node: Node, node_request: NodeRequest) -> NodeFault | None:
     if not node.can_run_as(node_request.owner):
         name = f"only for {node.only_for}"
         return NodeFault(name, f"is {name}, as its worker isn't root", f"are {name}, as their workers aren't root")
+    if node.name in node_request.shunned:
+        words = f"can't find the Unix account of {node_request.owner}"
+        return NodeFault(f"without the account {node_request.owner}", words, words)
     if node.is_due_before(node_request.needed_until):
         return _being("due for maintenance")
     if key := unmatched_key(node_request.selector, node.labels):

@@ -12,6 +12,8 @@ from ...events.ids import WorkloadId
 from ...events.values.fields import Model, first_problem
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
+from ...projections.state.workloads import Grant
+from ..placement.place import node_request_of
 from .joins import check_protocol, facts_of_join
 
 REPORT_TYPES: dict[str, type[reports.Report]] = {
@@ -67,6 +69,8 @@ def facts_of_report(cluster: Cluster, report: reports.Report, incarnation: str) 
         case "node.gpus_failed":
             devices, reason = report["devices"], report["reason"]
             return [{"type": "node.gpus_failed", "node": node.name, "devices": devices, "reason": reason}]
+        case "node.accounts_missing":
+            return [{"type": "node.accounts_missing", "node": node.name, "users": report["users"]}]
         case "node.joined":  # A repeat.
             return []
 
@@ -129,7 +133,7 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
         return []
     if report["type"] == "task.started":
         return [cast("log.TaskStarted", {**report, "indexes": indexes, "node": node.name})]
-    if report["type"] == "task.finished":
+    if report["type"] == "task.finished" and not _is_for_another_node(cluster, report, grant, node):
         finished: log.TaskFinished = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
         return _with_one_requeued(finished, *grant.requeued_task) if grant.requeued_task else [finished]
     workload = report["workload"]
@@ -146,6 +150,17 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
         }
         return [finished]
     return [{"type": "lease.returned", "grant": grant.id, "workload": workload, "indexes": indexes, "node": node.name}]
+
+
+def _is_for_another_node(cluster: Cluster, report: reports.Finished, grant: Grant, node: Node) -> bool:
+    """Whether a task failed to start on a node that is now known to lack its owner, and so counts as returned."""
+    return (
+        report.get("ending") == "unstartable"
+        and node.name in cluster.nodes.missing_accounts
+        and grant.ranks is None
+        and "group" not in grant.shape.requirements
+        and node.name in node_request_of(cluster, grant.shape, grant.flavors).shunned
+    )
 
 
 def _with_one_requeued(finished: log.TaskFinished, workload: WorkloadId, index: int) -> list[log.Fact]:

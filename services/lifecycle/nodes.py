@@ -21,6 +21,13 @@ def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeUncordo
         _note_change(decider, node)
 
 
+def on_accounts_missing(pass_: Pass, fact: log.NodeAccountsMissing) -> None:
+    """Other nodes that lack accounts count as changed too, as they get the work that has nowhere else to go now."""
+    decider, nodes = pass_.log_fact(fact), pass_.cluster.nodes
+    for name in sorted({fact["node"], *nodes.missing_accounts}):
+        _note_change(decider, nodes.by_name[name])
+
+
 def wake_work_for(decider: Decider, node: Node) -> None:
     """Wake the work that may now be able to use a node, or a group's bundle on it."""
     _note_change(decider, node)

@@ -63,6 +63,8 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             on_windows_changed(pass_, fact)
         case "node.gpus_failed":
             nodes.on_gpus_failed(pass_, fact)
+        case "node.accounts_missing":
+            nodes.on_accounts_missing(pass_, fact)
         case "node.lost":
             nodes.on_node_lost(pass_, fact)
         case _:

@@ -9,7 +9,7 @@ from ...events.orders import PrepareOrder, StartOrder
 from ...events.values.amounts import Amounts
 from ...events.workload_specs import Program
 
-AlarmPurpose = Literal["lease", "probe", "cordon_timeout", "drain_timeout"]
+AlarmPurpose = Literal["lease", "probe", "accounts", "cordon_timeout", "drain_timeout"]
 
 
 class Task(NamedTuple):
@@ -145,6 +145,12 @@ class Probe(NamedTuple):
     """Check that the node can write a file and start a process, and answer with `probed`."""
 
 
+class LookUpAccount(NamedTuple):
+    """Look for a user's Unix account, and answer with `account_looked_up`."""
+
+    user: str
+
+
 class FindPort(NamedTuple):
     """Find a free port for a gang to meet on, and our address if the order has a `peer`. Answer with `port_found`."""
 
@@ -181,6 +187,7 @@ Instruction = (
     | Release
     | Alarm
     | Probe
+    | LookUpAccount
     | FindPort
     | StartHeartbeats
     | ForgetBoot

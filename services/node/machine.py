@@ -19,6 +19,7 @@ from .instructions import CommandRecord, Launch, StopRequest, Task
 from .report_queue import ReportQueue
 
 PROBE_EVERY_S = 2.0
+LOOK_UP_EVERY_S = 5.0  # How often accounts that were missing are looked for again.
 CORDON_TIMEOUT_S = 3.0  # How long an idle node that drains waits for the scheduler to confirm its cordon.
 DRAIN_TIMEOUT_S = 30.0  # How long a node waits for the scheduler to move its jobs, before it stops them itself.
 
@@ -40,6 +41,7 @@ class Machine:
         self._prepared: set[tuple[GrantId, int]] = set()  # Grants and their bundles that wait for a commit or a return.
         self._occupied_gpus: set[int] = set()
         self._gpu_failures: tuple[set[int], str | None] = set(), None
+        self._missing_accounts: set[str] = set()
         self._fault: str | None = None  # Why the node can't start anything.
         self._unanswered_cordons = 0
         self._cordon_timed_out = False
@@ -333,6 +335,8 @@ class Machine:
         match alarm.purpose:
             case "probe":
                 self.instructions.append(do.Probe())
+            case "accounts" if self._missing_accounts:
+                self.instructions += *map(do.LookUpAccount, sorted(self._missing_accounts)), alarm
             case "cordon_timeout":
                 self._cordon_timed_out = True
                 self._end_if_done()
@@ -399,6 +403,16 @@ class Machine:
         """A node that drains is still sent the calls that its own calls make, until its cordon has another reason."""
         if any(launch.order["kind"] in ("call", "actor") for launch in self.launches()):
             self._cordon(reason)
+
+    def account_looked_up(self, user: str, fault: str | None) -> None:
+        """Report whose accounts are missing whenever that changes, so that their work goes to other nodes."""
+        if bool(fault) == (user in self._missing_accounts):
+            return
+        if not self._missing_accounts:
+            self.instructions.append(do.Alarm("accounts", LOOK_UP_EVERY_S))
+        self._missing_accounts ^= {user}
+        self.outbox.add({"type": "node.accounts_missing", "users": sorted(self._missing_accounts)})
+        self.instructions.append(do.TellOperator(fault or f"The Unix account {user} is found now."))
 
     def gpus_measured(self, filled: set[int], ours: set[int]) -> None:
         """Report the GPUs that other programs use: those with memory in use, which none of our jobs has.

@@ -45,6 +45,7 @@ class NodeRequest(NamedTuple):
     kept: Sequence[Node] = ()  # Where the group's other bundles are.
     only_if: Callable[[Node], bool] | None = None
     needed_until: float = 0.0  # A node whose maintenance starts before this time won't do.
+    shunned: frozenset[str] = frozenset()  # The names of nodes that lack its owner's account.
 
     @property
     def distinct_bundles(self) -> list[Amounts]:
@@ -73,7 +74,7 @@ class NodeRequest(NamedTuple):
     def allows(self, node: Node) -> bool:
         if (self.pinned and node is not self.preferred) or (self.only_if and not self.only_if(node)):
             return False
-        if node.only_for and not node.can_run_as(self.owner):
+        if (node.only_for and not node.can_run_as(self.owner)) or node.name in self.shunned:
             return False
         if node.windows and node.is_due_before(self.needed_until):
             return False
@@ -101,9 +102,30 @@ def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) 
     node_request = NodeRequest(
         shape.bundles, shape.bundle_kinds, shape.slot, strategy, selector, tolerations, owner, preferred, pinned
     )
+    if cluster.nodes.missing_accounts and not pinned:
+        node_request = node_request._replace(shunned=_nodes_to_shun(cluster, shape, node_request))
     if cluster.nodes.calendar.starts:
         return node_request._replace(needed_until=cluster.now + shape.lead_s)
     return node_request
+
+
+def _nodes_to_shun(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> frozenset[str]:
+    """The nodes that lack the owner's account, if others could hold the work. Else it goes there, fails and says why.
+
+    The others count even if they are out of service, or of another flavor, as to wait costs less than to fail.
+    """
+    owner, selector = node_request.owner, shape.requirements.get("selector", {})
+    cluster.meter.work += len(cluster.nodes.missing_accounts)
+    if not (lacking := frozenset(name for name, users in cluster.nodes.missing_accounts.items() if owner in users)):
+        return lacking
+    others = []
+    for node in cluster.nodes.by_name.values():
+        cluster.meter.work += node_request.work_per_node
+        if node.name not in lacking and node.can_run_as(owner) and unmatched_key(selector, node.labels) is None:
+            if node_request.is_one_bundle and node.could_hold(node_request.bundles[0]):
+                return lacking
+            others.append(node)
+    return frozenset() if _pack(cluster, node_request, others, "any", if_empty=True) is None else lacking
 
 
 def place(cluster: Cluster, node_request: NodeRequest, best: bool = True) -> list[ProposedPlacement] | None:
@@ -169,6 +191,7 @@ def could_ever_place(cluster: Cluster, node_request: NodeRequest) -> bool:
             node_request.selector,
             node_request.tolerations,
             node_request.owner,
+            sorted(node_request.shunned),
             [node.name for node in node_request.kept],
             cluster.nodes.calendar.nodes_due_before(node_request.needed_until),
         ]

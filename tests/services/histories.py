@@ -240,6 +240,11 @@ class SharedHistory(RandomHistory):
         for _ in super().play(steps):
             if self.random.random() < 0.1:
                 self._identify(self.random.choice(USERS))
+            if self.random.random() < 0.1 and (nodes := list(self.cluster.nodes.by_incarnation.values())):
+                users = self.random.sample(USERS, self.random.randrange(3))
+                self.virtual.record(
+                    [{"type": "node.accounts_missing", "node": self.random.choice(nodes).name, "users": users}]
+                )
             yield
 
     def _identify(self, user):

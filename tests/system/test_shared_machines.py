@@ -89,3 +89,15 @@ def test_the_manuals_acl_line_is_enough_and_a_worker_that_is_not_root_gives_jobs
     lab.root("token", "--user", "alice", "--revoke", env=admin)
     assert lab.root.json("status", env=admin)["nodes"] == {"ready": 1}
     assert [entry for entry in server.link.redis.acl_log() if entry["username"] == "cohortq"] == []
+
+
+def test_a_node_that_lacks_the_owner_fails_one_task_and_leaves_the_rest_to_others(make_lab):
+    head, far = make_lab(), make_lab(without=["bob"])
+    line = dict([head.up("--resources", "cpu=1", "--listen", "127.0.0.1:0").stdout.split()[0].split("=", 1)])
+    far.root.start("worker", "node", "--name", "far", "--resources", "cpu=8", env=line)
+    await_join(connect(line["COHORTQ_URL"]), "far")
+
+    head.bob("submit", "--name", "sweep", "--array", "1-20", "--chdir", "/", "--", "true")
+    assert "no Unix account named bob" in head.bob("wait", "sweep", check=False).stderr
+    assert head.bob.json("show", "sweep")["tasks"].items() >= {"failed": 1, "succeeded": 19}.items()
+    assert "Can't find the Unix account of bob" in head.root("nodes").stdout

@@ -321,6 +321,8 @@ class Incarnation:
                 self._alarms[purpose, about] = self.loop.call_later(after_s, self._ring, instruction)
             case do.Probe():
                 self.spawn([sys.executable, "-V"], {}, None, self._probe_exited, output=f"{self.files.root}/probe")
+            case do.LookUpAccount(user):
+                self._guards.accounts.find(user, partial(self._account_looked_up, user))
             case do.FindPort(order):
                 self._find_port(order)
             case do.StartHeartbeats():
@@ -350,7 +352,7 @@ class Incarnation:
             self._hand_to_runner(slot)
 
     def _run_as(self, slot: NodeSlot, account: UnixAccount | str) -> None:
-        """Run the slot's tasks as their owner, or fail them with the reason why the node can't."""
+        """Run the slot's tasks as their owner, or fail the first with the reason why not, and return the rest."""
         if slot not in self._awaiting_account or self.ended.done():
             return
         self._awaiting_account.remove(slot)
@@ -358,8 +360,13 @@ class Incarnation:
             slot.belongs_to(account)
             self._hand_to_runner(slot)
         else:
-            for task in slot.tasks:
-                slot.finished(task, 126, 0, "unstartable", account)
+            slot.finished(slot.tasks[0], 126, 0, "unstartable", account)
+            slot.returned(slot.tasks[1:])
+            self._account_looked_up(slot.order["owner"], account)
+
+    def _account_looked_up(self, user: str, account: UnixAccount | str) -> None:
+        if not self.ended.done():
+            self.tell(Machine.account_looked_up, user, None if isinstance(account, UnixAccount) else account)
 
     def _recall(self, slot: NodeSlot) -> None:
         if slot in self._awaiting_account:

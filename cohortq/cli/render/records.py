@@ -250,6 +250,8 @@ def _node_notes(node: NodeRecord) -> Iterator[str]:
     yield from map(window_text, node.get("maintenance", ()))
     if "only_for" in node:
         yield f"Only for {node['only_for']}, as its worker isn't root"
+    if "missing_accounts" in node:
+        yield f"Can't find the Unix account of {first_names(node['missing_accounts'])}"
     if "gpu_fault" in node:
         yield node["gpu_fault"]
     if occupied := [str(gpu["device"]) for gpu in node["gpus"] if gpu["occupied"]]:

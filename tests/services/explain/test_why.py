@@ -126,6 +126,7 @@ class Trial:
     def make_room(self, name, labels):
         if (node := self.cluster.nodes.by_name.get(name)) and node.alive:
             node.only_for = node.slots = None  # The end of work there would free its slots with its room.
+            self.accept("node.accounts_missing", node=name, users=[])
             self.accept("node.capacity_changed", node=name, capacity=ROOMY, labels=node.labels | labels)
         else:
             joined = {"node": name, "incarnation": f"new-{name}", "address": "", "taints": []}

@@ -214,6 +214,17 @@ def test_a_node_that_cannot_start_a_job_is_cordoned_first_and_refuses_bundles_un
     assert node.reports() == [("node.uncordoned",), ("bundle.prepared",)]
 
 
+def test_missing_accounts_are_reported_on_change_and_looked_for_until_they_are_found(node):
+    for _ in range(2):
+        node.account_looked_up("bob", "No such account.")
+    [alarm] = node.told(do.Alarm)
+    node.alarm_rang(alarm)
+    assert node.told() == [do.LookUpAccount("bob"), alarm]
+    node.account_looked_up("bob", None)
+    node.alarm_rang(alarm)
+    assert not node.told(do.Alarm) and [users for _, users in node.reports("users")] == [["bob"], []]
+
+
 def test_occupied_gpus_are_reported_on_change_and_our_own_use_is_not_counted(node):
     for filled, ours in ({0, 1}, {1}), ({0}, set()), ({0}, {0}), (set(), set()):
         node.gpus_measured(filled, ours)

@@ -1,4 +1,6 @@
-"""A worker that isn't root takes only its own user's work."""
+"""Whose work a node gets, if its worker isn't root or it lacks some users' accounts."""
+
+import pytest
 
 from cohortq.projections.views.cluster import node_record
 from cohortq.services.explain.explain import explain
@@ -35,3 +37,45 @@ def test_work_of_another_user_that_is_pinned_to_it_fails():
     lab.by("bob").submit("pinned", affinity={"node": "desk"})
     assert "Its node desk is only for alice" in str([lab.receipt, lab.events])
     assert not lab.cluster.workloads
+
+
+@pytest.fixture
+def lab():
+    """Bob's sweep has a task on n1, and two on `far`, which lacks his account."""
+    lab = Story(n1={"cpu": 1}, far={"cpu": 2}).share(alice=[], bob=[])
+    lab.by("bob").submit("sweep", array="0-9")
+    lab.report("far", type="node.accounts_missing", users=["bob"])
+    return lab
+
+
+def fail_to_start_on_far(lab):
+    for grant in map(lab.cluster.grants.get, list(lab.cluster.nodes.by_name["far"].grants)):
+        [(workload, index)] = grant.tasks
+        tasks = {"grant": grant.id, "workload": workload, "indexes": [index]}
+        lab.report("far", type="task.finished", exit_code=126, ending="unstartable", **tasks)
+
+
+def test_a_node_that_lacks_an_account_gives_that_user_s_tasks_back_and_gets_none_until_it_has_it(lab):
+    fail_to_start_on_far(lab)
+    assert (lab.job("sweep").unfinished, lab.free()) == (10, {"n1": 0, "far": 2})
+    assert "far can't find the Unix account of bob" in str(explain(lab.cluster, lab.job("sweep").id))
+    lab.by("alice").submit("alices")
+    lab.publish(type="node.cordoned", node="n1")
+    assert lab.free()["far"] == 1
+    lab.report("far", type="node.accounts_missing", users=[])
+    assert lab.free()["far"] == 0
+
+
+@pytest.mark.parametrize("needs", [{"resources": {"cpu": 2}}, {"affinity": {"node": "far"}}])
+def test_work_that_no_other_node_could_hold_still_fails_there(lab, needs):
+    fail_to_start_on_far(lab)
+    lab.by("bob").submit("only-there", **needs)
+    fail_to_start_on_far(lab)
+    assert lab.outcome("only-there") == "failed"
+
+
+def test_once_every_node_lacks_the_account_the_work_waits_no_longer(lab):
+    fail_to_start_on_far(lab)
+    lab.report("n1", type="node.accounts_missing", users=["bob"])
+    fail_to_start_on_far(lab)
+    assert lab.job("sweep").unfinished == 8

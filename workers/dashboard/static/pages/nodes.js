@@ -47,6 +47,7 @@ const notes = (node) => [
   node.reason,
   ...(node.maintenance ?? []).map(maintenance),
   node.only_for && `Only for ${node.only_for}, as its worker isn't root.`,
+  node.missing_accounts && `Can't find the Unix account of ${node.missing_accounts.join(", ")}.`,
   node.gpu_fault,
 ];
 
