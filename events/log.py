@@ -238,6 +238,7 @@ class WorkloadSubmitted(Envelope, Requirements):
     lost_after_s: NotRequired[float]  # How long its node may be silent, in the place of the usual patience.
     after: NotRequired[list[WorkloadId]]  # The short form of dependencies on the success of whole workloads.
     dependencies: NotRequired[list[LoggedDependency]]  # All others.
+    after_futures: NotRequired[str]  # In words, what it waits for that is no task, such as a call to an actor.
     begin_at: NotRequired[float]  # It doesn't start before this time.
     held: NotRequired[bool]
     client: NotRequired[str]  # It is told how the workload fares. Its leaving ends the workload, unless detached.
@@ -252,6 +253,7 @@ class WorkloadUpdated(Envelope):
     held: NotRequired[bool]
     held_by_admin: NotRequired[bool]  # Beside `held`: only an admin can release it.
     time_s: NotRequired[float]  # The whole new limit, which counts from each task's start.
+    futures: NotRequired[Literal["succeeded", "failed"]]  # What became of its `after_futures`, as its client says.
 
 
 class WorkloadCancelled(Envelope):

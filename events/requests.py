@@ -129,6 +129,9 @@ class Submit(Request):
     after_by_index: Annotated[dict[Count, Jobs], Field(max_length=limits.DEPENDENCIES)] | None = Field(
         None, description="For single tasks of this array, by index, what must have succeeded. [3] is its own task 3."
     )
+    after_futures: Name | None = Field(
+        None, description="In words, what only its `client` can wait for. An update with `futures` ends that wait."
+    )
     singleton: bool = Field(False, description="Its user's earlier jobs of the same name must have ended.")
     begin: TimeAhead | None = Field(None, description="The earliest start: 18:00, in 2h, or seconds since the epoch.")
 
@@ -227,6 +230,7 @@ class Update(JobRequest):
     time: Annotated[str, BeforeValidator(_limit_or_change, float | str)] | None = Field(
         None, description="The new limit, such as 12h, or a change of it, such as +2h or -30m."
     )
+    futures: Literal["succeeded", "failed"] | None = Field(None, description="What became of its `after_futures`.")
     force: bool = Field(False, description="Needed for `time` when `user` is not the workload's.")
 
 

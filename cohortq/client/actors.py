@@ -1,6 +1,5 @@
 """Handles to actors."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import copy
@@ -11,18 +10,17 @@ from typing import Any
 from ..events.errors import suggestion
 from ..events.log import Event
 from ..events.transport.connection import Command
-from ..events.transport.retry import RETRY_S
 from ..workers.access.calls import pickles
 from ..workers.access.calls.from_users import encode_for_node
-from ..workers.access.calls.inputs import dumps_with_futures, last_word
+from ..workers.access.calls.inputs import KEEP_RESULT, dumps_with_futures, last_word
 from ..workers.access.calls.wire import FROM_NOTEBOOK, Call, Fate
 from ..workers.access.values.outlines import Held, Hold
-from .callbacks import ClientFuture
-from .inputs import AwaitedBatch, Dependencies, Needs
-from .outbox import ActorCall
+from .inputs import Dependencies, Needs
+from .outbox import ActorCall, again_later
 from .outcomes import ActorDied, caused, raised, set_returned
 from .prints import current_cell
 from .session import Session
+from .single_results import MethodFuture, Source
 from .submissions import Submission, describe_end
 
 _SMALL_CALL_BYTES = 1024  # A smaller call takes less of Redis's memory than its future takes of the client's.
@@ -42,7 +40,7 @@ class ActorState(Submission):
         super().__init__(session, fields, group)
         self._waiting: dict[int, Dependencies] = {}  # Of the calls with futures that the node hasn't answered.
 
-    def sources(self) -> list[AwaitedBatch]:
+    def sources(self) -> list[Source]:
         return super().sources() + [source for each in list(self._waiting.values()) for source in each.sources]
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
@@ -53,11 +51,12 @@ class ActorState(Submission):
 
     def call(self, method: str, pickled_name: bytes, /, *args: Any, **kwargs: Any) -> Future[Any]:
         arguments, inputs = dumps_with_futures(args, kwargs, method, self.session.values)
-        future: ClientFuture[Any] = ClientFuture(self.session.callbacks)
+        future: MethodFuture[Any] = MethodFuture(self.session.callbacks)
         future._state = "RUNNING"  # An actor's calls can't be taken back.
         number, outbox = next(_numbers), self.session.outbox
         if (cell := current_cell()) is not None:
             future.cell, number = cell, number + FROM_NOTEBOOK
+        future.actor, future.method, future.number = self, method, number
         call = encode_for_node((self.session.id, number, (pickled_name, arguments)))
         with outbox.lock:
             outbox.make_room(len(call))
@@ -100,20 +99,24 @@ class ActorState(Submission):
             if holds := needs.holds():
                 self.session.values.keep_for(future, self.key, holds)
 
+        if awaited := [*needs.tasks, *needs.unseen]:
+            self._waiting[number] = dependencies = Dependencies(self.key)
+            dependencies.add(0, needs)
         self._send(future, number, encode_for_node((self.session.id, number, (call[0], needs.with_inputs(call[1])))))
         keep_files()
-        if awaited := [*needs.tasks, *needs.held_for]:
-            self._waiting[number] = Dependencies(self.key)
-            self._waiting[number].add(0, needs)
+        if awaited:
             self.session.hold(awaited, end_wait)
+
+    def ask_to_keep(self, number: int) -> None:
+        """Ask the node to store a call's result as an input. If that is lost, the result just isn't `kept`."""
+        entry = encode_for_node((self.session.id, number, KEEP_RESULT))
+        self.session.outbox.call_actor(self.key, entry, ActorCall(lambda: False, lambda _: None))
 
     def _send_last_word(self, number: int, word: Call) -> None:
         """If Redis refuses or loses it, it is sent again, as this client's later calls wait behind that one."""
 
         def send_again(_: Exception) -> None:
-            timer = threading.Timer(RETRY_S, self._send_last_word, [number, word])
-            timer.daemon = True
-            timer.start()
+            again_later(partial(self._send_last_word, number, word))
 
         with self.session.outbox.lock:
             if number in self._waiting:
@@ -130,9 +133,11 @@ class ActorState(Submission):
             self._stop_waiting(number)
         if number == 0:
             self._failure = body
-        elif fate != "returned":
+        elif fate == "raised" or fate == "lost":
             self._fail(number, raised(body) if fate == "raised" else ActorDied(body.decode()))
         elif future := self.futures.pop(number, None):
+            if fate == "kept":
+                self.session.single_results.note_kept(future)
             set_returned(future, body, self.session.values)
 
     def on_event(self, event: Event) -> None:

@@ -39,6 +39,8 @@ _ENDED_CALL = b"", b""
 
 _serials = count()
 
+Alike = tuple[bytes, Submission | None, str, frozenset[int] | None]
+
 
 class CallFuture(TaskFuture[T]):
     """The future of one call. It is running from when its first attempt is known to have begun."""
@@ -114,6 +116,11 @@ class CallFuture(TaskFuture[T]):
             self.set_exception(CancelledError(reason))
 
 
+def alike(fields: bytes, group: Submission | None, context: PackedContext, needs: Needs | None) -> Alike:
+    """What the calls of one batch have in common. Its workload waits for unseen futures as a whole."""
+    return fields, group, context.name, frozenset(map(id, needs.unseen)) if needs and needs.unseen else None
+
+
 class CallBatch(Submission):
     """Calls with the same options and context. It takes more of them until the outbox seals it, to send it."""
 
@@ -121,11 +128,11 @@ class CallBatch(Submission):
     futures: dict[int, CallFuture[Any]]
     is_array = False
 
-    def __init__(self, session: Session, fields: bytes, group: Submission | None, context: PackedContext) -> None:
-        super().__init__(session, fields, group)
+    def __init__(self, session: Session, kind: Alike, context: PackedContext) -> None:
+        super().__init__(session, *kind[:2])
         self.context = context
         self.serial = next(_serials)
-        self.alike = fields, group, context.name  # What all of its calls have in common.
+        self.alike = kind
         self._calls: list[Call] = []
         self._functions: dict[bytes, bytes] = {}
         self._size_bytes = 0
@@ -155,7 +162,7 @@ class CallBatch(Submission):
         """A batch waits only for those that were begun before it, so no two wait for each other's id."""
         awaited = len(needs.tasks) + (self.dependencies.count if self.dependencies else 0)
         are_older = all(task.batch.serial <= self.serial for task in needs.tasks)
-        return are_older and not needs.held_for and awaited <= MOST_TASKS_AWAITED
+        return are_older and not needs.is_held and awaited <= MOST_TASKS_AWAITED
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
         self._close()
@@ -257,8 +264,7 @@ class CallBatch(Submission):
     def _resubmitter(self, future: CallFuture[Any]) -> Callable[..., CallFuture[Any]]:
         """It keeps the call, and nothing else of this batch."""
         assert self.context
-        (fields, group, _), name = self.alike, self.fields.get("function", "")
-        new_batch = partial(CallBatch, self.session, fields, group, self.context)
+        new_batch, name = partial(CallBatch, self.session, self.alike, self.context), self.fields.get("function", "")
         return partial(_submit_again, new_batch, name, self._calls[future.index], future.executor)
 
     def _keep_recipe(self, future: CallFuture[Any]) -> Callable[[ValueLost], bytes]:

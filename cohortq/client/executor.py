@@ -21,7 +21,7 @@ from ..workers.access.values.outlines import Held, Hold, holds_of
 from ..workers.access.views import Views
 from .actors import Actor, ActorState
 from .callbacks import ClientFuture
-from .calls import CANCEL_TIMEOUT_S, CallBatch, CallFuture
+from .calls import CANCEL_TIMEOUT_S, CallBatch, CallFuture, alike
 from .caps import CallCap
 from .functions import Pickled, pickled
 from .groups import Group, GroupState
@@ -108,17 +108,17 @@ class Client(futures.Executor):
         with session.outbox.lock:
             session.outbox.make_room(len(arguments))
             session.require_open()
-            needs = self._needs(inputs, self._after, self._options) if inputs or self._after else None
+            needs = self._needs(inputs, self._after, self._options, self._cap) if inputs or self._after else None
             fields = self._fields
             if needs or type(function) is Held or type(arguments) is Held:
                 fields = self._near([*holds_of(function, arguments), *(needs.holds() if needs else ())])
-            alike, cap = (fields, self._group, context.name), self._cap
+            kind, cap = alike(fields, self._group, context, needs), self._cap
             if cap and self._options.get("detached"):  # It can't wait in a client that may leave.
                 cap = None
-            batch: CallBatch | None = None if cap else session.open_batches.get(alike)
+            batch: CallBatch | None = None if cap else session.open_batches.get(kind)
             if batch and (future := batch.add(function, arguments, self, needs)):
                 return future
-            batch = CallBatch(session, fields, self._group, context)
+            batch = CallBatch(session, kind, context)
             batch.name_function(name)
             future = batch.add(function, arguments, self, needs)
             assert future
@@ -126,7 +126,7 @@ class Client(futures.Executor):
                 session.submit(batch, partial(cap.add, future))
             else:
                 if not batch.is_held:
-                    session.open_batches[alike] = batch
+                    session.open_batches[kind] = batch
                 session.submit(batch)
         if batch.detached:
             batch.await_id()  # It has its inputs by then.
@@ -142,13 +142,17 @@ class Client(futures.Executor):
         return orjson.dumps(orjson.loads(self._fields) | {"affinity": affinity})
 
     def _needs(
-        self, inputs: list[ClientFuture[Any]], after: list[ClientFuture[Any]], options: Mapping[str, Any]
+        self,
+        inputs: list[ClientFuture[Any]],
+        after: list[ClientFuture[Any]],
+        options: Mapping[str, Any],
+        cap: CallCap | None,
     ) -> Needs:
         """Detached work must not need what its client keeps, so it takes its inputs along.
 
-        So does work under a cap, as a call that waited for them in the cluster would take up a place meanwhile.
+        So does a call under a cap, as one that waited for them in the cluster would take up a place meanwhile.
         """
-        return Needs(inputs, after, self._session, in_client=bool(options.get("detached") or self._cap))
+        return Needs(inputs, after, self._session, in_client=bool(options.get("detached") or cap))
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         """As `Executor.map`. Calls are batched for you, so `chunksize` has no effect."""
@@ -187,7 +191,7 @@ class Client(futures.Executor):
         """Send an actor or a group. If it has a name, wait to hear that the name wasn't taken."""
         with self._session.outbox.lock:
             if (after := futures_in_after(options)) or inputs:
-                submission.wait_for(self._needs(inputs, after, options))
+                submission.wait_for(self._needs(inputs, after, options, cap=None))
             self._session.submit(submission)
         if "name" in submission.fields:
             submission.await_id()

@@ -16,7 +16,7 @@ from ..events.errors import Refused
 from ..events.limits import into_messages
 from ..events.orders import CLIENT_SENDER, Receipt, Reply
 from ..events.transport.connection import Command, Link, checked
-from ..events.transport.retry import Retrier, explained, is_full, passes
+from ..events.transport.retry import RETRY_S, Retrier, explained, is_full, passes
 from ..events.transport.slices import in_bounded_runs
 from ..events.transport.streams import FULL, Sender, encode_message, is_always_taken, send_bounded
 from ..workers.access.calls.storage import KEPT_S, calls_key
@@ -46,7 +46,7 @@ class Sendable(Protocol):
         """Whether nothing waits for it any more."""
 
     def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
-        """Return the event to send, if there still is one, and add a `SET` for each key that it needs."""
+        """Return the event to send, if there still is one, and add the commands that store what it needs."""
 
     def on_receipt(self, receipt: Receipt) -> None:
         """Take the scheduler's answer. A second one follows if a failover loses the request or the first answer."""
@@ -105,6 +105,13 @@ class _Write(NamedTuple):
             call.fail(Refused(why))
         for request in self.requests:
             request.on_receipt({"error": why})
+
+
+def again_later(send: Callable[[], None]) -> None:
+    """For what must arrive, after Redis has refused or lost it."""
+    timer = threading.Timer(RETRY_S, send)
+    timer.daemon = True
+    timer.start()
 
 
 class Outbox:
@@ -224,7 +231,8 @@ class Outbox:
         except Refused as error:
             request.on_receipt({"error": str(error)})
             return None
-        return _Sealed(request, event, writes, event_bytes + sum(len(write[2]) for write in writes.values()))
+        stored_bytes = sum(len(word) for write in writes.values() for word in write if isinstance(word, bytes))
+        return _Sealed(request, event, writes, event_bytes + stored_bytes)
 
     def _write(self, sealed: list[_Sealed], appends: list[_Append]) -> None:
         """Send one transaction, and fail the earlier ones that Redis turns out to have lost."""

@@ -24,11 +24,12 @@ from ..workers.access.presence import Presence
 from ..workers.access.values.outlines import Hold
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
-from .inputs import AwaitedBatch, when_decided
+from .inputs import error_among, when_decided
 from .mailbox import Mailbox
-from .outbox import Outbox, logger
+from .outbox import Outbox, Sendable, logger
 from .outcomes import TaskFailed
 from .requests import PlainRequest
+from .single_results import SingleResults, Source
 from .submissions import Submission
 from .values import ClientStore
 
@@ -58,6 +59,7 @@ class Session:
         self.callbacks = CallbackThread()
         self.group_decided = threading.Condition()  # All groups share it, as one for each slows garbage collection.
         self.values = ClientStore(link)
+        self.single_results = SingleResults(self, self.outbox.lock)
         self.mailbox = Mailbox(link, self.id, self.outbox, self.values)
         self.open_batches: dict[Hashable, Any] = {}  # Those that can still take calls. Hold the outbox's lock.
         self._guests: dict[str, Session] = {}  # See `for_actors_of`.
@@ -140,13 +142,15 @@ class Session:
             if not (is_rerun and self in self._open):
                 self.require_open()
             self.mailbox.by_key[submission.key] = submission
+            unseen = [*submission.dependencies.by_index[0].unseen] if submission.dependencies else []
             if not (submission.is_held or in_turn):
                 self._post_after_group(submission)
+                if unseen:
+                    when_decided(unseen, lambda: submission.note_futures(failed=error_among(unseen) is not None))
                 return
             submission.is_held = True
-        awaited = [*submission.dependencies.by_index[0].held_for] if submission.dependencies else []
         send = partial(self._post_after_group, submission)
-        self.hold(awaited, partial(in_turn, send) if in_turn else send)
+        self.hold(unseen, partial(in_turn, send) if in_turn else send)
 
     def hold(self, awaited: Sequence[ClientFuture[Any]], send: Callable[[], None]) -> None:
         """Call `send` once all of these futures have their result, or one has failed."""
@@ -186,7 +190,7 @@ class Session:
             self.remove(submission)
             raise
 
-    def post(self, request: Submission | PlainRequest) -> None:
+    def post(self, request: Sendable) -> None:
         with self.outbox.lock:
             self.outbox.post(request)
 
@@ -267,7 +271,7 @@ class Session:
             if submission.dependencies:
                 self.release_results(submission.dependencies.sources)
 
-    def release_results(self, used: Iterable[Submission | AwaitedBatch]) -> None:
+    def release_results(self, used: Iterable[Source]) -> None:
         """Have their results deleted, unless other work still needs them."""
         with self.outbox.lock:
             for each in used:

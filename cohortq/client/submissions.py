@@ -1,6 +1,7 @@
 """What a client knows of each workload that it submitted or holds a handle to."""
 
 from contextvars import Context
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import orjson
@@ -13,13 +14,14 @@ from ..events.transport.connection import Command, Link
 from ..events.transport.streams import REPLY_TIMEOUT_S
 from ..projections.views.records import FINISHED
 from ..workers.access.calls.from_users import encode_payload
-from ..workers.access.calls.storage import KEPT_S, context_key, payload_key
+from ..workers.access.calls.storage import KEPT_S, context_key, payload_key, storing_single
 from ..workers.access.calls.wire import Call, Fate
 from .contexts import PackedContext
-from .inputs import AwaitedBatch, Dependencies, Needs
-from .outbox import Outbox
+from .inputs import Dependencies, Needs
+from .outbox import Outbox, Sendable, again_later
 from .prints import current_cell
 from .receipts import PendingReceipt
+from .single_results import Source
 
 
 class WorkloadStatus(NamedTuple):
@@ -40,7 +42,7 @@ class Submitter(Protocol):
 
     def new_key(self) -> str: ...
 
-    def post(self, request: "Submission") -> None: ...
+    def post(self, request: Sendable) -> None: ...
 
     def note_accepted(self, submission: "Submission", receipt: Receipt) -> None: ...
 
@@ -54,7 +56,8 @@ class Submission:
     is_ours = True  # False for a workload that this client only has a handle to.
     context: PackedContext | None = None
     dependencies: Dependencies | None = None  # The futures that its tasks wait for.
-    is_held = False  # It waits in the client, for its turn or for futures that the cluster can't wait for.
+    is_held = False  # It waits in the client, for its turn or for the inputs that it takes along.
+    _futures_failed: bool | None = None  # None until its unseen futures are decided.
     results_used_by = 1  # Its results stay in Redis for itself, and for each unfinished submission that needs one.
 
     def __init__(self, session: Submitter, fields: bytes = b"{}", group: "Submission | None" = None) -> None:
@@ -85,10 +88,20 @@ class Submission:
         """Have one of its tasks wait for futures. Hold the outbox's lock, since before `needs` was made."""
         self.dependencies = self.dependencies or Dependencies(self.key)
         self.dependencies.add(index, needs)
-        self.is_held = bool(needs.held_for)
+        self.is_held = needs.is_held
 
-    def sources(self) -> list[AwaitedBatch]:
-        """The other batches whose results it needs in Redis."""
+    def note_futures(self, *, failed: bool) -> None:
+        """Note that all of its unseen futures have their results, or that one has failed."""
+        self._futures_failed = failed
+        self._tell_of_futures()
+
+    def _tell_of_futures(self) -> None:
+        """It takes both their outcome and an id, which come in either order. A failover can bring another id."""
+        if self.id and self._futures_failed is not None and not self.has_ended:
+            self.session.post(_FuturesDecided(self, self._futures_failed))
+
+    def sources(self) -> list[Source]:
+        """The results of other work that it needs in Redis."""
         return list(self.dependencies.sources) if self.dependencies else []
 
     def failure_of_needs(self, index: int = 0) -> BaseException | None:
@@ -114,10 +127,10 @@ class Submission:
         return self._event([0])
 
     def _is_put_off(self) -> bool:
-        """Whether it needs a batch that has no id yet. It is then posted again, once that has."""
-        if source := self.dependencies and self.dependencies.unanswered_source():
-            source.answer.then(lambda _: self.session.post(self))
-        return bool(source)
+        """Whether it names work that has no id yet. It is then posted again, once that has."""
+        if answer := self.dependencies and self.dependencies.awaited_answer():
+            answer.then(lambda _: self.session.post(self))
+        return bool(answer)
 
     def _event(self, indexes: list[int]) -> dict[str, Any]:
         in_group = {"group": self.group.id} if self.group else {}
@@ -144,6 +157,7 @@ class Submission:
             self.end(Refused(receipt["error"]))
         elif not self.has_ended:
             self.session.note_accepted(self, receipt)
+            self._tell_of_futures()
         self.answer.give(receipt)
 
     def on_event(self, event: Event) -> None:
@@ -169,6 +183,31 @@ class Submission:
 
     def label(self, kind: str) -> str:
         return f"The {kind} {self.fields.get('name') or self.id or 'that was just submitted'}"
+
+
+class _FuturesDecided:
+    """The request that ends a workload's wait for its unseen futures. It is sent until it is taken, and may repeat."""
+
+    def __init__(self, waiter: Submission, failed: bool) -> None:
+        self._waiter, self._failed = waiter, failed
+
+    @property
+    def has_ended(self) -> bool:
+        return self._waiter.has_ended
+
+    def seal(self, writes: dict[str, Command]) -> dict[str, Any] | None:
+        session, dependencies = self._waiter.session, self._waiter.dependencies
+        if self.has_ended or not dependencies:
+            return None
+        for needs in () if self._failed else list(dependencies.by_index.values()):
+            for name, result in needs.unkept().items():
+                writes[name], writes[f"expiry of {name}"] = storing_single(session.link.keys, name, bytes(result))
+        update = {"type": "workload.updated", "workload": self._waiter.id, "user": session.signature["user"]}
+        return update | {"futures": "failed" if self._failed else "succeeded"}
+
+    def on_receipt(self, receipt: Receipt) -> None:
+        if "error" in receipt and not self.has_ended:
+            again_later(partial(self._waiter.session.post, self))
 
 
 def describe_end(outcome: str, reason: str | None) -> str:

@@ -15,6 +15,8 @@ def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
         workload.since = cluster.now  # Time on hold earns no turn.
     if "held" in event:
         workload.on_hold, workload.held_by_admin = event["held"], event.get("held_by_admin", False)
+    if workload.after_futures and event.get("futures") == "succeeded":
+        workload.after_futures, workload.since = None, cluster.now
     if priority is not None or time_s:
         reshape(cluster, workload, _changed_shape(cluster, workload.shape, priority, time_s))
         for grant in (workload.grants or {}).values():

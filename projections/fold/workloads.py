@@ -71,6 +71,8 @@ def workload_submitted(cluster: Cluster, event: log.WorkloadSubmitted) -> None:
         workload.array = ArrayTasks(event["array"])
     if "after" in event or "dependencies" in event:
         add_dependencies(cluster, workload, event)
+    if "after_futures" in event:
+        workload.after_futures = event["after_futures"]
     if "begin_at" in event and event["begin_at"] > cluster.now:
         set_deadline(cluster, workload, "begin", event["begin_at"])
     add_workload(cluster, workload)

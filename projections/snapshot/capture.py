@@ -192,6 +192,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         blocked=workload.blocked.spans() if workload.blocked else None,
         begin_at=workload.begin_at,
         lost_after_s=workload.lost_after_s,
+        after_futures=workload.after_futures,
         input_nodes=list(workload.input_nodes.items()) if workload.input_nodes else None,
         passers=_passers(workload.passers) if workload.passers else None,
         labels=workload.labels,

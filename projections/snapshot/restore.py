@@ -225,6 +225,7 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
             waiting_tasks,
         )
         workload.lost_after_s, workload.held_by_admin = record.lost_after_s, record.held_by_admin
+        workload.after_futures = record.after_futures
         workload.labels, workload.size_bytes = record.labels, record.size_bytes
         workload.input_nodes = dict(record.input_nodes) if record.input_nodes else None
         for user, grant_id, reserved_at in record.passers or ():

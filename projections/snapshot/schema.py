@@ -187,6 +187,7 @@ class StoredWorkload(NamedTuple):
     passers: list[tuple[str, GrantId, float]] | None = None  # The user, the grant and the reserved start of each.
     input_nodes: list[tuple[int, str]] | None = None
     held_by_admin: bool = False
+    after_futures: str | None = None
 
 
 class StoredArray(NamedTuple):

@@ -33,7 +33,7 @@ def own_waits(workload: Workload) -> Iterator[OwnWait]:
     """All that keeps a workload out of its shape's line, or keeps it from running though it was admitted."""
     if workload.on_hold and (workload.waiting_tasks or workload.blocked):
         yield "hold"
-    if workload.blockers or (workload.blocked and not workload.waiting_tasks):
+    if workload.blockers or workload.after_futures or (workload.blocked and not workload.waiting_tasks):
         yield "dependency"
     if workload.begin_at is not None:
         yield "begin"
@@ -73,9 +73,12 @@ def awaited_label(cluster: Cluster, dependency: Dependency, index: int | None = 
     return label if dependency.awaited_task == ALL_TASKS else f"{label}[{dependency.awaited_task}]"
 
 
-def awaited_text(cluster: Cluster, dependency: Dependency, index: int | None = None) -> str:
-    """What a dependency waits for, such as "the end of train", to follow "It runs after"."""
-    return _AWAITED[dependency.until].format(awaited_label(cluster, dependency, index))
+def awaited_texts(cluster: Cluster, workload: Workload, index: int | None = None) -> Iterator[str]:
+    """Each thing that it or one task of it waits for, such as "the end of train", to follow "It runs after"."""
+    if workload.after_futures:
+        yield workload.after_futures
+    for dependency in unmet_dependencies(workload, index):
+        yield _AWAITED[dependency.until].format(awaited_label(cluster, dependency, index))
 
 
 def begin_text(workload: Workload) -> str:

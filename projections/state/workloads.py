@@ -261,6 +261,7 @@ class Workload:
     array: ArrayTasks | None = None
     unmet: Unmet | None = None
     blocked: TaskSet | None = None  # The tasks that wait for dependencies of their own.
+    after_futures: str | None = None  # In words, what all of its tasks wait for until their client says otherwise.
     deadlines: dict[DeadlinePurpose, float] | None = None  # Only `begin`, until that time has come.
     # By user, the grants that passed it on an expected run time, each with the start that was reserved for it then.
     passers: dict[str, dict[GrantId, float]] | None = None
@@ -302,7 +303,7 @@ class Workload:
     @property
     def startable(self) -> int:
         """How many tasks could start now, given room."""
-        if self.on_hold or self.blockers or self.deadlines:
+        if self.on_hold or self.blockers or self.after_futures or self.deadlines:
             return 0
         if self.throttle is None:
             return self.waiting_tasks

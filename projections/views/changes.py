@@ -20,6 +20,7 @@ def _in_words(event: _Change) -> str:
         words = ["held" if event["held"] else "released"] if "held" in event else []
         words += [f"priority set to {event['priority']}"] if "priority" in event else []
         words += [f"time limit set to {format_duration(event['time_s'])}"] if "time_s" in event else []
+        words += [f"told that its futures {event['futures']}"] if "futures" in event else []
         return " and ".join(words)
     done = f"sent {event['signal']}" if event["type"] == "workload.signalled" else event["type"].partition(".")[2]
     if not (indexes := event.get("indexes")):

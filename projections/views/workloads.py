@@ -11,7 +11,7 @@ from ...events.values.arrays import Span, count_tasks
 from ..fold.workloads import tasks_ended_by
 from ..state.cluster import Cluster
 from ..state.task_sets import TaskSet
-from ..state.waits import REASON_OF, awaited_text, begin_text, own_waits, silence_of, unmet_dependencies
+from ..state.waits import REASON_OF, awaited_texts, begin_text, own_waits, silence_of
 from ..state.workloads import Grant, Workload
 from .changes import note_change
 from .records import RunRecord, Wait, WorkloadRecord
@@ -303,8 +303,8 @@ def _own_wait(workload: Workload, cluster: Cluster) -> Wait:
         case "hold":
             text = "It is held until it is released."
         case "dependency":
-            others = sum(map(len, (workload.unmet or {}).values())) - 1
-            first = awaited_text(cluster, next(unmet_dependencies(workload)))
+            others = sum(map(len, (workload.unmet or {}).values())) + bool(workload.after_futures) - 1
+            first = next(awaited_texts(cluster, workload))
             text = f"Waits for {first}{f' and {others:,} more' if others else ''}."
         case "begin":
             text = begin_text(workload)

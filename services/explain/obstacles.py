@@ -8,7 +8,7 @@ from ...events.values.amounts import format_amounts
 from ...projections.state.cluster import Cluster
 from ...projections.state.keyed_heap import KeyedHeap
 from ...projections.state.nodes import room_of
-from ...projections.state.waits import REASON_OF, OwnWait, awaited_text, begin_text, own_waits, unmet_dependencies
+from ...projections.state.waits import REASON_OF, OwnWait, awaited_texts, begin_text, own_waits, unmet_dependencies
 from ...projections.state.workloads import Queue, Shape, Workload
 from ..admission.assess import assess
 from ..admission.backfill import Reservation, Reservations
@@ -92,7 +92,7 @@ def dependency_obstacle(cluster: Cluster, workload: Workload, index: int | None 
     unmet = list(unmet_dependencies(workload, index))
     return {
         "reason": "dependency",
-        "text": f"It runs after {listed(dict.fromkeys(awaited_text(cluster, each, index) for each in unmet))}.",
+        "text": f"It runs after {listed(dict.fromkeys(awaited_texts(cluster, workload, index)))}.",
         "wakes": f"the {'start or end' if any(each.until == 'started' for each in unmet) else 'end'} of that work",
         "workloads": list(dict.fromkeys(each.awaited for each in unmet)),
     }

@@ -6,10 +6,11 @@ from ...events.ids import WorkloadId
 from ...events.moments import format_time
 from ...events.values.durations import format_duration
 
-Hindrance = Literal["held", "never", "fails", "not_waiting"]
+Hindrance = Literal["held", "futures", "never", "fails", "not_waiting"]
 
 _NO_START: dict[Hindrance, str] = {
     "held": "it is on hold, or its queue admits nothing",
+    "futures": "the scheduler doesn't see the calls that it waits for",
     "never": "it couldn't start with the present nodes and quotas, even if nothing else ran",
     "fails": "it is expected to fail or be cancelled before it starts",
     "not_waiting": "it no longer waits",

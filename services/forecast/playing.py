@@ -37,7 +37,9 @@ def forecast(
     asked = cluster.workloads.values() if jobs is None else filter(None, map(cluster.workloads.get, jobs))
     player = _Player(cluster, now, {workload.id: workload for workload in asked if is_waiting(workload)}, index)
     player.forecast["hindrances"].update((job, "not_waiting") for job in jobs or () if job not in player.unstarted)
-    awaited = {workload.id for workload in player.unstarted.values() if not workload.on_hold}
+    awaited = {
+        workload.id for workload in player.unstarted.values() if not (workload.on_hold or workload.after_futures)
+    }
     give_up_at = cluster.meter.work + budget
     while (awaited or jobs is None) and (due_at := player.next_due()) < inf:
         if cluster.meter.work >= give_up_at:
@@ -141,6 +143,8 @@ def _hindrance(cluster: Cluster, workload: Workload) -> Hindrance | None:
     shape = workload.shape
     if workload.on_hold or ("group" not in shape.requirements and queue_trouble(cluster, shape)):
         return "held"
+    if workload.after_futures:
+        return "futures"
     # While a window is ahead or under way, its end may give the work a node again.
     return "never" if shape.parking and shape.parking.never and not cluster.nodes.calendar.starts else None
 

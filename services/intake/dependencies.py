@@ -27,6 +27,10 @@ def add_waits(cluster: Cluster, now: float, fact: log.WorkloadSubmitted, request
         fact["after"] = list(after)
     if others:
         fact["dependencies"] = others
+    if request.after_futures:
+        if request.detached or not request.client:
+            raise Refused("after_futures: only its client can end that wait, so it needs one, and can't be detached.")
+        fact["after_futures"] = request.after_futures
     if request.begin is not None:
         with refusals_about("begin"):
             fact["begin_at"] = parse_time_ahead(request.begin, now)

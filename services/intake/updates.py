@@ -1,4 +1,4 @@
-"""Checking a change of a workload's hold, priority or time limit."""
+"""Checking a change of a workload's hold, priority, time limit or wait for futures."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def update_fact(
     cluster: Cluster, now: float, workload: Workload, request: requests.Update, is_admin: bool, receipt: Receipt
 ) -> log.WorkloadUpdated:
     fact: log.WorkloadUpdated = {"type": "workload.updated", "workload": workload.id}
-    if request.priority is None and request.held is None and request.time is None:
+    if request.priority is None and request.held is None and request.time is None and not request.futures:
         raise Refused("An update needs `priority`, `held` or `time`.")
     if request.priority is not None:
         fact["priority"] = known_priority(cluster, request.priority)
@@ -34,6 +34,8 @@ def update_fact(
             *_window_in_the_way(workload, time_s),
             *_nodes_out_of_reach(workload),
         ]
+    if request.futures:
+        fact["futures"] = request.futures
     if request.held is not None:
         fact["held"] = request.held
         if _is_admins_hold(cluster, workload, request, is_admin):

@@ -53,7 +53,7 @@ def _follower_of(cluster: Cluster, task: TaskId, first: Workload, leased: Contai
 def _may_join(waiter: Workload, index: int, first: Workload) -> bool:
     """Whether a task is like the lease's first, is on its first attempt, and waits only for its own dependencies."""
     is_alike = (waiter.shape, waiter.client, waiter.lost_after_s) == (first.shape, first.client, first.lost_after_s)
-    waits_for_more = waiter.on_hold or waiter.blockers or waiter.deadlines or waiter.throttle
+    waits_for_more = waiter.on_hold or waiter.blockers or waiter.after_futures or waiter.deadlines or waiter.throttle
     is_blocked = waiter.blocked is not None and waiter.blocked.holds(index)
     is_untried = index not in (waiter.attempt_counts or ())
     return is_alike and is_blocked and is_untried and waiter.restarts > 0 and not (waits_for_more or waiter.each)

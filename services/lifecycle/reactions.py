@@ -94,6 +94,9 @@ def _on_updated(pass_: Pass, fact: log.WorkloadUpdated) -> None:
             pass_.triggers.may_free_user(grant.queue, grant.shape.user, decider.cause)
     if "time_s" in fact:
         on_limit_changed(decider, workload)
+    if workload.after_futures and fact.get("futures") == "failed":
+        reason = f"It was to run after {workload.after_futures}, which didn't succeed."
+        end_workload(decider, workload, "failed", None, reason)
 
 
 def _on_cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:

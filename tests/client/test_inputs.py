@@ -5,11 +5,16 @@ import pickle
 import time
 from concurrent.futures import CancelledError, wait
 from dataclasses import dataclass
+from functools import partial
 from operator import add
 
 import pytest
 
 from cohortq import ActorDied
+from cohortq.client.single_results import MethodFuture
+from cohortq.workers.access.calls.from_users import read_actor_call
+from cohortq.workers.access.calls.inputs import KEEP_RESULT
+from cohortq.workers.access.calls.storage import calls_key
 from tests.harness import eventually
 
 
@@ -40,6 +45,9 @@ class Tally:
 
     def once_there(self, path, value):
         return once_there(path, value)
+
+    def fail_once_there(self, path):
+        raise KeyError(once_there(path, "late"))
 
 
 def once_there(path, value):
@@ -172,7 +180,7 @@ def test_actors_take_futures_and_keep_the_order_of_their_calls(client, connect, 
     tally.note(slow), tally.note("plain"), tally.note(value=answer)
     seen = tally.note(connect().submit(str, "of another client"))
     length, dropped = client.submit(add, client.submit(len, seen), 0), client.submit(len, seen)
-    assert client.submit(abs, -1).result(60) == 1  # What is held holds nothing else back.
+    assert client.submit(abs, -1).result(60) == 1  # What waits holds nothing else back.
     assert dropped.cancel()
 
     (tmp_path / "go").touch()
@@ -216,3 +224,76 @@ def test_an_input_that_fails_or_is_cancelled_lets_the_next_call_to_an_actor_go(c
     assert [each.result(60)[-1] for each in [tally.note(call) for call in chain(client, 300, add, 1)]] == [
         *range(1, 301)
     ]
+
+
+class Forgetful(MethodFuture):
+    """It has the wrong result to pass on."""
+
+    pickled_result = property(lambda self: pickle.dumps("wrong") if self.done() else None, lambda *_: None)
+
+
+def heard_by_node(client, actor):
+    """Wait until an actor's node has read all that was sent to it, and deleted the requests to keep results."""
+    client._session.outbox.flush()
+    stream = calls_key(client._session.link.keys, actor._state.key)
+    entries = partial(client._session.link.redis.xrange, stream)
+    eventually(lambda: all(read_actor_call(fields[b"call"])[2] != KEEP_RESULT for _, fields in entries()))
+
+
+def test_work_that_needs_an_actors_answer_is_a_job_at_once_and_gets_it_from_the_node(client, shared_cluster, tmp_path):
+    source, sink = client.options(name="source").actor(Tally), client.actor(Tally)
+    answer = source.once_there(tmp_path / "go", bytes(50_000))
+    sizes = [client.submit(len, answer) for _ in range(20)]
+    total, made, noted = client.submit(sum, sizes), client.actor(Tally, answer), sink.note(answer)
+    group = client.group([{"cpu": 0.1}], after=answer)
+    shared_cluster.cli("hold", sizes[0].job)
+    shared_cluster.cli("release", sizes[0].job)
+    for job in f"{sizes[0].job}", made._state.await_id(), group.id:
+        assert "It runs after once_there() of the actor source." in shared_cluster.cli("why", job).stdout
+    assert f"job {sizes[0].job}" in shared_cluster.cli("why", total.job).stdout
+    assert "waits for a call to the actor source" in shared_cluster.cli("why", sink._state.await_id()).stdout
+
+    heard_by_node(client, source)
+    answer.__class__ = Forgetful
+    (tmp_path / "go").touch()
+    assert total.result(60) == 20 * 50_000 and group.ready(60)
+    assert made.note(1).result(60) == [bytes(50_000), 1] and noted.result(60) == [0, bytes(50_000)]
+    client.kill(made)
+    eventually(lambda: not client._session.link.redis.keys(f"*results:*{client._session.id}*"))
+
+
+def test_the_client_passes_on_what_no_node_has_stored(client, connect, shared_cluster, tmp_path):
+    tally, capped = client.actor(Tally), client.options(max_workers=1)
+    tally._state.ask_to_keep = lambda _: None  # As if it came too late.
+    theirs = connect().submit(once_there, tmp_path / "go", "theirs")
+    answer = tally.once_there(tmp_path / "go", "answer")
+    first, held = capped.submit(once_there, tmp_path / "go", "first"), capped.submit(str, "held")
+    expected = f"a call of another client (job {theirs.job}), with 2 more"
+    joined = client.submit(" ".join, [theirs, answer, first, held])
+    assert expected in " ".join(shared_cluster.cli("why", joined.job).stdout.split())
+    (tmp_path / "go").touch()
+    assert joined.result(60) == "theirs answer first held"
+    eventually(lambda: not client._session.link.redis.keys(f"*results:*{client._session.id}*"))
+
+
+def test_an_actors_error_or_death_flows_on(client, shared_cluster, tmp_path):
+    tally, doomed = client.actor(Tally), client.actor(Tally)
+    failing, lost = tally.fail_once_there(tmp_path / "go"), doomed.once_there(tmp_path / "never", 1)
+    calls = [client.submit(add, failing, lost)]
+    calls += client.submit(abs, calls[0]), client.options(after=failing).submit(abs, 1), tally.note(calls[0])
+    made, bereft = client.actor(Tally, failing), client.submit(abs, lost)
+    assert calls[1].job and calls[2].job and made._state.await_id() and bereft.job
+
+    (tmp_path / "go").touch()
+    assert {repr(call.exception(60)) for call in calls} == {"KeyError('late')"}
+    assert isinstance(made.note(1).exception(60).__cause__, KeyError)
+    assert shared_cluster.outcome(calls[0].job) == "failed"
+    client.kill(doomed)
+    assert isinstance(bereft.exception(60), ActorDied)
+
+
+def test_a_loop_between_an_actor_and_calls_can_be_submitted_whole(client):
+    tally = client.actor(Tally)
+    for _ in range(50):
+        last = tally.note(client.submit(len, tally.note(None)))
+    assert last.result(60)[2::2] == list(range(2, 102, 2))

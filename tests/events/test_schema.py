@@ -42,5 +42,5 @@ def test_the_schema_refuses_what_the_scheduler_refuses(event):
 def test_the_manual_names_every_event_and_every_field_that_users_submit():
     logged = [name for event in get_args(Event) for name in get_args(get_type_hints(event)["type"])]
     fields = Submit.model_fields.keys() - {"actor", "rq", "payload", "context", "function", "client", "detached"}
-    fields -= {"max_concurrency", "caller"}  # Like those, only the Python client sets these.
+    fields -= {"max_concurrency", "caller", "after_futures"}  # Like those, only the Python client sets these.
     assert [name for name in [*logged, *REQUESTS, *fields] if f"`{name}`" not in PAGE] == []

@@ -245,3 +245,23 @@ def test_a_singleton_finds_its_namesakes_without_a_walk_through_all_jobs():
     story.finish(first)
     story.submit("daily", singleton=True)
     assert [each["workload"] for each in story.logged("workload.submitted")[0]["dependencies"]] == [second]
+
+
+@pytest.mark.parametrize(("futures", "expected"), [("succeeded", "runs"), ("failed", "failed")])
+def test_only_the_word_on_its_futures_ends_the_wait_for_them(futures, expected):
+    story = Story()
+    submit(story, "grad", after_futures="weights() of the actor server", client="c", held=True)
+    submit(story, "next", after="grad")
+    story.publish(type="workload.updated", workload="grad", held=False)
+    assert explain(story.cluster, story.job("grad").id)["text"] == "It runs after weights() of the actor server."
+    assert fate(story, "grad") == "waits"
+
+    story.publish(type="workload.updated", workload="grad", futures=futures)
+    assert (fate(story, "grad"), fate(story, "next")) == (expected, "waits" if expected == "runs" else "failed")
+
+
+@pytest.mark.parametrize("fields", [{}, {"client": "c", "detached": True}])
+def test_a_wait_for_futures_that_nobody_could_end_is_refused(fields):
+    story = Story()
+    story.submit("grad", external=True, after_futures="something", **fields)
+    assert "only its client can end that wait" in story.receipt["error"]

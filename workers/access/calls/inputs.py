@@ -17,11 +17,12 @@ from . import pickles
 from .from_users import encode_for_node
 from .wire import Call
 
-ResultName = tuple[str, int]  # The name of a payload, and the index of a call in it.
+ResultName = tuple[str, int]  # The name of a payload and the index of a call in it, or a `single_name` and 0.
 Input = bytes | ResultName
-FROM_CLIENT: ResultName = "", 0  # In a call to an actor, an input that its `last_word` will bring.
 
 INPUTS_MARK = b"\0inputs:"  # No pickle or outline starts so.
+# What a client sends after a call to an actor, under the same number, to have its result stored as an input.
+KEEP_RESULT: Call = b"", b"keep"
 
 _read_inputs = msgspec.msgpack.Decoder(tuple[list[Input], bytes]).decode
 
@@ -69,6 +70,16 @@ def split_inputs(arguments: bytes) -> tuple[list[Input], bytes]:
         return _read_inputs(arguments[len(INPUTS_MARK) :]) if arguments.startswith(INPUTS_MARK) else ([], arguments)
     except ValueError:
         return [], arguments
+
+
+def single_name(actor: str, client: str, number: int) -> str:
+    """The name of one result that is no task's. `actor` is the payload of the actor whose node stores it, if any."""
+    return f"{actor}/{client}/{number}"
+
+
+def actor_in(name: str) -> str | None:
+    """The `actor` of a `single_name`. None for any other name."""
+    return name.partition("/")[0] if "/" in name else None
 
 
 def named_inputs(arguments: bytes) -> list[ResultName]:

@@ -41,6 +41,11 @@ def results_key(keys: Keys, payload: str) -> str:
     return keys.own("python", "results", payload)
 
 
+def storing_single(keys: Keys, name: str, result: bytes) -> list[Command]:
+    """The commands that store a result under its `inputs.single_name`."""
+    return [("HSET", key := results_key(keys, name), 0, result), ("EXPIRE", key, KEPT_S)]
+
+
 def keeping(keys: Keys, client: str, results: list[CallResult]) -> list[Command]:
     """The commands that store calls' results as inputs, and then their `delivery`.
 

@@ -30,7 +30,7 @@ Call = tuple[bytes, bytes]  # A pickled function or method name, and its pickled
 # From a call process: the type of what a call raised, its pickled result or `Failure`, and the seconds that it took.
 CallOutcome = tuple[str | None, bytes, float]
 # To a client: a payload's name, a call's number, what became of it, and the answer's pickle or why it was lost.
-Fate = Literal["returned", "raised", "lost"]
+Fate = Literal["returned", "kept", "raised", "lost"]  # An actor's result is `kept` if it was also stored as an input.
 CallResult = tuple[str, int, Fate, bytes]
 Printed = tuple[str, int, int, bytes]  # To a client: a job, a call's number, 0 for stdout or 1 for stderr, and output.
 ActorMessage = tuple[str, Call]  # To an actor's process: the label for what a call prints, and the call.

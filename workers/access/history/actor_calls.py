@@ -11,7 +11,7 @@ from ....events.transport.connection import Link
 from ....projections.state.cluster import Cluster
 from ....services.explain.findings import listed
 from ..calls.from_users import read_actor_call
-from ..calls.inputs import FROM_CLIENT, ResultName, named_inputs
+from ..calls.inputs import KEEP_RESULT, ResultName, actor_in, named_inputs
 from ..calls.storage import calls_key
 from .live import LiveHistory
 
@@ -23,23 +23,27 @@ def awaited_by_calls(history: LiveHistory, payload: str, owner: str | None) -> s
     names: set[ResultName] = set()
     with suppress(redis.ResponseError, ValueError):
         names = _named_by_calls(history.link, calls_key(history.link.keys.of(owner), payload))
-    awaited = [*_unfinished_tasks(history.state_at().cluster, names)] if names - {FROM_CLIENT} else []
-    if FROM_CLIENT in names:
-        awaited.append("a future that its client will pass on, such as that of a call to an actor")
+    awaited = dict.fromkeys(_unfinished(history.state_at().cluster, names) if names else ())
     return f" A call to it waits for {listed(awaited)}. That client's later calls wait behind it." if awaited else ""
 
 
 def _named_by_calls(link: Link, stream: str) -> set[ResultName]:
     entries: Any = link.redis.xrange(stream, count=_CALLS_READ)
-    latest: dict[tuple[str, int], bytes] = {}  # A client's last word about a call replaces the call's inputs.
+    waiting: dict[tuple[str, int], bytes] = {}
     for _, fields in entries:
-        client, number, (_, arguments) = read_actor_call(fields.get(b"call", b""))
-        latest[client, number] = arguments
-    return {name for arguments in latest.values() for name in named_inputs(arguments)}
+        client, number, call = read_actor_call(fields.get(b"call", b""))
+        if call[0]:
+            waiting[client, number] = call[1]
+        elif call != KEEP_RESULT:  # It is a client's last word.
+            waiting.pop((client, number), None)
+    return {name for arguments in waiting.values() for name in named_inputs(arguments)}
 
 
-def _unfinished_tasks(cluster: Cluster, names: set[ResultName]) -> Iterator[str]:
-    batches = {orjson.loads(each.program).get("payload"): each for each in cluster.workloads.values()}
+def _unfinished(cluster: Cluster, names: set[ResultName]) -> Iterator[str]:
+    by_payload = {orjson.loads(each.program).get("payload"): each for each in cluster.workloads.values()}
     for payload, index in sorted(names):
-        if (batch := batches.get(payload)) and batch.unfinished_among([index]):
+        if (actor := actor_in(payload)) is not None:
+            callee = by_payload.get(actor)
+            yield f"a call to the actor {callee.name or callee.id}" if callee else "a future that its client passes on"
+        elif (batch := by_payload.get(payload)) and batch.unfinished_among([index]):
             yield f"job {batch.id}[{index}]" if batch.array else f"job {batch.id}"

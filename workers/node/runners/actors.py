@@ -4,11 +4,13 @@ A call runs at most once. It stays in the stream until it is answered. A consume
 *mark* of how far the node has read. A node that sees the process end knows which calls had begun: it fails those and
 removes the mark, so the rest go to the next attempt. If the next attempt finds a mark, the node vanished. Any call
 before the mark may then have run, so they all fail.
+
+A result is stored as an input only if its client has asked for that in time. Otherwise the client passes it on.
 """
 
 import os
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,8 +21,8 @@ import redis
 from ....events.transport.connection import SILENCE_S, URGENT_BLOCK_S, Entry, checked
 from ....events.transport.retry import Retrier
 from ...access.calls.from_users import ActorCallEntry, read_actor_call, read_stored
-from ...access.calls.inputs import INPUTS_MARK
-from ...access.calls.storage import KEPT_S, calls_key, delivery
+from ...access.calls.inputs import INPUTS_MARK, KEEP_RESULT, single_name
+from ...access.calls.storage import KEPT_S, calls_key, delivery, storing_single
 from ...access.calls.wire import BEGUN_FD, Call, CallOutcome, CallResult, result_of
 from ..processes.exits import Exit
 from .call_process import CallProcess, faults_reported
@@ -31,6 +33,7 @@ from .protocol import Host, Slot
 from .waiting_calls import CALLS_IN_LOOK, Taken, WaitingCalls
 
 CALLS_IN_BATCH = 1000
+_WISHES_KEPT = 10 * CALLS_IN_BATCH  # One that came after its answer is never used up, so the oldest are dropped.
 _PIPE_BYTES = 4096  # The least that a pipe holds.
 
 # Moves the mark to this grant, unless a later one has it, and returns where it stands. ARGV[2] overrides that.
@@ -84,6 +87,7 @@ class ActorAttempt:
         self._taken: dict[int, Taken] = {}  # By position: the process is sent them, and begins them, in that order.
         self._sent = self._begun = 0  # Counts of calls. The second is as of the last look at the pipe.
         self._calls_at_once = 1
+        self._wishes: OrderedDict[tuple[str, int], bool] = OrderedDict()  # The client and number of each `KEEP_RESULT`.
         self._batches: deque[int] = deque()  # The first position of each that the process has had no room to begin.
         self._room = threading.Semaphore()  # One batch may wait behind those that run.
         self._ended = threading.Event()
@@ -156,6 +160,8 @@ class ActorAttempt:
             return
         by_client: dict[str, list[CallResult]] = {}
         for taken, result in answered:
+            if self._wishes and self._wishes.pop((taken.client, taken.number), False) and result[2] == "returned":
+                result = self._keep(taken, result[3])
             by_client.setdefault(taken.client, []).append(result)
         for client, results in by_client.items():
             self._send_results(client, results)
@@ -164,6 +170,16 @@ class ActorAttempt:
         else:
             milliseconds, sequence = map(int, answered[-1][0].entry.split(b"-"))
             self._host.write(("XTRIM", self._stream, "MINID", f"{milliseconds}-{sequence + 1}"))
+
+    def _note_wishes(self, wishes: list[Taken]) -> None:
+        self._wishes.update(((wish.client, wish.number), True) for wish in wishes)
+        while len(self._wishes) > _WISHES_KEPT:
+            self._wishes.popitem(last=False)
+        self._delete(wishes)
+
+    def _keep(self, call: Taken, body: bytes) -> CallResult:
+        self._host.write(*storing_single(self._keys, single_name(self._payload, call.client, call.number), body))
+        return self._payload, call.number, "kept", body
 
     def _delete(self, calls: list[Taken]) -> None:
         entries = [taken.entry for taken in calls] + [taken.last_word for taken in calls if taken.last_word]
@@ -234,19 +250,24 @@ class ActorAttempt:
                 while not self._ended.is_set():
                     for _, entries in checked(link.exchange(read_on, URGENT_BLOCK_S + SILENCE_S))[0] or ():
                         cursor = entries[-1][0]
-                        batch = self._parsed(entries)
-                        self._room.acquire()
-                        self._on_loop(partial(self._take, *batch))
+                        self._hand_over(entries)
 
-    def _parsed(self, entries: Any) -> tuple[list[Taken], list[Call], bool]:
-        """The calls in these entries of the stream, and whether any of them has inputs."""
-        taken, calls, has_inputs = [], [], False
+    def _hand_over(self, entries: Any) -> None:
+        """Give the event loop the calls in these entries of the stream, once it has room. Wishes needn't wait."""
+        taken, calls, wishes, has_inputs = [], [], [], False
         for entry, words in entries:
             client, number, call = self._read_entry(words[1])
+            if call == KEEP_RESULT:
+                wishes.append(Taken(entry, client, number))
+                continue
             taken.append(Taken(entry, client, number))
             calls.append(call)
             has_inputs |= call[1].startswith(INPUTS_MARK)
-        return taken, calls, has_inputs
+        if wishes:
+            self._on_loop(partial(self._note_wishes, wishes))
+        if calls:
+            self._room.acquire()
+            self._on_loop(partial(self._take, taken, calls, has_inputs))
 
     def _read_entry(self, stored: bytes) -> ActorCallEntry:
         """One that can't be read is nobody's, and an empty call."""

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ...access.calls.inputs import FROM_CLIENT, INPUTS_MARK, ResultName, named_inputs, split_inputs, with_inputs
+from ...access.calls.inputs import INPUTS_MARK, ResultName, named_inputs, split_inputs, with_inputs
 from ...access.calls.wire import Call
 from ...access.presence import asking_for_clients, clients_present
 from .inputs import Results, fetch_results, with_results
@@ -83,7 +83,7 @@ class WaitingCalls:
             return
         self._is_looking = True
         first = [each for line in self.by_client.values() for each in islice(line.values(), CALLS_IN_LOOK)]
-        names = {name for each in first for name in each.names} - {FROM_CLIENT}
+        names = {name for each in first for name in each.names}
         fetch_results(self._host, self._owner, names, partial(self._fetched, [(each, each.taken) for each in first]))
 
     def close(self) -> None:
