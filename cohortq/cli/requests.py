@@ -12,12 +12,19 @@ from .render.terminal import notice
 RawEvent = dict[str, Any]
 
 _REQUESTS_IN_MESSAGE = 500  # Few enough that the scheduler's pass stays short.
+_INDEXES_IN_REQUEST = 100_000
 
 
 def signed(link: Link, requests: Sequence[RawEvent]) -> list[RawEvent]:
     """The requests with `user` set to this user, unless they name one."""
     signature = {"user": link.user}
     return [signature | request for request in requests]
+
+
+def for_tasks(request: RawEvent, indexes: Sequence[int]) -> list[RawEvent]:
+    """The requests that ask this of some tasks of an array. The last tasks go first, as the first are next to start."""
+    starts = range(0, len(indexes), _INDEXES_IN_REQUEST)
+    return [request | {"indexes": indexes[start : start + _INDEXES_IN_REQUEST]} for start in reversed(starts)]
 
 
 def ask(link: Link, requests: Sequence[RawEvent]) -> Iterator[Receipt]:

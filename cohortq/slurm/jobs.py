@@ -1,7 +1,6 @@
 """Records as Slurm shows jobs: each task of an array is a job, but those that wait may share a line."""
 
 import re
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from ..events.errors import Refused
 from ..events.values.arrays import Span, parse_array, task_number
 from ..projections.views.records import FINISHED, RunRecord, WorkloadRecord, runs_of
-from ..projections.views.tasks import task_record
+from ..projections.views.tasks import running_indexes, task_record, waiting_spans
 from ..projections.views.text import indexes_text
 from .command_line import comma_list
 
@@ -176,12 +175,11 @@ def slurm_jobs(
     elif spans:
         jobs = _tasks(record, _common(record["submission"]["array"], spans))
     else:
-        running = sorted({run["index"] for run in record["open_runs"].values()})
-        waiting = _without(record.get("unfinished_indexes", []), running) if "PENDING" in states else []
+        waiting = waiting_spans(record) if "PENDING" in states else []
         ended = _indexes(record["submission"]["array"]) if set(states) - ACTIVE_STATES else []
         jobs = chain(
             (job for job in _tasks(record, ended) if job.record["state"] in FINISHED),
-            _tasks(record, running),
+            _tasks(record, running_indexes(record)),
             _tasks(record, _indexes(waiting))
             if each_task or not waiting
             else [SlurmJob(record | {"state": "pending"}, waiting)],
@@ -195,18 +193,6 @@ def _indexes(spans: list[Span]) -> Iterator[int]:
 
 def _common(spans: list[Span], others: list[Span]) -> Iterator[int]:
     return (index for index in _indexes(others) if any(index in range(*span) for span in spans))
-
-
-def _without(spans: list[Span], indexes: list[int]) -> list[Span]:
-    """The spans, less some indexes, which are in order."""
-    left = []
-    for start, stop, step in spans:
-        for index in indexes[bisect_left(indexes, start) : bisect_left(indexes, stop)]:
-            if (index - start) % step == 0:
-                left.append([start, index, step])
-                start = index + step
-        left.append([start, stop, step])
-    return [span for span in left if range(*span)]
 
 
 def _tasks(array: WorkloadRecord, indexes: Iterable[int]) -> Iterator[SlurmJob]:

@@ -1,4 +1,6 @@
-"""The record of one task, made of its array's."""
+"""What an array's record says of its tasks."""
+
+from bisect import bisect_left
 
 from ...events.values.arrays import Span
 from .records import FINISHED, WorkloadRecord, WorkloadState, runs_of
@@ -14,6 +16,22 @@ def task_state(array: WorkloadRecord, index: int) -> WorkloadState:
         return "running"
     unfinished = array.get("unfinished_indexes", [] if array["state"] in FINISHED else array["submission"]["array"])
     return "pending" if _among(unfinished, index) else "succeeded"
+
+
+def running_indexes(array: WorkloadRecord) -> list[int]:
+    return sorted({run["index"] for run in array["open_runs"].values()})
+
+
+def waiting_spans(array: WorkloadRecord) -> list[Span]:
+    """Its unfinished tasks, less those that run."""
+    left, running = [], running_indexes(array)
+    for start, stop, step in array.get("unfinished_indexes", []):
+        for index in running[bisect_left(running, start) : bisect_left(running, stop)]:
+            if (index - start) % step == 0:
+                left.append([start, index, step])
+                start = index + step
+        left.append([start, stop, step])
+    return [span for span in left if range(*span)]
 
 
 def task_record(array: WorkloadRecord, index: int | None) -> WorkloadRecord:

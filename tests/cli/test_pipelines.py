@@ -62,3 +62,13 @@ def test_a_task_is_signalled_requeued_followed_and_cancelled_while_its_array_goe
     assert [each["id"] for each in cli.json("cancel", "--mine", "--state", "pending")["jobs"]] == [later]
     assert "Cancelled 1 job." in cli("cancel", "--mine", "--queue", "default").stderr
     assert [each["id"] for each in cli.json("list")] == [other]
+
+
+def test_cancelling_by_state_chooses_among_the_tasks_of_an_array_that_has_begun(make_cluster):
+    cli = make_cluster(resources="cpu=2").cli
+    cli.submit("--name", "sweep", "--array", "0-150003", "--", "sleep", 600)
+    eventually(lambda: cli.json("show", "sweep")["tasks"]["running"] == 2)
+    assert cli("cancel", "--mine", "--state", "running").stderr == "Cancelled 2 tasks.\n"
+    eventually(lambda: cli.json("show", "sweep[3]")["state"] == cli.json("show", "sweep[2]")["state"] == "running")
+    [sweep] = cli.json("cancel", "--mine", "--state", "pending")["jobs"]
+    assert sweep["tasks"].items() >= {"running": 2, "pending": 0, "cancelled": 150_002}.items()

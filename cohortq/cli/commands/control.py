@@ -7,14 +7,15 @@ import click
 
 from ...events.errors import Refused
 from ...events.signals import parse_signal_name
+from ...events.transport.connection import Link
 from ...events.values.durations import format_duration, parse_duration, parse_duration_with_unit, split_sign
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadState
-from ...projections.views.tasks import task_record
+from ...projections.views.tasks import running_indexes, task_record, waiting_spans
 from ...workers.access.views import Views
 from ..options import blaming, given_cluster, json_option, url_option
 from ..render.following import fate, follow_all, say_jobs
 from ..render.terminal import notice
-from ..requests import RawEvent, demand
+from ..requests import RawEvent, demand, for_tasks
 from .listings import queue_names
 
 _TIMED_OUT = 124  # As timeout(1) exits.
@@ -62,7 +63,7 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     "states",
     multiple=True,
     type=click.Choice(UNFINISHED, case_sensitive=False),
-    help="With --mine: only those in this state.",
+    help="With --mine: only the jobs, and tasks of arrays, in this state.",
 )
 @click.option("--force", is_flag=True, help="Cancel other users' jobs too.")
 @url_option
@@ -78,14 +79,37 @@ def cancel(
         raise Refused(f"Name the jobs to cancel, or give --mine for all of yours{', but not both' * mine}.")
     if (queues or states) and not mine:
         raise Refused("--queue and --state choose among your jobs, so they need --mine in the place of JOBs.")
+    request = {"type": "workload.cancelled", "force": force}
     if mine:
-        views = Views(given_cluster())
-        views.catch_up()
-        # Newest first, so that none fails for a dependency that was cancelled before it.
-        jobs, _ = views.ids(states or UNFINISHED, queue_names(views, queues), views.link.user)
-    _change(jobs, {"type": "workload.cancelled", "force": force}, as_json)
-    if mine:
-        notice(f"Cancelled {len(jobs):,} job{'s' * (len(jobs) > 1)}." if jobs else "You have no such job to cancel.")
+        _cancel_mine(request, queues, states or UNFINISHED, as_json)
+    else:
+        _change(jobs, request, as_json)
+
+
+def _cancel_mine(request: RawEvent, queues: Sequence[str], states: Sequence[WorkloadState], as_json: bool) -> None:
+    """Of an array that has both running and waiting tasks, only those in the given state are cancelled."""
+    views = Views(given_cluster())
+    views.catch_up()
+    # Newest first, so that none fails for a dependency that was cancelled before it.
+    ids, _ = views.ids(UNFINISHED, queue_names(views, queues), views.link.user)
+    requests: list[RawEvent] = []
+    if set(states) == set(UNFINISHED):
+        requests = [request | {"workload": job} for job in ids]
+    else:
+        for record in views.records(ids):
+            whole = request | {"workload": record["id"]}
+            if (running := running_indexes(record)) and (waiting := waiting_spans(record)):
+                chosen = running if "running" in states else [index for span in waiting for index in range(*span)]
+                requests += for_tasks(whole, chosen)
+            elif record["state"] in states:
+                requests.append(whole)
+    _send(views.link, requests, as_json)
+    jobs, tasks = (
+        sum("indexes" not in each for each in requests),
+        sum(len(each.get("indexes", ())) for each in requests),
+    )
+    counts = [f"{count:,} {noun}{'s' * (count > 1)}" for count, noun in ((jobs, "job"), (tasks, "task")) if count]
+    notice(f"Cancelled {' and '.join(counts)}." if counts else "You have no such job to cancel.")
 
 
 @click.command()
@@ -174,11 +198,14 @@ def update(jobs: tuple[str, ...], limit: str, force: bool, as_json: bool) -> Non
 
 
 def _change(jobs: Sequence[str], request: RawEvent, as_json: bool) -> None:
-    link = given_cluster()
-    receipts = demand(link, [request | {"workload": job} for job in dict.fromkeys(jobs)])
+    _send(given_cluster(), [request | {"workload": job} for job in dict.fromkeys(jobs)], as_json)
+
+
+def _send(link: Link, requests: Sequence[RawEvent], as_json: bool) -> None:
+    receipts = demand(link, requests)
     if as_json:
         views = Views(link)
         views.catch_up()
-        records = views.records([receipt["workload"] for receipt in receipts])
-        indexes = [receipt.get("index") for receipt in receipts]
-        say_jobs(list(map(task_record, records, indexes)))
+        changed = dict.fromkeys((receipt["workload"], receipt.get("index")) for receipt in receipts)
+        records = views.records([job for job, _ in changed])
+        say_jobs(list(map(task_record, records, [index for _, index in changed])))

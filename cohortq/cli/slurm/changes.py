@@ -7,7 +7,7 @@ from ...events.errors import Refused
 from ...events.transport.connection import Link
 from ...projections.views.records import UNFINISHED, WorkloadRecord
 from ...slurm.jobs import SlurmJob
-from ..requests import RawEvent, ask
+from ..requests import RawEvent, ask, for_tasks
 
 
 def change_jobs(link: Link, changes: Sequence[tuple[RawEvent, WorkloadRecord, list[SlurmJob]]]) -> None:
@@ -24,6 +24,6 @@ def change_jobs(link: Link, changes: Sequence[tuple[RawEvent, WorkloadRecord, li
         ):
             if request["type"] == "workload.updated":
                 raise Refused(f"Changing only some tasks is not supported. For the whole array, write {record['id']}.")
-            requests[-1]["indexes"] = started + [index for span in waiting for index in span]
+            requests[-1:] = for_tasks(requests[-1], started + [index for span in waiting for index in span])
     if errors := [receipt["error"] for receipt in ask(link, requests) if "error" in receipt]:
         raise Refused("\n".join(errors))
