@@ -101,3 +101,18 @@ def test_a_node_that_lacks_the_owner_fails_one_task_and_leaves_the_rest_to_other
     assert "no Unix account named bob" in head.bob("wait", "sweep", check=False).stderr
     assert head.bob.json("show", "sweep")["tasks"].items() >= {"failed": 1, "succeeded": 19}.items()
     assert "Can't find the Unix account of bob" in head.root("nodes").stdout
+
+
+def test_only_a_user_whose_personal_cluster_is_still_up_is_told_how_to_reach_it(make_lab):
+    lab = make_lab()
+    lab.alice("up", "--detach", "--no-node")
+    job = lab.alice("submit", "--hold", "--", "true").stdout.strip()
+    lab.up("--no-node")
+    own = {"COHORTQ_HOME": str(lab.alice.folder / ".local/share/cohortq")}
+    way = f"`COHORTQ_HOME={own['COHORTQ_HOME']} cohortq list`"
+
+    assert lab.alice("list").stderr.count(way) == 1 and way in lab.alice.refusal("down")
+    assert "personal" not in lab.bob("list").stderr
+    assert lab.alice("cancel", job, env=own).stderr == ""
+    lab.alice("down", env=own)
+    assert "personal" not in lab.alice("list").stderr

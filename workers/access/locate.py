@@ -1,10 +1,12 @@
 """Finding the cluster that a command or a client means."""
 
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,7 @@ def open_cluster(url: str | None = None, *, start: bool = False) -> Link:
     if file := os.environ.get("COHORTQ_URL_FILE"):
         return connect(_read_url(file, JOBS_PATIENCE_S if is_in_job() else 0), cluster_name(), lambda: _read_url(file))
     if folder := shared_folder_in_use():
+        tell_of_personal_cluster()
         return _open_shared(folder)
     return _open_personal(Home.of_user(), start=start and not is_in_job())
 
@@ -67,6 +70,21 @@ def shared_folder_in_use() -> SharedFolder | None:
     chooses_home = os.environ.get("COHORTQ_HOME") and not is_in_job()
     folder = SharedFolder(data_folder()) if chooses_home else SharedFolder.of_machine()
     return folder if folder.cluster() else None
+
+
+@cache
+def tell_of_personal_cluster() -> None:
+    """Print a notice, once, if this user's own cluster is still up on a machine whose shared one now comes first."""
+    if is_in_job() or os.environ.get("COHORTQ_HOME"):
+        return
+    with suppress(Refused, OSError, RuntimeError):  # HOME may be another user's, or unknown.
+        if (home := Home.of_user()).address():
+            command = f"COHORTQ_HOME={shlex.quote(str(home.root))} cohortq"
+            print(
+                "Commands now use this machine's shared cluster, but your personal one is still up. "
+                f"See its jobs with `{command} list`, and stop it with `{command} down`.",
+                file=sys.stderr,
+            )
 
 
 def _read_url(file: str, patience_s: float = 0) -> str:

@@ -19,7 +19,7 @@ from ...workers.access.local.listening import join_line, parse_listen
 from ...workers.access.local.server import server_program
 from ...workers.access.local.shared_folder import SharedFolder
 from ...workers.access.local.start_settings import StartSettings, reuse_notice
-from ...workers.access.locate import is_in_job, shared_folder_in_use, tell_of_other_version
+from ...workers.access.locate import is_in_job, shared_folder_in_use, tell_of_other_version, tell_of_personal_cluster
 from ...workers.access.settings import log_to_stderr
 from ...workers.access.unix_users import sole_user
 from ...workers.node.kept_commands import KeptCommand, kept_commands
@@ -119,6 +119,7 @@ def _local_home(shared: bool, *, may_be_new: bool = False) -> Home:
         notice(f"This acts on the local cluster. Other commands use COHORTQ_URL, which is {redacted(url)}.")
     if not (folder := SharedFolder.of_machine() if shared else shared_folder_in_use()):
         return Home.of_user()
+    tell_of_personal_cluster()
     if os.geteuid() != 0 or sys.platform != "linux":
         raise Refused(
             "Only root can start or stop a shared cluster, on Linux: use sudo."
