@@ -273,7 +273,7 @@ class CallBatch(Submission):
             inputs: list[Any] = needs.inputs if (needs := self._needs_of(future.index)) else []
             restarts = self.fields.get("restarts", DEFAULT_RESTARTS)
             future.recipe = Recipe(future, self._calls[future.index], inputs, self._resubmitter(future), restarts)
-        return partial(_compute_again, self.session, future.recipe)
+        return partial(_compute_again, future.recipe)
 
     def _resubmit_if_input_was_lost(self, index: int, failure: bytes | None) -> None:
         """A call whose input was lost never began, nor did those that waited for it. They go on in new tasks."""
@@ -288,15 +288,17 @@ class CallBatch(Submission):
             loss = ValueLost("One of its inputs was lost with its node.", "")
         else:
             return
-        with self.session.outbox.lock:
-            del self.futures[index]
-            try:
-                successor = self._resubmitter(future)([available(each, loss) for each in needs.inputs], needs.after)
-            except (ValueLost, RuntimeError):  # An input may not run again, or the client has left.
+        try:
+            inputs = [available(each, loss) for each in needs.inputs]
+            with self.session.outbox.lock:
+                successor = self._resubmitter(future)(inputs, future.recipe, needs.after)
+                future.successor, future.is_resubmitted = successor, True
+        except (ValueLost, RuntimeError):  # An input may not run again, or the client has left.
+            if self.futures.pop(index, None):
                 future.set_exception(loss)
-                return
-            future.successor, future.is_resubmitted, successor.recipe = successor, True, future.recipe
-        Future.add_done_callback(successor, future.take_outcome_of)
+        else:
+            if self.futures.pop(index, None):
+                Future.add_done_callback(successor, future.take_outcome_of)
 
     def _let_go(self, index: int) -> None:
         """Drop what a call that has ended needed, so that the files of its large values can be freed."""
@@ -325,15 +327,18 @@ def _submit_again(
     call: Call,
     executor: object,
     inputs: list[ClientFuture[Any] | bytes],
+    recipe: Recipe | None,
     after: Sequence[ClientFuture[Any]] = (),
 ) -> CallFuture[Any]:
-    """Run a call in a batch of its own. An input may be a pickled result. Hold the outbox's lock."""
+    """Run a call in a batch of its own. An input may be a pickled result."""
     (batch := new_batch()).name_function(name)
     futures = [_finished(batch.session, each) if isinstance(each, bytes) else each for each in inputs]
-    needs = Needs(futures, after, batch.session, in_client=False) if futures or after else None
-    future = batch.add(*call, executor, needs)
-    batch.session.submit(batch, is_rerun=True)
-    assert future
+    with batch.session.outbox.lock:
+        needs = Needs(futures, after, batch.session, in_client=False) if futures or after else None
+        future = batch.add(*call, executor, needs)
+        assert future
+        future.recipe = recipe
+        batch.session.submit(batch, is_rerun=True)
     return future
 
 
@@ -344,10 +349,9 @@ def _finished(session: Session, pickled_result: bytes) -> ClientFuture[Any]:
     return future
 
 
-def _compute_again(session: Session, recipe: Recipe, loss: ValueLost) -> bytes:
-    with session.outbox.lock:
-        try:
-            run = recipe.run_again(loss)
-        except RuntimeError:  # The client has left.
-            raise loss from None
+def _compute_again(recipe: Recipe, loss: ValueLost) -> bytes:
+    try:
+        run = recipe.run_again(loss)
+    except RuntimeError:  # The client has left.
+        raise loss from None
     return awaited_result(run)

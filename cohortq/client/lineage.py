@@ -4,6 +4,8 @@ The future of a large result has its call's *recipe*, which refers to the recipe
 files. So intermediate results are freed as soon as their futures are, and are computed again too if they are needed.
 """
 
+import os
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -17,6 +19,10 @@ from ..workers.access.values.references import ValueLost, full_size
 CHAIN_BYTES = 1 << 30
 _RECIPE_BYTES = 1024  # What one takes beside its call.
 
+# One chain can have the recipes of several clients, so all share a lock. Take it before any outbox's, and never after.
+_restarting = threading.RLock()
+os.register_at_fork(before=_restarting.acquire, after_in_parent=_restarting.release, after_in_child=_restarting.release)
+
 
 class CallRun(Protocol):
     """The future of a call."""
@@ -28,7 +34,8 @@ class CallRun(Protocol):
     def latest(self) -> "CallRun": ...
 
 
-Resubmit = Callable[[list[Any]], Any]  # Submits a call once more, with other inputs: futures, or pickled results.
+# Submits a call once more, with other inputs, which are futures or pickled results. Its future gets the recipe.
+Resubmit = Callable[[list[Any], "Recipe"], Any]
 
 
 class Recipe:
@@ -49,10 +56,14 @@ class Recipe:
             self._chain_bytes += longest._chain_bytes
 
     def run_again(self, loss: ValueLost) -> Any:
-        """A future of the result that isn't known to be lost. Hold the outbox's lock.
+        """A future of the result that isn't known to be lost. Hold no outbox's lock.
 
         It submits what is missing, from the earliest input on. Raises `loss` if some of that may not run again.
         """
+        with _restarting:
+            return self._run_missing(loss)
+
+    def _run_missing(self, loss: ValueLost) -> Any:
         runs: dict[Recipe, Any] = {}
         due = [self]  # A loop works them off, as a long chain would fill the stack.
         while due:
@@ -70,8 +81,7 @@ class Recipe:
 
     def _restart(self, inputs: list[Any], last: CallRun | None) -> Any:
         self._restarts_left -= 1
-        run = self._submit(inputs)
-        run.recipe = self
+        run = self._submit(inputs, self)
         if last:
             last.successor = run
         else:

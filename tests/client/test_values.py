@@ -19,6 +19,7 @@ import numpy
 import pytest
 
 from cohortq import Client, NotStored, Refused, ValueLost
+from cohortq.client import calls
 from cohortq.workers.access.values import transfer
 from tests.harness import PATIENCE_S, LiveCluster, Server, eventually
 
@@ -133,6 +134,31 @@ def test_the_event_loop_goes_on_while_an_awaited_result_is_fetched(laptop, monke
         assert loop.run_until_complete(laptop.submit(bytes, MB)) == bytes(MB)
 
 
+def test_an_async_actor_that_fetches_an_argument_holds_up_only_that_clients_calls(laptop, apart, connect, monkeypatch):
+    class Scale:
+        weights = ()
+
+        async def weigh(self, data):
+            self.weights += (len(data),)
+            return self.weights
+
+    def read_when_let(*arguments, read=transfer.read_chunk):
+        is_asked.set()
+        may_answer.wait()
+        return read(*arguments)
+
+    is_asked, may_answer = threading.Event(), threading.Event()
+    monkeypatch.setattr(transfer, "read_chunk", read_when_let)
+    scale = laptop.actor(Scale)
+    large, behind = scale.weigh(laptop.put(bytes(MB))), scale.weigh("behind")
+    try:
+        assert is_asked.wait(PATIENCE_S)
+        assert connect(apart).get_actor(scale._state.await_id()).weigh("").result(PATIENCE_S) == (0,)
+    finally:
+        may_answer.set()
+    assert (large.result(PATIENCE_S), behind.result(PATIENCE_S)) == ((0, MB), (0, MB, 6))
+
+
 def test_after_many_large_calls_no_file_is_left(laptop, place):
     count = int(os.environ.get("LARGE_CALLS", 100))
     arguments = (number.to_bytes(4) * 50_000 for number in range(count))
@@ -233,6 +259,21 @@ def test_another_clients_lost_result_is_computed_again_only_as_often_as_it_may_b
     with pytest.raises(ValueLost, match="no longer has it"):
         other.submit(len, once).result(PATIENCE_S)
     assert other.submit(len, again).result(PATIENCE_S) == MB + 1
+
+
+def test_two_clients_compute_each_others_lost_results_again_at_once(laptop, apart, place, connect, monkeypatch):
+    def together(*arguments, available=calls.available):
+        both.wait(PATIENCE_S)
+        return available(*arguments)
+
+    clients, both = [laptop, connect(apart)], threading.Barrier(2)
+    lost = [client.options(node="n2").submit(bytes, MB + extra) for extra, client in enumerate(clients)]
+    wait(lost, PATIENCE_S)
+    for future in lost:
+        next((place / "n2").rglob(future.pickled_result.holds[0].file.name)).unlink()
+    monkeypatch.setattr(calls, "available", together)
+    sizes = [client.options(node="n1").submit(len, each) for client, each in zip(clients, lost[::-1], strict=True)]
+    assert [size.result(PATIENCE_S) for size in sizes] == [MB + 1, MB]
 
 
 def test_results_that_are_lost_with_their_node_are_computed_again(apart, laptop, place, monkeypatch):
