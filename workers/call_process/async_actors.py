@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import CoroutineType
 
 from ..access.calls import open_clients
 from ..access.calls.wire import ActorMessage, Call, CallOutcome, Frames
+from ..access.values.references import OUTLINE_MARK
 from . import prints
-from .actors import Answer, NodeLine, Prepare, PreparedCall, exit_on_sigterm_unless, prepared, reraise
+from .actors import Answer, NodeLine, Prepare, PreparedCall, exit_on_sigterm_unless, reraise
 
 DEFAULT_CALLS_AT_ONCE = 1000
 
@@ -23,6 +25,8 @@ class AsyncActor:
         self._running: set[asyncio.Task[None]] = set()
         self._callers = prints.OverlappingCallers()
         self._hung_up = asyncio.Event()
+        self._loaders = ThreadPoolExecutor(self._most, "arguments")  # The actor's calls may fill the loop's own.
+        self._last_loaded: dict[str, asyncio.Event] = {}  # By client, that of its last call that has yet to begin.
 
     def serve(self, runner: asyncio.Runner, construct: Callable[[], CallOutcome]) -> None:
         """Construct the actor inside the loop, and then run its calls until the node hangs up."""
@@ -60,18 +64,35 @@ class AsyncActor:
     async def _run(self, caller: str, call: Call) -> None:
         position = self._node.begin()
         self._callers.begin(caller)
-        outcome = self._outcome_of(await _finished(prepared(self._prepare, call)))
+        outcome = self._outcome_of(await _finished(self._prepared(caller, call)))
         if open_clients.flushes and not self._hung_up.is_set():
             await asyncio.to_thread(open_clients.flush_all)
         if not self._hung_up.is_set():
             with self._callers.lock:
                 self._node.answer(position, outcome)
 
+    async def _prepared(self, caller: str, call: Call) -> PreparedCall:
+        """Large values may have to be fetched, so a thread loads them. Only that client's later calls wait for it."""
+        is_large, client = OUTLINE_MARK in call[1], caller.partition(" ")[2]
+        if not (earlier := self._last_loaded.get(client)) and not is_large:
+            return self._prepare(call)
+        self._last_loaded[client] = loaded = asyncio.Event()
+        try:
+            if earlier:
+                await earlier.wait()
+            if is_large:
+                return await self._loop.run_in_executor(self._loaders, self._prepare, call)
+            return self._prepare(call)
+        finally:
+            loaded.set()
+            if self._last_loaded.get(client) is loaded:
+                del self._last_loaded[client]
 
-async def _finished(run: PreparedCall) -> PreparedCall:
+
+async def _finished(preparing: Awaitable[PreparedCall]) -> PreparedCall:
     """Run a call to its end, and return a function that gives its result or raises its error."""
     try:
-        result, name = run()
+        result, name = (await preparing)()
         if isinstance(result, CoroutineType):
             result = await result
     except BaseException as error:
