@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TypedDict
 
+from ..errors import Refused
 from .arrays import task_number
 
 NO_INDEX = 4_294_967_294  # What Slurm puts for %a in a job that is no array.
@@ -20,6 +21,12 @@ class FilePatterns(TypedDict):
     name: str
     user: str
     in_array: bool
+
+
+def refuse_a_folder(field: str, pattern: str) -> None:
+    if pattern.rpartition("/")[2] in ("", ".", ".."):
+        shown = pattern[:200]
+        raise Refused(f"{field}: {shown} is a folder. Name a file in it, such as {shown.rstrip('/')}/%j.out.")
 
 
 def fill_pattern(pattern: str, values: Mapping[str, str | int]) -> str:

@@ -6,7 +6,7 @@ from ...events import log
 from ...events.errors import Refused
 from ...events.requests import Submit
 from ...events.values.arrays import count_tasks
-from ...events.values.file_patterns import has_symbol
+from ...events.values.file_patterns import has_symbol, refuse_a_folder
 
 
 def add_streams(fact: log.WorkloadSubmitted, request: Submit) -> None:
@@ -30,7 +30,10 @@ def _add_caller(fact: log.WorkloadSubmitted, request: Submit) -> None:
 
 def _add_files(fact: log.WorkloadSubmitted, request: Submit) -> None:
     for field, pattern in ("output", request.output), ("error", request.error):
-        if pattern and not (request.chdir or pattern.startswith("/")):
+        if not pattern:
+            continue
+        refuse_a_folder(field, pattern)
+        if not (request.chdir or pattern.startswith("/")):
             raise Refused(f"{field}: a job with no `chdir` runs in a folder that is deleted. Give an absolute path.")
     fact["program"]["files"] = {
         "output": request.output,

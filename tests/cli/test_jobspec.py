@@ -195,3 +195,9 @@ def test_a_script_with_no_interpreter_line_is_told_to_add_one(tmp_path, text):
 def test_exec_too_says_where_the_flags_of_a_command_go():
     with pytest.raises(click.UsageError, match="If it belongs to your command, put -- before that"):
         exec_command.make_context("exec", ["train", "ls", "-l"])
+
+
+def test_a_folder_that_exists_is_marked_as_one_for_the_scheduler_to_refuse(tmp_path):
+    (tmp_path / "work/logs").mkdir(parents=True)
+    assert job("--chdir", "work", "--output", "logs", "--", "true").output == "logs/"
+    assert job("--chdir", "work", "--error", "work", "--", "true").error == "work"

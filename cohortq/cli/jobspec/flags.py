@@ -122,6 +122,9 @@ class JobFlags:
             request["begin"] = parse_time_ahead(begin, time.time())
         if "command" in request:
             request["chdir"] = _absolute(request.get("chdir") or ".")
+            for field in "output", "error":  # The scheduler refuses a folder, but can tell one only by its slash.
+                if (path := request.get(field)) and os.path.isdir(os.path.join(request["chdir"], path)):
+                    request[field] = os.path.join(path, "")
             with blaming("env"):
                 check_settable(self.fields.get("env", {}), gang=is_gang(request))
             given = written.get("env", {}) | self.fields.get("env", {})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...events.errors import Refused
 from ...events.users import local_user
-from ...events.values.file_patterns import NO_INDEX, fill_pattern
+from ...events.values.file_patterns import NO_INDEX, fill_pattern, refuse_a_folder
 from ...events.values.hostlists import parse_hostlist
 from ...slurm.allocation import ALLOCATION_VARIABLE, NodeShare, parse_allocation
 from ...slurm.command_line import SlurmOptions
@@ -111,9 +111,10 @@ class _OutputFiles:
         """The descriptors for the task's stdout and stderr."""
         output = self._options.get("output")
         error = self._options.get("error", output)
-        return self._open(output, task) if output else 1, self._open(error, task) if error else 2
+        return self._open("--output", output, task) if output else 1, self._open("--error", error, task) if error else 2
 
-    def _open(self, pattern: str, task: StepTask) -> int:
+    def _open(self, flag: str, pattern: str, task: StepTask) -> int:
+        refuse_a_folder(flag, pattern)
         name = os.devnull if pattern == "none" else fill_pattern(pattern, _symbols(os.environ | task.variables))
         if (path := Path(self._options.get("chdir", ""), name)) not in self._opened:
             appends = self._options.get("open-mode", os.environ.get("SLURM_OPEN_MODE", "")).startswith("a")

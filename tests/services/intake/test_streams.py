@@ -62,3 +62,10 @@ def test_a_job_with_its_callers_streams_runs_once_and_stores_nothing(fields):
 def test_a_script_is_text_that_names_its_interpreter_within_the_limit(script):
     with pytest.raises((Refused, ValidationError)):
         logged(script=script)
+
+
+@pytest.mark.parametrize("field", ["output", "error"])
+@pytest.mark.parametrize("pattern", ["logs/", "/", ".", "logs/%j/.."])
+def test_a_folder_is_refused_in_the_place_of_a_file(field, pattern):
+    with pytest.raises(Refused, match=f"{field}: .* is a folder"):
+        logged(**{field: pattern})
