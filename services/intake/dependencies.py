@@ -8,10 +8,13 @@ from ...events.ids import WorkloadId
 from ...events.moments import parse_time_ahead
 from ...events.requests import Submit
 from ...events.values.arrays import check_index
+from ...events.values.durations import format_duration
 from ...projections.state.cluster import Cluster
 from ...projections.state.task_sets import TaskSet
 
 FindTask = Callable[[str], tuple[WorkloadId, int | None]]  # From a JOB to its id, and its index if it is one task.
+
+_JUST_NOW_S = 60  # `now` is read on the sender's clock, and a request takes a while to arrive.
 
 
 def add_waits(cluster: Cluster, now: float, fact: log.WorkloadSubmitted, request: Submit, find: FindTask) -> None:
@@ -99,3 +102,10 @@ def _namesakes(cluster: Cluster, fact: log.WorkloadSubmitted) -> Collection[Work
             "Use --after-any with the last of them."
         )
     return found
+
+
+def late_begin_notice(fact: log.WorkloadSubmitted, now: float) -> str | None:
+    """What to tell the user if the time to begin has passed, as its date may be mistyped."""
+    if (ago_s := now - fact["begin_at"]) < _JUST_NOW_S:
+        return None
+    return f"Its time to begin passed {format_duration(round(ago_s))} ago, so it may start at once."

@@ -9,6 +9,7 @@ from ...projections.state.workloads import Workload
 from ..passes.current import Pass
 from . import quota_changes
 from .cordons import cordon_fact, uncordon_fact
+from .dependencies import late_begin_notice
 from .external import finish_fact, renewal_fact
 from .node_reports import known_node
 from .permissions import check_own_client, check_right, settle_sender
@@ -103,6 +104,8 @@ def _submitted(pass_: Pass, request: requests.Submit, is_admin: bool, receipt: R
         receipt["notices"] = [f"A {{}} inside an argument stays as it is. {EACH_HINT}"]
     if (request.output or request.error) and (shared_file := shared_file_notice(fact, request)):
         receipt.setdefault("notices", []).append(shared_file)
+    if request.begin is not None and (late := late_begin_notice(fact, pass_.now)):
+        receipt.setdefault("notices", []).append(late)
     if parts := request.environment_parts():
         pass_.environments.setdefault(fact.get("owner"), {})[fact["workload"]] = parts
     return fact

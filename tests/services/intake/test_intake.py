@@ -98,3 +98,11 @@ def test_cohorts_cannot_form_a_cycle(story):
     story.publish(type="quotas.applied", manifests=[cohort("a", "b")])
     story.publish(type="quotas.applied", manifests=[cohort("b", "a")])
     assert "a → b → a" in story.receipt["error"]
+
+
+@pytest.mark.parametrize(("begin", "notices"), [(1000, 1), (8190, 0), ("now", 0), ("in 1h", 0)])
+def test_a_time_to_begin_that_has_long_passed_gets_a_notice(begin, notices):
+    story = Story(n1={"cpu": 1})
+    story.now = 8200
+    story.submit("train", begin=begin)
+    assert story.receipt.get("notices", []) == ["Its time to begin passed 2h ago, so it may start at once."] * notices
