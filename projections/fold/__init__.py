@@ -46,8 +46,10 @@ def apply(cluster: Cluster, event: Event) -> None:
             grants.grant_ended(cluster, event)
         case "workload.cancelled" | "client.left" | "bundle.refused" | "token.revoked":
             pass  # These change nothing themselves. The decisions that follow from them do.
-        case "workload.requeued" | "workload.signalled":
-            pass  # Nor do these.
+        case "workload.signalled":
+            pass  # Nor does this.
+        case "workload.requeued":
+            updates.workload_requeued(cluster, event)
         case "bundle.placed":
             grants.bundles_placed(cluster, event)
         case "grant.stopped" | "workload.preempted":

@@ -248,8 +248,6 @@ def grant_stopped(cluster: Cluster, event: log.GrantStopped | log.WorkloadPreemp
     if was_awaited:  # It is to end anyway, and its silent node may never say that it has.
         set_deadline(cluster, grant, "patience", cluster.now)
     grant.stopped = event["reason"]
-    if grant.stopped == "requeued":
-        grant.requeued_task = next(iter(grant.tasks))
     cluster.exiting[grant.id] = grant
     count_as_exiting(grant, 1)
     if event["type"] == "workload.preempted" and grant.queue:

@@ -1,4 +1,4 @@
-"""How an update or a renewal changes a workload and its grants."""
+"""How an update, a requeue or a renewal changes a workload and its grants."""
 
 from ...events import log
 from ..state.cluster import Cluster
@@ -23,6 +23,16 @@ def workload_updated(cluster: Cluster, event: log.WorkloadUpdated) -> None:
             # A lease that runs another workload's task keeps that one's limit.
             _update_grant(cluster, grant, priority, time_s if grant.present_workload == workload.id else None)
     cluster.waiting.line_up(workload)
+
+
+def workload_requeued(cluster: Cluster, event: log.WorkloadRequeued) -> None:
+    """A task that waits in a lease counts too, as its node may have begun it. Of a whole array, only the next does."""
+    workload, only = cluster.workloads[event["workload"]], set(event.get("indexes", ()))
+    for grant in (workload.grants or {}).values():
+        if not grant.stopped:
+            indexes = grant.indexes_by_workload("granted", "started").get(workload.id, [])
+            named = [(workload.id, index) for index in (filter(only.__contains__, indexes) if only else indexes[:1])]
+            grant.requeued_tasks = tuple(dict.fromkeys([*grant.requeued_tasks, *named]))
 
 
 def grant_renewed(cluster: Cluster, event: log.GrantRenewed) -> None:

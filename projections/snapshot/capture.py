@@ -246,7 +246,7 @@ def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
         started_at=grant.started_at,
         estimate=(grant.estimate.seconds, grant.estimate.basis),
         passed=grant.passed,
-        requeued_task=grant.requeued_task,
+        requeued_tasks=grant.requeued_tasks,
         borrowed_cpus=([*cpus.lenders.items()], cpus.of_quota, cpus.of_room) if (cpus := grant.borrowed) else None,
     )
 

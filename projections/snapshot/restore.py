@@ -163,7 +163,7 @@ def _grant(cluster: Cluster, record: schema.StoredGrant, shape: Shape) -> Grant:
         started_at=record.admitted_at if record.started_at is None else record.started_at,
         estimate=Estimate(*record.estimate) if record.estimate else estimate_without_history(limit_s),
         passed=tuple(record.passed),
-        requeued_task=record.requeued_task and (record.requeued_task[0], record.requeued_task[1]),
+        requeued_tasks=tuple((workload_id, index) for workload_id, index in record.requeued_tasks),
         awaiting_exit=record.awaiting_exit,
         stopped=record.stopped,
         ends_at=record.ends_at,

@@ -250,7 +250,7 @@ class StoredGrant(NamedTuple):
     passed: Sequence[WorkloadId] = ()
     # Its lenders, each with an amount, and how much of those covers its quota and its room.
     borrowed_cpus: tuple[list[tuple[GrantId, int]], int, int] | None = None
-    requeued_task: tuple[WorkloadId, int] | None = None
+    requeued_tasks: Sequence[tuple[WorkloadId, int]] = ()
 
 
 class StoredPlacement(NamedTuple):

@@ -412,7 +412,7 @@ class Grant:
     in_books: bool = False  # False once it is stopped, and while a hypothesis supposes that it has ended.
     borrowed: BorrowedCpus | None = None
     lent_cpus: dict[GrantId, int] | None = None  # By borrower.
-    requeued_task: TaskId | None = None  # The one that a requeue stopped it for. The rest of a lease wasn't meant.
+    requeued_tasks: tuple[TaskId, ...] = ()  # They are to start again, however they end.
 
     @property
     def seq(self) -> int:

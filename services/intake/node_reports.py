@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError, with_config
 
 from ...events import log, reports
 from ...events.errors import unknown
-from ...events.ids import WorkloadId
+from ...events.ids import TaskId
 from ...events.values.fields import Model, first_problem
 from ...projections.state.cluster import Cluster
 from ...projections.state.nodes import Node
@@ -135,7 +135,7 @@ def _about_tasks(cluster: Cluster, report: reports.TaskReport, node: Node) -> li
         return [cast("log.TaskStarted", {**report, "indexes": indexes, "node": node.name})]
     if report["type"] == "task.finished" and not _is_for_another_node(cluster, report, grant, node):
         finished: log.TaskFinished = {**_UNSTAMPED, **report, "indexes": indexes, "node": node.name}
-        return _with_one_requeued(finished, *grant.requeued_task) if grant.requeued_task else [finished]
+        return _with_requeued(finished, set(grant.requeued_tasks)) if grant.requeued_tasks else [finished]
     workload = report["workload"]
     if grant.ranks is not None:  # A gang can't take one rank back, as the others may run.
         finished = {
@@ -163,20 +163,20 @@ def _is_for_another_node(cluster: Cluster, report: reports.Finished, grant: Gran
     )
 
 
-def _with_one_requeued(finished: log.TaskFinished, workload: WorkloadId, index: int) -> list[log.Fact]:
+def _with_requeued(finished: log.TaskFinished, tasks: set[TaskId]) -> list[log.Fact]:
     """Count a requeued task as stopped however it ended, as it may exit before its node has the order to stop it.
 
     The other tasks of its lease keep the ending that they had.
     """
-    indexes = finished["indexes"]
-    if finished["workload"] != workload or index not in indexes:
+    workload, indexes = finished["workload"], finished["indexes"]
+    if not (named := [index for index in indexes if (workload, index) in tasks]):
         return [finished]
-    requeued: log.TaskFinished = {**finished, "indexes": [index], "ending": "stopped"}
-    if len(indexes) == 1:
+    requeued: log.TaskFinished = {**finished, "indexes": named, "ending": "stopped"}
+    if named == indexes:
         return [requeued]
-    others: log.TaskFinished = {**finished, "indexes": [each for each in indexes if each != index]}
+    others: log.TaskFinished = {**finished, "indexes": [index for index in indexes if (workload, index) not in tasks]}
     requeued.pop("used", None)  # It is a total, which must count once.
     if "seconds" in finished:
-        requeued["seconds"] = finished["seconds"] / len(indexes)
+        requeued["seconds"] = finished["seconds"] * len(named) / len(indexes)
         others["seconds"] = finished["seconds"] - requeued["seconds"]
     return [requeued, others]

@@ -58,6 +58,8 @@ def _finish(cluster: Cluster, event: log.TaskFinished, record: Callable[[log.Tas
         end_if_done(decider, workload)
     elif grant.stopped in EVICTIONS and (last.get("ending") == "stopped" or grant.shape.two_phase):
         requeue_evicted(decider, workload, indexes, EVICTIONS[grant.stopped])
+    elif last.get("ending") == "stopped" and (workload.id, indexes[0]) in grant.requeued_tasks:
+        requeue_evicted(decider, workload, indexes, EVICTIONS["requeued"])
     else:
         _try_again(decider, workload, indexes, last)
 

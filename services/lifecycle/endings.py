@@ -62,13 +62,16 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
 
 
 def order_stops(pass_: Pass, grant: Grant, node: Node) -> None:
-    """Order a node to stop a grant if that was stopped, or else those of its tasks that were cancelled."""
+    """Order a node to stop a grant if that was stopped, or else those of its tasks that were cancelled or requeued."""
     if grant.stopped in EVICTIONS and grant.stopped != "requeued":  # A job may ask for that when it is warned.
         pass_.order(node, {"order": "stop", "grant": grant.id, "warn": True})
     elif grant.stopped:
         pass_.order(node, {"order": "stop", "grant": grant.id})
     else:
-        for workload_id, indexes in grant.indexes_by_workload("void").items():
+        unwanted = grant.indexes_by_workload("void")
+        for workload_id, index in filter(grant.tasks.__contains__, grant.requeued_tasks):
+            unwanted.setdefault(workload_id, []).append(index)
+        for workload_id, indexes in unwanted.items():
             pass_.order(node, {"order": "stop", "grant": grant.id, "workload": workload_id, "indexes": indexes})
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ...events import log
 from ...projections.state.workloads import Grant, TaskState, Workload
 from ..passes.current import Pass
-from .endings import stop
+from .endings import order_stops, stop
 
 
 def running_tasks(workload: Workload, only: Iterable[int] | None, *states: TaskState) -> dict[Grant, list[int]]:
@@ -23,8 +23,10 @@ def running_tasks(workload: Workload, only: Iterable[int] | None, *states: TaskS
 def on_requeued(pass_: Pass, fact: log.WorkloadRequeued) -> None:
     workload, decider = pass_.cluster.workloads[fact["workload"]], pass_.log_fact(fact)
     for grant, indexes in running_tasks(workload, fact.get("indexes"), "granted", "started").items():
-        if next(iter(grant.tasks)) in ((workload.id, index) for index in indexes):  # The rest of a lease only waits.
+        if next(iter(grant.tasks)) in ((workload.id, index) for index in indexes):
             stop(decider, grant, "requeued")
+        else:  # Only its node knows how far a lease has got, and the task before these must go on.
+            order_stops(pass_, grant, grant.placement.node)
 
 
 def on_signalled(pass_: Pass, fact: log.WorkloadSignalled) -> None:

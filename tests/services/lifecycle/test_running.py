@@ -65,6 +65,22 @@ def test_a_requeue_in_a_lease_runs_none_of_its_finished_neighbours_again():
     assert list(story.job("sweep").unfinished_tasks().indexes()) == [1, 4]
 
 
+@pytest.mark.parametrize("end", [{"exit_code": 143, "ending": "stopped"}, {"exit_code": 0}])
+def test_a_later_task_of_a_lease_is_requeued_at_no_cost_if_its_node_has_begun_it(end):
+    story = Story(n1={"cpu": 1})
+    story.submit("sweep", array="0-4")
+    story.finish("sweep", seconds=0.001)
+    about = {"grant": story.grant("sweep").id, "workload": story.job("sweep").id}
+    story.publish(type="workload.requeued", workload="sweep", indexes=[2, 3])
+    assert story.orders["n1"] == [{"order": "stop", "indexes": [2, 3], **about}]
+    story.report("n1", type="task.finished", indexes=[1], exit_code=0, **about)
+    story.report("n1", type="task.finished", indexes=[2], **end, **about)
+    [requeued] = story.logged("task.requeued")
+    assert requeued["reason"] == "It was requeued on request." and "spends" not in requeued
+    story.report("n1", type="lease.returned", indexes=[3, 4], **about)
+    assert list(story.job("sweep").unfinished_tasks().indexes()) == [2, 3, 4]
+
+
 def test_a_job_that_reads_from_its_caller_is_not_requeued():
     story = started(stdin=True)
     story.publish(type="workload.requeued", workload="train")
