@@ -100,7 +100,18 @@ def _of_node(text: Callable[[NodeRecord], object]) -> Callable[[NodeGroup], str]
     return lambda group: str(text(group.nodes[0])) if group.nodes else "n/a"
 
 
-# The columns that sum up a line's nodes. Any other has one value for all of them.
+def _size(amount: Callable[[NodeRecord], int], unlike: str = "{0}+", alike: str = "{0}") -> Callable[[NodeGroup], str]:
+    """A column that fills one of the two forms with the least and the greatest amount of a line's nodes."""
+
+    def text(group: NodeGroup) -> str:
+        if not (amounts := set(map(amount, group.nodes))):
+            return "n/a"
+        return (unlike if len(amounts) > 1 else alike).format(min(amounts), max(amounts))
+
+    return text
+
+
+# The columns that sum up a line's nodes.
 SUMMARIES = columns_by_name(
     [
         ("NODES D Nodes", lambda group: str(len(group.nodes))),
@@ -110,7 +121,18 @@ SUMMARIES = columns_by_name(
         ("CPUS(A/I/O/T) C CPUsState", _cpu_counts),
     ]
 )
-NODE_COLUMNS = SUMMARIES | columns_by_name(
+# These sum them up too, unless --exact gives each size a line.
+SIZES = columns_by_name(
+    [
+        ("CPUS c CPUs", _size(lambda node: capacity(node, "cpu"))),
+        ("SOCKETS X Sockets", _size(lambda node: capacity(node, "cpu"))),
+        ("S:C:T z SocketCoreThread", _size(lambda node: capacity(node, "cpu"), "{0}+:1:1", "{0}:1:1")),
+        ("MEMORY m Memory", _size(lambda node: capacity(node, "memory"))),
+        ("FREE_MEM e FreeMem", _size(lambda node: capacity(node, "memory") - allocated(node, "memory"), "{0}-{1}")),
+    ]
+)
+NODE_COLUMNS = SUMMARIES | SIZES
+NODE_COLUMNS |= columns_by_name(
     [
         ("PARTITION P Partition", lambda group: group.partition.name + "*" * group.partition.is_default),
         ("PARTITION R PartitionName", lambda group: group.partition.name),
@@ -125,12 +147,7 @@ NODE_COLUMNS = SUMMARIES | columns_by_name(
         ),
         ("HOSTNAMES n NodeHost", _of_node(lambda node: node["name"])),
         ("NODE_ADDR o NodeAddr", _of_node(lambda node: node["address"])),
-        ("CPUS c CPUs", _of_node(lambda node: capacity(node, "cpu"))),
-        ("SOCKETS X Sockets", _of_node(lambda node: capacity(node, "cpu"))),
-        ("S:C:T z SocketCoreThread", _of_node(lambda node: f"{capacity(node, 'cpu')}:1:1")),
-        ("MEMORY m Memory", _of_node(lambda node: capacity(node, "memory"))),
         ("ALLOCMEM AllocMem", _of_node(lambda node: allocated(node, "memory"))),
-        ("FREE_MEM e FreeMem", _of_node(lambda node: capacity(node, "memory") - allocated(node, "memory"))),
         ("GRES G Gres", _of_node(gres_text)),
         ("GRES_USED GresUsed", _of_node(lambda node: gres_text(node, allocated))),
         ("AVAIL_FEATURES f Features", _of_node(features_text)),

@@ -8,7 +8,16 @@ from ...events.values.hostlists import parse_hostlist
 from ...projections.views.records import NodeRecord
 from ...slurm.columns import Column, chosen_columns, sort_rows, table_lines
 from ...slurm.command_line import Option, OptionTable, SlurmOptions, comma_list
-from ...slurm.node_fields import NODE_COLUMNS, NODE_STATES, SUMMARIES, NodeGroup, Partition, node_state, partitions_of
+from ...slurm.node_fields import (
+    NODE_COLUMNS,
+    NODE_STATES,
+    SIZES,
+    SUMMARIES,
+    NodeGroup,
+    Partition,
+    node_state,
+    partitions_of,
+)
 from ..render.terminal import say
 from .lookup import open_views
 from .usage import read_arguments
@@ -102,7 +111,7 @@ def _groups(
     """The lines: a node each with --Node, and otherwise all the nodes that the columns don't tell apart."""
     if "Node" in options:
         return [NodeGroup(partition, [node]) for node in nodes for partition in partitions]
-    summaries = {column.text for column in SUMMARIES.values()}
+    summaries = {column.text for column in (SUMMARIES if "exact" in options else SUMMARIES | SIZES).values()}
     shows_state = any(column.heading == "STATE" for column in columns)
     nodes = sorted(nodes, key=lambda node: list(NODE_STATES).index(node_state(node)) * shows_state)
     groups: dict[tuple[str, ...], tuple[Partition, dict[str, NodeRecord]]] = {}

@@ -45,3 +45,10 @@ def test_a_list_of_nodes_is_expanded_with_no_cluster(cli):
     cli("slurm", "my bin")
     command = [cli.folder / "my bin/scontrol", "show", "hostnames"]
     assert subprocess.check_output(command, env={"SLURM_JOB_NODELIST": "n[2,1]"}, timeout=PATIENCE_S) == b"n2\nn1\n"
+
+
+def test_sinfo_gives_the_least_size_of_unlike_nodes_unless_it_is_to_be_exact(slurm_cluster):
+    slurm_cluster.start_node("big", "cpu=16,memory=8000Mi,gpu=0")
+    script = "for flag in -h -he; do sinfo $flag -n n1,n2,big -o '%c %m %D'; done"
+    done = subprocess.run(script, shell=True, env=slurm_cluster.cli.env, capture_output=True, timeout=PATIENCE_S)
+    assert done.stdout == b"4+ 8000 3\n4 8000 2\n16 8000 1\n"
