@@ -20,6 +20,7 @@ _MOST_SHARES = 50  # The users' inboxes in one read share those limits, but each
 _FEW_INBOXES = 8  # Of more, most are empty, and asking first which are not costs less than a look in each.
 _WEIGHT_OF_BURST = 250_000  # Some 2,000 ordinary events. A burst ends with the entry that reaches this.
 TERMS_TO_FAIL = 4  # An entry that this many terms in a row began with, and didn't commit, is rejected.
+_NO_REPLY = b"0", b"", b"false"
 
 # XREAD can bound only the number of entries, and not their size. For each inbox that has entries, this gives its place
 # among the keys, the entries, and whether they are all. No range can start after the highest id, hence the `pcall`.
@@ -169,10 +170,12 @@ def parse(entry_id: bytes, fields: dict[bytes, bytes], account: str | None = Non
     """Read an entry. Anyone can append anything, so what is wrong with one is its `fault`, and is never raised."""
     sender = fields.get(b"sender", b"")[: limits.NAME_LENGTH].decode(errors="replace")
     number = fields.get(b"number", b"0")
-    awaited = sender and fields.get(b"reply") == b"1" and number.isdigit() and len(number) < 19
-    reply_number = int(number) if awaited else None
+    reply, is_number = fields.get(b"reply", b"").lower(), number.isdigit() and len(number) < 19
+    reply_number = (int(number) if is_number else 0) if sender and reply not in _NO_REPLY else None
     try:
         events = _events_in(fields.get(b"event"))
+        if reply not in _NO_REPLY:
+            _check_reply_fields(fields, reply, is_number)
     except ValueError as error:
         fault = f"Inbox entry {entry_id.decode()} {error}."
         return InboxEntry(entry_id, reply_number, Message(sender, [], fault, account))
@@ -183,6 +186,17 @@ def parse(entry_id: bytes, fields: dict[bytes, bytes], account: str | None = Non
         )
         return InboxEntry(entry_id, reply_number, Message(sender, events, fault, account))
     return InboxEntry(entry_id, reply_number, Message(sender, events, None, account), weight)
+
+
+def _check_reply_fields(fields: dict[bytes, bytes], reply: bytes, is_number: bool) -> None:
+    """An entry whose reply couldn't be found has no effect, as its sender would wait in vain and send it again."""
+    if reply not in (b"1", b"true"):
+        raise ValueError(f"has the reply {reply[:40].decode(errors='replace')!r}, which must be 1 or 0")
+    if not 0 < len(fields.get(b"sender", b"")) <= limits.NAME_LENGTH:
+        raise ValueError(f"asks for a reply, and so needs a sender of 1 to {limits.NAME_LENGTH} characters")
+    if not is_number:
+        number = fields[b"number"][:40].decode(errors="replace")
+        raise ValueError(f"has the number {number!r}, which must be 1 to 18 digits")
 
 
 def _events_in(body: bytes | None) -> list[Any]:

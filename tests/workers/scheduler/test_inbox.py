@@ -3,6 +3,8 @@
 from collections import Counter
 from math import inf
 
+import pytest
+
 from cohortq.workers.scheduler import inbox
 from cohortq.workers.scheduler.inbox import TERMS_TO_FAIL, Inboxes
 
@@ -74,3 +76,19 @@ def test_among_many_inboxes_those_with_entries_are_read(link):
     for account in "user7", None, "user49":
         link.redis.xadd(link.keys.inbox_of(account), {"event": "1"})
     assert [entry.message.account for entry in reader.take(0.001, users)] == [None, "user7", "user49"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reply_number", "fault"),
+    [
+        ("sender=s reply=1 number=7", 7, None),
+        ("sender=s reply=True", 0, None),
+        ("sender=s reply=false number=x", None, None),
+        ("sender=s reply=please number=7", 7, "has the reply 'please', which must be 1 or 0"),
+        ("sender=s reply=1 number=a7", 0, "has the number 'a7', which must be 1 to 18 digits"),
+        ("reply=1", None, "asks for a reply, and so needs a sender of 1 to 253 characters"),
+    ],
+)
+def test_an_entry_that_asks_for_a_reply_gets_one_or_is_rejected_with_the_reason(fields, reply_number, fault):
+    entry = inbox.parse(b"1-0", dict(pair.split(b"=") for pair in f"event=1 {fields}".encode().split()))
+    assert (entry.reply_number, entry.message.fault) == (reply_number, fault and f"Inbox entry 1-0 {fault}.")
