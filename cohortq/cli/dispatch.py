@@ -4,9 +4,9 @@ import sys
 
 import click
 
-from ..events.errors import CohortqError, suggestion
+from ..events.errors import suggestion
 from . import import_quietly
-from .options import url_option
+from .options import as_told, url_option
 from .render.terminal import READER_GONE, Unwritable, guard_stdout, notice
 
 # By section: the command, its module, and what it does.
@@ -96,18 +96,10 @@ def dispatch() -> None:
         _fail(error.format_message())
     except click.Abort:
         sys.exit(130)
-    except CohortqError as error:
+    except Exception as error:
         if isinstance(error, Unwritable) and error.unwanted:
             sys.exit(READER_GONE)
-        _fail(str(error))
-    except Exception as error:
-        from redis import RedisError
-
-        if not isinstance(error, RedisError):
-            raise
-        from ..events.transport.retry import explained
-
-        _fail(str(explained(error)))
+        _fail(str(as_told(error)))
 
 
 def _fail(message: str) -> None:

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..events.errors import Refused, refusals_about
+from ..events.errors import CohortqError, Refused, refusals_about
 from .render.terminal import notice
 
 if TYPE_CHECKING:
     from ..events.transport.connection import Link
 
 _Callback = Callable[..., Any]
+
+_opened: "Link | None" = None  # The cluster that this command last connected to.
 
 
 def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> None:
@@ -52,9 +54,23 @@ def given_cluster(*, start: bool = False) -> "Link":
     """Connect to the cluster of `--url` or COHORTQ_URL, or else this machine's. For `start`, see `open_cluster`."""
     from ..workers.access.locate import check_cluster, open_cluster
 
-    link = open_cluster(given_url(), start=start)
+    global _opened
+    _opened = link = open_cluster(given_url(), start=start)
     check_cluster(link, notice)
     return link
+
+
+def as_told(error: Exception) -> CohortqError:
+    """An error that ends a command, as the user is told it. One that is our own fault is raised again."""
+    if isinstance(error, CohortqError):
+        return error
+    from redis import RedisError
+
+    from ..events.transport.retry import explained
+
+    if isinstance(error, RedisError):
+        return explained(error, _opened)
+    raise error
 
 
 def blaming(flag: str) -> AbstractContextManager[None]:

@@ -110,7 +110,7 @@ class Retrier:
         if not (state or is_expected or self._background):
             raise explained(error, self._link) from error
         if (self._meanwhile or not (state or is_expected)) and not self._stop.is_set():
-            told = str(explained(error))
+            told = str(explained(error, self._link if is_denial(error) else None))
             self._tell_once(state or told, f"{told} {self._meanwhile}".rstrip())
         if isinstance(error, redis.TimeoutError):
             # Whatever silenced this connection has probably silenced the idle ones, and each would cost a timeout.
@@ -172,7 +172,7 @@ def is_denial(error: Exception) -> bool:
 
 
 def explained(error: Exception, link: Link | None = None) -> CohortqError:
-    """The error as a user should read it. With a link, it names the server."""
+    """The error as a user should read it. With a link, it names the server, and says what to do about a denial."""
     server, said = f"Redis at {redacted(link.url)}" if link else "Redis", _reply(error).rstrip(".")
     if not isinstance(error, redis.RedisError):
         return error if isinstance(error, CohortqError) else CohortqError(f"{said[:1].upper()}{said[1:]}.")
@@ -181,7 +181,7 @@ def explained(error: Exception, link: Link | None = None) -> CohortqError:
     if is_denial(error) and link and link.keys.account:
         return Refused(f"Redis denies {link.keys.account} this: {said}. {_RIGHTS_OF_ACCOUNT}")
     if is_denial(error):
-        return Refused(f"{server} denies this user {_lacking_right(said)}.")
+        return Refused(f"{server} denies this user {_lacking_right(said)}." if link else f"Redis denies this: {said}.")
     if _is_of_cluster_mode(error):
         return Refused(f"{server} {IN_CLUSTER_MODE}")
     return CohortqError(f"{server} failed: {said}.")

@@ -50,6 +50,17 @@ def test_users_reach_the_server_but_not_its_data_or_password(lab):
     assert "only root starts and stops" in lab.bob.refusal("down")
 
 
+def test_a_user_is_shown_no_setting_and_given_no_advice_that_is_for_the_servers_admin(lab):
+    assert "appendonly yes, maxmemory-policy noeviction" in lab.bob("status").stdout
+    admin, account = lab.admin_link(), parse_url(lab.bob.token()).options["username"]
+    admin.call("ACL", "SETUSER", account, "-zcard")
+    try:
+        refusal = lab.bob.refusal("list")
+    finally:
+        admin.call("ACL", "SETUSER", account, "+zcard")
+    assert "Redis denies bob this" in refusal and "ACL" not in refusal
+
+
 def test_only_a_jobs_owner_and_admins_change_it_or_read_it_and_everyone_sees_it(lab):
     job = lab.alice.submit("--name", "private", "--", "sh", "-c", "echo $KEY; sleep 600", env={"KEY": "s3cret"})
     eventually(lambda: lab.alice("logs", job).stdout == "s3cret\n")

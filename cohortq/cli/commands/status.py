@@ -72,9 +72,9 @@ def _in_words(found: Status) -> Iterator[tuple[str, object]]:
     yield "Lag", f"scheduler {found.scheduler_lag:,} messages, projector {found.projector_lag:,} events"
     yield from (("Consumer", f"{name!r}, {lag:,} events behind") for name, lag in found.consumer_lags.items())
     yield "Redis", f"{server.version}, using {format_amount('memory', server.used_memory_bytes)}{limit}"
-    appending = (
-        f"appendonly yes, appendfsync {server.appendfsync or 'hidden'}" if server.appendonly else "appendonly no"
-    )
+    appending = "appendonly yes" if server.appendonly else "appendonly no"
+    if server.appendonly and server.appendfsync:  # An account may not read the server's settings.
+        appending += f", appendfsync {server.appendfsync}"
     yield "Durability", f"{appending}, maxmemory-policy {server.maxmemory_policy}"
     for when, text in found.incidents:
         yield "Incident", f"{datetime.fromtimestamp(when):%F %T} {text}"

@@ -4,8 +4,8 @@ import signal
 import sys
 from importlib import import_module
 
-from ...events.errors import CohortqError
 from ...slurm.command_line import BadOption
+from ..options import as_told
 from ..render.terminal import READER_GONE, Unwritable, guard_stdout, notice
 
 
@@ -19,21 +19,8 @@ def _run(program: str, words: list[str]) -> int:
     except Exception as error:
         if isinstance(error, Unwritable) and error.unwanted:
             return READER_GONE
-        notice(f"{program}: error: {_told(error)}")
+        notice(f"{program}: error: {as_told(error)}")
         return 255 if isinstance(error, BadOption) and program in ("sbatch", "srun") else 1
-
-
-def _told(error: Exception) -> Exception:
-    """The error as the user is told it. One that is our own fault is raised again."""
-    if isinstance(error, CohortqError):
-        return error
-    from redis import RedisError
-
-    from ...events.transport.retry import explained
-
-    if isinstance(error, RedisError):
-        return explained(error)
-    raise error
 
 
 sys.exit(_run(sys.argv[1], sys.argv[2:]))

@@ -9,8 +9,8 @@ import redis
 
 from cohortq.events.errors import CohortqError, Refused, Unreachable
 from cohortq.events.transport import retry
-from cohortq.events.transport.connection import checked
-from cohortq.events.transport.retry import Retrier, first_contact, passes, reporting_errors
+from cohortq.events.transport.connection import checked, connect
+from cohortq.events.transport.retry import Retrier, explained, first_contact, passes, reporting_errors
 from cohortq.events.transport.subscription import Subscription
 from tests.harness import PATIENCE_S, eventually, free_port
 
@@ -108,6 +108,12 @@ def test_a_right_that_is_lacking_is_named(link, rule, right):
     for write in WAYS_TO_WRITE.values():
         with pytest.raises(Refused, match=right), Retrier(link, also=(redis.RedisError,)):
             write(link)
+
+
+def test_only_who_is_known_to_have_no_account_is_told_to_change_an_acl(caplog):
+    denial = redis.exceptions.NoPermissionError("this user has no permissions to run the 'set' command")
+    Retrier(connect("redis://cohortq+default+bob:x@127.0.0.1:1"), background=True).wait_out(denial)
+    assert "Redis denies bob this" in caplog.text and "ACL" not in f"{caplog.text} {explained(denial)}"
 
 
 def test_at_first_a_server_that_answers_is_waited_for_and_one_that_does_not_is_reported(server):
