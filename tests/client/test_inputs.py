@@ -292,8 +292,12 @@ def test_an_actors_error_or_death_flows_on(client, shared_cluster, tmp_path):
     assert isinstance(bereft.exception(60), ActorDied)
 
 
-def test_a_loop_between_an_actor_and_calls_can_be_submitted_whole(client):
-    tally = client.actor(Tally)
-    for _ in range(50):
+def test_a_loop_between_an_actor_and_calls_is_submitted_whole_and_its_backlog_is_not_read_over_and_over(client):
+    def reads():
+        return client._session.link.redis.info("commandstats").get("cmdstat_hmget", {"calls": 0})["calls"]
+
+    tally, before = client.actor(Tally), reads()
+    for _ in range(100):
         last = tally.note(client.submit(len, tally.note(None)))
-    assert last.result(60)[2::2] == list(range(2, 102, 2))
+    assert last.result(60)[2::2] == list(range(2, 202, 2))
+    assert reads() - before < 3000  # Of about 500, where looking for every input each time takes 10,000.

@@ -5,7 +5,7 @@ alone hears of cancellations and of the last retry. It says so with `access.call
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -37,6 +37,16 @@ class _WaitingCall:
     call: Call
     names: list[ResultName]  # Of the inputs that it lacks.
     has_failed: bool = False
+
+
+def _worth_a_look(line: Iterable[_WaitingCall]) -> Iterator[_WaitingCall]:
+    """A client's first calls, with at most one whose inputs may not be there yet. Each input can cost a read."""
+    in_doubt = 0
+    for waiting in islice(line, CALLS_IN_LOOK):
+        in_doubt += bool(waiting.names and not waiting.taken.last_word)
+        if in_doubt > 1:
+            return
+        yield waiting
 
 
 class WaitingCalls:
@@ -82,7 +92,7 @@ class WaitingCalls:
         if self._is_looking or not self.by_client or not self._has_room():
             return
         self._is_looking = True
-        first = [each for line in self.by_client.values() for each in islice(line.values(), CALLS_IN_LOOK)]
+        first = [each for line in self.by_client.values() for each in _worth_a_look(line.values())]
         names = {name for each in first for name in each.names}
         fetch_results(self._host, self._owner, names, partial(self._fetched, [(each, each.taken) for each in first]))
 
