@@ -12,20 +12,13 @@ from .groups import give_up_bundles
 from .losses import grants_on, lose
 
 
-def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeUncordoned) -> None:
+def on_node_changed(pass_: Pass, fact: log.NodeCapacityChanged | log.NodeUncordoned | log.NodeAccountsMissing) -> None:
     decider = pass_.log_fact(fact)
     node = decider.cluster.nodes.by_name[fact["node"]]
     if fact["type"] == "node.uncordoned" or "labels" in fact:
         wake_work_for(decider, node)
     else:
         _note_change(decider, node)
-
-
-def on_accounts_missing(pass_: Pass, fact: log.NodeAccountsMissing) -> None:
-    """Other nodes that lack accounts count as changed too, as they get the work that has nowhere else to go now."""
-    decider, nodes = pass_.log_fact(fact), pass_.cluster.nodes
-    for name in sorted({fact["node"], *nodes.missing_accounts}):
-        _note_change(decider, nodes.by_name[name])
 
 
 def wake_work_for(decider: Decider, node: Node) -> None:
@@ -38,8 +31,11 @@ def wake_work_for(decider: Decider, node: Node) -> None:
 
 def _note_change(decider: Decider, node: Node) -> None:
     """Note that a node has changed. That is an event from outside, so earlier victims may be preempted again."""
-    decider.pass_.triggers.node_changed.setdefault(node, decider.cause)
-    decider.cluster.meter.work += len(decider.cluster.quotas.trees) // 16
+    nodes = decider.cluster.nodes
+    # Those that lack accounts get the work which this change leaves nowhere else to go.
+    for each in node, *map(nodes.by_name.__getitem__, sorted(nodes.missing_accounts)):
+        decider.pass_.triggers.node_changed.setdefault(each, decider.cause)
+    decider.cluster.meter.work += len(nodes.missing_accounts) + len(decider.cluster.quotas.trees) // 16
     for tree in decider.cluster.quotas.trees.values():
         if tree.shielded_tasks:
             decider.pass_.triggers.expire_shields(tree.queues[0], decider.cause)

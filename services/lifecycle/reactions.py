@@ -55,7 +55,7 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             welcome.on_node_reachable(pass_, fact)
         case "node.joined":
             welcome.on_node_joined(pass_, fact)
-        case "node.capacity_changed" | "node.uncordoned":
+        case "node.capacity_changed" | "node.uncordoned" | "node.accounts_missing":
             nodes.on_node_changed(pass_, fact)
         case "node.cordoned":
             nodes.on_node_cordoned(pass_, fact)
@@ -63,8 +63,6 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
             on_windows_changed(pass_, fact)
         case "node.gpus_failed":
             nodes.on_gpus_failed(pass_, fact)
-        case "node.accounts_missing":
-            nodes.on_accounts_missing(pass_, fact)
         case "node.lost":
             nodes.on_node_lost(pass_, fact)
         case _:

@@ -79,3 +79,9 @@ def test_once_every_node_lacks_the_account_the_work_waits_no_longer(lab):
     lab.report("n1", type="node.accounts_missing", users=["bob"])
     fail_to_start_on_far(lab)
     assert lab.job("sweep").unfinished == 8
+
+
+def test_work_that_waits_for_a_node_goes_to_fail_on_the_other_once_the_first_is_too_small(lab):
+    fail_to_start_on_far(lab)
+    lab.publish(type="node.capacity_changed", node="n1", resources={"cpu": 0.5})
+    assert lab.free()["far"] == 0
