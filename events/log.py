@@ -334,11 +334,12 @@ class LoggedPlacement(TypedDict):
 
 
 class CpuLoan(TypedDict):
-    """CPUs that a running call or actor lends to a nested one. The lender stays charged for them."""
+    """CPUs that a running job or a group lends to a nested call. The lender stays charged for them."""
 
     grant: GrantId
     workload: WorkloadId
-    cpu: int
+    of_quota: int  # What the borrower's queue isn't charged again,
+    of_room: int  # and what its node or bundle isn't.
 
 
 class WorkloadAdmitted(Envelope):
@@ -393,6 +394,15 @@ class GrantRenewed(Envelope):
     grant: GrantId
     workload: WorkloadId
     time_s: float  # The whole new limit, which counts from the attempt's start.
+
+
+class ActorAwaited(Envelope):
+    """A client in a running job waits for an actor's answers, or with no `caller`, no longer does."""
+
+    type: Literal["actor.awaited"]
+    workload: WorkloadId
+    client: str
+    caller: NotRequired[GrantId]
 
 
 class _Stop(Envelope):
@@ -566,6 +576,7 @@ Fact = (
     | WorkloadRequeued
     | WorkloadSignalled
     | GrantRenewed
+    | ActorAwaited
     | BundlesPrepared
     | BundlesRefused
     | LeaseReturned

@@ -184,7 +184,7 @@ class Submit(Request):
     payload: Name | None = None
     context: Name | None = None
     function: Name | None = None
-    caller: tuple[Name, Count] | None = Field(None, description="The job and index of the call that submits this one.")
+    caller: tuple[Name, Count] | None = Field(None, description="The job and index of the task that submits this call.")
     client: Name | None = None
     detached: bool = False
 
@@ -272,6 +272,14 @@ class RenewGrant(JobRequest):
     )
 
 
+class AwaitActor(JobRequest):
+    """Say which task a Python client's unanswered calls to an actor hold up, so that it lends to the actor's calls."""
+
+    type: Literal["actor.awaited"]
+    client: Name
+    caller: tuple[Name, Count] | None = Field(None, description="Its job and index. If absent, the wait is over.")
+
+
 class ApplyQuotas(Request):
     """Create or replace quota objects, all or none."""
 
@@ -351,6 +359,7 @@ REQUESTS: dict[str, type[Request]] = {
     "workload.signalled": SendSignal,
     "task.finished": FinishExternal,
     "grant.renewed": RenewGrant,
+    "actor.awaited": AwaitActor,
     "quotas.applied": ApplyQuotas,
     "quotas.deleted": DeleteQuotas,
     "node.capacity_changed": ChangeCapacity,

@@ -49,7 +49,7 @@ class Requirements(TypedDict):
     bundle: NotRequired[int]
     uninterruptible: NotRequired[bool]  # It has no time limit and no restart, so it starts on no node with a window.
     owner: NotRequired[str]  # Only on a shared cluster: the user as whom it runs. So no lease mixes users.
-    caller: NotRequired[GrantId]  # That of the call or actor that submitted it, which may lend it CPUs.
+    caller: NotRequired[GrantId]  # That of the running job that submitted it, which may lend it CPUs.
 
 
 class WarningSignal(TypedDict):

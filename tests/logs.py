@@ -97,6 +97,9 @@ def random_log(seed, steps=60, shared=False):
         call = job("outer", queue="nest", command=None, payload="p", context="c")
         [outer] = virtual.publish(call)
         virtual.publish(call | {"name": "inner", "caller": [outer["workload"], 0]})
+        [server] = virtual.publish(call | {"name": "server", "actor": True, "resources": {}})
+        awaited = {"type": "actor.awaited", "workload": server["workload"], "client": "c"}
+        virtual.publish(awaited | {"caller": [outer["workload"], 0]})
 
     apply_quotas()
     join()

@@ -62,6 +62,8 @@ class ActorState(Submission):
             outbox.make_room(len(call))
             self.session.require_open()
             self.futures[number] = future
+            if awaited := self.session.awaited_actors:
+                awaited.watch(self)
             if type(arguments) is Held:
                 self.session.values.keep_for(future, self.key, arguments.holds)
             if not self.has_ended:

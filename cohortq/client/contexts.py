@@ -16,7 +16,7 @@ class PackedContext(NamedTuple):
 
     name: str
     body: bytes
-    caller: tuple[str, int] | None = None  # The job and index of the task that this process runs, if it runs one.
+    caller: tuple[str, int] | None = None  # The `present_task` when it was made.
 
 
 class Contexts:
@@ -50,11 +50,12 @@ class Contexts:
         )
         name = f"{self._client}-{blake2b(ascii(context).encode(), digest_size=8).hexdigest()}"
         self.names.add(name)
-        self._latest = latest = seen, PackedContext(name, encode_context(context), _caller())
+        self._latest = latest = seen, PackedContext(name, encode_context(context), present_task())
         return latest[1]
 
 
-def _caller() -> tuple[str, int] | None:
+def present_task() -> tuple[str, int] | None:
+    """The job and index of the task that this process runs, if it runs one."""
     job, index = os.environ.get("COHORTQ_JOB", ""), os.environ.get("COHORTQ_INDEX", "")
     return (job, int(index)) if job.isdecimal() and index.isdecimal() else None
 

@@ -22,6 +22,7 @@ from ..workers.access.calls.storage import context_key, keys_of, results_key
 from ..workers.access.locate import check_cluster, is_in_job, open_cluster
 from ..workers.access.presence import Presence
 from ..workers.access.values.outlines import Hold
+from .awaited_actors import AwaitedActors
 from .callbacks import CallbackThread, ClientFuture
 from .contexts import Contexts
 from .inputs import error_among, when_decided
@@ -54,6 +55,7 @@ class Session:
         self._presence = ExitStack()
         self._presence.enter_context(Presence(link, self.id))
         self.contexts = Contexts(self.id)
+        self.awaited_actors = AwaitedActors(self.outbox, self.signature) if is_in_job() else None
         self.accepting = True
         self.cancels_unanswered = False  # A `cancel` timed out, and nothing has been heard of it since.
         self.callbacks = CallbackThread()
@@ -344,6 +346,8 @@ class Session:
             atexit.unregister(self._leave_at_exit)
             with self.outbox.lock:
                 self.accepting = False
+                if self.awaited_actors:
+                    self.awaited_actors.close()
                 self.outbox.post(farewell := PlainRequest({"type": "client.left", "client": self.id}))
             farewell.answer.wait(LEAVE_TIMEOUT_S)
             self._deposit_unanswered()

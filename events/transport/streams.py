@@ -26,7 +26,7 @@ FULL = "Redis is out of memory, so it takes no new work. Raise its maxmemory."
 ALWAYS_TAKEN = frozenset(
     {"workload.cancelled", "workload.updated", "task.finished", "client.left", "quotas.deleted"}
     | {"node.cordoned", "node.uncordoned", "node.capacity_changed", "user.identified", "token.revoked"}
-    | {"workload.requeued", "workload.signalled", "grant.renewed"}
+    | {"workload.requeued", "workload.signalled", "grant.renewed", "actor.awaited"}
 )
 
 # Returns the number of the sender's last message before this one, and then the error of each write that failed.

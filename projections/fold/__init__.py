@@ -5,7 +5,7 @@ from typing import assert_never
 
 from ...events.log import Event
 from ..state.cluster import Cluster, Rejections
-from . import deadlines, grants, ledgers, maintenance, nodes, quotas, updates, workloads
+from . import deadlines, grants, ledgers, maintenance, nesting, nodes, quotas, updates, workloads
 
 
 def apply(cluster: Cluster, event: Event) -> None:
@@ -64,6 +64,8 @@ def apply(cluster: Cluster, event: Event) -> None:
             updates.workload_updated(cluster, event)
         case "grant.renewed":
             updates.grant_renewed(cluster, event)
+        case "actor.awaited":
+            nesting.actor_awaited(cluster, event)
         case "deadline.reached":
             deadlines.deadline_reached(cluster, event)
             if cluster.nodes.calendar.starts and not cluster.nodes.calendar.deadlines:

@@ -7,7 +7,7 @@ from ..state.cluster import Cluster
 from ..state.expected_ends import ExpectedEnds
 from ..state.nodes import LostTask, Room, room_of
 from ..state.task_sets import TaskSet
-from ..state.workloads import BundlePlacement, Grant, Workload
+from ..state.workloads import BundlePlacement, Grant, Loan, Workload
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import drop_dependencies, meet_dependencies, note_input_node, take_blocked
 from .ledgers import count_grant, note_passing, record_run_time, settle_passing
@@ -57,7 +57,9 @@ def _add_grant(
     shape.references += 1
     shape.running += 1
     if event["type"] == "workload.admitted" and "cpu_loans" in event:
-        borrow_cpus(cluster, grant, {loan["grant"]: loan["cpu"] for loan in event["cpu_loans"]})
+        borrow_cpus(
+            cluster, grant, {each["grant"]: Loan(each["of_quota"], each["of_room"]) for each in event["cpu_loans"]}
+        )
     grant.occupy()
     if queue:
         queue.add_grant(grant)

@@ -194,6 +194,7 @@ def _workload(workload: Workload, shape_rows: _ShapeRows) -> schema.StoredWorklo
         lost_after_s=workload.lost_after_s,
         after_futures=workload.after_futures,
         input_nodes=list(workload.input_nodes.items()) if workload.input_nodes else None,
+        awaited_by=list(workload.awaited_by.items()) if workload.awaited_by else None,
         passers=_passers(workload.passers) if workload.passers else None,
         labels=workload.labels,
         size_bytes=workload.size_bytes,
@@ -247,7 +248,7 @@ def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
         estimate=(grant.estimate.seconds, grant.estimate.basis),
         passed=grant.passed,
         requeued_tasks=grant.requeued_tasks,
-        borrowed_cpus=([*cpus.lenders.items()], cpus.of_quota, cpus.of_room) if (cpus := grant.borrowed) else None,
+        borrowed_cpus=[(lender, *loan) for lender, loan in grant.borrowed.items()] if grant.borrowed else None,
     )
 
 

@@ -24,7 +24,7 @@ from ..state.remembered import Remembered
 from ..state.run_times import Estimate, estimate_without_history
 from ..state.task_ranges import ONE_TASK, TaskRanges
 from ..state.task_sets import ArrayTasks, TaskSet
-from ..state.workloads import AttemptCounts, BorrowedCpus, BundlePlacement, Grant, Queue, Shape, Workload
+from ..state.workloads import AttemptCounts, BundlePlacement, Grant, Loan, Queue, Shape, Workload
 from . import schema
 
 K = TypeVar("K")
@@ -50,8 +50,7 @@ def restore(tables: schema.Tables) -> Cluster:
         _place(cluster, placement, nodes[placement.node])
     for grant in stored_grants:
         if grant.borrowed_cpus:
-            lenders, of_quota, of_room = grant.borrowed_cpus
-            set_borrowed(cluster.grants[grant.id], BorrowedCpus(dict(lenders), of_quota, of_room))
+            set_borrowed(cluster.grants[grant.id], {lender: Loan(*loan) for lender, *loan in grant.borrowed_cpus})
     _restore_workloads(cluster, tables, shapes)
     _restore_dependencies(cluster, tables)
     for each in cluster.grants.values():
@@ -228,6 +227,7 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
         workload.after_futures = record.after_futures
         workload.labels, workload.size_bytes = record.labels, record.size_bytes
         workload.input_nodes = dict(record.input_nodes) if record.input_nodes else None
+        workload.awaited_by = dict(record.awaited_by) if record.awaited_by else None
         for user, grant_id, reserved_at in record.passers or ():
             workload.passers = workload.passers or {}
             workload.passers.setdefault(user, {})[grant_id] = reserved_at

@@ -188,6 +188,7 @@ class StoredWorkload(NamedTuple):
     input_nodes: list[tuple[int, str]] | None = None
     held_by_admin: bool = False
     after_futures: str | None = None
+    awaited_by: list[tuple[str, GrantId]] | None = None
 
 
 class StoredArray(NamedTuple):
@@ -248,8 +249,8 @@ class StoredGrant(NamedTuple):
     started_at: float | None = None  # If None, its admission stands for it.
     estimate: tuple[float, Literal["history", "limit", "default"]] | None = None  # If None, it had no history.
     passed: Sequence[WorkloadId] = ()
-    # Its lenders, each with an amount, and how much of those covers its quota and its room.
-    borrowed_cpus: tuple[list[tuple[GrantId, int]], int, int] | None = None
+    # Its lenders, each with what it lends of quota and of room.
+    borrowed_cpus: list[tuple[GrantId, int, int]] | None = None
     requeued_tasks: Sequence[tuple[WorkloadId, int]] = ()
 
 

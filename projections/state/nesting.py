@@ -1,19 +1,20 @@
-"""Nested calls: who their callers are, and what a loan of a caller's CPUs saves them from being charged.
+"""Nested calls: what waits for them, and the arithmetic of its loans to them.
 
-A caller stays charged for the CPUs that it lends, and the borrower is charged only for the rest of its request.
+A lender stays charged for the CPUs that it lends, and the borrower is charged only for the rest of its request.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from ...events.ids import GrantId
 from ...events.reports import WORKER_IS_DRAINING
 from ...events.values.amounts import CPU
 from .cluster import Cluster
-from .nodes import Node, Room
-from .workloads import BorrowedCpus, Grant, Queue, Shape
+from .nodes import Node
+from .workloads import Grant, Loan, Queue, Shape
 
 
 def callers_of(cluster: Cluster, shape: Shape) -> Iterator[Grant]:
-    """The grant of the call or actor that submitted this work, then that one's caller, and so on while those run."""
+    """The grant of the job that submitted this work, then that one's caller, and so on while those run."""
     while "caller" in shape.requirements:
         caller = cluster.grants.get(shape.requirements["caller"])
         if caller is None or caller.stopped:
@@ -22,23 +23,54 @@ def callers_of(cluster: Cluster, shape: Shape) -> Iterator[Grant]:
         shape = caller.shape
 
 
+def awaiting(cluster: Cluster, actor: Grant) -> list[Grant]:
+    """The running jobs that have said that they wait for this actor."""
+    workload = cluster.workloads.get(actor.workload)
+    if not (workload and workload.awaited_by):
+        return []
+    return [grant for grant in map(cluster.grants.get, workload.awaited_by.values()) if grant and not grant.stopped]
+
+
+def with_waiters(cluster: Cluster, grants: Iterable[Grant]) -> list[Grant]:
+    """These grants, and then all that waits for them, the nearest first.
+
+    Work is waited for by its caller and by its group, and an actor also by the jobs that it has yet to answer.
+    """
+    found = list(seen := dict.fromkeys(grants))
+    for grant in found:
+        group = (
+            cluster.workloads.get(grant.shape.requirements["group"]) if "group" in grant.shape.requirements else None
+        )
+        caller = next(callers_of(cluster, grant.shape), None)
+        for waiter in caller, group and group.own_grant(), *awaiting(cluster, grant):
+            if waiter and waiter not in seen:
+                seen[waiter] = None
+                found.append(waiter)
+    cluster.meter.work += len(found)
+    return found
+
+
 def takes_nested_calls(node: Node) -> bool:
     """A cordon lets running work finish, which may take the calls that it makes. Only a node's own trouble doesn't."""
     is_able = node.cordons.get("node", WORKER_IS_DRAINING) == WORKER_IS_DRAINING
     return node.alive and node.silent_since is None and is_able
 
 
-def cpus_to_lend(grant: Grant) -> int:
+def cpus_to_lend(grant: Grant) -> Loan:
     """It can lend on what it has borrowed, too."""
-    return grant.shape.request.get(CPU, 0) - sum((grant.lent_cpus or {}).values())
+    cpus = grant.shape.request.get(CPU, 0)
+    return Loan(cpus, cpus).less(Loan.total((grant.lent_cpus or {}).values()))
 
 
-def borrowed_from(
-    lenders: Mapping[Grant, int], queue: Queue | None, flavors: Mapping[str, str], room: Room
-) -> BorrowedCpus:
-    """What these loans cover, for work in this queue and room. A lender's CPUs count only where it is charged."""
-    of_quota = of_room = 0
-    for lender, amount in lenders.items():
-        of_quota += amount * (lender.queue is queue and lender.flavors.get(CPU) == flavors.get(CPU))
-        of_room += amount * (lender.placement.room is room)
-    return BorrowedCpus({lender.id: amount for lender, amount in lenders.items()}, of_quota, of_room)
+def shares_quota(lender: Grant, queue: Queue | None, flavors: Mapping[str, str]) -> bool:
+    """Whether its CPUs are charged where those of work in this queue and these flavors would be."""
+    return queue is not None and lender.queue is queue and lender.flavors.get(CPU) == flavors.get(CPU)
+
+
+def drawn(wanted: Loan, available: Mapping[GrantId, Loan]) -> dict[GrantId, Loan]:
+    """What each lends towards what is wanted, the first as much as it can."""
+    loans = {}
+    for lender, most in available.items():
+        if any(loan := Loan(*map(min, wanted, most))):
+            loans[lender], wanted = loan, wanted.less(loan)
+    return loans

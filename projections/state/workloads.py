@@ -267,6 +267,7 @@ class Workload:
     passers: dict[str, dict[GrantId, float]] | None = None
     # By task of a batch of calls, or under `ALL_TASKS`, the node of the call that it needed which ended last.
     input_nodes: dict[int, str] | None = None
+    awaited_by: dict[str, GrantId] | None = None  # The clients that wait for an actor, each with its job's grant.
     cached_kind: int | None = None
 
     @property
@@ -356,6 +357,11 @@ class Workload:
         tried = self.attempt_counts or {}
         return {index for index in self.unfinished_among(indexes) - may_have_begun if index not in tried}
 
+    def running_grant(self, index: int) -> Grant | None:
+        """The one under which a node was told to run this task, unless that was stopped."""
+        grants = (grant for grant in (self.grants or {}).values() if grant.launched and not grant.stopped)
+        return next((grant for grant in grants if (self.id, index) in grant.tasks), None)
+
     def own_grant(self) -> Grant | None:
         """A group's grant, unless it waits or was stopped."""
         return next((grant for grant in (self.grants or {}).values() if not grant.stopped), None)
@@ -377,12 +383,18 @@ class BundlePlacement:
 TaskState = Literal["granted", "started", "void"]  # A void task was cancelled, but its node still has it.
 
 
-class BorrowedCpus(NamedTuple):
-    """The CPUs that a nested call runs on, and that others are charged for."""
+class Loan(NamedTuple):
+    """CPUs that a nested call runs on, and that a lender is charged for."""
 
-    lenders: dict[GrantId, int]
-    of_quota: int  # How much of them its queue isn't charged again,
-    of_room: int  # and how much its node isn't.
+    of_quota: int = 0  # Lent only within one queue and flavor,
+    of_room: int = 0  # and only within one node or bundle.
+
+    @classmethod
+    def total(cls, loans: Iterable[Loan]) -> Loan:
+        return cls(*map(sum, zip(*loans, strict=True)))
+
+    def less(self, other: Loan) -> Loan:
+        return Loan(self.of_quota - other.of_quota, self.of_room - other.of_room)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -410,8 +422,8 @@ class Grant:
     lost_bundle_at: float | None = None  # When a group last lost a bundle.
     passed: tuple[WorkloadId, ...] = ()  # The blocked workloads that it passed on its expected run time.
     in_books: bool = False  # False once it is stopped, and while a hypothesis supposes that it has ended.
-    borrowed: BorrowedCpus | None = None
-    lent_cpus: dict[GrantId, int] | None = None  # By borrower.
+    borrowed: dict[GrantId, Loan] | None = None  # By lender.
+    lent_cpus: dict[GrantId, Loan] | None = None  # By borrower.
     requeued_tasks: tuple[TaskId, ...] = ()  # They are to start again, however they end.
 
     @property
@@ -422,7 +434,9 @@ class Grant:
     def request(self) -> Amounts:
         """What its queue and its user are charged for."""
         asked = self.shape.request
-        return asked | {CPU: asked[CPU] - self.borrowed.of_quota} if self.borrowed and CPU in asked else asked
+        if self.borrowed and CPU in asked:
+            return asked | {CPU: asked[CPU] - Loan.total(self.borrowed.values()).of_quota}
+        return asked
 
     @property
     def slot(self) -> OwnedSlot | None:

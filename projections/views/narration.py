@@ -106,7 +106,7 @@ class Narrator:
                     "spots": " ".join(map(_placement, event["spots"])),
                     "index": str(event["index"] or ""),
                     "cpu_loans": ", ".join(
-                        f"{loan['cpu'] / MILLI:g} from {self._job(loan['workload'])}"
+                        f"{max(loan['of_quota'], loan['of_room']) / MILLI:g} from {self._job(loan['workload'])}"
                         for loan in event.get("cpu_loans", ())
                     ),
                     "flavors": ",".join(name for name in dict.fromkeys(event["flavors"].values()) if name != "default"),

@@ -200,7 +200,7 @@ class Projection:
                 self._quotas_or_nodes_changed = True
             case "quotas.applied" | "quotas.deleted":
                 self._quotas_or_nodes_changed = True
-            case "user.identified" | "token.revoked":
+            case "user.identified" | "token.revoked" | "actor.awaited":
                 pass
             case "term.started" if event.get("shared"):
                 self._touched_nodes.update(self.cluster.nodes.by_name)  # From now on, some may be only for one user.

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from ...events.values.amounts import CPU
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of
-from ...projections.state.workloads import BorrowedCpus, Grant, Shape
+from ...projections.state.nesting import callers_of, with_waiters
+from ...projections.state.workloads import Grant, Loan, Shape
 from .assess import Fits
 from .backfill import Reservation, Reservations
 from .hypothetical import Hypothesis
 
 
-def waits_its_turn(reservations: Reservations, shape: Shape, fits: Fits, borrowed: BorrowedCpus) -> bool:
-    if shape.request.keys() <= {CPU} and min(borrowed.of_quota, borrowed.of_room) >= shape.request.get(CPU, 0):
+def waits_its_turn(reservations: Reservations, shape: Shape, fits: Fits, borrowed: Loan) -> bool:
+    if shape.request.keys() <= {CPU} and min(borrowed) >= shape.request.get(CPU, 0):
         return False
     option = fits.choice.option
     charge = {key: amount - (borrowed.of_quota if key[1] == CPU else 0) for key, amount in option.charge.items()}
@@ -42,7 +42,7 @@ def _ahead(reservations: Reservations, shape: Shape, fits: Fits) -> Iterator[Res
 
 
 def _starts_while_callers_wait(reservation: Reservation) -> bool:
-    """Whether its reserved start needs the end of no call or actor whose own calls wait."""
+    """Whether its reserved start needs the end of nothing that waits for calls which haven't started."""
     if (start := reservation.start) is None:
         return False
     waiting = _waiting_callers(reservation.cluster)
@@ -53,4 +53,5 @@ def _starts_while_callers_wait(reservation: Reservation) -> bool:
 
 def _waiting_callers(cluster: Cluster) -> set[Grant]:
     cluster.meter.work += len(cluster.waiting.nested)
-    return {caller for shape in cluster.waiting.nested if shape.waiting for caller in callers_of(cluster, shape)}
+    waiting = (shape for shape in cluster.waiting.nested if shape.waiting)
+    return set(with_waiters(cluster, (caller for shape in waiting for caller in callers_of(cluster, shape))))

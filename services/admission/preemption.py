@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import chain, takewhile
 
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of
+from ...projections.state.nesting import callers_of, with_waiters
 from ...projections.state.quotas import Charge, FlavorResource, Member
 from ...projections.state.workloads import Grant, Queue, Workload
 from .fair_share import NO_SHARE, Share, borrows, is_over, share, sides
@@ -78,8 +78,8 @@ def _preemptible(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
     ours, spec = preemptor.workload.shape.priority, preemptor.queue.spec
     policy = spec["within_queue"] if queue is preemptor.queue else spec["reclaim"]
     preemptor.cluster.meter.work += 3 + len(queue.grants) // 64  # For sorting its priorities.
-    shape = preemptor.workload.shape
-    callers = set(callers_of(preemptor.cluster, shape)) if "caller" in shape.requirements else ()  # It would end too.
+    cluster, shape = preemptor.cluster, preemptor.workload.shape
+    waiters = set(with_waiters(cluster, callers_of(cluster, shape))) if "caller" in shape.requirements else ()
     for grant in queue.in_victim_order() if policy != "Never" else ():
         preemptor.cluster.meter.work += 1
         if policy != "Any" and grant.shape.priority >= ours:
@@ -88,7 +88,7 @@ def _preemptible(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
             if int(grant.workload) <= preemptor.workload.submitted:
                 continue
         protected = "min_run" in (grant.deadlines or ()) or not queue.tree.shielded_tasks.isdisjoint(grant.tasks)
-        if not (protected or grant in callers or grant.charge.keys().isdisjoint(preemptor.contended)):
+        if not (protected or grant in waiters or grant.charge.keys().isdisjoint(preemptor.contended)):
             yield grant
 
 

@@ -24,7 +24,7 @@ _STOPS: dict[log.StopReason, str] = {
     "failed": "It was stopped as part of it failed",
     "lost": "It was stopped as one of its nodes was lost",
     "returned": "It was stopped as its group gave up its bundle",
-    "lender_stopped": "It was stopped with the call that had lent it CPUs",
+    "lender_stopped": "It was stopped with the job that had lent it CPUs",
 }
 
 

@@ -1,20 +1,20 @@
-"""What `why` says of the CPUs that calls lend to their own calls."""
+"""What `why` says of the CPUs that are lent to nested calls."""
 
 from collections.abc import Iterable
 
 from ...events.ids import GrantId
 from ...events.values.amounts import CPU
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of, takes_nested_calls
-from ...projections.state.workloads import Shape, Workload
+from ...projections.state.nesting import callers_of, takes_nested_calls, with_waiters
+from ...projections.state.workloads import Loan, Shape, Workload
 from .findings import listed
 
 
 def loans_in_use(cluster: Cluster, workload: Workload) -> str:
     """A sentence on what a running workload has borrowed, and one on what it lends. Each starts with a space."""
     grants = [grant for grant in (workload.grants or {}).values() if not grant.stopped]
-    lenders = _jobs(cluster, (each for grant in grants if grant.borrowed for each in grant.borrowed.lenders))
-    borrowers = _jobs(cluster, (each for grant in grants for each in grant.lent_cpus or ()))
+    lenders = _jobs(cluster, (each for grant in grants for each in _some(grant.borrowed)))
+    borrowers = _jobs(cluster, (each for grant in grants for each in _some(grant.lent_cpus)))
     borrows = f" It runs on CPUs lent by {lenders}." if lenders else ""
     return borrows + (f" It lends its CPUs to {borrowers}." if borrowers else "")
 
@@ -24,21 +24,24 @@ def loans_awaited(cluster: Cluster, shape: Shape) -> str | None:
     if (caller := next(callers_of(cluster, shape), None)) is None:
         return None
     name = _jobs(cluster, [caller.id])
-    if not caller.shape.request.get(CPU):
-        return (
-            f"Its caller, {name}, has no CPUs to lend it. If the work that holds the CPUs waits for {name}, this wait "
-            f"never ends: give {name} a CPU with resources={{'cpu': 1}}."
-        )
-    if "group" in caller.shape.requirements and "group" not in shape.requirements:
-        return (
-            f"Its caller, {name}, is in a group, and lends only to work in that. If the group holds what it needs, "
-            "this wait never ends: submit it with the option group=."
-        )
-    if not takes_nested_calls(node := caller.placement.node):
-        return f"Its caller, {name}, can't lend it room, as the node {node.name} starts nothing."
-    if caller.lent_cpus:
-        return f"Its caller, {name}, can lend it CPUs after {_jobs(cluster, caller.lent_cpus)}."
-    return f"Its caller, {name}, can lend it only CPUs. It waits its turn for all else."
+    waiters = {each.id: each for each in with_waiters(cluster, [caller])}
+    lenders = [each for each in waiters.values() if each.shape.request.get(CPU)]
+    if not lenders:
+        return f"Its caller, {name}, has no CPUs to lend it, and no job that has some waits for {name}."
+    who = f"Its caller, {name},"
+    if others := _jobs(cluster, (each.id for each in lenders if each is not caller)):
+        who += f" and what waits for that ({others})"
+    nodes = [node for lender in lenders for node in lender.nodes()]
+    if not any(map(takes_nested_calls, nodes)):
+        return f"{who} can't lend it room, as the node {nodes[0].name} starts nothing."
+    if borrowers := [each for lender in (caller, *lenders) for each in lender.lent_cpus or () if each not in waiters]:
+        return f"{who} can lend it CPUs after {_jobs(cluster, borrowers)}."
+    return f"{who} can lend it only CPUs. It waits its turn for all else."
+
+
+def _some(loans: dict[GrantId, Loan] | None) -> list[GrantId]:
+    """The grants of those loans that aren't only of a slot."""
+    return [grant for grant, loan in (loans or {}).items() if any(loan)]
 
 
 def _jobs(cluster: Cluster, grants: Iterable[GrantId]) -> str:

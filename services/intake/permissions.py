@@ -25,6 +25,7 @@ RIGHTS: dict[type[requests.Request], Right] = {
     requests.SendSignal: Right("owner", "signal it"),
     requests.FinishExternal: Right("owner", "report its end"),
     requests.RenewGrant: Right("owner", "renew its grant"),
+    requests.AwaitActor: Right("owner", "lend to its calls"),
     requests.Leave: Right("owner", "end its work"),
     requests.RevokeToken: Right("owner", "revoke it"),
     requests.ApplyQuotas: Right("admin", "change quotas"),

@@ -11,6 +11,7 @@ from . import quota_changes
 from .cordons import cordon_fact, uncordon_fact
 from .dependencies import late_begin_notice
 from .external import finish_fact, renewal_fact
+from .nesting import awaited_fact
 from .node_reports import known_node
 from .permissions import check_own_client, check_right, settle_sender
 from .queue_rules import check_renewal, check_submission, check_update
@@ -62,6 +63,8 @@ def _fact(pass_: Pass, request: requests.Request, is_admin: bool, receipt: Recei
             renewal = renewal_fact(pass_.now, workload, request)
             check_renewal(cluster, workload, renewal, is_admin)
             return renewal
+        case requests.AwaitActor():
+            return awaited_fact(pass_, request)
         case requests.ApplyQuotas():
             pass_.intake_work += _work_of_checking_quotas(cluster)
             return _applied(cluster, request, receipt)

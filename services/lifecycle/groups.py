@@ -15,7 +15,7 @@ from ..placement.constraints import unmatched_key
 from ..placement.gpus import pick_devices
 from ..placement.place import can_place, could_ever_place, place, request_for_lost_bundles
 from .endings import abandon, return_bundles, stop, work_in
-from .launch import admit, launch, must_await_exit
+from .launch import admit, by_node, launch, must_await_exit
 from .parking import park
 
 WAITS_FOR_ITS_GROUP = Parking("group", ("group",))
@@ -111,6 +111,10 @@ def give_up_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: 
         return
     for member in work_in(decider.cluster, grant, bundles):
         stop(decider, member, "returned")
+    nodes = by_node(grant, bundles)
+    for borrower in [decider.cluster.grants[each] for each in sorted(grant.lent_cpus or ())]:
+        if borrower.placement.node in nodes:
+            stop(decider, borrower, "lender_stopped")
     return_bundles(decider, grant, sorted({*bundles, *grant.bundles_in("placed", "prepared")}), reason)
 
 

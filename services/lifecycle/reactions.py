@@ -21,6 +21,8 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
     match fact["type"]:
         case "task.started" | "event.rejected" | "node.gpus_occupied" | "user.identified" | "token.revoked":
             pass_.log_fact(fact)
+        case "actor.awaited":  # Loans are tried in every pass.
+            pass_.log_fact(fact)
         case "task.finished":
             on_task_finished(pass_, fact)
         case "workload.submitted":

@@ -400,8 +400,8 @@ class Machine:
         self.outbox.add({**cordon, "drain": True} if drain else cordon)
 
     def _refuse_nested_calls(self, reason: str) -> None:
-        """A node that drains is still sent the calls that its own calls make, until its cordon has another reason."""
-        if any(launch.order["kind"] in ("call", "actor") for launch in self.launches()):
+        """A node that drains is still sent the calls that its jobs make, until its cordon has another reason."""
+        if self._grants:
             self._cordon(reason)
 
     def account_looked_up(self, user: str, fault: str | None) -> None:
@@ -468,6 +468,8 @@ class Machine:
         """
         if self.phase == "serving":
             self._cordon("Its worker is restarting.")
+        elif self.phase == "draining":
+            self._refuse_nested_calls("Its worker is restarting.")
         self.phase = "over"
         for launch in self.launches():
             self._recall(launch)

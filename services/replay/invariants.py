@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ...events.ids import GrantId
-from ...events.values.amounts import GPU, MILLI
+from ...events.values.amounts import CPU, GPU, MILLI
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import borrowed_from, cpus_to_lend
+from ...projections.state.nesting import cpus_to_lend, shares_quota
 from ...projections.state.nodes import Room
+from ...projections.state.workloads import Grant
 
 
 def violations(cluster: Cluster) -> Iterator[str]:
@@ -72,14 +73,24 @@ def _books(cluster: Cluster) -> Iterator[str]:
 def _loans(cluster: Cluster) -> Iterator[str]:
     """A grant is spared no more CPUs than running lenders have lent it, and none lends more than it has."""
     for grant in cluster.grants.values():
-        if grant.lent_cpus and cpus_to_lend(grant) < 0:
+        if grant.lent_cpus and (cpus_to_lend(grant).of_quota < 0 or min(_room_left(cluster, grant).values()) < 0):
             yield f"Grant {grant.id} lends more CPUs than it has."
-        if (borrowed := grant.borrowed) and not grant.stopped:
-            lenders = filter(None, map(cluster.grants.get, borrowed.lenders))
-            lent = {each: each.lent_cpus.get(grant.id, 0) for each in lenders if each.lent_cpus and not each.stopped}
-            covered = borrowed_from(lent, grant.queue, grant.flavors, grant.placement.room)
-            if borrowed.of_quota > covered.of_quota or borrowed.of_room > covered.of_room:
+        for lender_id, loan in grant.borrowed.items() if grant.borrowed and not grant.stopped else ():
+            lender = cluster.grants.get(lender_id)
+            is_noted = lender and not lender.stopped and (lender.lent_cpus or {}).get(grant.id) == loan
+            if not (lender and is_noted) or (loan.of_quota and not shares_quota(lender, grant.queue, grant.flavors)):
                 yield f"Grant {grant.id} runs on CPUs that nobody is charged for."
+
+
+def _room_left(cluster: Cluster, lender: Grant) -> Counter[Room]:
+    """The CPUs that it has in each room, less those that it has lent there."""
+    left: Counter[Room] = Counter()
+    for placement, bundle in zip(lender.placements, lender.shape.bundles, strict=True):
+        if placement:
+            left[placement.room] += bundle.get(CPU, 0)
+    for borrower, loan in (lender.lent_cpus or {}).items():
+        left[cluster.grants[borrower].placement.room] -= loan.of_room
+    return left
 
 
 def _tasks(cluster: Cluster) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from concurrent.futures import as_completed, wait
 
 from cohortq import Client
@@ -47,5 +48,21 @@ def test_nested_calls_end_though_their_callers_hold_the_whole_quota(make_cluster
     [submitted] = cluster.events("workload.submitted", workload=nested)
     assert (submitted["queue"], submitted["priority"]) == ("lab", 7)
     [loan] = cluster.events("workload.admitted", workload=nested)[0]["cpu_loans"]
-    assert (loan["workload"], loan["cpu"]) == (caller, 1000)
+    assert (loan["workload"], loan["of_quota"]) == (caller, 1000)
     cluster.cli("replay", "--verify")
+
+
+def ask(boss, n):
+    return boss.delegate(n).result()
+
+
+def test_an_actor_with_no_cpus_a_group_and_a_command_get_their_calls_run_on_a_full_node(make_cluster, connect):
+    cluster = make_cluster(1, "cpu=1")
+    client = connect(cluster)
+
+    assert client.submit(ask, client.actor(Boss), -1).result(60) == 1
+    assert "caller" in cluster.events("actor.awaited")[0]
+    with client.group([{"cpu": 1}]) as group:
+        assert client.options(group=group).submit(fibonacci, 2).result(60) == 1
+    driver = "from cohortq import Client; print(Client().submit(abs, -3).result(60))"
+    assert cluster.cli("run", "--", sys.executable, "-c", driver).stdout == "3\n"

@@ -280,7 +280,7 @@ class SharedHistory(RandomHistory):
 
 
 class HistoryWithCalls(RandomHistory):
-    """It also submits calls that need earlier ones, and has running calls submit calls of their own."""
+    """It also submits calls that need earlier ones, and has running jobs submit calls and wait for actors."""
 
     def _run_of(self, workload, index):
         chance = random.Random(f"{self.seed} {workload.id} {index} {workload.attempts_of(index).attempts}")
@@ -309,12 +309,26 @@ class HistoryWithCalls(RandomHistory):
         event |= {"array": choice([None, "0-2"]), "priority": choice([None, None, 5]), "group": self._some("group")}
         if self.random.random() < 0.7:
             del event["group"]
-        if callers := [each for each in self.cluster.grants.values() if each.shape.kind == "call" and not each.stopped]:
-            job, index = next(iter(choice(callers).tasks))
-            if (caller := self.cluster.workloads.get(job)) and self.random.random() < 0.8:
-                event |= {"caller": [job, index], "user": caller.user}
-                event["queue"] = choice([caller.shape.requirements["queue"]] * 3 + [choice(self.queues)])
+        if self.random.random() < 0.2:
+            event |= {"actor": True, "array": None, "resources": {"cpu": choice([0, 0, 1])}}
+        if (task := self._running_task()) and self.random.random() < 0.8:
+            caller = self.cluster.workloads[task[0]]
+            event |= {"caller": list(task), "user": caller.user}
+            event["queue"] = choice([caller.shape.requirements["queue"]] * 3 + [choice(self.queues)])
         return event
+
+    def _running_task(self):
+        grants = (each for each in self.cluster.grants.values() if each.launched and not each.stopped)
+        tasks = [task for grant in grants if (task := next(iter(grant.tasks)))[0] in self.cluster.workloads]
+        return self.random.choice(tasks) if tasks else None
+
+    def _update(self):
+        super()._update()
+        for actor in [each for each in self.cluster.workloads.values() if each.shape.kind == "actor"]:
+            client = self.random.choice(["c1", "c2"])
+            self._publish(
+                {"type": "actor.awaited", "workload": actor.id, "client": client, "caller": self._running_task()}
+            )
 
 
 def history_of(seed):

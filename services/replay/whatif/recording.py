@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ....events import log
-from ....events.ids import TaskId, WorkloadId
+from ....events.ids import GrantId, TaskId, WorkloadId
 from ....events.log import Fact, workload_of
 from ....projections.state.cluster import Cluster
 from ....projections.state.nodes import Node
@@ -15,7 +15,7 @@ from ...simulation import Run
 from ..verify import unstamped
 
 # How the types begin of the facts that the rerun plays again.
-_ARRIVALS = ("workload.submitted", "workload.updated", "workload.requeued", "quotas.", "node.")
+_ARRIVALS = ("workload.submitted", "workload.updated", "workload.requeued", "actor.awaited", "quotas.", "node.")
 _INTERRUPTIONS = ("stopped", "lost", "node_fault")
 
 
@@ -42,6 +42,7 @@ class Recording:
         # For a task whose last attempt didn't end by itself: from its first start to its end.
         self.spans: dict[TaskId, Interval] = {}
         self.interrupted_s: dict[tuple[TaskId, int], float] = {}  # How far an attempt got, by those that came before.
+        self.callers: dict[GrantId, list[TaskId]] = {}  # The tasks of the grants that facts name as `caller`.
         self.last_work_pass = 0  # The pass in which the last task that had begun ended.
         self._pass = 0
         self.unstarted_tasks = 0
@@ -61,6 +62,8 @@ class Recording:
         workload = cluster.workloads.get(workload_id) if workload_id else None
         if event["type"].startswith(_ARRIVALS) and "cause" not in event:
             self.arrivals.append((Moment(now, self._pass), unstamped(event)))
+            if (event["type"] == "workload.submitted" or event["type"] == "actor.awaited") and "caller" in event:
+                self.callers.setdefault(event["caller"], list(cluster.grants[event["caller"]].tasks))
         elif event["type"] == "grant.cleared":
             self._accounted_until[event["grant"]] = now
         elif workload is None:
@@ -168,6 +171,8 @@ class Recording:
             "Each runs for as long as the log shows.": len(self.spans),
             "Tasks that were still waiting when they were cancelled or the log ended ({:,}) leave at that same time. "
             "If they start before it, they take their queue's mean run time.": self.unstarted_tasks,
+            "Jobs that waited for calls or actors ({:,}) run for as long as the log shows, however long those wait "
+            "here. Their calls arrive when they did, and get loans only if the caller runs by then.": len(self.callers),
             "Jobs that were submitted before the log's start ({:,}) are left out.": len(self._older),
         }
         return [note.format(count) for note, count in notes.items() if count]

@@ -139,13 +139,15 @@ class Rerun:
                 return [join_of(node)] if node else []
             case "workload.submitted":
                 return self._submission(fact)
-            case "workload.updated" | "workload.cancelled" | "workload.requeued":
+            case "workload.updated" | "workload.cancelled" | "workload.requeued" | "actor.awaited":
                 if (workload := self._workload_for(fact["workload"])) is None:
                     return []
                 if fact["type"] == "workload.cancelled":
                     return self._withdrawal(workload, fact.get("indexes"))
                 fact = fact.copy()
                 fact["workload"] = workload.id
+                if fact["type"] == "actor.awaited":
+                    self._adapt_caller(fact)
         return [fact]
 
     def _workload_for(self, recorded_id: WorkloadId) -> Workload | None:
@@ -166,13 +168,20 @@ class Rerun:
                 return
             fact["group"] = group.id
         ids[recorded["workload"]], self._recorded_ids[workload_id] = workload_id, recorded["workload"]
-        fact.pop("caller", None)  # A recorded call takes as long as it did, whenever its own calls run.
+        self._adapt_caller(fact)
         if "after" in fact:
             fact["after"] = [ids[each] for each in fact["after"] if each in ids]
         if "dependencies" in fact:
             known = (each for each in fact["dependencies"] if each["workload"] in ids)
             fact["dependencies"] = [{**each, "workload": ids[each["workload"]]} for each in known]
         yield fact
+
+    def _adapt_caller(self, fact: log.WorkloadSubmitted | log.ActorAwaited) -> None:
+        """Have a fact name the grant under which its caller runs in the rerun, or no caller if that doesn't run."""
+        for recorded_id, index in self._recording.callers[fact.pop("caller")] if "caller" in fact else ():
+            if (workload := self._workload_for(recorded_id)) and (grant := workload.running_grant(index)):
+                fact["caller"] = grant.id
+                return
 
     def _is_owed(self, workload: Workload, index: int) -> bool:
         """Whether a task ran for longer in the log than it has in the rerun so far."""

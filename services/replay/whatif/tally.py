@@ -6,7 +6,7 @@ from math import ceil
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
-from ....events.ids import WorkloadId
+from ....events.ids import GrantId, WorkloadId
 from ....events.log import Event, WorkloadSubmitted, workload_of
 from ....events.values.amounts import PODS, Amounts
 from ....projections.state.cluster import Cluster
@@ -45,6 +45,7 @@ class Tally:
         self._waits_s: defaultdict[str, list[float]] = defaultdict(list)
         self._preemptions: Counter[str] = Counter()
         self._holding: dict[int, tuple[_Submission, float]] = {}  # By grant, with since when.
+        self._on_loan: dict[GrantId, None] = {}
         self._used: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._capacities: list[tuple[float, Amounts, Amounts]] = []  # Of nodes and of quotas, from each time on.
         self._began_at: float | None = None
@@ -61,6 +62,7 @@ class Tally:
                 self.admissions |= dict.fromkeys(event["tasks"])
             elif (workload_id := workload_of(event)) and (submission := self._submissions.get(workload_id)):
                 self._note(event, submission, cluster)
+        self._follow_loans(cluster)
         if resized:
             self._capacities.append((cluster.now, *_capacities(cluster)))
 
@@ -71,6 +73,8 @@ class Tally:
                 self.admissions[event["workload"]] = None
                 if not any("bundle" in spot for spot in event["spots"]):  # Work in a group uses what the group holds.
                     self._holding[event["seq"]] = submission, now
+                    if "cpu_loans" in event:
+                        self._on_loan[GrantId(event["seq"])] = None
             case "grant.reinstated":
                 self._holding[event["grant"]] = submission, now
             case "task.started" | "bundle.committed":
@@ -80,6 +84,15 @@ class Tally:
                 self._preemptions[submission.queue] += 1
         if isinstance(grant := event.get("grant"), int) and grant in self._holding and grant not in cluster.grants:
             self._release(grant, now)
+
+    def _follow_loans(self, cluster: Cluster) -> None:
+        """A borrower holds only what its loans don't cover, which grows as its lenders end."""
+        self._on_loan = {each: None for each in self._on_loan if each in self._holding and each in cluster.grants}
+        for grant in self._on_loan:
+            submission, held = self._holding[grant][0], cluster.grants[grant].placement.bundle
+            if held != submission.request:
+                self._release(grant, cluster.now)
+                self._holding[grant] = submission._replace(request=held), cluster.now
 
     def _submit(self, event: WorkloadSubmitted, cluster: Cluster) -> None:
         queue = cluster.quotas.queue_behind(event["queue"])

@@ -1,9 +1,10 @@
-"""A call lends its CPUs to its own calls."""
+"""Whatever waits for a call lends it CPUs."""
 
 import pytest
 
 from cohortq.events import limits
 from cohortq.events.reports import WORKER_IS_DRAINING
+from cohortq.projections.state.workloads import Loan
 from cohortq.projections.views.narration import Narrator
 from cohortq.services.admission.backfill import UNTIMED_PASSING_S
 from cohortq.services.explain.explain import explain
@@ -19,13 +20,16 @@ def call(story, name, by=None, cpu=1, gpu=0, **fields):
 
 
 def loans(story, name):
-    borrowed, cluster = story.grant(name).borrowed, story.cluster
-    lenders = borrowed.lenders.items() if borrowed else ()
-    return {cluster.workloads[cluster.grants[grant].workload].name: cpu / 1000 for grant, cpu in lenders}
+    borrowed, cluster = story.grant(name).borrowed or {}, story.cluster
+    return {cluster.workloads[cluster.grants[each].workload].name: max(loan) / 1000 for each, loan in borrowed.items()}
 
 
 def waits(story, name):
     return not story.job(name).grants
+
+
+def why(story, name):
+    return explain(story.cluster, story.job(name).id)["text"]
 
 
 def used(story, queue="default"):
@@ -74,7 +78,7 @@ def test_why_and_the_log_say_who_lends_to_whom():
         story.logged("workload.admitted")[0]
     )
     call(story, "second", by="outer")
-    texts = {name: explain(story.cluster, story.job(name).id)["text"] for name in ("outer", "first", "second")}
+    texts = {name: why(story, name) for name in ("outer", "first", "second")}
     assert texts["outer"] == "It is running. It lends its CPUs to first."
     assert texts["first"] == "It is running. It runs on CPUs lent by outer."
     assert "Its caller, outer, can lend it CPUs after first." in texts["second"]
@@ -170,7 +174,7 @@ def test_a_call_on_loan_takes_no_gpu_ahead_of_a_reservation(strategy):
     story.submit("wide", resources={"cpu": 1, "gpu": 2})
     story.now += UNTIMED_PASSING_S
     call(story, "long", by="outer", gpu=1)
-    assert waits(story, "long") and "It waits its turn" in explain(story.cluster, story.job("long").id)["text"]
+    assert waits(story, "long") and "It waits its turn" in why(story, "long")
 
     call(story, "plain", by="outer")
     story.finish("plain")
@@ -206,7 +210,7 @@ def test_a_cordoned_node_runs_the_calls_of_its_own_calls_if_it_can(reason, in_gr
         story.publish(type="node.cordoned", node="n1")
     call(story, "inner", by="outer", **in_group)
     if reason == "Its disk is full.":
-        assert "the node n1 starts nothing" in explain(story.cluster, story.job("inner").id)["text"]
+        assert "the node n1 starts nothing" in why(story, "inner")
     else:
         assert loans(story, "inner") == {"outer": 1}
 
@@ -221,14 +225,98 @@ def test_a_caller_lends_in_a_queue_that_is_above_its_lowered_limit(limit):
     assert loans(story, "inner") == {"outer": 1} and story.free() == {"n1": 2}
 
 
-def test_why_names_the_waits_that_no_loan_can_end():
-    story = Story(n1={"cpu": 1})
-    story.submit("team", reserve=True, bundles=[{"cpu": 1}])
-    story.prepare("team", "n1")
-    call(story, "member", group="team")
-    call(story, "outside", by="member")
-    assert "with the option group=" in explain(story.cluster, story.job("outside").id)["text"]
+def test_quota_and_room_are_lent_apart_so_calls_can_come_back_to_a_queue():
+    story = Story({name: {"quota": {"cpu": 1}} for name in ("default", "other")}, n1={"cpu": 1})
+    call(story, "outer")
+    call(story, "away", by="outer", queue="other")
+    call(story, "back", by="away")
+    assert list(story.grant("back").borrowed.values()) == [Loan(of_room=1000), Loan(of_quota=1000)]
+    story.finish("away")
+    assert (used(story), used(story, "other"), story.free()) == (1, 0, {"n1": 0})
 
+
+def with_group(*cpus, **queue):
+    """A group that holds the whole quota, and the whole of a node with each bundle."""
+    nodes = {f"n{number}": {"cpu": amount} for number, amount in enumerate(cpus, 1)}
+    story = Story({"default": {"quota": {"cpu": sum(cpus)}, **queue}}, **nodes)
+    story.submit("team", reserve=True, bundles=list(nodes.values()))
+    for node in nodes:
+        story.prepare("team", node)
+    return story
+
+
+def test_a_group_lends_outside_what_its_work_isnt_using_and_is_not_preempted_for_that():
+    story = with_group(2, preempt=True)
+    call(story, "member", group="team")
+    call(story, "busy", group="team")
+    call(story, "server", cpu=0, actor=True, group="team")
+    call(story, "outside", by="member", priority=9)
+    call(story, "served", by="server")
+    assert loans(story, "outside") == {"member": 0, "team": 1} and waits(story, "served")
+    assert why(story, "outside") == "It is running. It runs on CPUs lent by team."
+    assert "what waits for that (team) can lend it CPUs after outside" in why(story, "served")
+
+    story.finish("busy")
+    assert loans(story, "served") == {"server": 0, "team": 1} and used(story) == 2
+
+
+def test_a_call_on_loan_from_a_group_is_stopped_when_that_gives_up_the_bundle():
+    story = with_group(1, 1)
+    call(story, "server", cpu=0, actor=True, group="team")
+    call(story, "outside", by="server")
+    story.publish(type="node.cordoned", node=story.grant("outside").placement.node.name, drain=True)
+    assert story.grant("outside").stopped and not story.grant("team").lent_cpus
+
+
+def awaits(story, actor, by, client="c1"):
+    caller = by and [story.job(by).id, 0]
+    story.publish(type="actor.awaited", workload=actor, client=client, caller=caller)
+
+
+def test_a_job_lends_to_an_actors_calls_only_while_it_waits_for_that_actor():
+    story = Story({"default": {"quota": {"cpu": 1}}}, n1={"cpu": 1})
     call(story, "server", cpu=0, actor=True)
-    call(story, "of-server", by="server")
-    assert "give server a CPU" in explain(story.cluster, story.job("of-server").id)["text"]
+    story.submit("asker")
+    call(story, "first", by="server")
+    call(story, "second", by="server")
+    assert "no job that has some waits for server" in why(story, "first")
+
+    awaits(story, "server", by="asker")
+    assert loans(story, "first") == {"server": 0, "asker": 1} and waits(story, "second")
+    awaits(story, "server", by=None)
+    story.finish("first")
+    assert waits(story, "second")
+
+
+def test_only_its_owners_running_jobs_count_as_waiting_for_an_actor():
+    story = Story(n1={"cpu": 1}).share(ann=[], bob=[])
+    call(story.by("ann"), "server", cpu=0, actor=True)
+    story.by("bob").submit("his")
+    his = [story.receipt["workload"], 0]
+    story.by("bob").publish(type="actor.awaited", workload="ann/server", client="c", caller=his)
+    assert "Only its owner" in story.receipt["error"]
+    story.by("ann").publish(type="actor.awaited", workload="server", client="c", caller=his)
+    assert not story.events
+    story.by("bob").publish(type="actor.awaited", workload="his", client="c", caller=his)
+    assert "is not an actor" in story.receipt["error"]
+
+
+def test_a_command_lends_to_its_calls_and_not_to_commands_or_to_what_it_detaches():
+    story = Story(n1={"cpu": 1})
+    story.submit("driver")
+    story.submit("next-stage", caller=[story.job("driver").id, 0])
+    call(story, "left-behind", by="driver", detached=True)
+    call(story, "awaited", by="driver")
+    assert loans(story, "awaited") == {"driver": 1}
+    story.finish("awaited")
+    assert waits(story, "next-stage") and waits(story, "left-behind")
+
+
+def test_a_gang_lends_on_each_node_what_it_has_there():
+    story = Story(n1={"cpu": 1}, n2={"cpu": 1})
+    story.submit("driver", replicas=2)
+    for node in "n1", "n2":
+        story.prepare("driver", node)
+    for name in "abc":
+        call(story, name, by="driver")
+    assert {story.grant(name).placement.node.name for name in "ab"} == {"n1", "n2"} and waits(story, "c")

@@ -261,7 +261,7 @@ def test_what_a_second_interrupt_kills_is_lost_and_not_failed(node):
     node.interrupted()
     assert node.told(do.StopProcess) == [do.StopProcess(launch, 30, warn=True)]
     node.task_finished(launch, task, 143, 1, "stopped")
-    assert node.reports("ending") == [("node.cordoned", None), ("task.finished", "lost"), ("node.left", None)]
+    assert node.reports("ending") == [("node.cordoned", None)] * 2 + [("task.finished", "lost"), ("node.left", None)]
 
 
 def test_a_suspended_node_ends_at_once_stops_nothing_and_does_not_leave(node):

@@ -1,0 +1,91 @@
+"""Whose CPUs nested work may borrow, and how many. The rule is that whatever waits for it lends to it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...events import limits
+from ...events.values.amounts import CPU, MILLI
+from ...projections.state.cluster import Cluster
+from ...projections.state.nesting import awaiting, callers_of, cpus_to_lend, with_waiters
+from ...projections.state.nodes import Room
+from ...projections.state.workloads import Grant, Loan, Shape
+
+_WHERE = "queue", "group", "bundle", "selector", "affinity"
+
+
+class Offer(NamedTuple):
+    """The CPUs that one grant can lend. Those of a gang or a group may be in several rooms."""
+
+    of_quota: int
+    by_room: dict[Room, int]
+
+
+def offers_to(cluster: Cluster, shape: Shape) -> dict[Grant, Offer]:
+    """That of its caller, and then those of the other lenders. There are none while its caller can't take it."""
+    if (caller := next(callers_of(cluster, shape), None)) is None:
+        return {}
+    lenders = with_waiters(cluster, [caller])
+    if not _takes_another(cluster, caller, lenders, shape):
+        return {}
+    if _may_need_others(shape, caller):
+        lenders = with_waiters(cluster, [*lenders, *_other_callers(cluster, caller)])
+    return {lender: _offer(cluster, lender, lenders) for lender in lenders}
+
+
+def _takes_another(cluster: Cluster, caller: Grant, waiters: list[Grant], shape: Shape) -> bool:
+    """Borrowers take none of a node's slots. So a caller has one of each kind for each of its CPUs, or at least one.
+
+    An actor has more for the jobs that wait for it, as its own borrowers may be among those.
+    """
+    served = [*{each: None for waiter in waiters for each in awaiting(cluster, waiter)}][: limits.NESTED_CALLS]
+    most = sum(max(1, each.shape.request.get(CPU, 0) // MILLI) for each in (caller, *served))
+    return sum(cluster.grants[each].shape.kind == shape.kind for each in caller.lent_cpus or ()) < most
+
+
+def _may_need_others(shape: Shape, caller: Grant) -> bool:
+    """Whether it asks for more CPUs than its caller has, or for them elsewhere."""
+    asked, held = shape.requirements, caller.shape.requirements
+    is_larger = shape.request.get(CPU, 0) > caller.shape.bundles[0].get(CPU, 0)
+    return is_larger or any(asked.get(key) != held.get(key) for key in _WHERE)
+
+
+def _other_callers(cluster: Cluster, caller: Grant) -> Iterator[Grant]:
+    """The same user's other callers whose calls wait. Two whose calls need each other's CPUs would wait for ever."""
+    cluster.meter.work += len(cluster.waiting.nested)
+    user = _user_of(cluster, caller)
+    waiting = {shape.requirements["caller"] for shape in cluster.waiting.nested if shape.waiting}
+    for other in filter(None, map(cluster.grants.get, sorted(waiting))):
+        if not other.stopped and _user_of(cluster, other) == user:
+            yield other
+
+
+def _user_of(cluster: Cluster, grant: Grant) -> str | None:
+    workload = cluster.workloads.get(grant.present_workload)
+    return grant.shape.requirements.get("owner") or (workload.user if workload else None)
+
+
+def _offer(cluster: Cluster, lender: Grant, waiters: list[Grant]) -> Offer:
+    """All of its CPUs that it hasn't lent. A group keeps those of its work that isn't waiting."""
+    loans = {cluster.grants[each]: loan for each, loan in (lender.lent_cpus or {}).items()}
+    cluster.meter.work += 5 + len(lender.placements) + len(loans)
+    unused = _of_members(with_waiters(cluster, [*waiters, *loans])) if lender.shape.kind == "group" else Counter()
+    by_room: Counter[Room] = Counter()
+    for placement, bundle in zip(lender.placements, lender.shape.bundles, strict=True):
+        if placement and not placement.inside:
+            by_room[placement.room] += bundle.get(CPU, 0)
+        elif placement and placement.inside and placement.phase == "committed":
+            by_room[placement.room] += placement.inside.free.get(CPU, 0) + unused[placement.inside]
+    of_quota = by_room.total() - Loan.total(loans.values()).of_quota
+    for borrower, loan in loans.items():
+        by_room[borrower.placement.room] -= loan.of_room
+    return Offer(max(0, of_quota), +by_room)
+
+
+def _of_members(waiters: list[Grant]) -> Counter[Room]:
+    """What those that run in groups have to lend, by bundle."""
+    cpus: Counter[Room] = Counter()
+    for waiter in waiters:
+        if "group" in waiter.shape.requirements:
+            cpus[waiter.placement.room] += cpus_to_lend(waiter).of_room
+    return cpus
