@@ -1,8 +1,10 @@
 """Whose CPUs nested work may borrow, and how many. The rule is that whatever waits for it lends to it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
+
+import orjson
 
 from ...events import limits
 from ...events.values.amounts import CPU, MILLI
@@ -21,16 +23,31 @@ class Offer(NamedTuple):
     by_room: dict[Room, int]
 
 
-def offers_to(cluster: Cluster, shape: Shape) -> dict[Grant, Offer]:
-    """That of its caller, and then those of the other lenders. There are none while its caller can't take it."""
+def offers_of_waiters(cluster: Cluster, shape: Shape) -> dict[Grant, Offer]:
+    """That of its caller, and then of what waits for that. There are none while its caller can't take it."""
     if (caller := next(callers_of(cluster, shape), None)) is None:
         return {}
-    lenders = with_waiters(cluster, [caller])
-    if not _takes_another(cluster, caller, lenders, shape):
-        return {}
-    if _may_need_others(shape, caller):
-        lenders = with_waiters(cluster, [*lenders, *_other_callers(cluster, caller)])
-    return {lender: _offer(cluster, lender, lenders) for lender in lenders}
+    waiters = with_waiters(cluster, [caller])
+    return _offers(cluster, waiters) if _takes_another(cluster, caller, waiters, shape) else {}
+
+
+def with_other_offers(cluster: Cluster, shape: Shape, offers: dict[Grant, Offer]) -> dict[Grant, Offer]:
+    """Those, and if it may need more, those of the other callers and of what waits for them."""
+    caller = cluster.grants[shape.requirements["caller"]]
+    if not _may_need_others(shape, caller):
+        return offers
+    return _offers(cluster, with_waiters(cluster, [*offers, *_other_callers(cluster, caller)]))
+
+
+def likeness(cluster: Cluster, shape: Shape, offers: dict[Grant, Offer]) -> Hashable:
+    """What a try depends on. It is equal for the calls of many like callers, though each caller's have a shape."""
+    lenders = [
+        (each.queue, each.flavors.get(CPU), *each.nodes(), offer.of_quota, *offer.by_room.items())
+        for each, offer in offers.items()
+    ]
+    caller, reserves = cluster.grants[shape.requirements["caller"]], shape.queue and shape.queue.reserver is shape
+    needs = orjson.dumps({**shape.requirements, "caller": None})
+    return needs, reserves, _user_of(cluster, caller), _may_need_others(shape, caller), *lenders
 
 
 def _takes_another(cluster: Cluster, caller: Grant, waiters: list[Grant], shape: Shape) -> bool:
@@ -45,9 +62,8 @@ def _takes_another(cluster: Cluster, caller: Grant, waiters: list[Grant], shape:
 
 def _may_need_others(shape: Shape, caller: Grant) -> bool:
     """Whether it asks for more CPUs than its caller has, or for them elsewhere."""
-    asked, held = shape.requirements, caller.shape.requirements
     is_larger = shape.request.get(CPU, 0) > caller.shape.bundles[0].get(CPU, 0)
-    return is_larger or any(asked.get(key) != held.get(key) for key in _WHERE)
+    return is_larger or any(shape.requirements.get(key) != caller.shape.requirements.get(key) for key in _WHERE)
 
 
 def _other_callers(cluster: Cluster, caller: Grant) -> Iterator[Grant]:
@@ -63,6 +79,10 @@ def _other_callers(cluster: Cluster, caller: Grant) -> Iterator[Grant]:
 def _user_of(cluster: Cluster, grant: Grant) -> str | None:
     workload = cluster.workloads.get(grant.present_workload)
     return grant.shape.requirements.get("owner") or (workload.user if workload else None)
+
+
+def _offers(cluster: Cluster, lenders: list[Grant]) -> dict[Grant, Offer]:
+    return {lender: _offer(cluster, lender, lenders) for lender in lenders}
 
 
 def _offer(cluster: Cluster, lender: Grant, waiters: list[Grant]) -> Offer:

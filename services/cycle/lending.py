@@ -7,7 +7,7 @@ other, or can be lent, and no calls wait for CPUs in a circle.
 For whatever a loan doesn't cover, such as GPUs, they do wait their turn: see `admission.loan_turns`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from ..passes.current import Decider
 from ..placement.flavors import combinations, options_by_group
 from ..placement.gpus import pick_devices
 from ..placement.place import ProposedPlacement, node_request_of
-from .lenders import Offer, offers_to
+from .lenders import Offer, likeness, offers_of_waiters, with_other_offers
 
 
 class _Start(NamedTuple):
@@ -48,20 +48,29 @@ class _Start(NamedTuple):
 def lend_cpus(decider: Decider, reservations: Reservations) -> bool:
     """Start the nested work that loans let start, and say whether there was any. Call it once the cycles rest."""
     cluster, has_lent = decider.cluster, False
-    waiting = [shape for shape in cluster.waiting.nested if shape.waiting]
+    waiting = [shape for shape in cluster.waiting.nested if shape.waiting and _has_quota_but_for_cpus(shape)]
     cluster.meter.work += len(cluster.waiting.nested) // 4
+    tried_in_vain: set[Hashable] = set()
     for shape in sorted(waiting, key=lambda shape: shape.waiting.first().submitted):
         if has_lent and decider.pass_.has_spent():
             break
-        has_lent |= _start_on_loan(decider, shape, reservations)
+        if not (offers := offers_of_waiters(cluster, shape)):
+            continue
+        if (alike := likeness(cluster, shape, offers)) not in tried_in_vain:
+            if _start_on_loan(decider, shape, with_other_offers(cluster, shape, offers), reservations):
+                has_lent = True
+            else:
+                tried_in_vain.add(alike)
     return has_lent
 
 
-def _start_on_loan(decider: Decider, shape: Shape, reservations: Reservations) -> bool:
-    cluster = decider.cluster
-    if not (offers := offers_to(cluster, shape)):
-        return False
-    for start in _starts(cluster, shape, offers):
+def _has_quota_but_for_cpus(shape: Shape) -> bool:
+    """A quick check, which spares each pass a try of all the calls that wait for GPUs."""
+    return not shape.queue or all(name == CPU or shape.queue.has_some(name) for name in shape.request)
+
+
+def _start_on_loan(decider: Decider, shape: Shape, offers: dict[Grant, Offer], reservations: Reservations) -> bool:
+    for start in _starts(decider.cluster, shape, offers):
         loans = _loans(shape, offers, start)
         borrowed = Loan.total(loans.values())
         if _has_the_rest(shape, borrowed, start.flavors, start.room) and not (

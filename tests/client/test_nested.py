@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import as_completed, wait
 
 from cohortq import Client
+from tests.harness import eventually
 
 
 def fibonacci(n):
@@ -61,7 +62,7 @@ def test_an_actor_with_no_cpus_a_group_and_a_command_get_their_calls_run_on_a_fu
     client = connect(cluster)
 
     assert client.submit(ask, client.actor(Boss), -1).result(60) == 1
-    assert "caller" in cluster.events("actor.awaited")[0]
+    eventually(lambda: ["caller" in each for each in cluster.events("actor.awaited")] == [True, False])
     with client.group([{"cpu": 1}]) as group:
         assert client.options(group=group).submit(fibonacci, 2).result(60) == 1
     driver = "from cohortq import Client; print(Client().submit(abs, -3).result(60))"

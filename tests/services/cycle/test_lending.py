@@ -320,3 +320,16 @@ def test_a_gang_lends_on_each_node_what_it_has_there():
     for name in "abc":
         call(story, name, by="driver")
     assert {story.grant(name).placement.node.name for name in "ab"} == {"n1", "n2"} and waits(story, "c")
+
+
+def test_the_work_of_a_pass_grows_only_in_step_with_the_callers_whose_calls_wait():
+    def work_with(drivers):
+        story = Story(n1={"cpu": 100, "gpu": 1}).unchecked()
+        for number in range(drivers):
+            story.submit(f"driver{number}")
+            call(story, f"call{number}", by=f"driver{number}", cpu=2, gpu=1)
+        before = story.cluster.meter.work
+        story.submit("another", resources={})
+        return story.cluster.meter.work - before
+
+    assert 0 < work_with(40) < 5 * work_with(10)
