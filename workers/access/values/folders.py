@@ -17,7 +17,7 @@ import struct
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -37,6 +37,7 @@ CLEANER_NAME = "cohortq-value-cleaner"  # In the command line of the process tha
 ABANDONED_S = 60.0  # An unlocked folder is spared this long, as a keeper locks its own only once it has started.
 
 _ALIGNMENT = 64  # What vector instructions want.
+_HASHING_THREADS, _WORTH_THREADS_BYTES = 4, 4 << 20
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Or Linux refuses to map a file that is larger than its memory.
 _CLEAN = """import fcntl, os, sys
 fcntl.flock(folder := os.open(sys.argv[1], os.O_RDONLY), fcntl.LOCK_EX)
@@ -108,10 +109,12 @@ class Folder:
         subprocess.run(argv, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True)
 
     def write(self, digest: str, content: list[bytes | memoryview], node: str = "") -> ValueFile:
-        name = f"{digest}.{os.urandom(8).hex()}"
+        name, size_bytes = f"{digest}.{os.urandom(8).hex()}", sum(map(len, content))
         with self.new_file(name) as file:
+            if sys.platform == "linux":  # Taking the space in one piece makes the write a third quicker.
+                os.posix_fallocate(file.fileno(), 0, size_bytes)
             file.writelines(content)
-        return ValueFile(name, sum(map(len, content)), self.source, node)
+        return ValueFile(name, size_bytes, self.source, node)
 
     def find(self, file: ValueFile) -> list[memoryview] | None:
         """The buffers of a file, if it is on this machine: at its source, or as a copy of ours."""
@@ -215,15 +218,15 @@ def laid_out(buffers: Sequence[Buffer]) -> list[bytes | memoryview]:
     return content
 
 
-def new_hasher() -> blake3:
+def new_hasher(threads: int = 1) -> blake3:
     """Equal digests are taken for equal values, and a program's data may come from anyone, so it resists collisions."""
     from blake3 import blake3
 
-    return blake3()
+    return blake3(max_threads=threads)
 
 
-def digest_of(content: Iterable[bytes | memoryview]) -> str:
-    hasher = new_hasher()
+def digest_of(content: Buffer) -> str:
+    hasher = new_hasher(_HASHING_THREADS if max(map(len, content)) >= _WORTH_THREADS_BYTES else 1)
     for piece in content:
         hasher.update(piece)
     return hasher.hexdigest()
