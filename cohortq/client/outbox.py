@@ -247,7 +247,7 @@ class Outbox:
         except (redis.RedisError, Refused) as error:
             self._forget(write)
             if not is_full(error):
-                write.fail(f"The request wasn't sent. {explained(error)}")
+                write.fail(f"The request wasn't sent. {explained(error, self._link)}")
             else:
                 write._replace(requests=[each.request for each in sealed if not is_always_taken(each.event)]).fail(FULL)
                 self._write_into_full([each for each in sealed if is_always_taken(each.event)])
@@ -271,7 +271,7 @@ class Outbox:
             for command in commands:
                 self._through_outages([command])
         except (redis.RedisError, Refused) as error:
-            write.fail(f"The request wasn't sent. {explained(error)}")
+            write.fail(f"The request wasn't sent. {explained(error, self._link)}")
 
     def _remember(self, write: _Write) -> None:
         """Keep a write for as long as anything waits for it. The others are dropped whenever the list has doubled."""

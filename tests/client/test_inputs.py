@@ -292,6 +292,22 @@ def test_an_actors_error_or_death_flows_on(client, shared_cluster, tmp_path):
     assert isinstance(bereft.exception(60), ActorDied)
 
 
+def test_the_cancelling_of_a_future_that_the_scheduler_does_not_see_flows_on(client, connect, tmp_path):
+    other, tally = connect(), client.actor(Tally)
+    theirs = other.submit(once_there, tmp_path / "never", 1)
+    answer = tally.note(theirs)
+    calls = [client.submit(abs, theirs), client.submit(len, answer), client.options(after=answer).submit(abs, 1)]
+    calls.append(client.submit(abs, calls[1]))
+    made = client.actor(Tally, answer)
+    assert all(call.job for call in calls) and made._state.await_id()
+
+    other.kill(theirs)
+    assert not wait(calls, 60).not_done and all(call.cancelled() for call in calls)
+    assert isinstance(answer.exception(60), CancelledError)
+    assert isinstance(made.note(1).exception(60).__cause__, CancelledError)
+    assert tally.note(2).result(60) == [0, 2]
+
+
 def test_a_loop_between_an_actor_and_calls_is_submitted_whole_and_its_backlog_is_not_read_over_and_over(client):
     def reads():
         return client._session.link.redis.info("commandstats").get("cmdstat_hmget", {"calls": 0})["calls"]

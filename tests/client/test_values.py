@@ -134,13 +134,21 @@ def test_the_event_loop_goes_on_while_an_awaited_result_is_fetched(laptop, monke
         assert loop.run_until_complete(laptop.submit(bytes, MB)) == bytes(MB)
 
 
-def test_an_async_actor_that_fetches_an_argument_holds_up_only_that_clients_calls(laptop, apart, connect, monkeypatch):
+@pytest.mark.parametrize("in_threads", [False, True])
+def test_an_actor_that_fetches_an_argument_holds_up_only_that_clients_calls(
+    laptop, apart, connect, monkeypatch, in_threads
+):
     class Scale:
-        weights = ()
+        def __init__(self):
+            self.weights = []
 
+        def weigh(self, data):
+            self.weights.append(len(data))
+            return self.weights[:]
+
+    class AsyncScale(Scale):
         async def weigh(self, data):
-            self.weights += (len(data),)
-            return self.weights
+            return super().weigh(data)
 
     def read_when_let(*arguments, read=transfer.read_chunk):
         is_asked.set()
@@ -149,14 +157,15 @@ def test_an_async_actor_that_fetches_an_argument_holds_up_only_that_clients_call
 
     is_asked, may_answer = threading.Event(), threading.Event()
     monkeypatch.setattr(transfer, "read_chunk", read_when_let)
-    scale = laptop.actor(Scale)
+    scale = laptop.options(max_concurrency=3).actor(Scale if in_threads else AsyncScale)
     large, behind = scale.weigh(laptop.put(bytes(MB))), scale.weigh("behind")
     try:
         assert is_asked.wait(PATIENCE_S)
-        assert connect(apart).get_actor(scale._state.await_id()).weigh("").result(PATIENCE_S) == (0,)
+        assert connect(apart).get_actor(scale._state.await_id()).weigh("").result(PATIENCE_S) == [0]
     finally:
         may_answer.set()
-    assert (large.result(PATIENCE_S), behind.result(PATIENCE_S)) == ((0, MB), (0, MB, 6))
+    assert MB in large.result(PATIENCE_S) and 6 in behind.result(PATIENCE_S)
+    assert in_threads or behind.result() == [0, MB, 6]  # Threads that begin in order can still pass each other.
 
 
 def test_after_many_large_calls_no_file_is_left(laptop, place):

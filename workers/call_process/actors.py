@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from ..access.calls.from_users import encode_for_node
 from ..access.calls.wire import BEGUN_FD, ActorMessage, Call, CallOutcome, framed
+from ..access.values.references import OUTLINE_MARK
 from . import prints
 
 PreparedCall = Callable[[], tuple[Any, str]]  # It returns a call's result, and the name of what was called.
@@ -95,11 +96,43 @@ def serve_in_threads(
             places.release()
 
     exit_on_sigterm_unless(lambda: bool(running))
+    loading = _LoadingInThreads(prepare)
     with ThreadPoolExecutor(most, "actor") as threads:
         for caller, call in calls:
             places.acquire()
             running.add(position := node.begin())
-            threads.submit(run_one, position, caller, prepared(prepare, call))
+            threads.submit(run_one, position, caller, loading.prepared(caller, call))
+
+
+class _LoadingInThreads:
+    """Large values may have to be fetched, so a call loads them in its own thread. Its client's later calls wait."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        self._prepare = prepare
+        self._last_loaded: dict[str, threading.Event] = {}  # By client, that of its last call that has yet to begin.
+
+    def prepared(self, caller: str, call: Call) -> PreparedCall:
+        if self._last_loaded:
+            self._last_loaded = {client: loaded for client, loaded in self._last_loaded.items() if not loaded.is_set()}
+        if not (earlier := self._last_loaded.get(client := client_of(caller))) and not has_large_values(call):
+            return prepared(self._prepare, call)
+        self._last_loaded[client] = loaded = threading.Event()
+        return partial(self._load_and_run, call, earlier, loaded)
+
+    def _load_and_run(self, call: Call, earlier: threading.Event | None, loaded: threading.Event) -> tuple[Any, str]:
+        if earlier:
+            earlier.wait()
+        run = prepared(self._prepare, call)
+        loaded.set()
+        return run()
+
+
+def client_of(caller: str) -> str:
+    return caller.partition(" ")[2]
+
+
+def has_large_values(call: Call) -> bool:
+    return OUTLINE_MARK in call[1]
 
 
 def prepared(prepare: Prepare, call: Call) -> PreparedCall:

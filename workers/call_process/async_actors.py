@@ -9,9 +9,17 @@ from types import CoroutineType
 
 from ..access.calls import open_clients
 from ..access.calls.wire import ActorMessage, Call, CallOutcome, Frames
-from ..access.values.references import OUTLINE_MARK
 from . import prints
-from .actors import Answer, NodeLine, Prepare, PreparedCall, exit_on_sigterm_unless, reraise
+from .actors import (
+    Answer,
+    NodeLine,
+    Prepare,
+    PreparedCall,
+    client_of,
+    exit_on_sigterm_unless,
+    has_large_values,
+    reraise,
+)
 
 DEFAULT_CALLS_AT_ONCE = 1000
 
@@ -73,7 +81,7 @@ class AsyncActor:
 
     async def _prepared(self, caller: str, call: Call) -> PreparedCall:
         """Large values may have to be fetched, so a thread loads them. Only that client's later calls wait for it."""
-        is_large, client = OUTLINE_MARK in call[1], caller.partition(" ")[2]
+        is_large, client = has_large_values(call), client_of(caller)
         if not (earlier := self._last_loaded.get(client)) and not is_large:
             return self._prepare(call)
         self._last_loaded[client] = loaded = asyncio.Event()
