@@ -3,10 +3,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 
 import pytest
 
 from cohortq import Client, Refused, Unreachable
+from cohortq.client.outbox import Outbox
+from cohortq.client.requests import PlainRequest
 from tests.harness import eventually
 
 HOLDER = """
@@ -137,6 +140,18 @@ def test_payloads_and_results_leave_redis_once_read(client, shared_cluster):
     assert not server.keys(ours)
 
 
+def test_an_actors_stream_is_not_left_behind_by_a_node_that_made_it_again(client, shared_cluster):
+    server, text = shared_cluster.link.redis, client.actor(str, "a")
+    assert text.upper().result(60) == "A"
+    [stream] = server.keys(f"*python:calls:{client._session.id}*")
+    eventually(lambda: not server.xlen(stream))
+    server.delete(stream)  # As its client does, which may hear of its end before the node.
+    eventually(lambda: server.exists(stream))
+    text._state.has_keys = False  # So the client doesn't delete it a second time.
+    shared_cluster.cli("cancel", text._state.id)
+    eventually(lambda: not server.exists(stream))
+
+
 def test_calls_and_actors_ride_out_a_restart_of_redis(server, cluster, connect):
     client = connect(cluster)
     seen = client.actor(list)
@@ -207,6 +222,14 @@ def test_a_full_redis_refuses_calls_and_takes_them_again_once_it_has_room(server
         client.submit(abs, 1).result(60)
     server.link.redis.config_set("maxmemory", 0)
     assert client.submit(abs, 1).result(60) == 1
+
+
+def test_a_denied_request_names_the_right_that_it_lacks(server):
+    server.link.call("ACL", "SETUSER", "default", "-set")
+    with closing(Outbox(server.link)) as outbox:
+        with outbox.lock:
+            outbox.post(request := PlainRequest({"type": "client.left", "client": "someone"}))
+        assert "Add +set to the user's ACL" in request.answer.wait(60)["error"]
 
 
 def test_a_server_out_of_reach_is_reported_at_once(tmp_path):

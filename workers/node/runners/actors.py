@@ -47,6 +47,13 @@ redis.call('EXPIRE', KEYS[1], ARGV[3])
 return mark
 """
 
+# Deletes the stream if it is empty, unless a later grant reads it.
+_DROP_IF_EMPTY = """
+if redis.call('EXISTS', KEYS[1]) == 0 or redis.call('XLEN', KEYS[1]) > 0 then return end
+local group = redis.call('XINFO', 'GROUPS', KEYS[1])[1]
+if not group or group[2] == ARGV[1] then redis.call('DEL', KEYS[1]) end
+"""
+
 
 class ActorRunner:
     def __init__(self, host: Host) -> None:
@@ -251,6 +258,8 @@ class ActorAttempt:
                     for _, entries in checked(link.exchange(read_on, URGENT_BLOCK_S + SILENCE_S))[0] or ():
                         cursor = entries[-1][0]
                         self._hand_over(entries)
+        with suppress(redis.RedisError):  # If its client deleted it while the process ended, a claim has made it again.
+            server.eval(_DROP_IF_EMPTY, 1, self._stream, self._group)
 
     def _hand_over(self, entries: Any) -> None:
         """Give the event loop the calls in these entries of the stream, once it has room. Wishes needn't wait."""
