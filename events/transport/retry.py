@@ -58,7 +58,9 @@ _CODES_OF_CLASSES: dict[type[Exception], str] = {
     TryAgainError: "TRYAGAIN",
     NoPermissionError: "NOPERM",
 }
-_WRAPPERS = re.compile(r"(?s)^.* of pipeline caused error: |^Transaction discarded because of: ")
+_WRAPPERS = re.compile(
+    r"(?s)^.* of pipeline caused error: |^Transaction discarded because of: | script: (\w+, )?on @user_script:\d+\.$"
+)
 _DENIED_IN_SCRIPT = "ACL failure in script", "The user executing the script can't"
 _RIGHTS_OF_ACCOUNT = (
     "An account may read the log and the views, use its own keys, and add to its own inbox while that holds under "

@@ -76,8 +76,9 @@ def test_a_passing_error_is_waited_out_and_told_once_however_it_arrives(server, 
         with Retrier(server.link, "Waiting."):
             write(server.link)
             pytest.fail("The write was taken.")
-        with pytest.raises(Unreachable, match=told), reporting_errors(server.link):
+        with pytest.raises(Unreachable, match=told) as caught, reporting_errors(server.link):
             write(server.link)
+        assert "@user_script" not in str(caught.value)
     [message] = caplog.messages
     assert told in message and message.endswith(" Waiting.")
 
