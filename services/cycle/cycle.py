@@ -90,8 +90,7 @@ def _cycle(pass_: Pass, reservations: Reservations, heads: list[Head]) -> None:
 def _preempt_and_admit(decider: Decider, head: Head, fits: Fits) -> None:
     agenda, shape, workload = decider.pass_.agenda, head.shape, head.shape.waiting.first()
     for victim, rule in fits.victims.items():
-        if victim.id in decider.cluster.grants:  # Or it has ended along with an earlier victim.
-            stop(decider, victim, "preempted", workload, rule)
+        stop(decider, victim, "preempted", workload, rule)
     if shape.waiting:
         borrows = not head.queue.fits_own_quota(fits.choice.option.charge)
         spots = [each.logged() for each in fits.proposals]

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Literal
 
 from ...events import log
-from ...events.ids import WorkloadId
+from ...events.ids import GrantId, WorkloadId
 from ...projections.state.cluster import Cluster, PendingEnding
 from ...projections.state.nodes import Node
 from ...projections.state.task_sets import TaskSet
@@ -32,13 +32,13 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
 
     For a preemption, `by` is the preemptor, and `rule` is the rule that allowed it.
     """
-    if grant.stopped:
+    if grant.stopped or grant.id not in decider.cluster.grants:  # An earlier stop may have taken it along.
         return
     decider.cluster.meter.work += 5 + 3 * len(grant.placements)
     for member in work_in(decider.cluster, grant):
         stop(decider, member, "returned")
-    while grant.lent_cpus:
-        stop(decider, decider.cluster.grants[min(grant.lent_cpus)], "lender_stopped")
+    for borrower in _running_on_loan_from(decider.cluster, grant):
+        stop(decider, borrower, "lender_stopped")
     if by or grant.launched:
         decider.pass_.triggers.released(grant, decider.cause)
     if by:
@@ -59,6 +59,16 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
             order_stops(decider.pass_, grant, node)
     else:
         abandon(decider, grant, EVICTIONS.get(reason, "It was stopped."))
+
+
+def _running_on_loan_from(cluster: Cluster, lender: Grant) -> list[Grant]:
+    """Its borrowers, theirs, and so on. Each comes before its lenders, or a long chain would fill the stack."""
+    found, due = set[GrantId](), [*(lender.lent_cpus or ())]
+    while due:
+        if (borrower := due.pop()) not in found:
+            found.add(borrower)
+            due += cluster.grants[borrower].lent_cpus or ()
+    return [cluster.grants[each] for each in sorted(found, reverse=True)]
 
 
 def order_stops(pass_: Pass, grant: Grant, node: Node) -> None:

@@ -31,7 +31,7 @@ def on_quotas_changed(pass_: Pass, fact: log.QuotasApplied | log.QuotasDeleted) 
         cluster.meter.work += len(queue.grants) // 2
         for grant in list(queue.grants.values()):
             local = book.local_queues.get(grant.shape.requirements["queue"])
-            if grant.id in cluster.grants and "HoldAndDrain" in (queue.spec["stop"], local and local["stop"]):
+            if "HoldAndDrain" in (queue.spec["stop"], local and local["stop"]):
                 stop(decider, grant, "drained")
 
 

@@ -8,6 +8,7 @@ from cohortq.projections.state.workloads import Loan
 from cohortq.projections.views.narration import Narrator
 from cohortq.services.admission.backfill import UNTIMED_PASSING_S
 from cohortq.services.explain.explain import explain
+from cohortq.services.lifecycle import endings
 from tests.services.stories import Story
 
 
@@ -268,6 +269,26 @@ def test_a_call_on_loan_from_a_group_is_stopped_when_that_gives_up_the_bundle():
     assert story.grant("outside").stopped and not story.grant("team").lent_cpus
 
 
+@pytest.mark.parametrize(
+    "event",
+    [{"type": "node.cordoned", "node": "n1", "drain": True}, {"type": "workload.cancelled", "workload": "team"}],
+    ids=["drained", "removed"],
+)
+def test_a_groups_work_is_stopped_along_with_a_borrower_that_had_yet_to_launch(event):
+    story = Story(n1={"cpu": 1, "gpu": 1})
+    story.submit("team", reserve=True, bundles=[{"cpu": 1, "gpu": 1}])
+    story.prepare("team", "n1")
+    call(story, "outer", group="team")
+    call(story, "exiting", group="team", cpu=0, gpu=1)
+    story.publish(type="workload.cancelled", workload="exiting")
+    call(story, "inner", by="outer", group="team", gpu=1)
+    inner, outer = story.grant("inner"), story.grant("outer")
+    assert inner.borrowed and not inner.launched
+
+    story.publish(**event)
+    assert outer.stopped and inner.id not in story.cluster.grants
+
+
 def awaits(story, actor, by, client="c1"):
     caller = by and [story.job(by).id, 0]
     story.publish(type="actor.awaited", workload=actor, client=client, caller=caller)
@@ -286,6 +307,24 @@ def test_a_job_lends_to_an_actors_calls_only_while_it_waits_for_that_actor():
     awaits(story, "server", by=None)
     story.finish("first")
     assert waits(story, "second")
+
+
+def test_a_chain_of_loans_is_stopped_from_its_far_end_as_through_actors_it_can_outgrow_the_stack(monkeypatch):
+    story = Story(n1={"cpu": 1})
+    call(story, "server", cpu=0, actor=True)
+    story.submit("c0")
+    for link in range(5):
+        awaits(story, "server", by=f"c{link}", client=f"client{link}")
+        call(story, f"c{link + 1}", by="server")
+    stop, lent_at_stop = endings.stop, []
+
+    def note_and_stop(decider, grant, reason):
+        lent_at_stop.append(bool(grant.lent_cpus))
+        stop(decider, grant, reason)
+
+    monkeypatch.setattr(endings, "stop", note_and_stop)
+    story.publish(type="workload.cancelled", workload="c0")
+    assert lent_at_stop == [True] + [False] * 5 and len(story.logged("grant.stopped")) == 6
 
 
 def test_only_its_owners_running_jobs_count_as_waiting_for_an_actor():
