@@ -26,6 +26,7 @@ DEPENDENCIES = 10_000
 ARRAYS_IN_AFTER_EACH = 16
 NAMESAKES_OF_SINGLETON = 1000  # It depends on each of them.
 NESTED_CALLS = 64  # How deep.
+ACTORS_AWAITED = 1000  # By one task at once. An actor counts once for each client that waits for it.
 CONSTRAINTS = 256
 LABELS_OF_WORKLOAD = 32
 GROUPS_OF_USER = 1024

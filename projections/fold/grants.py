@@ -11,7 +11,7 @@ from ..state.workloads import BundlePlacement, Grant, Loan, Workload
 from .deadlines import clear_deadlines, set_deadline
 from .dependencies import drop_dependencies, meet_dependencies, note_input_node, take_blocked
 from .ledgers import count_grant, note_passing, record_run_time, settle_passing
-from .nesting import borrow_cpus, end_loans
+from .nesting import borrow_cpus, end_loans, end_waits_of
 from .quotas import finish_deletion
 from .workloads import count_as_ended, put_waiting, take_waiting
 
@@ -274,6 +274,8 @@ def _release(cluster: Cluster, grant: Grant) -> None:
             cluster.waiting.review_reservation(grant.queue)
     if grant.borrowed or grant.lent_cpus:
         end_loans(cluster, grant)
+    if grant.awaits:
+        end_waits_of(cluster, grant)
     cluster.awaiting_exit.pop(grant.id, None)
     cluster.incomplete_groups.pop(grant.id, None)
     set_end(cluster, grant, None)

@@ -1,22 +1,43 @@
-"""How loans of CPUs to nested calls begin and end."""
+"""How loans of CPUs to nested calls, and jobs' waits for actors, begin and end."""
 
 from ...events import log
 from ...events.ids import GrantId
 from ...events.values.amounts import CPU
 from ..state.cluster import Cluster
 from ..state.nesting import drawn
-from ..state.workloads import Grant, Loan
+from ..state.workloads import Grant, Loan, Workload
 from .ledgers import count_grant
 
 
 def actor_awaited(cluster: Cluster, event: log.ActorAwaited) -> None:
-    """It also forgets the clients whose jobs have ended."""
-    actor = cluster.workloads[event["workload"]]
-    waiting = {client: grant for client, grant in (actor.awaited_by or {}).items() if grant in cluster.grants}
-    waiting.pop(event["client"], None)
+    actor, client = cluster.workloads[event["workload"]], event["client"]
+    _end_wait(cluster, actor, client)
     if "caller" in event:
-        waiting[event["client"]] = event["caller"]
-    actor.awaited_by = waiting or None
+        begin_wait(actor, client, cluster.grants[event["caller"]])
+
+
+def begin_wait(actor: Workload, client: str, waiter: Grant) -> None:
+    actor.awaited_by, waiter.awaits = actor.awaited_by or {}, waiter.awaits or set()
+    actor.awaited_by[client] = waiter.id
+    waiter.awaits.add((actor.id, client))
+
+
+def end_waits_of(cluster: Cluster, waiter: Grant) -> None:
+    for actor, client in list(waiter.awaits or ()):
+        _end_wait(cluster, cluster.workloads[actor], client)
+
+
+def end_waits_for(cluster: Cluster, actor: Workload) -> None:
+    for client in list(actor.awaited_by or ()):
+        _end_wait(cluster, actor, client)
+
+
+def _end_wait(cluster: Cluster, actor: Workload, client: str) -> None:
+    if actor.awaited_by and client in actor.awaited_by:
+        waiter = cluster.grants[actor.awaited_by.pop(client)]
+        assert waiter.awaits
+        waiter.awaits.remove((actor.id, client))
+        actor.awaited_by, waiter.awaits = actor.awaited_by or None, waiter.awaits or None
 
 
 def borrow_cpus(cluster: Cluster, grant: Grant, loans: dict[GrantId, Loan]) -> None:

@@ -17,6 +17,7 @@ from .deadlines import clear_deadlines, set_deadline
 from .dependencies import add_dependencies, block_again, drop_dependencies, meet_dependencies
 from .ledgers import recount
 from .maintenance import watch_last_start
+from .nesting import end_waits_for
 
 _RESOURCES_IN_DEMAND = 1024  # Users can make up any number of names of resources, and demand is never forgotten.
 
@@ -197,6 +198,8 @@ def workload_ended(cluster: Cluster, event: log.WorkloadEnded) -> None:
         drop_dependencies(cluster, workload, None)
     if workload.deadlines:
         clear_deadlines(cluster, workload)
+    if workload.awaited_by:
+        end_waits_for(cluster, workload)
     del cluster.workloads[workload_id]
     if workload.name:
         cluster.unfile_by_name(workload)

@@ -11,7 +11,7 @@ from ..fold.deadlines import set_deadline
 from ..fold.dependencies import file_dependency
 from ..fold.grants import count_as_exiting
 from ..fold.maintenance import set_windows
-from ..fold.nesting import note_at_lenders, set_borrowed
+from ..fold.nesting import begin_wait, note_at_lenders, set_borrowed
 from ..fold.workloads import add_workload
 from ..state.calendar import Window
 from ..state.cluster import Cluster, Ended, Pause, PendingEnding, Rejections
@@ -227,7 +227,8 @@ def _restore_workloads(cluster: Cluster, tables: schema.Tables, shapes: Sequence
         workload.after_futures = record.after_futures
         workload.labels, workload.size_bytes = record.labels, record.size_bytes
         workload.input_nodes = dict(record.input_nodes) if record.input_nodes else None
-        workload.awaited_by = dict(record.awaited_by) if record.awaited_by else None
+        for client, waiter in record.awaited_by or ():
+            begin_wait(workload, client, cluster.grants[waiter])
         for user, grant_id, reserved_at in record.passers or ():
             workload.passers = workload.passers or {}
             workload.passers.setdefault(user, {})[grant_id] = reserved_at

@@ -3,7 +3,8 @@
 A lender stays charged for the CPUs that it lends, and the borrower is charged only for the rest of its request.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from ...events.ids import GrantId
 from ...events.reports import WORKER_IS_DRAINING
@@ -13,14 +14,17 @@ from .nodes import Node
 from .workloads import Grant, Loan, Queue, Shape
 
 
-def callers_of(cluster: Cluster, shape: Shape) -> Iterator[Grant]:
-    """The grant of the job that submitted this work, then that one's caller, and so on while those run."""
-    while "caller" in shape.requirements:
-        caller = cluster.grants.get(shape.requirements["caller"])
-        if caller is None or caller.stopped:
-            return
-        yield caller
-        shape = caller.shape
+def caller_of(cluster: Cluster, shape: Shape) -> Grant | None:
+    """The grant of the job that submitted this work, while that runs."""
+    caller = cluster.grants.get(shape.requirements["caller"]) if "caller" in shape.requirements else None
+    return caller if caller and not caller.stopped else None
+
+
+def waiting_callers(cluster: Cluster) -> list[Grant]:
+    """The callers that have calls which are yet to start, oldest first."""
+    cluster.meter.work += len(cluster.waiting.nested)
+    callers = {caller_of(cluster, shape) for shape in cluster.waiting.nested if shape.waiting}
+    return sorted(filter(None, callers), key=attrgetter("id"))
 
 
 def awaiting(cluster: Cluster, actor: Grant) -> list[Grant]:
@@ -28,7 +32,13 @@ def awaiting(cluster: Cluster, actor: Grant) -> list[Grant]:
     workload = cluster.workloads.get(actor.workload)
     if not (workload and workload.awaited_by):
         return []
-    return [grant for grant in map(cluster.grants.get, workload.awaited_by.values()) if grant and not grant.stopped]
+    cluster.meter.work += len(workload.awaited_by) // 8
+    return [cluster.grants[each] for each in dict.fromkeys(workload.awaited_by.values())]
+
+
+def waiters_for(cluster: Cluster, shape: Shape) -> list[Grant]:
+    """All that waits for this work to start, its caller first. Nothing does unless it has one."""
+    return with_waiters(cluster, [caller]) if (caller := caller_of(cluster, shape)) else []
 
 
 def with_waiters(cluster: Cluster, grants: Iterable[Grant]) -> list[Grant]:
@@ -41,8 +51,7 @@ def with_waiters(cluster: Cluster, grants: Iterable[Grant]) -> list[Grant]:
         group = (
             cluster.workloads.get(grant.shape.requirements["group"]) if "group" in grant.shape.requirements else None
         )
-        caller = next(callers_of(cluster, grant.shape), None)
-        for waiter in caller, group and group.own_grant(), *awaiting(cluster, grant):
+        for waiter in caller_of(cluster, grant.shape), group and group.own_grant(), *awaiting(cluster, grant):
             if waiter and waiter not in seen:
                 seen[waiter] = None
                 found.append(waiter)

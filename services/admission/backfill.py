@@ -11,6 +11,7 @@ from operator import attrgetter
 from ...events.ids import WorkloadId
 from ...projections.state.cluster import Cluster
 from ...projections.state.expected_ends import EndKey
+from ...projections.state.nesting import waiting_callers, with_waiters
 from ...projections.state.nodes import Node, Room
 from ...projections.state.quotas import Charge, FlavorResource
 from ...projections.state.workloads import Grant, Queue, Shape, Workload
@@ -242,11 +243,22 @@ class Reservations:
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now = cluster, now
         self._known: dict[Shape | Grant, Reservation] = {}
+        self._held_up: set[Grant] | None = None
         self._books_version = cluster.books_version
 
-    def of(self, holder: Shape | Grant) -> Reservation:
+    def _forget_if_outdated(self) -> None:
         if self._books_version is not self.cluster.books_version:
-            self._books_version, self._known = self.cluster.books_version, {}
+            self._books_version, self._known, self._held_up = self.cluster.books_version, {}, None
+
+    def held_up_by_calls(self) -> set[Grant]:
+        """The grants that wait for nested calls which haven't started, and so may not end when they are expected to."""
+        self._forget_if_outdated()
+        if self._held_up is None:
+            self._held_up = set(with_waiters(self.cluster, waiting_callers(self.cluster)))
+        return self._held_up
+
+    def of(self, holder: Shape | Grant) -> Reservation:
+        self._forget_if_outdated()
         if holder not in self._known:
             cluster, queue = self.cluster, holder.queue
             assert queue

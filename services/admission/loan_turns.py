@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...events.values.amounts import CPU
-from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of, with_waiters
-from ...projections.state.workloads import Grant, Loan, Shape
+from ...projections.state.workloads import Loan, Shape
 from .assess import Fits
 from .backfill import Reservation, Reservations
 from .hypothetical import Hypothesis
@@ -23,7 +21,7 @@ def waits_its_turn(reservations: Reservations, shape: Shape, fits: Fits, borrowe
     charge = {key: amount - (borrowed.of_quota if key[1] == CPU else 0) for key, amount in option.charge.items()}
     on_loan = replace(fits, choice=replace(fits.choice, option=option._replace(charge=charge)))
     for reservation in list(_ahead(reservations, shape, fits)):
-        if _starts_while_callers_wait(reservation):  # This also works out its start, before the books are edited.
+        if _starts_while_callers_wait(reservations, reservation):  # It works out the start, before any supposing.
             with Hypothesis(reservations.cluster) as suppose:
                 suppose.take(fits.proposals[0].node, {CPU: -borrowed.of_room}, ())
                 if reservation.could_be_delayed_by(shape, on_loan, fits.proposals):
@@ -41,17 +39,11 @@ def _ahead(reservations: Reservations, shape: Shape, fits: Fits) -> Iterator[Res
         yield reservations.of(head)
 
 
-def _starts_while_callers_wait(reservation: Reservation) -> bool:
+def _starts_while_callers_wait(reservations: Reservations, reservation: Reservation) -> bool:
     """Whether its reserved start needs the end of nothing that waits for calls which haven't started."""
     if (start := reservation.start) is None:
         return False
-    waiting = _waiting_callers(reservation.cluster)
+    waiting = reservations.held_up_by_calls()
     with Hypothesis(reservation.cluster) as suppose:
         suppose.remove(grant for grant in start.ended if grant not in waiting)
         return reservation.fits()
-
-
-def _waiting_callers(cluster: Cluster) -> set[Grant]:
-    cluster.meter.work += len(cluster.waiting.nested)
-    waiting = (shape for shape in cluster.waiting.nested if shape.waiting)
-    return set(with_waiters(cluster, (caller for shape in waiting for caller in callers_of(cluster, shape))))

@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import chain, takewhile
 
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of, with_waiters
+from ...projections.state.nesting import waiters_for
 from ...projections.state.quotas import Charge, FlavorResource, Member
 from ...projections.state.workloads import Grant, Queue, Workload
 from .fair_share import NO_SHARE, Share, borrows, is_over, share, sides
@@ -78,8 +78,7 @@ def _preemptible(preemptor: Preemptor, queue: Queue) -> Iterator[Grant]:
     ours, spec = preemptor.workload.shape.priority, preemptor.queue.spec
     policy = spec["within_queue"] if queue is preemptor.queue else spec["reclaim"]
     preemptor.cluster.meter.work += 3 + len(queue.grants) // 64  # For sorting its priorities.
-    cluster, shape = preemptor.cluster, preemptor.workload.shape
-    waiters = set(with_waiters(cluster, callers_of(cluster, shape))) if "caller" in shape.requirements else ()
+    waiters = set(waiters_for(preemptor.cluster, preemptor.workload.shape))  # It would end along with those.
     for grant in queue.in_victim_order() if policy != "Never" else ():
         preemptor.cluster.meter.work += 1
         if policy != "Any" and grant.shape.priority >= ours:

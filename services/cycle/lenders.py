@@ -1,7 +1,7 @@
 """Whose CPUs nested work may borrow, and how many. The rule is that whatever waits for it lends to it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import orjson
@@ -9,7 +9,7 @@ import orjson
 from ...events import limits
 from ...events.values.amounts import CPU, MILLI
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import awaiting, callers_of, cpus_to_lend, with_waiters
+from ...projections.state.nesting import awaiting, cpus_to_lend, waiting_callers, with_waiters
 from ...projections.state.nodes import Room
 from ...projections.state.workloads import Grant, Loan, Shape
 
@@ -23,31 +23,31 @@ class Offer(NamedTuple):
     by_room: dict[Room, int]
 
 
-def offers_of_waiters(cluster: Cluster, shape: Shape) -> dict[Grant, Offer]:
+def offers_of_waiters(cluster: Cluster, shape: Shape, caller: Grant) -> dict[Grant, Offer]:
     """That of its caller, and then of what waits for that. There are none while its caller can't take it."""
-    if (caller := next(callers_of(cluster, shape), None)) is None:
-        return {}
     waiters = with_waiters(cluster, [caller])
     return _offers(cluster, waiters) if _takes_another(cluster, caller, waiters, shape) else {}
 
 
-def with_other_offers(cluster: Cluster, shape: Shape, offers: dict[Grant, Offer]) -> dict[Grant, Offer]:
-    """Those, and if it may need more, those of the other callers and of what waits for them."""
-    caller = cluster.grants[shape.requirements["caller"]]
-    if not _may_need_others(shape, caller):
-        return offers
-    return _offers(cluster, with_waiters(cluster, [*offers, *_other_callers(cluster, caller)]))
+def with_other_offers(cluster: Cluster, caller: Grant, offers: dict[Grant, Offer]) -> dict[Grant, Offer]:
+    """Those, and the offers of the same user's other callers whose calls wait, and of what waits for them.
+
+    Two whose calls need each other's CPUs would otherwise wait for ever.
+    """
+    user = user_of(cluster, caller)
+    others = [each for each in waiting_callers(cluster) if user_of(cluster, each) == user]
+    return _offers(cluster, with_waiters(cluster, [*offers, *others]))
 
 
 def likeness(cluster: Cluster, shape: Shape, offers: dict[Grant, Offer]) -> Hashable:
-    """What a try depends on. It is equal for the calls of many like callers, though each caller's have a shape."""
+    """What a try with these offers depends on. Each caller's calls have a shape, but this is equal for like callers."""
+    cluster.meter.work += 5
     lenders = [
         (each.queue, each.flavors.get(CPU), *each.nodes(), offer.of_quota, *offer.by_room.items())
         for each, offer in offers.items()
     ]
-    caller, reserves = cluster.grants[shape.requirements["caller"]], shape.queue and shape.queue.reserver is shape
-    needs = orjson.dumps({**shape.requirements, "caller": None})
-    return needs, reserves, _user_of(cluster, caller), _may_need_others(shape, caller), *lenders
+    reserves = shape.queue and shape.queue.reserver is shape
+    return orjson.dumps({**shape.requirements, "caller": None}), reserves, *lenders
 
 
 def _takes_another(cluster: Cluster, caller: Grant, waiters: list[Grant], shape: Shape) -> bool:
@@ -57,26 +57,17 @@ def _takes_another(cluster: Cluster, caller: Grant, waiters: list[Grant], shape:
     """
     served = [*{each: None for waiter in waiters for each in awaiting(cluster, waiter)}][: limits.NESTED_CALLS]
     most = sum(max(1, each.shape.request.get(CPU, 0) // MILLI) for each in (caller, *served))
+    cluster.meter.work += 2 + len(caller.lent_cpus or ()) // 4
     return sum(cluster.grants[each].shape.kind == shape.kind for each in caller.lent_cpus or ()) < most
 
 
-def _may_need_others(shape: Shape, caller: Grant) -> bool:
+def may_need_others(shape: Shape, caller: Grant) -> bool:
     """Whether it asks for more CPUs than its caller has, or for them elsewhere."""
     is_larger = shape.request.get(CPU, 0) > caller.shape.bundles[0].get(CPU, 0)
     return is_larger or any(shape.requirements.get(key) != caller.shape.requirements.get(key) for key in _WHERE)
 
 
-def _other_callers(cluster: Cluster, caller: Grant) -> Iterator[Grant]:
-    """The same user's other callers whose calls wait. Two whose calls need each other's CPUs would wait for ever."""
-    cluster.meter.work += len(cluster.waiting.nested)
-    user = _user_of(cluster, caller)
-    waiting = {shape.requirements["caller"] for shape in cluster.waiting.nested if shape.waiting}
-    for other in filter(None, map(cluster.grants.get, sorted(waiting))):
-        if not other.stopped and _user_of(cluster, other) == user:
-            yield other
-
-
-def _user_of(cluster: Cluster, grant: Grant) -> str | None:
+def user_of(cluster: Cluster, grant: Grant) -> str | None:
     workload = cluster.workloads.get(grant.present_workload)
     return grant.shape.requirements.get("owner") or (workload.user if workload else None)
 

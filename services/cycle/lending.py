@@ -7,6 +7,7 @@ other, or can be lent, and no calls wait for CPUs in a circle.
 For whatever a loan doesn't cover, such as GPUs, they do wait their turn: see `admission.loan_turns`.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from ...events import log
 from ...events.ids import GrantId
 from ...events.values.amounts import CPU
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of, drawn, shares_quota, takes_nested_calls, with_waiters
+from ...projections.state.nesting import caller_of, drawn, shares_quota, takes_nested_calls, waiters_for
 from ...projections.state.nodes import Node, Room
 from ...projections.state.workloads import Grant, Loan, Shape
 from ..admission.assess import Fits, assess
@@ -29,7 +30,11 @@ from ..passes.current import Decider
 from ..placement.flavors import combinations, options_by_group
 from ..placement.gpus import pick_devices
 from ..placement.place import ProposedPlacement, node_request_of
-from .lenders import Offer, likeness, offers_of_waiters, with_other_offers
+from .lenders import Offer, likeness, may_need_others, offers_of_waiters, user_of, with_other_offers
+
+# Every pass tries all nested work that waits. So once a user's tries have cost this much in vain, each of their other
+# callers gets only one, with no offers but those of what waits for it.
+VAIN_WORK_OF_USER = 10_000
 
 
 class _Start(NamedTuple):
@@ -51,17 +56,40 @@ def lend_cpus(decider: Decider, reservations: Reservations) -> bool:
     waiting = [shape for shape in cluster.waiting.nested if shape.waiting and _has_quota_but_for_cpus(shape)]
     cluster.meter.work += len(cluster.waiting.nested) // 4
     tried_in_vain: set[Hashable] = set()
+    callers_tried: set[Grant] = set()
+    vain_work: Counter[str | None] = Counter()
     for shape in sorted(waiting, key=lambda shape: shape.waiting.first().submitted):
         if has_lent and decider.pass_.has_spent():
             break
-        if not (offers := offers_of_waiters(cluster, shape)):
+        if (caller := caller_of(cluster, shape)) is None:
             continue
-        if (alike := likeness(cluster, shape, offers)) not in tried_in_vain:
-            if _start_on_loan(decider, shape, with_other_offers(cluster, shape, offers), reservations):
+        user, work_before = user_of(cluster, caller), cluster.meter.work
+        has_budget = vain_work[user] < VAIN_WORK_OF_USER
+        if has_budget or caller not in callers_tried:
+            callers_tried.add(caller)
+            if _try(decider, shape, caller, has_budget, reservations, tried_in_vain):
                 has_lent = True
             else:
-                tried_in_vain.add(alike)
+                vain_work[user] += cluster.meter.work - work_before
     return has_lent
+
+
+def _try(
+    decider: Decider, shape: Shape, caller: Grant, has_budget: bool, reservations: Reservations, in_vain: set[Hashable]
+) -> bool:
+    """Start a shape's first work on loan, unless a like try was in vain, and say whether it did."""
+    cluster = decider.cluster
+    if not (offers := offers_of_waiters(cluster, shape, caller)):
+        return False
+    asks_others = has_budget and may_need_others(shape, caller)
+    if (alike := (likeness(cluster, shape, offers), user_of(cluster, caller), asks_others)) in in_vain:
+        return False
+    if _start_on_loan(
+        decider, shape, with_other_offers(cluster, caller, offers) if asks_others else offers, reservations
+    ):
+        return True
+    in_vain.add(alike)
+    return False
 
 
 def _has_quota_but_for_cpus(shape: Shape) -> bool:
@@ -95,7 +123,7 @@ def _admit_on_loan(decider: Decider, shape: Shape, start: _Start, loans: dict[Gr
 def _starts(cluster: Cluster, shape: Shape, offers: dict[Grant, Offer]) -> Iterator[_Start]:
     if anywhere := _start_if_all_lent(cluster, shape, offers):
         yield anywhere
-    waiters = (each for each in with_waiters(cluster, callers_of(cluster, shape)) if each.shape.request.get(CPU))
+    waiters = (each for each in waiters_for(cluster, shape) if each.shape.request.get(CPU))
     for room, node in {each.room: each.node for waiter in waiters for each in waiter.placements if each}.items():
         yield from _starts_beside(cluster, shape, node, room)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ...events.ids import GrantId
 from ...events.values.amounts import CPU
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of, takes_nested_calls, with_waiters
+from ...projections.state.nesting import takes_nested_calls, waiters_for
 from ...projections.state.workloads import Loan, Shape, Workload
 from .findings import listed
 
@@ -21,10 +21,10 @@ def loans_in_use(cluster: Cluster, workload: Workload) -> str:
 
 def loans_awaited(cluster: Cluster, shape: Shape) -> str | None:
     """For nested work that waits, why its caller's CPUs don't let it start."""
-    if (caller := next(callers_of(cluster, shape), None)) is None:
+    if not (waiters := {each.id: each for each in waiters_for(cluster, shape)}):
         return None
+    caller = waiters[shape.requirements["caller"]]
     name = _jobs(cluster, [caller.id])
-    waiters = {each.id: each for each in with_waiters(cluster, [caller])}
     lenders = [each for each in waiters.values() if each.shape.request.get(CPU)]
     if not lenders:
         return f"Its caller, {name}, has no CPUs to lend it, and no job that has some waits for {name}."

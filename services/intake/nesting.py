@@ -6,11 +6,8 @@ from ...events.ids import WorkloadId
 from ...events.requests import AwaitActor, Submit
 from ...events.workload_specs import Kind
 from ...projections.state.cluster import Cluster
-from ...projections.state.nesting import callers_of
+from ...projections.state.nesting import caller_of
 from ...projections.state.workloads import Grant
-from ..passes.current import Pass
-
-_CLIENTS_KEPT = 100  # Of one task that wait for one actor.
 
 
 def caller_of_submission(cluster: Cluster, request: Submit, kind: Kind) -> Grant | None:
@@ -18,7 +15,7 @@ def caller_of_submission(cluster: Cluster, request: Submit, kind: Kind) -> Grant
     caller = _running_grant(cluster, request.caller, request.user) if kind in ("call", "actor") else None
     if caller is None or (request.detached and caller.shape.kind == "command"):
         return None
-    if sum(1 for _ in callers_of(cluster, caller.shape)) >= limits.NESTED_CALLS:
+    if _depth(cluster, caller) > limits.NESTED_CALLS:
         raise Refused(
             f"Calls may be nested {limits.NESTED_CALLS} deep, as each keeps a process, and this one would be deeper. "
             "To run many in a row, pass each one's future to the next."
@@ -26,20 +23,25 @@ def caller_of_submission(cluster: Cluster, request: Submit, kind: Kind) -> Grant
     return caller
 
 
-def awaited_fact(pass_: Pass, request: AwaitActor) -> log.ActorAwaited | None:
+def _depth(cluster: Cluster, caller: Grant | None) -> int:
+    depth = 0
+    while caller:
+        caller, depth = caller_of(cluster, caller.shape), depth + 1
+    return depth
+
+
+def awaited_fact(cluster: Cluster, request: AwaitActor) -> log.ActorAwaited | None:
     """The actor or the caller may just have ended, which is no error."""
-    cluster = pass_.cluster
     if (actor := cluster.workloads.get(cluster.known_job(request.workload, request.user))) is None:
         return None
     if actor.shape.kind != "actor":
         raise Refused(f"{actor.label} is not an actor.")
-    known = actor.awaited_by or {}
-    pass_.intake_work += len(known) // 8
     fact: log.ActorAwaited = {"type": "actor.awaited", "workload": actor.id, "client": request.client}
     if (caller := _running_grant(cluster, request.caller, actor.user)) is None:
-        return fact if request.client in known else None
-    fact["caller"] = caller.id
-    return fact if [*known.values()].count(caller.id) < _CLIENTS_KEPT else None
+        return fact if request.client in (actor.awaited_by or ()) else None
+    if len(caller.awaits or ()) >= limits.ACTORS_AWAITED:
+        raise Refused(f"A task lends to the calls of at most {limits.ACTORS_AWAITED:,} actors at once.")
+    return fact | {"caller": caller.id}
 
 
 def _running_grant(cluster: Cluster, named: tuple[str, int] | None, user: str | None) -> Grant | None:

@@ -64,7 +64,7 @@ def _fact(pass_: Pass, request: requests.Request, is_admin: bool, receipt: Recei
             check_renewal(cluster, workload, renewal, is_admin)
             return renewal
         case requests.AwaitActor():
-            return awaited_fact(pass_, request)
+            return awaited_fact(cluster, request)
         case requests.ApplyQuotas():
             pass_.intake_work += _work_of_checking_quotas(cluster)
             return _applied(cluster, request, receipt)

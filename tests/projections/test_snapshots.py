@@ -40,7 +40,7 @@ REBUILT = {
     "Shape": "needs kind bundles request references waiting waiting_tasks running queue_position "
     "bundle_kinds slot on_nodes two_phase",
     "Workload": "submitted waiting_tasks unfinished granted members blockers dependants",
-    "Grant": "in_books charge lent_cpus",
+    "Grant": "in_books charge lent_cpus awaits",
     "BundlePlacement": "bundle",
     "KeyedHeap": "members _heap",
     "ParkedShapes": "_needing alike",

@@ -4,9 +4,12 @@ import pytest
 
 from cohortq.events import limits
 from cohortq.events.reports import WORKER_IS_DRAINING
+from cohortq.projections.snapshot.capture import capture
+from cohortq.projections.snapshot.restore import restore
 from cohortq.projections.state.workloads import Loan
 from cohortq.projections.views.narration import Narrator
 from cohortq.services.admission.backfill import UNTIMED_PASSING_S
+from cohortq.services.cycle.lending import VAIN_WORK_OF_USER
 from cohortq.services.explain.explain import explain
 from cohortq.services.lifecycle import endings
 from tests.services.stories import Story
@@ -340,6 +343,23 @@ def test_only_its_owners_running_jobs_count_as_waiting_for_an_actor():
     assert "is not an actor" in story.receipt["error"]
 
 
+def test_a_task_awaits_only_so_many_actors_and_a_wait_is_forgotten_when_either_side_ends(monkeypatch):
+    monkeypatch.setattr(limits, "ACTORS_AWAITED", 2)
+    story = Story(n1={"cpu": 1})
+    story.submit("asker")
+    for name in "abc":
+        call(story, name, cpu=0, actor=True, held=True)
+        awaits(story, name, by="asker")
+    assert "at most 2 actors" in story.receipt["error"]
+
+    story.cluster = restore(capture(story.cluster))
+    story.publish(type="workload.cancelled", workload="a")
+    awaits(story, "c", by="asker")
+    assert story.job("b").awaited_by == story.job("c").awaited_by == {"c1": story.grant("asker").id}
+    story.finish("asker")
+    assert story.job("b").awaited_by is story.job("c").awaited_by is None
+
+
 def test_a_command_lends_to_its_calls_and_not_to_commands_or_to_what_it_detaches():
     story = Story(n1={"cpu": 1})
     story.submit("driver")
@@ -372,3 +392,14 @@ def test_the_work_of_a_pass_grows_only_in_step_with_the_callers_whose_calls_wait
         return story.cluster.meter.work - before
 
     assert 0 < work_with(40) < 5 * work_with(10)
+
+
+def test_many_unlike_calls_that_cant_start_cost_a_pass_little_and_keep_no_other_caller_from_lending():
+    story = Story(n1={"cpu": 3}).unchecked()
+    for name in "driver", "other", "busy":
+        story.submit(name)
+    fields = {"type": "workload.submitted", "payload": "p", "context": "c", "caller": [story.job("driver").id, 0]}
+    story.send([fields | {"resources": {"cpu": 3}, "time": 100 + number} for number in range(500)])
+    before = story.cluster.meter.work
+    call(story, "inner", by="other")
+    assert loans(story, "inner") == {"other": 1} and story.cluster.meter.work - before < 3 * VAIN_WORK_OF_USER
