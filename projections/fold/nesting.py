@@ -75,6 +75,7 @@ def end_loans(cluster: Cluster, grant: Grant) -> None:
         for lender_id, loan in drawn(lent, left).items():
             left[lender_id] = left[lender_id].less(loan)
             loans[lender_id] = Loan.total([loans.get(lender_id, Loan()), loan])
+        borrower.outlived_lender |= Loan.total(loans.values()) != Loan.total((borrower.borrowed or {}).values())
         _count(cluster, borrower, -1)
         borrow_cpus(cluster, borrower, loans)
         _count(cluster, borrower, 1)

@@ -248,6 +248,7 @@ def _grant(grant: Grant, shape_rows: _ShapeRows) -> schema.StoredGrant:
         estimate=(grant.estimate.seconds, grant.estimate.basis),
         passed=grant.passed,
         requeued_tasks=grant.requeued_tasks,
+        outlived_lender=grant.outlived_lender,
         borrowed_cpus=[(lender, *loan) for lender, loan in grant.borrowed.items()] if grant.borrowed else None,
     )
 

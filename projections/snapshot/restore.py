@@ -163,6 +163,7 @@ def _grant(cluster: Cluster, record: schema.StoredGrant, shape: Shape) -> Grant:
         estimate=Estimate(*record.estimate) if record.estimate else estimate_without_history(limit_s),
         passed=tuple(record.passed),
         requeued_tasks=tuple((workload_id, index) for workload_id, index in record.requeued_tasks),
+        outlived_lender=record.outlived_lender,
         awaiting_exit=record.awaiting_exit,
         stopped=record.stopped,
         ends_at=record.ends_at,

@@ -252,6 +252,7 @@ class StoredGrant(NamedTuple):
     # Its lenders, each with what it lends of quota and of room.
     borrowed_cpus: list[tuple[GrantId, int, int]] | None = None
     requeued_tasks: Sequence[tuple[WorkloadId, int]] = ()
+    outlived_lender: bool = False
 
 
 class StoredPlacement(NamedTuple):

@@ -424,6 +424,7 @@ class Grant:
     in_books: bool = False  # False once it is stopped, and while a hypothesis supposes that it has ended.
     borrowed: dict[GrantId, Loan] | None = None  # By lender.
     lent_cpus: dict[GrantId, Loan] | None = None  # By borrower.
+    outlived_lender: bool = False  # It is charged for CPUs for which it never waited its turn.
     awaits: set[tuple[WorkloadId, str]] | None = None  # The actors that have it in `awaited_by`, each with the client.
     requeued_tasks: tuple[TaskId, ...] = ()  # They are to start again, however they end.
 

@@ -22,7 +22,7 @@ EVICTIONS: dict[log.StopReason | None, str] = {
     "drained": "Its node or queue was drained.",
     "returned": "Its group gave up its bundle.",
     "requeued": "It was requeued on request.",
-    "lender_stopped": "The job that had lent it CPUs was stopped.",
+    "lender_stopped": "The job that had lent it CPUs ended, or was stopped.",
 }
 _INDEXES_LISTED = 1000  # When more tasks than this fail on a dependency at once, their event has spans.
 

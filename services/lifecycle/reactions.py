@@ -1,6 +1,7 @@
 """What follows at once from each fact. Admissions come later, in the cycle."""
 
-from typing import assert_never
+from collections.abc import Callable
+from typing import TypeVar, assert_never
 
 from ...events import log
 from ..passes.current import Pass
@@ -8,12 +9,14 @@ from . import nodes, quotas, silence, welcome
 from .attempts import on_task_finished, wake_after_release
 from .deadlines import on_deadline_reached
 from .dependencies import stranded_from_the_start
-from .endings import end_stranded, end_tasks, end_workload, end_workloads, wait_again
+from .endings import end_stranded, end_tasks, end_workload, end_workloads, stop, wait_again
 from .groups import give_up_bundles
 from .launch import commit
 from .maintenance import on_windows_changed
 from .running import on_requeued, on_signalled
 from .time_limits import on_grant_renewed, on_limit_changed
+
+Report = TypeVar("Report", log.TaskFinished, log.LeaseReturned)
 
 
 def record_fact(pass_: Pass, fact: log.Fact) -> None:
@@ -24,7 +27,7 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
         case "actor.awaited":  # Loans are tried in every pass.
             pass_.log_fact(fact)
         case "task.finished":
-            on_task_finished(pass_, fact)
+            _with_loans_ended(pass_, fact, on_task_finished)
         case "workload.submitted":
             _on_submitted(pass_, fact)
         case "workload.updated":
@@ -40,7 +43,7 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
         case "client.left":
             _on_client_left(pass_, fact)
         case "lease.returned":
-            _on_lease_returned(pass_, fact)
+            _with_loans_ended(pass_, fact, _on_lease_returned)
         case "bundle.prepared":
             _on_prepared(pass_, fact)
         case "bundle.refused":
@@ -111,6 +114,20 @@ def _on_cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:
 
 def _on_client_left(pass_: Pass, fact: log.ClientLeft) -> None:
     end_workloads(pass_.log_fact(fact), pass_.cluster.clients.get(fact["client"], ()), "cancelled", "Its client left.")
+
+
+def _with_loans_ended(pass_: Pass, fact: Report, record: Callable[[Pass, Report], None]) -> None:
+    """Record a fact that may end a grant. If that has outlived its own lender, its borrowers are stopped with it.
+
+    Otherwise calls that each leave another behind would keep CPUs for ever, whatever their time limits.
+    """
+    grant = pass_.cluster.grants[fact["grant"]]
+    loans = grant.lent_cpus
+    record(pass_, fact)
+    if loans and grant.outlived_lender and "time_s" in grant.shape.requirements and not grant.tasks:
+        for borrower, loan in sorted(loans.items()):
+            if any(loan) and borrower in pass_.cluster.grants:
+                stop(pass_.because_of(pass_.last_fact), pass_.cluster.grants[borrower], "lender_stopped")
 
 
 def _on_lease_returned(pass_: Pass, fact: log.LeaseReturned) -> None:

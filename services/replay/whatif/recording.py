@@ -194,6 +194,8 @@ def _facts_that_make(cluster: Cluster) -> Iterator[Fact]:
     }
     for node in cluster.nodes.by_incarnation.values():
         yield join_of(node)
+        if users := cluster.nodes.missing_accounts.get(node.name):
+            yield {"type": "node.accounts_missing", "node": node.name, "users": sorted(users)}
         for by, reason in node.cordons.items():
             if by != "maintenance":
                 yield {"type": "node.cordoned", "node": node.name, "by": by, "reason": reason, "drain": False}

@@ -12,6 +12,7 @@ from ....events import log
 from ....events.ids import TaskId, WorkloadId
 from ....events.log import Fact
 from ....events.quota_specs import Quotas
+from ....projections.state.cluster import Cluster
 from ....projections.state.nodes import Node
 from ....projections.state.workloads import Workload
 from ...intake.quota_changes import check_cohorts
@@ -133,7 +134,7 @@ class Rerun:
             case "node.unreachable":  # Here its work goes on, as only the log knows whether that outlasted the silence.
                 return [{"type": "node.cordoned", "node": fact["node"], "by": "node", "reason": "", "drain": False}]
             case "node.joined" | "node.reachable" if (node := cluster.nodes.by_name.get(fact["node"])) and node.alive:
-                return _back_in_service(node, fact)  # Its death wasn't played, or a new worker took it over.
+                return _back_in_service(cluster, node, fact)  # Its death wasn't played, or a new worker took it over.
             case "node.reachable":
                 node = cluster.nodes.by_name.get(fact["node"])
                 return [join_of(node)] if node else []
@@ -229,11 +230,13 @@ class Rerun:
                 yield from _cancellation(workload, workload.unfinished_among(indexes))
 
 
-def _back_in_service(node: Node, recorded: log.NodeJoined | log.NodeReachable) -> Iterator[Fact]:
+def _back_in_service(cluster: Cluster, node: Node, recorded: log.NodeJoined | log.NodeReachable) -> Iterator[Fact]:
     """What to play when a node comes back that is still alive in the rerun. A new worker may offer something else."""
     if recorded["type"] == "node.joined":
         if node.failed_gpus:
             yield {"type": "node.gpus_failed", "node": node.name, "devices": [], "reason": ""}
+        if node.name in cluster.nodes.missing_accounts:
+            yield {"type": "node.accounts_missing", "node": node.name, "users": []}
         capacity, labels, taints = recorded["capacity"], recorded["labels"], recorded["taints"]
         if (capacity, labels, taints) != (node.capacity, node.labels, node.taints):
             yield {

@@ -101,6 +101,19 @@ def test_a_call_that_outlives_its_lender_is_charged_itself():
     assert waits(story, "next")
 
 
+@pytest.mark.parametrize("limit", [{}, {"max_time": "1h"}], ids=["no limit", "max_time"])
+def test_calls_that_each_leave_another_behind_dont_keep_a_cpu_past_their_time_limits(limit):
+    story = Story({"default": limit}, n1={"cpu": 1})
+    call(story, "first")
+    story.submit("waiting")
+    for lender, borrower in ("first", "second"), ("second", "third"):
+        call(story, borrower, by=lender, detached=True)
+        story.cluster = restore(capture(story.cluster))
+        story.finish(lender)
+    assert story.grant("third").stopped == ("lender_stopped" if limit else None)
+    assert waits(story, "waiting") == (not limit)
+
+
 def test_calls_that_need_more_than_their_callers_have_borrow_from_both():
     story = Story(n1={"cpu": 2})
     for name in "ab":

@@ -289,3 +289,22 @@ def test_a_shared_cluster_s_log_is_played_again_with_each_job_its_owner_s():
 
     assert len(set(map(str, compared(virtual, "queues: {a: {quota: {cpu: 1}}}")))) == 1
     assert len(set(map(str, compared(virtual, "queues: {a: {quota: {cpu: 4}}}")))) == 2
+
+
+@pytest.mark.parametrize("has_new_worker", [False, True])
+def test_a_node_lacks_the_accounts_that_it_lacked_before_the_logs_start_until_it_has_a_new_worker(has_new_worker):
+    virtual = new_cluster(run_of=lambda workload, index: Run(10))
+    virtual.record([{**virtual.events[0], "seq": 2, "shared": True}])
+    virtual.join("n1", {"cpu": 1})
+    virtual.join("far", {"cpu": 1}, boot="same")
+    virtual.record([{"type": "node.accounts_missing", "node": "far", "users": ["bob"]}])
+    cut = len(virtual.events)
+    virtual.publish(job("sweep", array="0-3", user="bob"))
+    if has_new_worker:
+        virtual.advance(virtual.now + 1)
+        virtual.join("far", {"cpu": 1}, boot="same")
+    virtual.advance()
+
+    comparison = what_if(fold(virtual.events[:cut]), virtual.events[cut:], Overrides())
+
+    assert comparison["what_if"] == comparison["happened"]
