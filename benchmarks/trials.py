@@ -23,7 +23,8 @@ from .rig import SLOTS
 
 PIPELINED = {"calls": 10_000, "actor_calls": 10_000, "groups": 1_000, "commands": 10_000}
 ROUND_TRIPS = 300
-WARM_UP, DATA_WARM_UP = 20, 3
+WARM_UP = 20
+DATA_WARM_UP = 12  # Enough to use each page of Ray's store. In a virtual machine, a page's first use is slow.
 MIX = {0.001: 2000, 0.01: 300, 0.1: 30, 1.0: 3}  # How many tasks take each time.
 LONGEST_S = 10.0
 VALUE_BYTES, READERS, CHAIN_CALLS = 50 << 20, 20, 500
