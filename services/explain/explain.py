@@ -24,6 +24,8 @@ _STOPS: dict[log.StopReason, str] = {
     "failed": "It was stopped as part of it failed",
     "lost": "It was stopped as one of its nodes was lost",
     "returned": "It was stopped as its group gave up its bundle",
+    "finished": "Its script has ended",
+    "requeued": "It was requeued",
     "lender_stopped": "It was stopped with the job that had lent it CPUs",
 }
 

@@ -3,9 +3,11 @@
 import os
 import random
 from itertools import chain
+from typing import get_args
 
 import pytest
 
+from cohortq.events import log
 from cohortq.events.quota_specs import plain_queue
 from cohortq.projections.fold import fold
 from cohortq.projections.fold.deadlines import clear_deadlines
@@ -331,3 +333,11 @@ def test_the_nodes_that_can_not_take_a_job_are_named_in_a_sentence():
     assert text_of(story, "picky") == "No node can take it: n1 is cordoned; n2 and n3 lack the label disk=ssd."
     [obstacle] = explain(story.cluster, story.job("pinned").id)["obstacles"]
     assert obstacle["ruled_out_text"] == "it may run only on its own node, and n1 is cordoned"
+
+
+@pytest.mark.parametrize("reason", get_args(log.StopReason))
+def test_it_has_words_for_every_stop(reason):
+    story = Story(n1={"cpu": 1})
+    story.submit("job")
+    story.grant("job").stopped = reason
+    assert explain(story.cluster, story.job("job").id)["text"].endswith(", and is exiting.")
