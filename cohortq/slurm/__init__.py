@@ -5,3 +5,4 @@ Nothing here reaches a cluster. The programs that do, such as `sbatch`, are in `
 
 PROGRAMS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol")
 SLURM_VERSION = "22.05.8"  # The one that this layer is compared with.
+INVALID_JOB = "Invalid job id specified"

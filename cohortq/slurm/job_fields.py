@@ -136,6 +136,10 @@ def _accounted_state(job: SlurmJob) -> str:
     return job.state
 
 
+def _accounted_exit_status(job: SlurmJob) -> str:
+    return "0:0" if job.is_stopped and not job.is_step else job.exit_status
+
+
 def _memory(size_bytes: int) -> Size:
     return Size(ceil(size_bytes / MEBIBYTE) * MEBIBYTE)
 
@@ -177,7 +181,8 @@ JOB_FIELDS = (
     JobField(lambda job: STATES[job.state], "ST t StateCompact"),
     JobField(lambda job: job.reason, "REASON r Reason", "22 Reason", "Reason"),
     JobField(_dependency, "DEPENDENCY E Dependency", scontrol="Dependency"),
-    JobField(lambda job: job.exit_status, "EXIT_CODE exit_code", "8 ExitCode", "ExitCode", True),
+    JobField(lambda job: job.exit_status, "EXIT_CODE exit_code", scontrol="ExitCode"),
+    JobField(_accounted_exit_status, sacct="8 ExitCode", of_step=True),
     JobField(lambda _: "0:0", sacct="15 DerivedExitCode"),
     JobField(lambda job: int(job.submission.get("restarts") != 0), "REQUEUE Requeue", scontrol="Requeue"),
     JobField(

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from math import inf
+from signal import SIGTERM
 from typing import NamedTuple
 
 from ..events.errors import Refused
@@ -47,7 +48,12 @@ MIN_JOB_AGE_S = 300  # For how long squeue and scontrol still know a job that ha
 
 _STATE_OF_RECORD = {"pending": "PENDING", "running": "RUNNING", "succeeded": "COMPLETED", "cancelled": "CANCELLED"}
 _STATE_OF_ENDING = {"timeout": "TIMEOUT", "memory": "OUT_OF_MEMORY", "lost": "NODE_FAIL", "stopped": "PREEMPTED"}
-_REASON_OF_STATE = {"FAILED": "NonZeroExitCode", "TIMEOUT": "TimeLimit", "OUT_OF_MEMORY": "OutOfMemory"}
+_REASON_OF_STATE = {
+    "FAILED": "NonZeroExitCode",
+    "TIMEOUT": "TimeLimit",
+    "OUT_OF_MEMORY": "OutOfMemory",
+    "NODE_FAIL": "NodeDown",
+}
 _REASON_OF_WAIT = {
     "quota": "AssocGrpTRES",
     "nodes": "Resources",
@@ -135,6 +141,8 @@ class SlurmJob:
 
     @property
     def reason(self) -> str:
+        if self.state == "FAILED" and any(run.get("ending") == "unstartable" for run in self.runs):
+            return "JobLaunchFailure"
         if self.state != "PENDING":
             return "DependencyNeverSatisfied" if self._is_stranded() else _REASON_OF_STATE.get(self.state, "None")
         wait = self.record.get("waits")
@@ -153,10 +161,17 @@ class SlurmJob:
         return min((run["started_at"] for run in self.runs), default=None)
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether cohortq ended it as it ran."""
+        return bool(self.runs) and self.state in ("CANCELLED", "TIMEOUT", "PREEMPTED")
+
+    @property
     def exit_status(self) -> str:
         """Its exit code, and the signal that ended it."""
         if self.state == "FAILED":
             return f"{self.record['exit_code'] or 1}:0"
+        if self.is_stopped:
+            return f"0:{SIGTERM:d}"
         return "0:125" if self.state == "OUT_OF_MEMORY" else "0:0"
 
     def total(self, resource: str) -> int:

@@ -25,6 +25,13 @@ def test_a_job_that_passes_its_limit_has_timed_out(stage):
     assert shown(stage) == [("", "TIMEOUT", "TimeLimit")]
 
 
+def test_a_job_that_is_lost_with_its_node_has_a_reason_that_tools_know(stage):
+    stage.submit(restarts=0)
+    stage.kill("n1")
+    stage.wait(1000)
+    assert shown(stage) == [("", "NODE_FAIL", "NodeDown")]
+
+
 def test_the_tasks_that_wait_share_a_line_and_the_others_have_one_each(stage):
     stage.submit("sweep", array="0-12:2%2")
     stage.tell("workload.cancelled", workload="sweep", indexes=[8])

@@ -4,6 +4,8 @@ import signal
 import sys
 from importlib import import_module
 
+from ...events.errors import CohortqError, Unreachable
+from ...slurm import INVALID_JOB
 from ...slurm.command_line import BadOption
 from ..options import as_told
 from ..render.terminal import READER_GONE, Unwritable, guard_stdout, notice
@@ -19,8 +21,16 @@ def _run(program: str, words: list[str]) -> int:
     except Exception as error:
         if isinstance(error, Unwritable) and error.unwanted:
             return READER_GONE
-        notice(f"{program}: error: {as_told(error)}")
+        notice(_complaint(program, as_told(error)))
         return 255 if isinstance(error, BadOption) and program in ("sbatch", "srun") else 1
+
+
+def _complaint(program: str, error: CohortqError) -> str:
+    """By Slurm's own words, tools tell a job that is gone from a cluster that they should ask again."""
+    unreachable = isinstance(error, Unreachable)
+    of_lookup = str(error) == INVALID_JOB or (unreachable and program == "squeue")
+    start = "slurm_load_jobs error" if of_lookup else f"{program}: error"
+    return f"{start}: Unable to contact slurm controller. {error}" if unreachable else f"{start}: {error}"
 
 
 sys.exit(_run(sys.argv[1], sys.argv[2:]))

@@ -4,6 +4,7 @@ from ...events.errors import Refused
 from ...events.values.durations import split_sign
 from ...events.values.hostlists import parse_hostlist
 from ...projections.views.records import WorkloadRecord
+from ...slurm import INVALID_JOB
 from ...slurm.command_line import SlurmOptions
 from ...slurm.jobs import ACTIVE_STATES, SlurmJob, parse_job_ids
 from ...slurm.notation import parse_integer, parse_time_limit
@@ -12,7 +13,7 @@ from ...workers.access.views import Views
 from ..render.terminal import say
 from ..requests import RawEvent, demand
 from .changes import change_jobs
-from .lookup import INVALID_JOB, chosen_jobs, known_jobs, open_views
+from .lookup import chosen_jobs, known_jobs, open_views
 
 _HOLD: RawEvent = {"type": "workload.updated", "held": True}
 _REQUEUE: RawEvent = {"type": "workload.requeued"}

@@ -6,14 +6,14 @@ from ...events.errors import Refused
 from ...events.values.arrays import NUMBERED_INDEXES
 from ...events.values.hostlists import format_hostlist, parse_hostlist
 from ...projections.views.records import NodeRecord
-from ...slurm import SLURM_VERSION
+from ...slurm import INVALID_JOB, SLURM_VERSION
 from ...slurm.command_line import SlurmOptions
 from ...slurm.job_fields import JOB_FIELDS, Style
 from ...slurm.jobs import MIN_JOB_AGE_S, STATES, SlurmJob, parse_job_ids
 from ...slurm.node_fields import Partition, allocated, capacity, features_text, gres_text, node_state, partitions_of
 from ...workers.access.views import Views
 from ..render.terminal import say
-from .lookup import INVALID_JOB, chosen_jobs, chosen_records, is_recent, open_views
+from .lookup import chosen_jobs, chosen_records, is_recent, open_views
 
 _JOB_LINES = """\
 JobId ArrayJobId ArrayTaskId JobName

@@ -14,8 +14,6 @@ from ...slurm.submission import check_clusters
 from ...workers.access.views import Views
 from ..options import given_cluster
 
-INVALID_JOB = "Invalid job id specified"
-
 
 def open_views(options: SlurmOptions) -> Views:
     """The views, caught up. A local cluster is started if need be, as tools ask long after it has gone idle."""

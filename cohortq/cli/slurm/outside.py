@@ -5,6 +5,7 @@ import sys
 
 from ...events.errors import Refused
 from ...events.values.hostlists import format_hostlist
+from ...slurm import INVALID_JOB
 from ...slurm.allocation import ALLOCATION_VARIABLE, count_of, parse_allocation
 from ...slurm.command_line import SlurmOptions
 from ...slurm.jobs import parse_job_ids
@@ -13,7 +14,7 @@ from ..foreground.entering import enter_job
 from ..foreground.jobs import run_in_foreground
 from ..foreground.own_streams import stream_fields
 from ..options import given_cluster
-from .lookup import INVALID_JOB, chosen_jobs, known_jobs, open_views
+from .lookup import chosen_jobs, known_jobs, open_views
 from .submitting import check_words, job_spec, tell_start
 
 _OF_THE_STEP = ("output", "error", "open-mode", "input", "label", "unbuffered", "kill-on-bad-exit", "wait", "pty")

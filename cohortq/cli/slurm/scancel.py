@@ -3,11 +3,13 @@
 from ...events.errors import Refused
 from ...events.signals import TO_SRUN, parse_signal_name
 from ...projections.views.records import WorkloadRecord
+from ...slurm import INVALID_JOB
 from ...slurm.command_line import Option, OptionTable, SlurmOptions
-from ...slurm.jobs import ACTIVE_STATES, parse_job_ids, parse_states
+from ...slurm.jobs import ACTIVE_STATES, JobId, SlurmJob, parse_job_ids, parse_states
+from ..render.terminal import notice
 from ..requests import RawEvent
 from .changes import change_jobs
-from .lookup import INVALID_JOB, chosen_jobs, chosen_records, open_views
+from .lookup import chosen_jobs, chosen_records, open_views
 from .usage import read_arguments
 
 _FILTERS = (
@@ -50,12 +52,30 @@ def scancel(words: list[str]) -> int:
     found = chosen_records(views, options, states, ids)
     chosen = [(record, jobs) for each, record in found if (jobs := list(chosen_jobs(each, record, options, states)))]
     if "signal" in request and ids and not chosen and "quiet" not in options:
-        raise Refused(f"Kill job error on job id {ids[0].job}: {INVALID_JOB}, as it doesn't run")
+        raise Refused(f"{_no_such_job(ids[0].job)}, as it doesn't run")
     # The latest first, or a job would start because the one that it waits for was cancelled before it.
     chosen.sort(key=lambda pair: -int(pair[0]["id"]))
     to_script = bool(options.keys() & {"batch", "full"}) or any(each.step for each in ids)
     change_jobs(views.link, [(_addressed(request, record, to_script), record, jobs) for record, jobs in chosen])
+    if "verbose" in options:
+        _tell(request, ids, chosen)
     return 0
+
+
+def _tell(request: RawEvent, ids: list[JobId], chosen: list[tuple[WorkloadRecord, list[SlurmJob]]]) -> None:
+    """Say what was done to which jobs, and which ids named none. As in Slurm, that is no failure."""
+    done = f"Signal {request['signal']} to" if "signal" in request else "Terminating"
+    whole = {each.job for each in ids if each.spans is None}
+    for record, jobs in chosen:
+        for name in [record["id"]] if record["id"] in whole else [job.id for job in jobs]:
+            notice(f"scancel: {done} job {name}")
+    found = {name for record, jobs in chosen for name in (record["id"], *(str(job.number) for job in jobs))}
+    for name in sorted({each.job for each in ids} - found):
+        notice(f"scancel: error: {_no_such_job(name)}")
+
+
+def _no_such_job(name: str) -> str:
+    return f"Kill job error on job id {name}: {INVALID_JOB}"
 
 
 def _request(options: SlurmOptions) -> RawEvent:

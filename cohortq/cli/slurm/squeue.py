@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from ...events.errors import Refused
+from ...slurm import INVALID_JOB
 from ...slurm.columns import chosen_columns, columns_by_name, sort_rows, table_lines
 from ...slurm.command_line import Option, OptionTable, SlurmOptions
 from ...slurm.job_fields import JOB_FIELDS, JobField, Style
@@ -12,7 +13,7 @@ from ...slurm.jobs import ACTIVE_STATES, STATES, SlurmJob, parse_job_ids, parse_
 from ...slurm.notation import parse_count
 from ...workers.access.views import Views
 from ..render.terminal import say
-from .lookup import INVALID_JOB, chosen_jobs, chosen_records, is_recent, known_jobs, open_views
+from .lookup import chosen_jobs, chosen_records, is_recent, known_jobs, open_views
 from .usage import read_arguments
 
 _OPTIONS = OptionTable(

@@ -47,6 +47,14 @@ def test_a_list_of_nodes_is_expanded_with_no_cluster(cli):
     assert subprocess.check_output(command, env={"SLURM_JOB_NODELIST": "n[2,1]"}, timeout=PATIENCE_S) == b"n2\nn1\n"
 
 
+def test_a_cluster_out_of_reach_is_not_taken_for_a_job_that_is_gone(cli):
+    """By these words of Slurm's, JupyterHub's batchspawner keeps a notebook through an outage."""
+    cli("slurm", "bin")
+    environment = cli.env | {"COHORTQ_URL": f"unix://{cli.folder}/none"}
+    done = subprocess.run([cli.folder / "bin/squeue", "-j1"], env=environment, capture_output=True, timeout=PATIENCE_S)
+    assert done.stderr.startswith(b"slurm_load_jobs error: Unable to contact slurm controller") and done.returncode == 1
+
+
 def test_sinfo_gives_the_least_size_of_unlike_nodes_unless_it_is_to_be_exact(slurm_cluster):
     slurm_cluster.start_node("big", "cpu=16,memory=8000Mi,gpu=0")
     script = "for flag in -h -he; do sinfo $flag -n n1,n2,big -o '%c %m %D'; done"
