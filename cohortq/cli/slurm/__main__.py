@@ -1,5 +1,6 @@
 """Runs one of Slurm's programs: `python -m cohortq.cli.slurm PROGRAM ARG…`."""
 
+import os
 import signal
 import sys
 from importlib import import_module
@@ -33,4 +34,7 @@ def _complaint(program: str, error: CohortqError) -> str:
     return f"{start}: Unable to contact slurm controller. {error}" if unreachable else f"{start}: {error}"
 
 
-sys.exit(_run(sys.argv[1], sys.argv[2:]))
+_exit_code = _run(sys.argv[1], sys.argv[2:])
+if sys.argv[1] == "sbatch" and _exit_code == 0:
+    os._exit(0)  # A job starts sooner than Python shuts down, and MyQueue loses one that starts before sbatch returns.
+sys.exit(_exit_code)
