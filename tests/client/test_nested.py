@@ -53,16 +53,21 @@ def test_nested_calls_end_though_their_callers_hold_the_whole_quota(make_cluster
     cluster.cli("replay", "--verify")
 
 
-def ask(boss, n):
-    return boss.delegate(n).result()
+class Asker:
+    """An actor, as a wait also ends with its job, and then the end that the client reports wouldn't be logged."""
+
+    def ask(self, boss, n):
+        return boss.delegate(n).result()
 
 
 def test_an_actor_with_no_cpus_a_group_and_a_command_get_their_calls_run_on_a_full_node(make_cluster, connect):
     cluster = make_cluster(1, "cpu=1")
     client = connect(cluster)
 
-    assert client.submit(ask, client.actor(Boss), -1).result(60) == 1
+    asker = client.options(resources={"cpu": 1}).actor(Asker)
+    assert asker.ask(client.actor(Boss), -1).result(60) == 1
     eventually(lambda: ["caller" in each for each in cluster.events("actor.awaited")] == [True, False])
+    client.kill(asker)
     with client.group([{"cpu": 1}]) as group:
         assert client.options(group=group).submit(fibonacci, 2).result(60) == 1
     driver = "from cohortq import Client; print(Client().submit(abs, -3).result(60))"
