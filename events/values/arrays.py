@@ -13,6 +13,8 @@ T = TypeVar("T")
 Span = list[int]  # The start, stop and step of a `range`.
 
 NUMBERED_INDEXES = 10**7  # Only an index below this has a `task_number`.
+_PORTS = 10_000  # Programs make a port of the last four digits of Slurm's job id.
+_PORT_STRIDE = 6181  # Coprime to `_PORTS` and near its golden section, so near job ids are shifted far apart.
 
 _SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
 _TASK = re.compile(r"(.+)(?:\[([0-9]{1,15})\]|_([0-9]{1,15}))", re.DOTALL)
@@ -49,8 +51,21 @@ def count_tasks(spans: list[Span]) -> int:
 
 
 def task_number(job: str, index: int) -> int:
-    """One number for a task of an array, as Slurm's job id and `%j` must be: the job's id, and seven digits more."""
-    return int(job) * NUMBERED_INDEXES + index
+    """One number for a task of an array, as Slurm's job id and `%j` must be: the job's id, and seven digits more.
+
+    Those are the index, shifted for each job. Otherwise the first tasks of all arrays would take the same port.
+    """
+    return _with_port_shifted(int(job) * NUMBERED_INDEXES + index, int(job))
+
+
+def task_of_number(number: int) -> tuple[str, int]:
+    """The job and the index that have this `task_number`."""
+    job = number // NUMBERED_INDEXES
+    return str(job), _with_port_shifted(number, -job) % NUMBERED_INDEXES
+
+
+def _with_port_shifted(number: int, strides: int) -> int:
+    return number - number % _PORTS + (number + strides * _PORT_STRIDE) % _PORTS
 
 
 def find_task(written: str, find_job: Callable[[str], T | None]) -> tuple[T, int] | None:

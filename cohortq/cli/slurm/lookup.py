@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-from ...events.values.arrays import NUMBERED_INDEXES
+from ...events.values.arrays import task_of_number
 from ...events.values.hostlists import parse_hostlist
 from ...projections.views.records import FINISHED, UNFINISHED, WorkloadRecord
 from ...slurm.command_line import SlurmOptions, comma_list
@@ -25,14 +25,14 @@ def open_views(options: SlurmOptions) -> Views:
 
 def known_jobs(views: Views, ids: Sequence[JobId]) -> list[tuple[JobId, WorkloadRecord]]:
     """The ids that name a job, each with its record. A task's own number becomes its array's id and its index."""
-    arrays = {each.job: divmod(int(each.job), NUMBERED_INDEXES) for each in ids}
-    asked = [*arrays, *{str(array) for array, _ in arrays.values() if array}]
+    arrays = {each.job: task_of_number(int(each.job)) for each in ids}
+    asked = [*arrays, *{array for array, _ in arrays.values()}]
     records: dict[str, WorkloadRecord] = {record["id"]: record for record in views.records(asked)}
     found = []
     for each in {repr(each): each for each in ids}.values():  # Tools repeat a lone id, to avoid the error for one.
         array, index = arrays[each.job]
-        if each.job not in records and "tasks" in records.get(str(array), ()):
-            each = JobId(str(array), [[index, index + 1, 1]], each.step)
+        if each.job not in records and "tasks" in records.get(array, ()):
+            each = JobId(array, [[index, index + 1, 1]], each.step)
         if each.job in records:
             found.append((each, records[each.job]))
     return found
