@@ -73,10 +73,10 @@ class History(AbstractContextManager["History"]):
                 return
             yield from events
 
-    def state_at(self, when: When = LATEST) -> Snapshot:
-        """The cluster as it was at a moment."""
+    def state_at(self, when: When = LATEST, folded_from: When | None = None) -> Snapshot:
+        """The cluster as it was at a moment. With `folded_from`, no snapshot that is later than that is used."""
         with collector_paused():
-            start = self.snapshot_before(when)
+            start = self.snapshot_before(folded_from or when)
             return self._fold(start, self.events_until(when, start.position))
 
     def lead_up(self, when: When, count: int) -> tuple[Snapshot, list[Event]]:

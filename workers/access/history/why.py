@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any
@@ -52,9 +53,21 @@ def _standing(history: History, job: str, when: When, user: str | None) -> Stand
     if link and (standing := standing_from_projector(link, job, user)):
         return standing
     with collector_paused():
-        cluster = history.state_at(when).cluster
+        cluster = _state_for(history, job, when, user)
         now = when.time if when.time < inf else time.time() if link else cluster.now
         return standing_of(cluster, *_job_or_task(history, cluster, job, when, user), now)
+
+
+def _state_for(history: History, job: str, when: When, user: str | None) -> Cluster:
+    """A snapshot of format 1 has nothing of an array's tasks that had ended, so those are folded from the log."""
+    cluster = history.state_at(when).cluster
+    if cluster.resolve(job, user) or not (task := find_task(job, partial(cluster.resolve, user=user))):
+        return cluster
+    array, before = cluster.array_of(task[0]), int(task[0]) - 1
+    with suppress(*ARCHIVE_FAULTS):
+        if before >= history.origin_seq() and next(history.events(before)).get("array") != (array and array.spans):
+            return history.state_at(when, folded_from=When(seq=before)).cluster
+    return cluster
 
 
 def _past_waits(history: History, workload_id: WorkloadId, index: int | None, last_seq: int) -> Waits:
