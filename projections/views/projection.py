@@ -212,18 +212,19 @@ class Projection:
             self._apply_and_follow_shapes(event)
         else:
             apply(self.cluster, event)
+        for workload in self.cluster.unblocked:
+            self._touch(workload.id)
 
     def _apply_and_follow_shapes(self, event: Event) -> None:
         """Fold an event, and mark the workloads that it gives a shape of their user's own."""
-        before = set(self.cluster.shapes)
+        before = {(key, shape.references) for key, shape in self.cluster.shapes.items()}
         apply(self.cluster, event)
-        if changed := before ^ self.cluster.shapes.keys():
+        after = {(key, shape.references) for key, shape in self.cluster.shapes.items()}
+        if changed := {key for key, _ in before ^ after}:
             self._touched_shapes.update(changed)
             for workload in self.cluster.workloads.values():
                 if workload.shape.key in changed:
                     self._touch(workload.id)
-        for workload in self.cluster.unblocked:
-            self._touch(workload.id)
 
     def _note(self, workload_id: WorkloadId, event: Event) -> None:
         """Count an event, and note it in the record of a workload. One that has ended only learns what it used."""

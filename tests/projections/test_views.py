@@ -161,3 +161,33 @@ def test_a_record_says_who_changed_its_job(stage):
     stage.tell("workload.cancelled", workload=job, indexes=[7])
     changes = [(change["what"], change["sender"]) for change in stage.jobs()["train"]["changes"]]
     assert changes == [("held and priority set to 5", "bo"), ("task 7 cancelled", None)]
+
+
+def stored_after(stage, change):
+    """The records, by name, that the projector would write for what `change` logs."""
+    projection, known = stage.projection(), len(stage.events)
+    projection.take_changes(summary)
+    change()
+    for event in stage.events[known:]:
+        projection.apply(event)
+    return {record["name"]: record for record, _ in projection.take_changes(summary).workloads}
+
+
+def test_a_record_is_stored_anew_when_its_dependency_is_met_or_its_time_to_begin_comes(stage):
+    stage.submit("first")
+    for name, waits in ("in line", {}), ("next", {"after": "first"}), ("later", {"begin": "in 1m"}):
+        stage.submit(name, resources={"cpu": 4}, **waits)
+    assert "shape" in stored_after(stage, lambda: stage.finish("first"))["next"]
+    assert "shape" in stored_after(stage, lambda: stage.wait(100))["later"]
+
+
+def test_a_record_is_stored_anew_when_a_change_of_quotas_moves_it_to_a_shape_that_exists(stage):
+    def use(strategy):
+        stage.tell("quotas.applied", queues={"default": {"strategy": strategy}})
+
+    stage.submit("early", user="ana", resources={"cpu": 4})
+    use("StrictFIFO")
+    stage.submit("late", user="ana", resources={"cpu": 4})
+    stage.submit("nobody's", resources={"cpu": 4})
+    stored = stored_after(stage, lambda: use("Backfill"))
+    assert stored["late"]["shape"] == stored["early"]["shape"]
