@@ -54,7 +54,7 @@ def schedule(pass_: Pass) -> None:
             extend_leases(decider)
             if pass_.has_postponed:
                 break
-            if not (pass_.triggers or pass_.cluster.waiting.reordered):
+            if not (pass_.triggers or agenda.unsorted or pass_.cluster.waiting.reordered):
                 return
     _pause(decider)
 

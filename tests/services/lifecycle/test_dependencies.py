@@ -265,3 +265,12 @@ def test_a_wait_for_futures_that_nobody_could_end_is_refused(fields):
     story = Story()
     story.submit("grad", external=True, after_futures="something", **fields)
     assert "only its client can end that wait" in story.receipt["error"]
+
+
+def test_work_runs_after_the_start_of_external_work_that_had_to_wait_for_an_exit():
+    story = Story({"default": {"quota": {"cpu": 1}, "preempt": True}}, n1={"cpu": 1})
+    story.submit("victim")
+    story.submit("urgent", external=True, priority=1)
+    story.submit("watcher", after_start="urgent", resources={}, priority=1)
+    story.finish("victim", 143, ending="stopped")
+    assert story.job("watcher").grants
