@@ -16,7 +16,7 @@ from ...projections.state.dependencies import ALL_TASKS
 from ...projections.state.nodes import Node, room_of
 from ...projections.state.workloads import Shape, Workload
 from .constraints import unmatched_key, untolerated
-from .flavors import matching_by_group
+from .flavors import matching_by_group, tolerations_in_any_flavor
 from .gpus import share_out
 
 
@@ -77,11 +77,7 @@ def _unusable(cluster: Cluster, shape: Shape) -> str | None:
         flavors = [cluster.quotas.flavor(name) for option in options for name in option.flavors.values()]
         if flavors and not any(flavor["labels"].items() <= node.labels.items() for flavor in flavors):
             return "has the labels of no flavor that it can take"
-    groups = shape.queue.group_of.values() if shape.queue else ()
-    lent = [
-        each for group in groups for name in group["flavors"] for each in cluster.quotas.flavor(name)["tolerations"]
-    ]
-    if taint := untolerated(node.taints, shape.requirements.get("tolerations", []) + lent):
+    if taint := untolerated(node.taints, tolerations_in_any_flavor(cluster, shape)):
         return f"has the taint {taint['key']}, which it doesn't tolerate"
     if not share_out(room_of(node.capacity), shape.bundles, (), cluster.meter):
         has = {resource: node.capacity.get(resource, 0) for resource in shape.request}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice, product
 
-from ...events.quota_specs import DEFAULT_FLAVOR
+from ...events.quota_specs import DEFAULT_FLAVOR, Toleration
 from ...events.values.amounts import MILLI, PODS, Amounts
 from ...projections.state.cluster import Cluster
 from ...projections.state.quotas import FlavorOption
@@ -52,6 +52,13 @@ def matching_by_group(cluster: Cluster, queue: Queue, shape: Shape) -> list[list
         else:
             groups.append([FlavorOption(dict.fromkeys(resources, DEFAULT_FLAVOR), {})])
     return groups
+
+
+def tolerations_in_any_flavor(cluster: Cluster, shape: Shape) -> list[Toleration]:
+    """Its own, and those that the flavors of its queue would add."""
+    groups = shape.queue.group_of.values() if shape.queue else ()
+    flavors = (cluster.quotas.flavor(name) for group in groups for name in group["flavors"])
+    return shape.requirements.get("tolerations", []) + [each for flavor in flavors for each in flavor["tolerations"]]
 
 
 def combinations(groups: list[list[FlavorOption]]) -> Iterator[FlavorOption]:

@@ -14,6 +14,7 @@ from ...projections.state.nodes import Node, OwnedSlot, Room, room_of
 from ...projections.state.workloads import Grant, Shape
 from .affinity import preference
 from .constraints import Selector, unmatched_key, untolerated
+from .flavors import tolerations_in_any_flavor
 from .gpus import pick_devices, share_out
 from .multi_bundle import FEW_BUNDLES, Aim, Loads, Packing
 
@@ -112,16 +113,19 @@ def node_request_of(cluster: Cluster, shape: Shape, flavors: Mapping[str, str]) 
 def _nodes_to_shun(cluster: Cluster, shape: Shape, node_request: NodeRequest) -> frozenset[str]:
     """The nodes that lack the owner's account, if others could hold the work. Else it goes there, fails and says why.
 
-    The others count even if they are out of service, or of another flavor, as to wait costs less than to fail.
+    The others count even if they are out of service, or of another flavor, as to wait costs less than to fail. A dead
+    one counts only while it is expected back.
     """
     owner, selector = node_request.owner, shape.requirements.get("selector", {})
     cluster.meter.work += len(cluster.nodes.missing_accounts)
     if not (lacking := frozenset(name for name, users in cluster.nodes.missing_accounts.items() if owner in users)):
         return lacking
-    others = []
+    others, tolerations = [], tolerations_in_any_flavor(cluster, shape)
     for node in cluster.nodes.by_name.values():
         cluster.meter.work += node_request.work_per_node
-        if node.name not in lacking and node.can_run_as(owner) and unmatched_key(selector, node.labels) is None:
+        if node.name in lacking or not (node.alive or node.is_expected_back) or not node.can_run_as(owner):
+            continue
+        if unmatched_key(selector, node.labels) is None and not untolerated(node.taints, tolerations):
             if node_request.is_one_bundle and node.could_hold(node_request.bundles[0]):
                 return lacking
             others.append(node)

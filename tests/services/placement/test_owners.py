@@ -85,3 +85,20 @@ def test_work_that_waits_for_a_node_goes_to_fail_on_the_other_once_the_first_is_
     fail_to_start_on_far(lab)
     lab.publish(type="node.capacity_changed", node="n1", resources={"cpu": 0.5})
     assert lab.free()["far"] == 0
+
+
+def test_work_waits_for_a_dead_node_only_while_that_is_expected_back(lab):
+    fail_to_start_on_far(lab)
+    lab.publish(type="node.cordoned", node="n1")
+    lab.kill("n1")
+    assert lab.free() == {"far": 2}
+    lab.publish(type="node.uncordoned", node="n1")
+    assert lab.free() == {"far": 0}
+
+
+def test_work_waits_for_a_tainted_node_only_if_it_tolerates_that(lab):
+    taint = {"key": "spot", "effect": "NoSchedule"}
+    fail_to_start_on_far(lab)
+    lab.by("bob").submit("tolerant", tolerations=[taint], priority=1)
+    lab.publish(type="node.capacity_changed", node="n1", resources={}, taints=[taint])
+    assert (lab.free()["far"], lab.job("tolerant").granted) == (0, 0)
