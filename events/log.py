@@ -583,7 +583,7 @@ Fact = (
     | TaskStarted
     | TaskFinished
 )
-# The last two are facts when a node or a producer reports them, and decisions when nobody can.
+# The last three are facts when a node or a producer reports them, and decisions when nobody can.
 Decision = (
     WorkloadParked
     | CohortRequeued
@@ -604,6 +604,7 @@ Decision = (
     | TaskRequeued
     | TaskEnded
     | WorkloadEnded
+    | ActorAwaited
     | TaskStarted
     | TaskFinished
 )

@@ -203,8 +203,9 @@ def _remember_if_it_may_run_on(cluster: Cluster, grant: Grant) -> None:
     [((workload_id, index), state)], [placement] = grant.tasks.items(), grant.placements
     if state == "started" and placement and placement.node.silent_since is not None:
         attempt = cluster.workloads[workload_id].attempts_of(index).attempts + 1
+        awaits = sorted(grant.awaits or ())
         placement.node.lost_tasks[grant.id] = LostTask(
-            workload_id, index, attempt, grant.shape.kind, grant.flavors, placement.devices, grant.admitted_at
+            workload_id, index, attempt, grant.shape.kind, grant.flavors, placement.devices, grant.admitted_at, awaits
         )
 
 

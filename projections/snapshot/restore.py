@@ -38,8 +38,9 @@ def restore(tables: schema.Tables) -> Cluster:
         cluster.run_times.by_user.setdefault(row.user, {})[row.kind] = tuple(row.milliseconds)
     nodes = {record.number: _node(cluster, record) for record in tables.nodes}
     for lost in tables.lost_tasks:
+        awaits = [(actor, client) for actor, client in lost.awaits]
         nodes[lost.node].lost_tasks[lost.grant] = LostTask(
-            lost.workload, lost.task_index, lost.attempt, lost.kind, lost.flavors, lost.gpus, lost.admitted_at
+            lost.workload, lost.task_index, lost.attempt, lost.kind, lost.flavors, lost.gpus, lost.admitted_at, awaits
         )
     stored_shapes = list(tables.shapes)
     shapes = [_shape(cluster, record) for record in stored_shapes]

@@ -140,6 +140,7 @@ class StoredLostTask(NamedTuple):
     flavors: dict[str, str]
     gpus: list[int]
     admitted_at: float
+    awaits: Sequence[tuple[WorkloadId, str]] = ()
 
 
 class StoredShape(NamedTuple):

@@ -73,6 +73,7 @@ class LostTask(NamedTuple):
     flavors: dict[str, str]
     devices: list[int]
     admitted_at: float
+    awaits: list[tuple[WorkloadId, str]]  # See `Grant.awaits`.
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

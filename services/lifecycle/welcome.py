@@ -86,6 +86,9 @@ def _reinstate(decider: Decider, node: Node, grant_id: GrantId, task: LostTask) 
             "admitted_at": task.admitted_at,
         }
     )
+    for actor_id, client in task.awaits:  # Its client doesn't know of the loss, and so won't say this again.
+        if (actor := decider.cluster.workloads.get(actor_id)) and client not in (actor.awaited_by or ()):
+            decider.decide({"type": "actor.awaited", "workload": actor_id, "client": client, "caller": grant_id})
     decider.wake(workload.shape)
     if workload.shape.queue:
         triggers.admitted.setdefault(workload.shape.queue, decider.cause)

@@ -169,6 +169,21 @@ def test_a_reinstated_task_has_spent_nothing_and_keeps_its_gpu_and_its_clock(lab
     assert not lab.job("rival").granted
 
 
+def test_a_reinstated_task_still_lends_to_the_actors_that_it_waits_for():
+    lab = Lab({"default": {"quota": {"cpu": 1}}}, n1={"cpu": 1}, n2={"cpu": 1})
+    python = {"type": "workload.submitted", "payload": "p", "context": "c"}
+    task = lab.start("asker", affinity={"node": "n1"})
+    for name in "server", "gone":
+        lab.publish(**python, name=name, actor=True, affinity={"node": "n2"}, held=name == "gone")
+        lab.publish(type="actor.awaited", workload=name, client="c", caller=[task["workload"], 0])
+    lab.fall_silent(at=1)
+    lab.publish(type="workload.cancelled", workload="gone")
+    lab.sweep(heard=["n1"])
+    lab.publish(**python, name="helper", caller=[lab.job("server").id, 0])
+    assert task["grant"] in lab.grant("helper").borrowed
+    assert verify(Cluster(), read_back(lab.log)).difference is None
+
+
 def test_what_if_counts_the_time_that_a_task_ran_after_it_was_reinstated(lab):
     task = lab.start("short")
     lab.fall_silent(at=1)
