@@ -13,7 +13,7 @@ from ...projections.state.task_sets import TaskSet
 from ...projections.state.workloads import Grant, Workload
 from ..passes.current import Decider, Pass
 from .dependencies import stranded_by
-from .endings import EVICTIONS, end_if_done, end_stranded, end_tasks, requeue_evicted, requeue_tasks, stop
+from .endings import EVICTIONS, end_if_done, end_stranded, end_tasks, note_release, requeue_evicted, requeue_tasks, stop
 
 _Budget = Literal["retry", "restart", "nothing"]
 # What another attempt spends, by how the last one ended.
@@ -72,7 +72,7 @@ def finished_unseen(grant: Grant, workload: WorkloadId, indexes: list[int]) -> l
 def wake_after_release(decider: Decider, grant: Grant, workload: Workload | None) -> None:
     """After tasks have left a grant, wake the work that may start in their place."""
     if not grant.tasks and not grant.stopped:
-        decider.pass_.triggers.released(grant, decider.cause)
+        note_release(decider, grant)
         decider.pass_.triggers.expire_shields(grant.queue, decider.cause)
     if grant.queue and grant.queue.deleted:
         decider.pass_.triggers.left_deleted_queue(grant.queue, decider.cause)

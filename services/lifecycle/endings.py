@@ -9,9 +9,10 @@ from typing import Literal
 from ...events import log
 from ...events.ids import GrantId, WorkloadId
 from ...projections.state.cluster import Cluster, PendingEnding
+from ...projections.state.nesting import with_waiters
 from ...projections.state.nodes import Node
 from ...projections.state.task_sets import TaskSet
-from ...projections.state.workloads import Grant, Workload
+from ...projections.state.workloads import Grant, Queue, Workload
 from ..passes.current import Decider, Pass
 from .dependencies import Stranded, stranded_by, stranded_in_lease
 from .launch import by_node
@@ -40,7 +41,7 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
     for borrower in _running_on_loan_from(decider.cluster, grant):
         stop(decider, borrower, "lender_stopped")
     if by or grant.launched:
-        decider.pass_.triggers.released(grant, decider.cause)
+        note_release(decider, grant)
     if by:
         decider.decide(
             {
@@ -59,6 +60,19 @@ def stop(decider: Decider, grant: Grant, reason: log.StopReason, by: Workload | 
             order_stops(decider.pass_, grant, node)
     else:
         abandon(decider, grant, EVICTIONS.get(reason, "It was stopped."))
+
+
+def note_release(decider: Decider, grant: Grant) -> None:
+    """Note all that a grant's leaving the books may help. Call it while the grant still has its placements."""
+    decider.pass_.triggers.released(grant, decider.cause)
+    note_end_of_wait(decider, grant, woken=grant.queue)
+
+
+def note_end_of_wait(decider: Decider, waiter: Grant, woken: Queue | None = None) -> None:
+    """Nested work never preempts what waits for it. So it may have new victims now, which `woken` knows already."""
+    for each in with_waiters(decider.cluster, [waiter]) if decider.cluster.waiting.nested else ():
+        if each.queue and each.queue is not woken:
+            decider.pass_.triggers.admitted.setdefault(each.queue, decider.cause)
 
 
 def _running_on_loan_from(cluster: Cluster, lender: Grant) -> list[Grant]:
@@ -104,7 +118,7 @@ def work_in(cluster: Cluster, group: Grant, bundles: list[int] | None = None) ->
 def abandon(decider: Decider, grant: Grant, reason: str) -> None:
     """End a grant that has no process. Its tasks wait again."""
     if not grant.stopped:
-        decider.pass_.triggers.released(grant, decider.cause)
+        note_release(decider, grant)
     if grant.shape.two_phase:
         return_bundles(
             decider, grant, [number for number, placement in enumerate(grant.placements) if placement], reason

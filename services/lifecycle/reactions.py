@@ -9,7 +9,7 @@ from . import nodes, quotas, silence, welcome
 from .attempts import on_task_finished, wake_after_release
 from .deadlines import on_deadline_reached
 from .dependencies import stranded_from_the_start
-from .endings import end_stranded, end_tasks, end_workload, end_workloads, stop, wait_again
+from .endings import end_stranded, end_tasks, end_workload, end_workloads, note_end_of_wait, stop, wait_again
 from .groups import give_up_bundles
 from .launch import commit
 from .maintenance import on_windows_changed
@@ -24,8 +24,8 @@ def record_fact(pass_: Pass, fact: log.Fact) -> None:
     match fact["type"]:
         case "task.started" | "event.rejected" | "node.gpus_occupied" | "user.identified" | "token.revoked":
             pass_.log_fact(fact)
-        case "actor.awaited":  # Loans are tried in every pass.
-            pass_.log_fact(fact)
+        case "actor.awaited":
+            _on_actor_awaited(pass_, fact)
         case "task.finished":
             _with_loans_ended(pass_, fact, on_task_finished)
         case "workload.submitted":
@@ -110,6 +110,14 @@ def _on_cancelled(pass_: Pass, fact: log.WorkloadCancelled) -> None:
         end_tasks(decider, workload, fact["indexes"], "cancelled", None, reason)
     else:
         end_workload(decider, workload, "cancelled", None, reason)
+
+
+def _on_actor_awaited(pass_: Pass, fact: log.ActorAwaited) -> None:
+    """A new wait needn't wake anything, as loans are tried in every pass."""
+    earlier = (pass_.cluster.workloads[fact["workload"]].awaited_by or {}).get(fact["client"])
+    decider = pass_.log_fact(fact)
+    if earlier:
+        note_end_of_wait(decider, pass_.cluster.grants[earlier])
 
 
 def _on_client_left(pass_: Pass, fact: log.ClientLeft) -> None:

@@ -416,3 +416,20 @@ def test_many_unlike_calls_that_cant_start_cost_a_pass_little_and_keep_no_other_
     before = story.cluster.meter.work
     call(story, "inner", by="other")
     assert loans(story, "inner") == {"other": 1} and story.cluster.meter.work - before < 3 * VAIN_WORK_OF_USER
+
+
+@pytest.mark.parametrize("through", ["a call", "an actor"])
+def test_a_call_may_preempt_a_job_as_soon_as_that_no_longer_waits_for_it(through):
+    story = Story({"a": {"quota": {"gpu": 1}, "preempt": True}, "b": {}}, n1={"cpu": 2, "gpu": 1})
+    call(story, "outer", gpu=1, queue="a")
+    if through == "a call":
+        story.submit("group", reserve=True, queue="b")
+        story.prepare("group", "n1")
+        call(story, "middle", by="outer", group="group")
+    else:
+        call(story, "middle", actor=True, queue="b")
+        awaits(story, "middle", by="outer")
+    call(story, "inner", by="middle", cpu=0, gpu=1, queue="a", priority=1)
+    assert waits(story, "inner")
+    story.finish("middle") if through == "a call" else awaits(story, "middle", by=None)
+    assert story.grant("outer").stopped == "preempted"
