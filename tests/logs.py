@@ -23,6 +23,7 @@ CACHES |= {"meter", "unblocked", "unfinished_named"}
 CACHES |= {"expected_ends", "turn_order", "cached_kind", "held_back", "reordered"}
 CACHES |= {"_resized", "_counted", "_total", "_rough_total"}
 _ONLY_LOOKED_UP = {"alike", "by_incarnation", "silent", "used", "preferring", "dependants", "keys"}
+_ONLY_LOOKED_UP |= {"missing_accounts"}
 
 
 def new_cluster(**options):

@@ -109,7 +109,8 @@ class VirtualNodes:
         self._reports.pop(incarnation, None)
         if machine := self._machines.pop(incarnation, None):
             for launch in machine.launches():
-                self._close(launch)
+                if launch.has_slot:
+                    self._close(launch)
 
     def _carry_out(self, machine: Machine, now: float) -> None:
         """Instructions that aren't named here concern a real machine's faults, heartbeats and operator."""

@@ -279,12 +279,16 @@ class SharedHistory(RandomHistory):
                 assert owners.get(fact.get("group", fact["workload"]), user) == user
 
 
+def _is_of_graph(workload):
+    return (workload.client or "").startswith("graph")
+
+
 class HistoryWithCalls(RandomHistory):
     """It also submits calls that need earlier ones, and has running jobs submit calls and wait for actors."""
 
     def _run_of(self, workload, index):
         chance = random.Random(f"{self.seed} {workload.id} {index} {workload.attempts_of(index).attempts}")
-        if workload.client == "graph":
+        if _is_of_graph(workload):
             return Run(chance.choice([0.001] * 20 + [0.2, 30]), int(chance.random() < 0.1))
         return Run() if workload.shape.kind == "call" else super()._run_of(workload, index)
 
@@ -297,7 +301,7 @@ class HistoryWithCalls(RandomHistory):
         return call | (self._graph() if draw < 0.5 else self._nested())
 
     def _graph(self):
-        earlier = [each.id for each in self.cluster.workloads.values() if each.client == "graph"]
+        earlier = [each.id for each in self.cluster.workloads.values() if _is_of_graph(each)]
         needs = {str(index): [f"[{index - 1}]"] for index in range(1, 12) if self.random.random() < 0.8}
         needs["11"] = [f"[{self.random.randrange(11)}]", *(f"{job}[11]" for job in earlier[-1:])]
         needs["0"] = [f"{job}[{self.random.randrange(12)}]" for job in earlier[-1:]]

@@ -5,7 +5,7 @@ from cohortq.events.orders import NODE_PROTOCOL
 from cohortq.services.lifecycle.silence import facts_of_silence
 from cohortq.services.node.machine import Machine
 from cohortq.services.passes.current import RULES
-from cohortq.services.simulation.nodes import VirtualNodes, _DirectOutbox
+from cohortq.services.simulation.nodes import Run, VirtualNodes, _DirectOutbox
 from tests.services.histories import RandomHistory
 
 
@@ -15,6 +15,8 @@ class UnreliableNodes(VirtualNodes):
     def __init__(self, run_of):
         super().__init__(run_of)
         self.cut_off = {}  # The orders and the reports that are held up, by incarnation.
+        self.exit_s = lambda: 0  # How long the next process takes to exit when it is stopped.
+        self._stopping = set()
 
     def cut(self, incarnation):
         self.cut_off.setdefault(incarnation, ([], []))
@@ -42,7 +44,8 @@ class UnreliableNodes(VirtualNodes):
     def hand_over(self, old, new, survives):
         """Have a new worker adopt those of an old one's commands that survive. Returns what it found."""
         machine = self._machines[new] = Machine(outbox=_DirectOutbox(new, self._reports))
-        slots = [self._slot_of(launch) for launch in self.launches(old) if launch.order["kind"] == "command"]
+        commands = [launch for launch in self.launches(old) if launch.order["kind"] == "command"]
+        slots = [self._slot_of(launch) for launch in commands if launch.has_slot]
         self.kill(old)
         self.cut_off.pop(old, None)
         for slot in (slot for slot in slots if slot.launch.running and survives()):
@@ -53,6 +56,26 @@ class UnreliableNodes(VirtualNodes):
             self._slots.setdefault(slot.launch.order["grant"], {})[slot.launch] = slot
             self._plan(slot)
         return machine._found
+
+    def tell(self, incarnation, now, method, *arguments):
+        """Call a method of a node's state machine, as its driver would."""
+        if machine := self._machines.get(incarnation):
+            getattr(machine, method)(*arguments)
+            self._carry_out(machine, now)
+
+    def end(self, launch, now, exit_code, ending):
+        self._exit(slot := self._slot_of(launch), now, exit_code, ending)
+        self._carry_out(slot.machine, now)
+
+    def _exit(self, slot, now, exit_code, ending=None):
+        if slot in self._stopping:
+            self._stopping.remove(slot)
+            ending = "stopped"
+        elif ending == "stopped" and (exit_s := self.exit_s()):
+            self._stopping.add(slot)
+            slot.run, slot.time_limit = Run(now - slot.began_at + exit_s, exit_code), None
+            return self._plan(slot)
+        return super()._exit(slot, now, exit_code, ending)
 
     def launches(self, incarnation):
         return list(self._machines[incarnation].launches()) if incarnation in self._machines else []
