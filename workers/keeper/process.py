@@ -45,7 +45,7 @@ def keep_values(source: str) -> None:
     keeper = Keeper(link, folder)
     with ValueServer(link, folder.path) as server:
         for duty in keeper.remove_released, keeper.remove_stale_copies:
-            threading.Thread(target=_repeat, args=(link, duty), daemon=True).start()
+            threading.Thread(target=_repeat, args=(link, duty), name=duty.__name__, daemon=True).start()
         used_at = time.monotonic()
         while time.monotonic() - used_at < KEEPER_IDLE_S or not folder.close_if_unused():
             time.sleep(_pause_s(folder.path))
@@ -66,9 +66,10 @@ def _exit_with_worker() -> None:
 
 
 def _repeat(link: Link, duty: Callable[[], None]) -> None:
-    while True:
-        with Retrier(link, background=True):
-            duty()
+    with suppress(FileNotFoundError):  # The folder goes a moment before the process does.
+        while True:
+            with Retrier(link, background=True):
+                duty()
 
 
 class Keeper:
