@@ -141,9 +141,9 @@ def test_a_file_s_jobs_have_labels_to_which_flags_add_and_a_wrong_one_names_its_
 def test_a_job_of_a_file_follows_those_it_waits_for_and_flags_win(tmp_path):
     (tmp_path / "jobs.yaml").write_text("""
 jobs:
-  - {name: last, command: [c], after: [middle, older], queue: a, chdir: sub, env: {N: 1}}
-  - {name: first, command: [a], resources: {gpus: 1}}
-  - {name: middle, command: [b], after: first}
+  - {name: last, command: [c], after: [zoe/middle, older], queue: a, chdir: sub, env: {N: 1}}
+  - {name: first, command: [a], resources: {gpus: 1}, user: zoe}
+  - {name: middle, command: [b], after: first, user: zoe}
 """)
     first, middle, last = map(Submit.model_validate, read("jobs.yaml", "--queue", "b", "--mem", "1G").jobs)
     assert (first.name, middle.name, last.name) == ("first", "middle", "last")

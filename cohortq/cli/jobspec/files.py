@@ -101,6 +101,8 @@ def _in_order(jobs: list[FileJob]) -> list[FileJob]:
     named: dict[str | None, list[int]] = {}
     for place, job in enumerate(jobs):
         named.setdefault(job.checked.name, []).append(place)
+        if job.checked.user and job.checked.name:
+            named.setdefault(f"{job.checked.user}/{job.checked.name}", []).append(place)
     sorter: TopologicalSorter[int] = TopologicalSorter()
     for place, job in enumerate(jobs):
         sorter.add(place)
