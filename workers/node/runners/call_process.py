@@ -187,5 +187,6 @@ class CallProcess:
             cause = exit.reason or end.decode(errors="replace").splitlines()[-1]
         return "unstartable", (
             f"Node {self._host.name} can't start the client's Python, {self._context.interpreter}: "
-            f"{cause.rstrip('.')}. Each node needs it, with cohortq, and the client's directory, at the same paths."
+            f"{cause.rstrip('.')}. Each node needs it, with the worker's version of cohortq, and the client's "
+            "directory, at the same paths."
         )
