@@ -29,7 +29,7 @@ def workload_requeued(cluster: Cluster, event: log.WorkloadRequeued) -> None:
     """A task that waits in a lease counts too, as its node may have begun it. Of a whole array, only the next does."""
     workload, only = cluster.workloads[event["workload"]], set(event.get("indexes", ()))
     for grant in (workload.grants or {}).values():
-        if not grant.stopped:
+        if grant.launched and not grant.stopped:
             indexes = grant.indexes_by_workload("granted", "started").get(workload.id, [])
             named = [(workload.id, index) for index in (filter(only.__contains__, indexes) if only else indexes[:1])]
             grant.requeued_tasks = tuple(dict.fromkeys([*grant.requeued_tasks, *named]))

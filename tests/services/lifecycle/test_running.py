@@ -85,3 +85,16 @@ def test_a_job_that_reads_from_its_caller_is_not_requeued():
     story = started(stdin=True)
     story.publish(type="workload.requeued", workload="train")
     assert "its input isn't stored" in story.receipt["error"]
+
+
+def test_a_task_that_was_yet_to_be_launched_when_its_array_was_requeued_keeps_its_outcome():
+    story = Story(n1={"cpu": 2})
+    story.submit("slow-to-exit")
+    story.submit("sweep", array="0-1")
+    story.publish(type="workload.cancelled", workload="slow-to-exit")
+    story.publish(type="workload.requeued", workload="sweep")
+    exiting, _, unlaunched = story.cluster.grants.values()
+    report = {"type": "task.finished", "exit_code": 0}
+    story.report("n1", **report, grant=exiting.id, workload=exiting.workload, indexes=[0])
+    story.report("n1", **report, grant=unlaunched.id, workload=unlaunched.workload, indexes=[1])
+    assert story.job("sweep").unfinished == 1
