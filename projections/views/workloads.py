@@ -77,7 +77,7 @@ def recovered_record(workload: Workload) -> WorkloadRecord:
     for grant in (workload.grants or {}).values():
         ranks = grant.bundles_in("committed") if grant.shape.two_phase else [None]
         started = [0] if grant.shape.kind == "group" else grant.indexes_by_workload("started").get(workload.id, [])
-        for rank in ranks:
+        for rank in ranks if grant.ranks is None else sorted(grant.ranks):
             _open_runs(record, workload, grant, started, rank, grant.admitted_at)
     return record
 
@@ -199,7 +199,12 @@ def _grant_reinstated(record: WorkloadRecord, event: log.GrantReinstated) -> Non
 def _task_ended(record: WorkloadRecord, event: log.TaskEnded) -> None:
     if "tasks" in record:
         _note_unsuccessful(record, tasks_ended_by(event), event)
-        _close_runs(record, [_run_key(index, None) for index in event["indexes"]], event["time"])
+        if len(record["submission"]["bundles"]) == 1:
+            keys = [_run_key(index, None) for index in event["indexes"]]
+        else:
+            indexes = set(event["indexes"])
+            keys = [key for key, run in record["open_runs"].items() if run["index"] in indexes]
+        _close_runs(record, keys, event["time"])
 
 
 def _note_unsuccessful(record: WorkloadRecord, tasks: TaskSet, event: log.TaskEnded | log.WorkloadEnded) -> None:

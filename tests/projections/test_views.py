@@ -8,6 +8,7 @@ from cohortq.projections.views.projection import Projection
 from cohortq.services.explain.explain import summary
 from cohortq.services.simulation import Run
 from tests.projections.stage import Stage
+from tests.services.stories import Story
 
 
 @pytest.fixture
@@ -191,3 +192,23 @@ def test_a_record_is_stored_anew_when_a_change_of_quotas_moves_it_to_a_shape_tha
     stage.submit("nobody's", resources={"cpu": 4})
     stored = stored_after(stage, lambda: use("Backfill"))
     assert stored["late"]["shape"] == stored["early"]["shape"]
+
+
+def test_a_cancelled_task_of_an_array_of_gangs_has_no_rank_running(stage):
+    stage.submit("sweep", array="0-1", replicas=2, resources={"cpu": 0.5})
+    stage.tell("workload.cancelled", workload="sweep[0]")
+    stage.events = [event for event in stage.events if event["type"] != "task.finished"]  # They are yet to exit.
+    tasks = stage.jobs()["sweep"]["tasks"]
+    assert (tasks["running"], tasks["pending"], tasks["cancelled"]) == (1, 0, 1)
+
+
+def test_a_record_that_is_made_from_the_state_has_no_run_for_a_rank_that_has_exited():
+    story = Story(n1={"cpu": 2})
+    story.submit("gang", replicas=2)
+    story.prepare("gang", "n1")
+    for rank in 0, 1:
+        task = {"grant": story.grant("gang").id, "workload": story.job("gang").id, "indexes": [0], "rank": rank}
+        story.report("n1", type="task.started", **task)
+    story.finish("gang", rank=0)
+    [record] = Projection(story.cluster).workloads(summary)
+    assert [run["rank"] for run in record["open_runs"].values()] == [1]
