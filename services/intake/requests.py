@@ -119,8 +119,9 @@ def _updated(pass_: Pass, request: requests.Update, is_admin: bool, receipt: Rec
     workload = _unfinished(cluster, request, receipt)
     fact = update_fact(cluster, pass_.now, workload, request, is_admin, receipt)
     check_update(cluster, workload, request, fact, is_admin)
-    if not is_admin and ("priority" in fact or "time_s" in fact):
-        check_room_for_a_shape(cluster, workload.shape.requirements["owner"])
+    owner = workload.shape.requirements.get("owner")  # A job from before the cluster was shared has none.
+    if owner and not is_admin and ("priority" in fact or "time_s" in fact):
+        check_room_for_a_shape(cluster, owner)
     return fact
 
 

@@ -58,3 +58,10 @@ def test_what_is_remembered_of_one_user_s_ended_arrays_is_bounded_in_bytes(lab, 
     for user, name in ("ann", "a"), ("bob", "b1"), ("bob", "b2"), ("bob", "b3"):
         lab.by(user).send([job(name, array=scattered), {"type": "workload.cancelled", "workload": name}])
     assert [*lab.cluster.names] == ["a", "b2", "b3"]
+
+
+def test_a_user_can_change_a_job_that_has_no_owner_as_it_is_older_than_the_sharing():
+    story = Story()
+    story.submit("early", user="ann")
+    story.share(ann=[]).by("ann").publish(type="workload.updated", workload="early", priority=-1, time="1h")
+    assert story.job("early").shape.priority == -1
