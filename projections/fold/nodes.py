@@ -93,4 +93,5 @@ def node_uncordoned(cluster: Cluster, event: log.NodeUncordoned) -> None:
 
 
 def node_lost(cluster: Cluster, event: log.NodeLost) -> None:
-    cluster.nodes.mark_dead(cluster.nodes.by_name[event["node"]])
+    cluster.nodes.mark_dead(node := cluster.nodes.by_name[event["node"]])
+    cluster.nodes.forget_one_if_too_many_are_dead(latest=node)

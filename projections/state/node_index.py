@@ -84,8 +84,10 @@ class Nodes:
         node.alive = False
         del self.by_incarnation[node.incarnation]
         self.invalidate(node)
+
+    def forget_one_if_too_many_are_dead(self, latest: Node) -> None:
         if len(self.by_name) - len(self.by_incarnation) > DEAD_NODES_KEPT:
-            spare = (each for each in self.by_name.values() if not (each.alive or each.windows or each is node))
+            spare = (each for each in self.by_name.values() if not (each.alive or each.windows or each is latest))
             if oldest := next(spare, None):
                 self._forget(oldest.name)
 

@@ -159,6 +159,16 @@ def test_the_outcome_of_a_lost_task_counts_if_it_has_not_started_again(lab):
     assert [(run["attempt"], run["exit_code"]) for run in lab.record("short")["ended_runs"]] == [(1, 0)]
 
 
+def test_a_snapshot_keeps_all_dead_nodes_that_were_spared_for_their_maintenance(monkeypatch):
+    monkeypatch.setattr("cohortq.projections.state.node_index.DEAD_NODES_KEPT", 1)
+    lab = Lab(n1={"cpu": 1}, n2={"cpu": 1})
+    for name in "n1", "n2":
+        lab.publish(type="node.cordoned", node=name, **{"for": 60})
+        lab.kill(name)
+    lab.reach_deadline()
+    assert [*lab.cluster.nodes.by_name] == ["n1", "n2"]
+
+
 def test_a_reinstated_task_has_spent_nothing_and_keeps_its_gpu_and_its_clock(lab):
     task = lab.start("short", resources={"gpu": 1}, time="1h", restarts=1)
     lab.submit("rival", resources={"gpu": 1}, priority=9)
