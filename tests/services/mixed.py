@@ -17,7 +17,7 @@ def _priority_class(value):
 
 
 class MixedHistory(HistoryWithOutages, HistoryWithCalls, HistoryWithMaintenance):
-    """Half of them are of a shared cluster. Stopped work exits slowly, and requests come in the middle of things."""
+    """Its cluster may become shared. Stopped work exits slowly, and requests come in the middle of things."""
 
     def __init__(self, seed):
         self._held_back = []
@@ -26,11 +26,11 @@ class MixedHistory(HistoryWithOutages, HistoryWithCalls, HistoryWithMaintenance)
         kinds = [self._in_group, self._gang, self._chain, self._short_array, self._external, self._call, self._call]
         self._crazes = self.random.sample(kinds, 2)
         self._node()
-        self.nodes.exit_s = lambda: choice([0, 0, 0.5, 8])
+        self.nodes.exit_s, self.nodes.merges = lambda: choice([0, 0, 0.5, 8]), True
         self._apply([_priority_class(5), self._local_queue()])
         if self.random.random() < 0.5:
             self._apply([self._roomy_queue(name) for name in self.queues])
-        if self.random.random() < 0.5:
+        if self.random.random() < 0.3:
             self._share()
 
     def play(self, steps):
@@ -39,6 +39,7 @@ class MixedHistory(HistoryWithOutages, HistoryWithCalls, HistoryWithMaintenance)
         requests += [self._report_external, self._leave, self._finish, self._submit, self._reconfigure, self._cordon]
         troubles = [self._cut, self._sweep, self._mend, self._replace_worker, self._kill, self._node, self._new_term]
         troubles += [self._plan, self._relabel, self._trouble_worker, self._fail_task, self._wait, self._reach_deadline]
+        troubles += [self._lag, self._stall, self._share]
         actions = [self._submit] * 14 + [self._finish, self._mend, self._wait, self._node] * 2 + requests + troubles
         actions += self.random.sample(requests, 3) * 3 + self.random.sample(troubles, 2) * 3
         for _ in range(steps):
@@ -48,6 +49,21 @@ class MixedHistory(HistoryWithOutages, HistoryWithCalls, HistoryWithMaintenance)
     def mend_all(self):
         while self.nodes.cut_off:
             self._mend()
+
+    def _lag(self):
+        """A node's traffic is held up for a moment, in which the jobs that it was just sent are changed."""
+        self._submit()
+        self.virtual.rest()
+        self.virtual.advance(self.virtual.now + self.random.choice([0, 0.0015, 0.0025]))
+        self.nodes.cut(self._some_node().incarnation)
+        for _ in range(self.random.randint(1, 3)):
+            self.random.choice([self._cancel, self._requeue, self._change_limit, self._update, self._submit])()
+            self.virtual.advance(self.virtual.now + self.random.choice([0, 0.002, 0.4]))
+        self.random.choice([self._mend, self._mend, self._sweep, self._replace_worker])()
+
+    def _stall(self):
+        """No pass runs for a while, so that the next finds several deadlines due."""
+        self.virtual.now += self.random.choice([35, 500, 2000])
 
     def _share(self):
         started = {"type": "term.started", "format": LOG_FORMAT, "rules": RULES, "scheduler": "s", "shared": True}
@@ -205,7 +221,9 @@ class MixedHistory(HistoryWithOutages, HistoryWithCalls, HistoryWithMaintenance)
 
     def _start_worker(self, name, boot):
         slots = {"slots": {"tasks": self.random.choice([2, 6]), "zero_resource_tasks": 2}}
-        self._offers[name] |= self.random.choice([{}, {}, {}, slots, {"only_for": "ann"}, {"taints": [TAINT]}])
+        is_new = name not in self.cluster.nodes.by_name  # A worker adopts only from one of its own user.
+        whose = {"only_for": "ann"} if is_new else {}
+        self._offers[name] |= self.random.choice([{}, {}, {}, slots, whose, {"taints": [TAINT]}])
         super()._start_worker(name, boot)
 
     def _relabel(self):

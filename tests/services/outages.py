@@ -4,9 +4,19 @@ from cohortq.events.log import LOG_FORMAT
 from cohortq.events.orders import NODE_PROTOCOL
 from cohortq.services.lifecycle.silence import facts_of_silence
 from cohortq.services.node.machine import Machine
+from cohortq.services.node.report_queue import ReportQueue
 from cohortq.services.passes.current import RULES
 from cohortq.services.simulation.nodes import Run, VirtualNodes, _DirectOutbox
 from tests.services.histories import RandomHistory
+
+
+def _merged(reports):
+    queue = ReportQueue()
+    for report in reports:
+        if report["type"] == "task.finished":
+            report["used"] = {"cpu_s": report["seconds"], "peak_memory_bytes": 1 << 20}
+        (queue.merge if "indexes" in report else queue.add)(report)
+    return queue.take()
 
 
 class UnreliableNodes(VirtualNodes):
@@ -16,6 +26,7 @@ class UnreliableNodes(VirtualNodes):
         super().__init__(run_of)
         self.cut_off = {}  # The orders and the reports that are held up, by incarnation.
         self.exit_s = lambda: 0  # How long the next process takes to exit when it is stopped.
+        self.merges = False  # Whether the reports that were held up are merged, as a real node's are.
         self._stopping = set()
 
     def cut(self, incarnation):
@@ -23,7 +34,7 @@ class UnreliableNodes(VirtualNodes):
 
     def mend(self, incarnation, now):
         orders, reports = self.cut_off.pop(incarnation)
-        for report in reports:
+        for report in _merged(reports) if self.merges else reports:
             self.report(incarnation, report)
         if machine := self._machines.get(incarnation):
             machine.ordered(*orders)
@@ -66,6 +77,10 @@ class UnreliableNodes(VirtualNodes):
     def end(self, launch, now, exit_code, ending):
         self._exit(slot := self._slot_of(launch), now, exit_code, ending)
         self._carry_out(slot.machine, now)
+
+    def _limit_time(self, slot, limit, now):
+        if slot not in self._stopping:
+            super()._limit_time(slot, limit, now)
 
     def _exit(self, slot, now, exit_code, ending=None):
         if slot in self._stopping:
