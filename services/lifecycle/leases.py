@@ -53,8 +53,11 @@ def _extend(decider: Decider, grant: Grant, start: StartOrder, tasks: dict[Workl
 
 def _leasable(grant: Grant, first: Workload) -> bool:
     """Whether more tasks may follow this one. A task that was tried before runs alone, as it may kill its process."""
-    if grant.stopped or grant.shape.kind == "actor" or GPU in grant.shape.request:
+    shape = grant.shape
+    if grant.stopped or shape.kind == "actor" or GPU in shape.request:
         return False
+    if "group" not in shape.requirements and (shape.queue is None or shape.queue.inactive):
+        return False  # Its queue was held while it waited for stopped work to exit.
     return first.restarts > 0 and not (
         first.attempt_counts and any(index in first.attempt_counts for _, index in grant.tasks)
     )

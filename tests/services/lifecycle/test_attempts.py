@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.services.histories import manifest
 from tests.services.stories import Story
 
 LAB = {
@@ -183,3 +184,22 @@ def test_cancelling_a_task_that_was_never_launched_lets_the_next_under_its_throt
     assert story.grant("array").awaiting_exit
     story.publish(type="workload.cancelled", workload="array", indexes=[0])
     assert story.job("array").granted == 1
+
+
+@pytest.mark.parametrize("stop", ["None", "Hold"])
+def test_a_grant_that_waited_for_an_exit_becomes_no_lease_if_its_queue_was_held_meanwhile(stop):
+    def apply_stop(policy):
+        spec = {"clusterQueue": "default", "stopPolicy": policy}
+        story.publish(type="quotas.applied", manifests=[manifest("LocalQueue", "door", spec)])
+
+    story = Story(n1={"cpu": 1})
+    apply_stop("None")
+    story.submit("quick", queue="door")
+    story.submit("slow-to-exit", queue="door", time="1h")
+    story.submit("sweep", queue="door", array="0-9")
+    story.finish("quick", seconds=0.001)
+    exiting = story.grant("slow-to-exit")
+    story.publish(type="workload.cancelled", workload="slow-to-exit")
+    apply_stop(stop)
+    story.report("n1", type="task.finished", grant=exiting.id, workload=exiting.workload, indexes=[0], exit_code=143)
+    assert story.job("sweep").granted == (10 if stop == "None" else 1)
