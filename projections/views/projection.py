@@ -349,7 +349,7 @@ class Projection:
             if record["ended_seq"]:
                 del self.records[record["id"]]
         self._exiting = {key: each for key, each in self._exiting.items() if cluster.grants.keys() & each.grants}
-        for name in {record["queue"] for record, _ in changes.workloads}:
+        for name in {record["queue"] for record, _ in changes.workloads} | {each.queue for each in changes.forgotten}:
             self._touched_queues.update(queue.name for queue in [book.queue_behind(name)] if queue)
         if self._quotas_or_nodes_changed or len(book.queues) != len(self._stored_queues):
             self._touch_all()

@@ -138,12 +138,7 @@ def test_an_event_changes_only_the_records_that_it_touches(stage):
     stage.submit("first", resources={"cpu": 2})
     stage.publish(*[{"type": "workload.submitted", "command": ["true"], "resources": {"cpu": 2}}] * 1000)
     stage.wait(60)
-    projection, known = stage.projection(), len(stage.events)
-    projection.take_changes(summary)
-    stage.finish("first")
-    for event in stage.events[known:]:
-        projection.apply(event)
-    changes = projection.take_changes(summary)
+    changes = changes_by(stage, lambda: stage.finish("first"))
     assert len(changes.workloads) <= 3 and len(changes.waits) == 1
 
 
@@ -164,14 +159,18 @@ def test_a_record_says_who_changed_its_job(stage):
     assert changes == [("held and priority set to 5", "bo"), ("task 7 cancelled", None)]
 
 
-def stored_after(stage, change):
-    """The records, by name, that the projector would write for what `change` logs."""
+def changes_by(stage, change):
+    """What the projector would write for the events that `change` logs."""
     projection, known = stage.projection(), len(stage.events)
     projection.take_changes(summary)
     change()
     for event in stage.events[known:]:
         projection.apply(event)
-    return {record["name"]: record for record, _ in projection.take_changes(summary).workloads}
+    return projection.take_changes(summary)
+
+
+def stored_after(stage, change):
+    return {record["name"]: record for record, _ in changes_by(stage, change).workloads}
 
 
 def test_a_record_is_stored_anew_when_its_dependency_is_met_or_its_time_to_begin_comes(stage):
@@ -212,3 +211,12 @@ def test_a_record_that_is_made_from_the_state_has_no_run_for_a_rank_that_has_exi
     story.finish("gang", rank=0)
     [record] = Projection(story.cluster).workloads(summary)
     assert [run["rank"] for run in record["open_runs"].values()] == [1]
+
+
+def test_a_queue_is_stored_anew_though_the_record_of_its_job_is_dropped_before_the_next_write(stage, monkeypatch):
+    monkeypatch.setattr(views, "JOBS_KEPT", 1)
+    stage.tell("quotas.applied", queues={"a": {}, "b": {}})
+    for name in "ab":
+        stage.submit(name, queue=name, held=True)
+    cancels = [{"type": "workload.cancelled", "workload": name} for name in "ab"]
+    assert changes_by(stage, lambda: stage.publish(*cancels)).queues["a"]["pending"] == 0
