@@ -131,8 +131,8 @@ def abandon(decider: Decider, grant: Grant, reason: str) -> None:
         requeue_tasks(decider, decider.cluster.workloads[workload_id], [index], reason, attempted=False)
     elif state == "started":
         requeue_evicted(decider, decider.cluster.workloads[workload_id], [index], reason)
-    elif (workload := decider.cluster.workloads.get(workload_id)) and workload.throttle:
-        decider.wake(workload.shape)  # Its cancelled task held a place under the throttle until now.
+    if (workload := decider.cluster.workloads.get(workload_id)) and workload.throttle:
+        decider.wake(workload.shape)  # Even a task that doesn't wait again held a place under the throttle until now.
 
 
 def return_bundles(decider: Decider, grant: Grant, bundles: list[int], reason: str) -> None:

@@ -118,3 +118,12 @@ def test_a_renewed_attempt_is_shown_verified_and_played_again_at_its_whole_lengt
     events = read_back(virtual.events)
     assert verify(Cluster(), events).difference is None
     assert what_if(Cluster(), events, overrides_in([]))["what_if"]["queues"]["q"]["worst_wait_s"] == pytest.approx(25)
+
+
+def test_an_array_with_a_throttle_goes_on_after_a_task_that_may_not_restart_was_preempted():
+    story = Story({"default": {"quota": {"cpu": 1}, "preempt": True}})
+    story.submit("sweep", external=True, array="0-1%1", restarts=0)
+    story.submit("urgent", external=True, priority=1, array="0-1")
+    for _ in range(2):
+        story.finish("urgent")
+    assert list(story.job("sweep").granted_indexes()) == [1]
