@@ -199,6 +199,10 @@ def wake_after_admissions(pass_: Pass) -> bool:
         for queue, cause in _peers(admitted):
             if (parked := queue.parked["admission"]).shapes:
                 round_.wake_those_that_can(parked.candidates(), cause)
+        for queue, cause in admitted.items():  # Work on loan can pass a strict head, and take its user to their limit.
+            is_strict = queue.spec["strategy"] == "StrictFIFO"
+            if is_strict and queue.line and queue.over_user_limit(head := queue.line.first()):
+                round_.wake([head], cause)
         if (parked := pass_.cluster.waiting.parked["order"]).shapes:
             round_.wake_those_that_can(parked.candidates(), min(admitted.values()))
         if round_.causes:

@@ -433,3 +433,12 @@ def test_a_call_may_preempt_a_job_as_soon_as_that_no_longer_waits_for_it(through
     assert waits(story, "inner")
     story.finish("middle") if through == "a call" else awaits(story, "middle", by=None)
     assert story.grant("outer").stopped == "preempted"
+
+
+def test_a_blocked_head_steps_aside_once_a_call_on_loan_has_taken_its_user_to_their_limit():
+    story = Story({"default": {"strategy": "StrictFIFO", "per_user": {"cpu": 4}}}, n1={"cpu": 3})
+    call(story, "outer", cpu=0, user="ann")
+    call(story, "head", cpu=4, user="ann")
+    call(story, "behind", user="bob")
+    call(story, "inner", by="outer", user="ann")
+    assert not (waits(story, "inner") or waits(story, "behind"))
