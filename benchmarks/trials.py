@@ -25,6 +25,7 @@ PIPELINED = {"calls": 10_000, "actor_calls": 10_000, "groups": 1_000, "commands"
 ROUND_TRIPS = 300
 WARM_UP = 20
 DATA_WARM_UP = 12  # Enough to use each page of Ray's store. In a virtual machine, a page's first use is slow.
+DATA_RUNS = 10  # For each run of other work. Slow pages come back now and then, and can decide a median of three.
 MIX = {0.001: 2000, 0.01: 300, 0.1: 30, 1.0: 3}  # How many tasks take each time.
 LONGEST_S = 10.0
 VALUE_BYTES, READERS, CHAIN_CALLS = 50 << 20, 20, 500
@@ -74,7 +75,7 @@ def with_data(system: Any, effort: Effort) -> Results:
     for trial in filter(partial(hasattr, system), arguments):
         for _ in range(DATA_WARM_UP):
             milliseconds(trial)
-        results[trial] = effort.repeat(milliseconds, trial)
+        results[trial] = effort._replace(runs=effort.runs * DATA_RUNS).repeat(milliseconds, trial)
     return results
 
 
