@@ -41,11 +41,15 @@ class Silences:
         self._now = 0.0
 
     def hear(self, senders: Iterable[str], now: float) -> None:
-        """Record all the senders that were heard since the last call. After a gap in listening, all start afresh."""
-        if now - self._now > LEADER_TTL_S:
-            self._heard_at.clear()
+        """Record all the senders that were heard since the last call."""
+        self.forget_after_gap(now)
         self._now = now
         self.note_present(senders)
+
+    def forget_after_gap(self, now: float) -> None:
+        """After a gap in listening, all start afresh: whoever was silent before it may have come back."""
+        if now - self._now > LEADER_TTL_S:
+            self._heard_at.clear()
 
     def note_present(self, senders: Iterable[str]) -> None:
         """Count these as heard just now. A client is judged by its presence, which holds while its code hogs Python."""
@@ -99,6 +103,7 @@ class Watch:
         clients = list(cluster.clients)
         reply = self._link.call(*asking_for_clients(self._link.keys, clients)) if clients else []
         with self._lock:
+            self._silences.forget_after_gap(time.monotonic())  # After a pause, this thread may wake first.
             self._silences.note_present(clients_present(clients, reply))
             facts, dismissed = self._silences.sweep(cluster, now)
             gone = self._silences.longer_than(CLIENT_TIMEOUT_S, clients)
