@@ -1,5 +1,6 @@
 """Real servers, workers and commands for tests. Each lives in its test's folder, and ends with the test."""
 
+import atexit
 import compileall
 import json
 import os
@@ -48,9 +49,16 @@ def eventually(condition, timeout_s=PATIENCE_S):
     return value
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def reserved_port():
+    """A port that is the caller's until this process ends. It refuses connections until a server listens on it.
+
+    Linux gives out no port that a socket is bound to, yet lets a server that names it, with SO_REUSEADDR, listen there.
+    """
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def admin_rules_of_manual():

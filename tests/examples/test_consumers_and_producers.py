@@ -19,7 +19,7 @@ import pytest
 
 from cohortq.workers.access.health import load_of
 from cohortq.workers.access.history.consumer_groups import consumer_reports, first_seq_in_redis
-from tests.harness import ROOT, eventually, free_port
+from tests.harness import ROOT, eventually, reserved_port
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("redis-cli") and shutil.which("setpriv")), reason="It needs redis-cli and setpriv."
@@ -79,7 +79,7 @@ def test_no_failure_goes_unreported_and_no_job_runs_without_quota_or_ends_twice(
     make_server, make_cluster, webhook, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("COHORTQ_ARCHIVE", str(tmp_path / "home/archive"))  # The projector's, to read it directly.
-    make_server(port=(port := free_port()), requirepass="secret")
+    make_server(port=(port := reserved_port()), requirepass="secret")
     url = f"redis://default:secret@127.0.0.1:{port}"
     cluster = make_cluster(nodes=0, url=url, shared=True, env={"COHORTQ_LOG_EVENTS": "100", "no_proxy": "127.0.0.1"})
     cluster.publish({"type": "quotas.applied", "queues": {"q": {"quota": {"cpu": QUOTA}}}})

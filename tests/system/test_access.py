@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from cohortq.events.transport.connection import connect
-from tests.harness import COHORTQ, eventually, free_port, is_running
+from tests.harness import COHORTQ, eventually, is_running, reserved_port
 
 
 def test_a_port_needs_the_password_which_is_in_no_status_argument_or_job(cli):
@@ -28,7 +28,7 @@ def test_a_port_needs_the_password_which_is_in_no_status_argument_or_job(cli):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_a_cluster_runs_over_tls(make_server, make_cluster, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", reserved_port()
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(["openssl", *request.split(), *names, "-keyout", key, "-out", certificate], check=True)

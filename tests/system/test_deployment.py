@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 
 from cohortq.cli.dispatch import cohortq
 from cohortq.events.transport.connection import connect
-from tests.harness import ROOT, eventually, free_port, server_program
+from tests.harness import ROOT, eventually, reserved_port, server_program
 
 SERVICES = YAML(typ="safe").load(ROOT / "compose.yaml")["services"]
 
@@ -46,7 +46,7 @@ def test_compose_accepts_the_file():
 
 
 def test_the_compose_services_own_commands_make_a_cluster(cli):
-    port = free_port()
+    port = reserved_port()
     start_redis(cli, "secret", port)
     url = filled(SERVICES["node"]["environment"]["COHORTQ_URL"], "secret").replace("redis:6379", f"127.0.0.1:{port}")
     cli.env["COHORTQ_URL"] = url
@@ -66,7 +66,7 @@ def test_the_compose_services_own_commands_make_a_cluster(cli):
 
 
 def test_the_compose_server_does_not_start_without_a_password(cli):
-    assert start_redis(cli, "", free_port()).wait(30) != 0
+    assert start_redis(cli, "", reserved_port()).wait(30) != 0
 
 
 @pytest.mark.parametrize("unit", sorted((ROOT / "deploy").glob("*.service")), ids=lambda unit: unit.name)

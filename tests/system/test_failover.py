@@ -15,7 +15,7 @@ from cohortq.events.transport.streams import Sender
 from cohortq.events.transport.urls import with_credentials
 from cohortq.workers.access.health import durability_of, leader_of
 from cohortq.workers.access.presence import present
-from tests.harness import PATIENCE_S, Cli, admin_rules_of_manual, eventually, free_port, server_program
+from tests.harness import PATIENCE_S, Cli, admin_rules_of_manual, eventually, reserved_port, server_program
 
 
 def leader_and_standby(cluster):
@@ -120,10 +120,10 @@ def test_a_redis_with_a_full_disk_takes_no_new_work_and_recovers(make_server, ma
 def replicated(make_server, tmp_path):
     """A primary, and the URL of the sentinel that watches it and its replica."""
     secured = {"requirepass": "secret", "masterauth": "secret", "repl_diskless_sync_delay": 0}
-    primary, replica = (make_server(port=free_port(), **secured) for _ in range(2))
+    primary, replica = (make_server(port=reserved_port(), **secured) for _ in range(2))
     replica.link.redis.replicaof("127.0.0.1", primary.options["port"])
     eventually(lambda: replica.link.redis.info()["master_link_status"] == "up")
-    port = free_port()
+    port = reserved_port()
     (tmp_path / "sentinel.conf").write_text(
         f"bind 127.0.0.1\nport {port}\nrequirepass secret\n"
         f"sentinel monitor main 127.0.0.1 {primary.options['port']} 1\nsentinel auth-pass main secret\n"

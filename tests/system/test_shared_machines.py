@@ -7,7 +7,7 @@ import psutil
 
 from cohortq.events.transport.connection import connect
 from cohortq.workers.access.history import LiveHistory
-from tests.harness import PATIENCE_S, admin_rules_of_manual, eventually, free_port
+from tests.harness import PATIENCE_S, admin_rules_of_manual, eventually, reserved_port
 
 
 def await_join(link, node, times=1):
@@ -71,7 +71,7 @@ def test_root_workers_make_their_machine_one_of_the_cluster_and_stand_in_for_eac
 def test_the_manuals_acl_line_is_enough_and_a_worker_that_is_not_root_gives_jobs_only_their_owners_url(
     make_lab, make_server
 ):
-    lab, port = make_lab(), free_port()
+    lab, port = make_lab(), reserved_port()
     server = make_server(port=port, requirepass="another")
     server.link.call("ACL", "SETUSER", "cohortq", *admin_rules_of_manual()[0])
     admin = {"COHORTQ_URL": f"redis://cohortq:PASSWORD@127.0.0.1:{port}"}

@@ -12,7 +12,7 @@ from cohortq.events.transport.urls import parse_url
 from cohortq.workers.access.locate import led_clusters
 from cohortq.workers.access.presence import Presence, present
 from cohortq.workers.access.rpc import RpcClient, RpcResponse, RpcServer
-from tests.harness import eventually, free_port, server_program
+from tests.harness import eventually, reserved_port, server_program
 
 URLS = ["redis://h:1/2", "rediss://h", "unix:///redis.sock", "redis+sentinel://a:1,b:2/main"]
 
@@ -58,7 +58,8 @@ def test_credentials_and_the_database_are_read_from_their_places():
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="It needs openssl to make a certificate.")
 def test_tls_reaches_both_the_sentinels_and_the_primary(make_server, tmp_path):
-    certificate, key, port, sentinel_port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port(), free_port()
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    port, sentinel_port = reserved_port(), reserved_port()
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     tls = {"tls-cert-file": certificate, "tls-key-file": key, "tls-ca-cert-file": certificate, "tls-auth-clients": "no"}
@@ -91,6 +92,6 @@ def test_the_first_database_keeps_the_channels_that_released_workers_use():
 
 
 def test_redis_cluster_is_refused_by_name(make_server, cli):
-    url = make_server(cluster_enabled="yes", port=free_port(), cluster_port=free_port()).url
+    url = make_server(cluster_enabled="yes", port=reserved_port(), cluster_port=reserved_port()).url
     for command in ["submit", "true"], ["status"], ["worker", "scheduler"], ["worker", "projector"], ["worker", "node"]:
         assert "is part of a Redis Cluster" in cli.refusal(command[0], "--url", url, *command[1:])

@@ -12,7 +12,7 @@ from cohortq.events.transport import retry
 from cohortq.events.transport.connection import checked, connect
 from cohortq.events.transport.retry import Retrier, explained, first_contact, passes, reporting_errors
 from cohortq.events.transport.subscription import Subscription
-from tests.harness import PATIENCE_S, eventually, free_port
+from tests.harness import PATIENCE_S, eventually, reserved_port
 
 SET_IN_SCRIPT = "EVAL", "return redis.call('SET', 'key', 1)", 0
 WAYS_TO_WRITE = {
@@ -55,13 +55,13 @@ def start_endless_script(server):
 
 def lose_primary(server):
     server.link.redis.config_set("replica-serve-stale-data", "no", "replica-read-only", "no")
-    server.link.redis.replicaof("127.0.0.1", free_port())
+    server.link.redis.replicaof("127.0.0.1", reserved_port())
 
 
 TROUBLES = {
     "has too few replicas": lambda server: server.link.redis.config_set("min-replicas-to-write", 1),
     "is out of memory": lambda server: server.link.redis.config_set("maxmemory", 1),
-    "is a replica, which": lambda server: server.link.redis.replicaof("127.0.0.1", free_port()),
+    "is a replica, which": lambda server: server.link.redis.replicaof("127.0.0.1", reserved_port()),
     "has lost its primary": lose_primary,
     "can't write to its disk": fail_to_save,
     "is busy with a script": start_endless_script,

@@ -17,7 +17,7 @@ from cohortq.workers.access import locate
 from cohortq.workers.access.locate import check_cluster
 from cohortq.workers.access.presence import Presence
 from cohortq.workers.access.views import PROJECTOR
-from tests.harness import PATIENCE_S, free_port
+from tests.harness import PATIENCE_S, reserved_port
 from tests.projections.stage import Stage
 
 
@@ -74,7 +74,7 @@ def test_status_lets_workers_reconnect_only_to_a_server_that_has_just_started(se
 
 
 def test_a_wrong_sentinel_address_is_one_line_with_each_reason(cli, make_server):
-    closed, plain = free_port(), make_server(port=free_port(), requirepass="other").options["port"]
+    closed, plain = reserved_port(), make_server(port=reserved_port(), requirepass="other").options["port"]
     hosts = f"127.0.0.1:{closed},127.0.0.1:{plain}"
 
     assert re.fullmatch(

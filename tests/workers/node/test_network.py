@@ -5,11 +5,11 @@ import pytest
 from cohortq.events.transport.connection import connect
 from cohortq.workers.access.local.listening import reachable_address
 from cohortq.workers.node.network import own_address
-from tests.harness import free_port
+from tests.harness import reserved_port
 
 
 def test_a_node_that_reaches_redis_on_its_own_machine_has_a_loopback_address(make_server):
-    server = make_server(port=(port := free_port()))
+    server = make_server(port=(port := reserved_port()))
     assert own_address(server.link) == own_address(connect(f"redis://localhost:{port}")) == "127.0.0.1"
 
 
