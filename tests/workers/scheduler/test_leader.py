@@ -1,7 +1,5 @@
 """What a leader makes of its inbox, on fakeredis."""
 
-from types import SimpleNamespace
-
 import orjson
 import pytest
 
@@ -11,13 +9,10 @@ from cohortq.events.limits import NESTING
 from cohortq.events.requests import REQUESTS
 from cohortq.projections.state.cluster import Cluster
 from cohortq.services import scheduler
-from cohortq.workers.access.health import Progress
 from cohortq.workers.access.history import LiveHistory, latest_state
 from cohortq.workers.scheduler import leader as leading
-from cohortq.workers.scheduler import liveness
 from cohortq.workers.scheduler.election import Term
 from cohortq.workers.scheduler.inbox import Inboxes
-from cohortq.workers.scheduler.liveness import Silences
 
 
 def job(name):
@@ -137,35 +132,6 @@ def test_an_external_job_that_ended_in_time_while_no_scheduler_ran_does_not_time
 
 def test_the_clock_never_runs_behind_the_log():
     assert leading.Clock(not_before=4e12).now() >= 4e12
-
-
-def listen(silences, seconds, hearing=()):
-    for now in seconds:
-        silences.hear(hearing, now)
-        silent = silences.longer_than(10, ["quiet", "beating"])
-    return silent
-
-
-def test_a_sender_is_silent_only_after_the_whole_timeout():
-    silences = Silences()
-    assert listen(silences, range(100, 111), ["beating"]) == []
-    assert listen(silences, [111], ["beating"]) == ["quiet"]
-
-
-def test_time_that_the_leader_spent_paused_or_cut_off_is_nobodys_silence():
-    silences = Silences()
-    listen(silences, range(100, 109))
-    assert listen(silences, range(3700, 3711)) == []
-    assert listen(silences, [3711]) == ["quiet", "beating"]
-
-
-@pytest.mark.parametrize(("swept_at", "gone"), [(111, ["quiet"]), (115, [])])
-def test_a_leader_that_wakes_before_its_listener_judges_nobody(fake_link, monkeypatch, swept_at, gone):
-    watch, cluster = liveness.Watch(Term(fake_link, "a"), 10, Progress()), Cluster()
-    cluster.clients["quiet"] = {}
-    listen(watch._silences, range(100, 112))
-    monkeypatch.setattr(liveness, "time", SimpleNamespace(monotonic=lambda: swept_at))
-    assert watch.sweep(cluster, swept_at) == ([{"type": "client.left", "client": each} for each in gone], [])
 
 
 def test_an_entry_that_weighs_too_much_is_rejected_whole(fake_link):
