@@ -49,6 +49,11 @@ def eventually(condition, timeout_s=PATIENCE_S):
     return value
 
 
+def waiting_for(path):
+    """A command that runs until there is a file at `path`."""
+    return "sh", "-c", f"until [ -e '{path}' ]; do sleep 0.05; done"
+
+
 def reserved_port():
     """A port that is the caller's until this process ends. It refuses connections until a server listens on it.
 

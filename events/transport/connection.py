@@ -9,7 +9,7 @@ import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
-from redis.sentinel import MasterNotFoundError
+from redis.sentinel import MasterNotFoundError, SentinelConnectionPool
 
 from ..errors import Refused
 from ..users import local_user
@@ -44,6 +44,12 @@ class Link:
     def user(self) -> str:
         """The caller's name. An account proves it. With the admin account it is what this process says of itself."""
         return self.keys.account or local_user()
+
+    @property
+    def is_known_to_sentinels(self) -> bool:
+        """Whether a sentinel has told this link of its primary, be that up or down."""
+        pool = self.redis.connection_pool
+        return isinstance(pool, SentinelConnectionPool) and pool.sentinel_manager.have_known_primary
 
     def of(self, owner: str | None) -> "Link":
         """This link, with `keys.of(owner)`."""
@@ -134,6 +140,13 @@ class _Packer:
 
 
 class _Sentinels(redis.Sentinel):
+    have_known_primary = False
+
+    def check_master_state(self, state: dict[str, Any], service_name: str) -> Any:
+        """redis-py calls this with what a sentinel says of the primary, if it knows one of that name."""
+        self.have_known_primary = True
+        return super().check_master_state(state, service_name)  # type: ignore[no-untyped-call]
+
     def discover_master(self, service_name: str) -> Any:
         """As redis-py's, with a short error. Its own spells out every setting of every connection."""
         try:

@@ -139,7 +139,7 @@ def first_contact(link: Link, act: Callable[[], T], patience_s: float = inf) -> 
     """Call `act`, which is a process's first use of Redis.
 
     A server that answers with a passing error is waited for. One that doesn't answer raises `Unreachable` at once, as
-    its address may be mistyped.
+    its address may be mistyped, unless sentinels know it: then a replica is about to take over.
     """
     give_up_at, retrier = time.monotonic() + patience_s, Retrier(link, "Waiting for it.")
     while True:
@@ -147,7 +147,7 @@ def first_contact(link: Link, act: Callable[[], T], patience_s: float = inf) -> 
             return act()
         except redis.RedisError as error:
             is_silent = _passing_state(error) == _OUT_OF_REACH and not isinstance(error, AccountAway)
-            if is_silent or time.monotonic() >= give_up_at:
+            if (is_silent and not link.is_known_to_sentinels) or time.monotonic() >= give_up_at:
                 raise explained(error, link) from None
             retrier.wait_out(error)
 

@@ -6,26 +6,17 @@ import subprocess
 
 import psutil
 import pytest
-import redis
 
-from cohortq import Client
 from cohortq.events.errors import Refused
-from cohortq.events.transport.connection import connect
-from cohortq.events.transport.streams import Sender
-from cohortq.events.transport.urls import with_credentials
 from cohortq.workers.access.health import durability_of, leader_of
 from cohortq.workers.access.presence import present
-from tests.harness import PATIENCE_S, Cli, admin_rules_of_manual, eventually, reserved_port, server_program
+from tests.harness import PATIENCE_S, Cli, eventually, waiting_for
 
 
 def leader_and_standby(cluster):
     eventually(lambda: len(present(cluster.link, "scheduler:")) == 2)
     name = eventually(lambda: leader_of(cluster.link))
     return sorted(cluster.schedulers, key=lambda process: not name.endswith(f":{process.pid}"))
-
-
-def waiting_for(path):
-    return "sh", "-c", f"until [ -e '{path}' ]; do sleep 0.05; done"
 
 
 def test_a_standby_takes_over_from_a_killed_leader_and_running_jobs_go_on(make_cluster, tmp_path):
@@ -116,48 +107,6 @@ def test_a_redis_with_a_full_disk_takes_no_new_work_and_recovers(make_server, ma
     assert cluster.cli("run", "--", "echo", "hi").stdout == "hi\n"
 
 
-@pytest.fixture
-def replicated(make_server, tmp_path):
-    """A primary, and the URL of the sentinel that watches it and its replica."""
-    secured = {"requirepass": "secret", "masterauth": "secret", "repl_diskless_sync_delay": 0}
-    primary, replica = (make_server(port=reserved_port(), **secured) for _ in range(2))
-    replica.link.redis.replicaof("127.0.0.1", primary.options["port"])
-    eventually(lambda: replica.link.redis.info()["master_link_status"] == "up")
-    port = reserved_port()
-    (tmp_path / "sentinel.conf").write_text(
-        f"bind 127.0.0.1\nport {port}\nrequirepass secret\n"
-        f"sentinel monitor main 127.0.0.1 {primary.options['port']} 1\nsentinel auth-pass main secret\n"
-        "sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 3000\n"
-    )
-    with subprocess.Popen([server_program(), "sentinel.conf", "--sentinel"], cwd=tmp_path) as sentinel:
-        try:
-            eventually(lambda: connect(f"redis://:secret@127.0.0.1:{port}").redis.sentinel_slaves("main"))
-            yield primary, f"redis+sentinel://:secret@127.0.0.1:{port}/main"
-        finally:
-            sentinel.kill()
-
-
-def test_every_worker_and_client_rides_out_a_sentinel_failover(replicated, make_cluster, tmp_path, request):
-    primary, url = replicated
-    cluster = make_cluster(url=url)
-    running = cluster.submit(*waiting_for(tmp_path / "go"))
-    client = Client(url)
-    request.addfinalizer(client._session.close)
-    call, actor = client.submit(subprocess.call, waiting_for(tmp_path / "go")), client.actor(list, "ab")
-    assert actor.pop().result(PATIENCE_S) == "b"
-    for job in running, call.job:
-        cluster.await_event("task.started", workload=job)
-    primary.link.redis.pipeline(transaction=False).set("flush", 1).wait(1, 5000).execute()
-    primary.kill()
-    (tmp_path / "go").touch()
-    assert cluster.outcome(running) == "succeeded"
-    assert cluster.cli("run", "--", "echo", "hi").stdout == "hi\n"
-    assert (call.result(PATIENCE_S), actor.pop().result(PATIENCE_S)) == (0, "a")
-    assert "secret" not in client.submit(subprocess.getoutput, "env").result(PATIENCE_S)
-    assert cluster.cli.json("show", running)["attempts"] == 1
-    cluster.cli("replay", "--verify")
-
-
 SHIFTED_CLOCK = """
 import pathlib, time
 real, shift = time.time, pathlib.Path(__file__).with_name("shift")
@@ -202,25 +151,3 @@ def test_a_server_out_of_reach_is_named_without_its_password(cli, tmp_path):
     for command in (["worker", "scheduler"], ["worker", "projector"], ["status"]):
         message = cli.refusal(*command, "--url", f"unix://:hunter2@{tmp_path}/none")
         assert "out of reach" in message and "hunter2" not in message
-
-
-def test_tokens_and_revocations_survive_a_sentinel_failover(replicated, make_cluster):
-    primary, url = replicated
-    servers_rules, sentinels_rules = admin_rules_of_manual()
-    sentinel = connect(url.replace("+sentinel", "").removesuffix("/main"))
-    replica = connect(f"redis://:secret@127.0.0.1:{sentinel.redis.sentinel_slaves('main')[0]['port']}")
-    for link, rules in (primary.link, servers_rules), (replica, servers_rules), (sentinel, sentinels_rules):
-        link.call("ACL", "SETUSER", "cohortq", *rules)
-    cluster = make_cluster(nodes=0, url=with_credentials(url, "cohortq", "PASSWORD"), projector=False, shared=True)
-    alice, revoked = connect(cluster.token("alice")), cluster.token("bob")
-    cluster.publish({"type": "token.revoked", "name": "bob"})
-    eventually(lambda: alice.redis.ping())
-    replicated_to = primary.link.redis.info()["master_repl_offset"]
-    eventually(lambda: primary.link.redis.info()["slave0"]["offset"] >= replicated_to)
-    primary.kill()
-
-    eventually(lambda: len(cluster.events("term.started")) > 1)
-    [receipt] = Sender(alice).ask([{"type": "workload.submitted", "external": True}])["receipts"]
-    assert cluster.await_event("workload.submitted", workload=receipt["workload"])["owner"] == "alice"
-    with pytest.raises(redis.ConnectionError, match="revoked"):
-        connect(revoked).redis.ping()

@@ -13,15 +13,11 @@ from cohortq import Client, Refused, TaskFailed
 from cohortq.workers.access.calls.storage import payload_key
 from cohortq.workers.access.values.references import LARGE_BYTES
 from cohortq.workers.scheduler.inbox import TERMS_TO_FAIL
-from tests.harness import PATIENCE_S, eventually
+from tests.harness import PATIENCE_S, eventually, waiting_for
 from tests.workers.node.relay import Relay
 
 MB = 1 << 20
 LEAST_LIMITS = {"proto_max_bulk_len": "1mb", "client_query_buffer_limit": "1mb"}
-
-
-def waiting_for(path):
-    return "sh", "-c", f"until [ -e '{path}' ]; do sleep 0.05; done"
 
 
 @pytest.fixture
