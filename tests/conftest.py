@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from cohortq.events.transport.connection import Link
 from cohortq.events.transport.keys import Keys
-from tests.harness import Cli, LiveCluster, Server, compile_sources
+from tests.harness import Cli, LiveCluster, Server, compile_sources, reserved_port
 from tests.shared_lab import ADMINS, Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None)
@@ -113,6 +113,6 @@ def lab():
     It serves one test after another, in each process of pytest-xdist. So leave it as you found it, or use `make_lab`.
     """
     with closing(Lab()) as lab:
-        lab.up("--resources", "cpu=4", "--listen", "127.0.0.1:0")
+        lab.up("--resources", "cpu=4", "--listen", f"127.0.0.1:{reserved_port()}")
         lab.apply(ADMINS)
         yield lab

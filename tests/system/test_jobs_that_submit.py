@@ -6,7 +6,7 @@ import sys
 from cohortq.events.transport.connection import connect
 from cohortq.events.transport.urls import parse_url
 from cohortq.workers.access.history import LiveHistory
-from tests.harness import COHORTQ, PATIENCE_S
+from tests.harness import COHORTQ, PATIENCE_S, reserved_port
 
 NESTING = """
 from cohortq import Client
@@ -23,7 +23,7 @@ with Client() as client:
 
 def test_commands_and_calls_submit_to_their_own_cluster_and_queue_whatever_their_submitter_had(cli):
     named = {"COHORTQ_CLUSTER": "lab"}
-    started = cli("up", "--detach", "--resources", "cpu=4", "--listen", "127.0.0.1:0", env=named)
+    started = cli("up", "--detach", "--resources", "cpu=4", "--listen", f"127.0.0.1:{reserved_port()}", env=named)
     assert "All work runs as" in started.stderr and "--shared" in started.stderr
     url = started.stdout.split()[0].removeprefix("COHORTQ_URL=")
     cli.env |= named | {"COHORTQ_URL": url, "COHORTQ_HOME": str(cli.folder / "laptop"), "COHORTQ_QUEUE": "a"}

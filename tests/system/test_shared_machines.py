@@ -43,7 +43,7 @@ def test_a_shared_cluster_starts_under_any_umask_is_never_replaced_by_a_private_
 
 def test_root_workers_make_their_machine_one_of_the_cluster_and_stand_in_for_each_other(make_lab):
     head, far = make_lab(), make_lab(without=["bob"])
-    joining = head.up("--no-node", "--listen", "127.0.0.1:0")
+    joining = head.up("--no-node", "--listen", f"127.0.0.1:{reserved_port()}")
     assert "root on every node" in joining.stderr
     line = dict([joining.stdout.split()[0].split("=", 1)])
     link = connect(line["COHORTQ_URL"])
@@ -93,7 +93,8 @@ def test_the_manuals_acl_line_is_enough_and_a_worker_that_is_not_root_gives_jobs
 
 def test_a_node_that_lacks_the_owner_fails_one_task_and_leaves_the_rest_to_others(make_lab):
     head, far = make_lab(), make_lab(without=["bob"])
-    line = dict([head.up("--resources", "cpu=1", "--listen", "127.0.0.1:0").stdout.split()[0].split("=", 1)])
+    joining = head.up("--resources", "cpu=1", "--listen", f"127.0.0.1:{reserved_port()}")
+    line = dict([joining.stdout.split()[0].split("=", 1)])
     far.root.start("worker", "node", "--name", "far", "--resources", "cpu=8", env=line)
     await_join(connect(line["COHORTQ_URL"]), "far")
 

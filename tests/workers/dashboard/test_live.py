@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from cohortq.workers.access.running_use import publish_running_use
 from cohortq.workers.dashboard.source import LiveSource
-from tests.harness import eventually
+from tests.harness import eventually, reserved_port
 from tests.projections.stage import Stage
 from tests.workers.dashboard.lab import Dashboard, part, served, visit
 
@@ -65,7 +65,7 @@ def test_it_finds_a_local_cluster_that_was_restarted_with_listen(page, cli):
     visit(page, Dashboard(cli), "jobs")
     cli("down")
     expect(page.get_by_role("status")).to_contain_text("The local cluster is down. Start it with")
-    cli("up", "--detach", "--no-node", "--listen", "127.0.0.1:0")
+    cli("up", "--detach", "--no-node", "--listen", f"127.0.0.1:{reserved_port()}")
     expect(page.locator("main")).to_contain_text("There are no jobs yet.")
     expect(page.locator("#latest")).to_have_text("Live")
 

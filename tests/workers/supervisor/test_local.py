@@ -13,7 +13,7 @@ from cohortq.events.transport.connection import connect
 from cohortq.workers.access.local import server
 from cohortq.workers.access.local.home import Home
 from cohortq.workers.access.local.start_settings import StartSettings
-from tests.harness import PATIENCE_S, eventually, is_running
+from tests.harness import PATIENCE_S, eventually, is_running, reserved_port
 
 
 def home_of(cli):
@@ -116,7 +116,7 @@ def test_down_with_force_waits_while_a_job_uses_its_grace(cli, kept):
 
 
 def test_the_cluster_remembers_how_it_was_started_until_it_is_told_to_forget(cli):
-    flags = "--listen", "127.0.0.1:0", "--resources", "cpu=1,licence=3"
+    flags = "--listen", f"127.0.0.1:{reserved_port()}", "--resources", "cpu=1,licence=3"
     join_line = cli("up", "--detach", *flags, env={"COHORTQ_NODE_TIMEOUT": "1m"}).stdout
     assert cli("up", "--detach", *flags).stdout == join_line
     assert "down --keep-jobs" in cli.refusal("up", "--detach", "--resources", "cpu=2")
