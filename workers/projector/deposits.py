@@ -75,7 +75,7 @@ class Deposits(RpcServer):
                     written.write(claim)
                     written.flush()
                     os.fsync(written)
-        return self._has_fetched(owner, folder, file)
+            return self._has_fetched(owner, folder, file)
 
     def _has_fetched(self, owner: str | None, folder: Path, file: ValueFile) -> bool:
         if (folder / file.name).exists():
@@ -110,7 +110,9 @@ class Deposits(RpcServer):
                     self._sweep(folder)
 
     def _sweep(self, folder: Path) -> None:
-        paths = list(folder.iterdir())
+        # A file stays while it is fetched, even if its work has ended meanwhile, as its client waits for the outcome.
+        fetching = tuple(file.name for file, fetch in self._fetches.values() if not fetch.done())
+        paths = [path for path in folder.iterdir() if not path.name.startswith(fetching)]
         claims = [path for path in paths if "+" in path.name and self._is_in_force(path)]
         claimed = tuple(claim.name.partition("+")[0] for claim in claims)
         for path in paths:
