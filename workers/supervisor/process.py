@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -10,7 +11,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
 import redis
@@ -60,13 +60,15 @@ class Supervisor:
         self._ends_jobs = self._serves_users = False
         self._idle_timeout_s = idle_timeout_s()
         self._children: list[SupervisedProcess] = []
-        self._signals: SimpleQueue[int] = SimpleQueue()
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
+        # A pipe, as a `Queue` isn't safe in a signal handler. A `SimpleQueue` is, but in Python 3.11 its `get` waits
+        # for ever if a short timeout runs out just as it begins.
+        self._signals, writing_end = os.pipe()
         for number in (*_END_JOBS_SIGNALS, KEEP_JOBS_SIGNAL, signal.SIGCHLD):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
-                signal.signal(number, lambda number, _: self._signals.put(number))
+                signal.signal(number, lambda number, _: os.write(writing_end, bytes([number])))
         with ExitStack() as self._stack:
             self._start()
             self._stack = self._stack.pop_all()
@@ -105,10 +107,9 @@ class Supervisor:
     def _sleep(self, longest_s: float) -> int | None:
         """Sleep until a child ends or is due to restart. Returns the signal that tells us to stop, if one came."""
         due_in_s = [child.restart_at - time.monotonic() for child in self._children if child.restart_at]
-        try:
-            number = self._signals.get(timeout=max(0, min([longest_s, *due_in_s])))
-        except Empty:
+        if not select.select([self._signals], [], [], max(0, min([longest_s, *due_in_s])))[0]:
             return None
+        [number] = os.read(self._signals, 1)
         return None if number == signal.SIGCHLD else number
 
     def _start(self) -> None:

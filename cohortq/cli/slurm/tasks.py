@@ -71,7 +71,7 @@ class _LocalTask:
 def run_tasks(launches: Sequence[TaskLaunch], options: SlurmOptions) -> int:
     """Run the tasks to their end, and return the highest exit code."""
     running: list[RunningTask] = []
-    exits: queue.SimpleQueue[tuple[StepTask, int]] = queue.SimpleQueue()
+    exits: queue.Queue[tuple[StepTask, int]] = queue.Queue()  # Python 3.11's SimpleQueue can miss a short timeout.
     streams = Streams(options, len(launches))
 
     def signal_all(number: int, _: object = None) -> None:
@@ -120,7 +120,7 @@ def _start(launch: TaskLaunch, directory: str | None, streams: Sequence[int]) ->
 
 def _await_exits(
     count: int,
-    exits: "queue.SimpleQueue[tuple[StepTask, int]]",
+    exits: queue.Queue[tuple[StepTask, int]],
     signal_all: Callable[[int], None],
     options: SlurmOptions,
 ) -> int:
