@@ -23,7 +23,7 @@ from tests.harness import (
 
 # The tests say when to fail over. Given a short time, a sentinel also takes live servers for down: on a busy machine,
 # and after each failover, as it then takes up to a second to connect to the new primary.
-NEVER_MS = 600_000
+NEVER_MS, SOON_MS = 600_000, 100
 
 
 @dataclass
@@ -41,10 +41,25 @@ class Replicated:
         eventually(lambda: self.replica.link.redis.info()["slave_repl_offset"] >= written)
         self.primary.kill()
 
-    def promote_replica(self):
-        eventually(lambda: self.sentinel.call("SENTINEL", "FAILOVER", "main"))
+    def await_primary_taken_for_down(self):
+        def is_down_for_good():  # Its silence is counted afresh, once, from the first ping after its death.
+            state = self.sentinel.redis.sentinel_master("main")
+            return state["is_sdown"] and state["last-ping-sent"] > SOON_MS
 
-    def take_for_down_after(self, silence_ms):
+        self._take_for_down_after(SOON_MS)
+        eventually(is_down_for_good)
+
+    def promote_replica(self):
+        def is_promoted():
+            if self.sentinel.redis.sentinel_master("main")["port"] == self.replica.options["port"]:
+                return True
+            self.sentinel.call("SENTINEL", "FAILOVER", "main")  # It is refused while one is under way.
+            return False
+
+        self._take_for_down_after(NEVER_MS)
+        eventually(is_promoted)
+
+    def _take_for_down_after(self, silence_ms):
         self.sentinel.call("SENTINEL", "SET", "main", "down-after-milliseconds", silence_ms)
 
 
@@ -103,12 +118,10 @@ def test_commands_and_workers_that_begin_during_a_failover_wait_for_its_end(repl
     replicated.kill_primary()
     _, told = begin("worker", "node", "--name", "late", "--resources", "cpu=1")
     assert "Connection refused" in told  # The sentinel still names the dead server.
-    replicated.take_for_down_after(100)
-    eventually(lambda: replicated.sentinel.redis.sentinel_master("main")["is_sdown"])
+    replicated.await_primary_taken_for_down()
     run, told = begin("run", "--", "echo", "hi")
     assert "No sentinel names a working primary" in told
     assert "out of reach" in cluster.cli.refusal("status")
-    replicated.take_for_down_after(NEVER_MS)
     replicated.promote_replica()
 
     assert (run.communicate(timeout=PATIENCE_S)[0], run.returncode) == ("hi\n", 0)
