@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -121,6 +121,17 @@ class Server:
     def restart(self):
         self.kill()
         self.start()
+
+
+@contextmanager
+def running_sentinel(folder, settings):
+    """A real sentinel, whose configuration file has this text. It may not answer yet."""
+    (folder / "sentinel.conf").write_text(settings)
+    with subprocess.Popen([server_program(), "sentinel.conf", "--sentinel"], cwd=folder) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 class Cli:

@@ -146,8 +146,9 @@ def first_contact(link: Link, act: Callable[[], T], patience_s: float = inf) -> 
         try:
             return act()
         except redis.RedisError as error:
-            is_silent = _passing_state(error) == _OUT_OF_REACH and not isinstance(error, AccountAway)
-            if (is_silent and not link.is_known_to_sentinels) or time.monotonic() >= give_up_at:
+            is_expected_back = isinstance(error, AccountAway) or link.is_known_to_sentinels
+            may_be_mistyped = _passing_state(error) == _OUT_OF_REACH and not is_expected_back
+            if may_be_mistyped or time.monotonic() >= give_up_at:
                 raise explained(error, link) from None
             retrier.wait_out(error)
 

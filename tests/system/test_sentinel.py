@@ -17,7 +17,7 @@ from tests.harness import (
     admin_rules_of_manual,
     eventually,
     reserved_port,
-    server_program,
+    running_sentinel,
     waiting_for,
 )
 
@@ -70,18 +70,15 @@ def replicated(make_server, tmp_path):
     replica.link.redis.replicaof("127.0.0.1", primary.options["port"])
     eventually(lambda: replica.link.redis.info()["master_link_status"] == "up")
     port = reserved_port()
-    (tmp_path / "sentinel.conf").write_text(
+    settings = (
         f"bind 127.0.0.1\nport {port}\nrequirepass secret\n"
         f"sentinel monitor main 127.0.0.1 {primary.options['port']} 2\n"  # Alone, it has no quorum to act by itself.
         f"sentinel auth-pass main secret\nsentinel down-after-milliseconds main {NEVER_MS}\n"
     )
-    with subprocess.Popen([server_program(), "sentinel.conf", "--sentinel"], cwd=tmp_path) as process:
-        try:
-            sentinel = connect(f"redis://:secret@127.0.0.1:{port}")
-            eventually(lambda: [each for each in sentinel.redis.sentinel_slaves("main") if each["flags"] == "slave"])
-            yield Replicated(primary, replica, sentinel, f"redis+sentinel://:secret@127.0.0.1:{port}/main")
-        finally:
-            process.kill()
+    with running_sentinel(tmp_path, settings):
+        sentinel = connect(f"redis://:secret@127.0.0.1:{port}")
+        eventually(lambda: [each for each in sentinel.redis.sentinel_slaves("main") if each["flags"] == "slave"])
+        yield Replicated(primary, replica, sentinel, f"redis+sentinel://:secret@127.0.0.1:{port}/main")
 
 
 def test_every_worker_and_client_rides_out_a_failover(replicated, make_cluster, tmp_path, request):

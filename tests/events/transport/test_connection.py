@@ -12,7 +12,7 @@ from cohortq.events.transport.urls import parse_url
 from cohortq.workers.access.locate import led_clusters
 from cohortq.workers.access.presence import Presence, present
 from cohortq.workers.access.rpc import RpcClient, RpcResponse, RpcServer
-from tests.harness import eventually, reserved_port, server_program
+from tests.harness import eventually, reserved_port, running_sentinel
 
 URLS = ["redis://h:1/2", "rediss://h", "unix:///redis.sock", "redis+sentinel://a:1,b:2/main"]
 
@@ -64,17 +64,14 @@ def test_tls_reaches_both_the_sentinels_and_the_primary(make_server, tmp_path):
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     tls = {"tls-cert-file": certificate, "tls-key-file": key, "tls-ca-cert-file": certificate, "tls-auth-clients": "no"}
     make_server(tls_port=port, **tls)
-    (tmp_path / "sentinel.conf").write_text(
+    settings = (
         "".join(f"{name} {value}\n" for name, value in tls.items())
         + f"bind 127.0.0.1\nport 0\ntls-port {sentinel_port}\ntls-replication yes\n"
         + f"sentinel monitor main 127.0.0.1 {port} 1\n"
     )
-    with subprocess.Popen([server_program(), "sentinel.conf", "--sentinel"], cwd=tmp_path) as sentinel:
-        try:
-            for url in f"redis://127.0.0.1:{port}", f"redis+sentinel://127.0.0.1:{sentinel_port}/main":
-                eventually(connect(f"{url}?ssl=true&ssl_ca_certs={certificate}").redis.ping, timeout_s=10)
-        finally:
-            sentinel.kill()
+    with running_sentinel(tmp_path, settings):
+        for url in f"redis://127.0.0.1:{port}", f"redis+sentinel://127.0.0.1:{sentinel_port}/main":
+            eventually(connect(f"{url}?ssl=true&ssl_ca_certs={certificate}").redis.ping, timeout_s=10)
 
 
 def test_clusters_of_one_name_on_two_databases_do_not_hear_each_other(server):
